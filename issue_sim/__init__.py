@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from issue_spec.lazy import on_first_use
 
 if TYPE_CHECKING:
+    from issue_sim.backends.playing import rehearse, simulate
     from issue_sim.errors import InputError
     from issue_sim.fitting.backtesting import backtest
     from issue_sim.fitting.modelling import fit
     from issue_sim.fitting.results import Backtest, Fit
-    from issue_sim.loading import load
+    from issue_sim.inputs.loading import load
+    from issue_sim.measure.results import Analysis, Plan, Sweep
     from issue_sim.model import Model, from_dict
-    from issue_sim.pictures import write_page, write_perfetto
-    from issue_sim.planning.questions import plan, report, run, sweep
-    from issue_sim.planning.results import Analysis, Plan, Sweep
-    from issue_sim.playing import rehearse, simulate
+    from issue_sim.planning.api import plan, report, run, sweep
+    from issue_sim.reporting import write_page, write_perfetto
 else:
     __getattr__, __dir__ = on_first_use(
         __name__,
@@ -26,12 +26,12 @@ else:
             "fitting.backtesting": ["backtest"],
             "fitting.modelling": ["fit"],
             "fitting.results": ["Backtest", "Fit"],
-            "loading": ["load"],
+            "inputs.loading": ["load"],
             "model": ["Model", "from_dict"],
-            "pictures": ["write_page", "write_perfetto"],
-            "planning.questions": ["plan", "report", "run", "sweep"],
-            "planning.results": ["Analysis", "Plan", "Sweep"],
-            "playing": ["rehearse", "simulate"],
+            "reporting": ["write_page", "write_perfetto"],
+            "planning.api": ["plan", "report", "run", "sweep"],
+            "measure.results": ["Analysis", "Plan", "Sweep"],
+            "backends.playing": ["rehearse", "simulate"],
         },
     )
 

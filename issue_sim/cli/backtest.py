@@ -29,7 +29,7 @@ def backtest(
 
 
 def _print(result: "Backtest") -> None:
-    from issue_sim.planning.words import counted, duration
+    from issue_sim.measure.formatting import counted, duration
 
     say(
         f"Over {counted(len(result.runs), 'run')}, the median error is {result.median_error:.1%}."

@@ -13,7 +13,7 @@ from issue_spec import Violation, check_traces
 from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
-    from issue_sim.recordings import Recording
+    from issue_sim.inputs.traces import Recording
 
 BROKEN_LAW = 1
 MOST_SHOWN = 50
@@ -35,7 +35,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say which scheduling laws recorded runs break."""
-    from issue_sim.recordings import read_recordings
+    from issue_sim.inputs.traces import read_recordings
 
     with warnings.catch_warnings(record=True) as torn_lines:
         traces = list(read_recordings(files))

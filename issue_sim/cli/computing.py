@@ -24,7 +24,7 @@ class Computing(TypedDict):
 @contextmanager
 def computing(workers: int | None, dask: str | None) -> Iterator[Computing]:
     """What `--workers` and `--dask` ask for, with a progress bar on a terminal."""
-    from issue_sim.planning.workers import cores
+    from issue_sim.measure.workers import cores
 
     with ExitStack() as stack:
         executor, count = (None, cores()) if dask is None else stack.enter_context(_cluster(dask))

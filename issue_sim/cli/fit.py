@@ -65,7 +65,7 @@ def _refuse_to_replace(output: Path, force: bool) -> None:
 
 
 def _print(fitted: "Fit", output: Path) -> None:
-    from issue_sim.planning.words import counted, duration, percent
+    from issue_sim.measure.formatting import counted, duration, percent
 
     say(f"Wrote {output}, a model of {counted(fitted.runs, 'recorded run')}.", style="bold")
     if fitted.agreement:

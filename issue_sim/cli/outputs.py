@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from issue_sim.errors import InputError
 
 if TYPE_CHECKING:
-    from issue_sim.planning.results import Analysis, Plan, Sweep
+    from issue_sim.measure.results import Analysis, Plan, Sweep
 
 _EXTRAS = {"report": ("plotly", "jinja2"), "dask": ("distributed",)}
 
@@ -49,6 +49,6 @@ def check_page(page: Path | None) -> None:
 def write_page(page: Path | None, result: "Analysis | Sweep | Plan") -> None:
     """Write the page, if one was asked for."""
     if page is not None:
-        from issue_sim import pictures
+        from issue_sim import reporting
 
-        pictures.write_page(page, result)
+        reporting.write_page(page, result)

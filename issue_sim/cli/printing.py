@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from issue_sim.cli.terminal import print_table, say
-from issue_sim.planning import words
-from issue_sim.planning.results import Analysis, Plan, Point, Runs, Sweep, Verdict
-from issue_sim.planning.words import duration, percent, span
+from issue_sim.measure import formatting
+from issue_sim.measure.formatting import duration, percent, span
+from issue_sim.measure.results import Analysis, Plan, Point, Runs, Sweep, Verdict
 
 _MOST_ROWS = 8
 _MOST_STEPS = 16
@@ -17,7 +17,7 @@ _BAD_ENDINGS = ("failed", "aborted", "abandoned", "suspended")
 
 def print_analysis(analysis: Analysis) -> None:
     """What `run` and `report` print."""
-    how = [f"{words.counted(analysis.runs, f'{analysis.source} run')}"]
+    how = [f"{formatting.counted(analysis.runs, f'{analysis.source} run')}"]
     if analysis.replications > 1:
         how.append(f"in {analysis.replications:,} replications from seed {analysis.seed}")
     _print_opening(f"{analysis.name}: {' '.join(how)}", analysis.conclusion)
@@ -36,8 +36,8 @@ def print_analysis(analysis: Analysis) -> None:
 
 def print_comparison(rehearsed: Analysis, simulated: Analysis, speed: float) -> None:
     """What `rehearse` prints."""
-    runs = words.counted(rehearsed.runs, "run")
-    heading = f"{rehearsed.name}: {runs} on the real runtime at speed {words.number(speed)}"
+    runs = formatting.counted(rehearsed.runs, "run")
+    heading = f"{rehearsed.name}: {runs} on the real runtime at speed {formatting.number(speed)}"
     _print_opening(heading, rehearsed.conclusion)
     if not rehearsed.overloaded:
         _print_run_times([("rehearsed", rehearsed), ("simulated", simulated)])
@@ -83,10 +83,12 @@ def _print_ports(analysis: Analysis, title: str = "port") -> None:
     for name, port in analysis.ports.items():
         wait = port.queue.for_slots if port.rates else port.queue.mean
         use = [percent(port.utilization), percent(port.offered_load), duration(wait)]
-        rows.append([name, words.size(port.slots), f"{port.busy:,.1f}", f"{port.peak:,}", *use])
+        rows.append(
+            [name, formatting.size(port.slots), f"{port.busy:,.1f}", f"{port.peak:,}", *use]
+        )
         for rate in port.rates:
             use = [percent(rate.utilization), percent(rate.offered_load), duration(rate.wait)]
-            rows.append([f"  {words.rate(rate.limit, rate.per, rate.unit)}", "", "", "", *use])
+            rows.append([f"  {formatting.rate(rate.limit, rate.per, rate.unit)}", "", "", "", *use])
     print_table([title, "slots", "mean busy", "peak", "use", "offered load", "wait per op"], rows)
 
 
@@ -187,7 +189,7 @@ def _print_points(remarked: Sequence[tuple[Point, str]]) -> None:
         missed = 1 - point.shares["succeeded"]
         figures.append(("not succeeded", percent(missed) if missed else ""))
         headers = [*point.slots, "cost", *(header for header, _ in figures), ""]
-        sizes = [*map(words.size, point.slots.values()), words.cost(point.cost)]
+        sizes = [*map(formatting.size, point.slots.values()), formatting.cost(point.cost)]
         findings = ["" if point.overloaded else figure for _, figure in figures]
         rows.append((sizes, [*findings, remark]))
     shown = []

@@ -9,7 +9,7 @@ from issue_sim.cli import options
 from issue_sim.cli.outputs import check_outputs, check_page, write_page
 from issue_sim.cli.printing import print_comparison
 from issue_sim.cli.terminal import print_json, progress_bar, warn
-from issue_sim.planning import words
+from issue_sim.measure import formatting
 from issue_spec import write_traces
 
 _SECONDS_WORTH_A_WARNING = 30
@@ -32,9 +32,9 @@ def rehearse(
     date_order: options.DateOrder = None,
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
+    from issue_sim.backends.rehearsal import check_speed
     from issue_sim.planning import comparison
     from issue_sim.planning.sizes import parse_slots
-    from issue_sim.rehearsal import check_speed
 
     check_speed(speed)
     check_page(html)
@@ -44,7 +44,7 @@ def rehearse(
     seconds = comparison.simulated_seconds(model, seed) * (replications if model.is_random else 1)
     speed = speed or comparison.usual_speed(seconds)
     if seconds / speed > _SECONDS_WORTH_A_WARNING:
-        warn(f"this will take about {words.duration(seconds / speed)}; Ctrl-C stops it")
+        warn(f"this will take about {formatting.duration(seconds / speed)}; Ctrl-C stops it")
     with progress_bar() as progress:
         result = comparison.compare(model, speed, seed, replications, progress)
     if trace is not None:

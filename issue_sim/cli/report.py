@@ -29,7 +29,7 @@ def report(
     analysis = issue_sim.report(traces, name=files[0].stem)
     write_page(html, analysis)
     if perfetto is not None:
-        from issue_sim.pictures import write_perfetto
+        from issue_sim.reporting import write_perfetto
 
         write_perfetto(perfetto, traces)
     if as_json:
@@ -39,7 +39,7 @@ def report(
 
 
 def _read(files: list[Path]) -> Iterator[Trace]:
-    from issue_sim.recordings import on_one_clock, read_recordings
+    from issue_sim.inputs.traces import on_one_clock, read_recordings
 
     with progress_bar() as progress:
         for trace, file, number in on_one_clock(read_recordings(files)):

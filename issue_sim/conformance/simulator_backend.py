@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from issue_sim.backends.simpy_backend import Alarm, SimpyBackend
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.translation import graph_of, rate_limits
-from issue_sim.simpy_backend import Alarm, SimpyBackend
 from issue_spec import Trace
 from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import Act, Entry, Labels, Phase, Port, Run, check_invariants, trace_of

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from issue_sim.backends.simulator import play_each
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.results import Agreement
-from issue_sim.fitting.seen import SeenRun
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.run_times import rank
+from issue_sim.measure.workers import Workers
 from issue_sim.model import Model, draw
-from issue_sim.planning.experiment import Experiment
-from issue_sim.planning.run_times import rank
-from issue_sim.planning.workers import Workers
-from issue_sim.simulator import play_each
 from issue_spec.limits import NS_PER_SECOND
 
 _EFFORT = 100_000  # in ops

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean, median, pstdev
 
+from issue_sim.fitting.distributions import spread_of
 from issue_sim.fitting.document import Noted, Table, about, exactly, figure
-from issue_sim.fitting.seen import SeenRun
-from issue_sim.fitting.spreads import spread_of
+from issue_sim.fitting.observed import SeenRun
+from issue_sim.measure.formatting import counted, duration
 from issue_sim.model.durations import UNITS
 from issue_sim.model.parts import FEWEST_IN_A_STREAM, is_stream
-from issue_sim.planning import words
 
 _FEWEST_FOR_A_SCHEDULE = 4
 _MOST_LISTED = 50
@@ -33,7 +33,7 @@ def arrivals_of(
     origin = runs[0].started_ns or 0
     gaps = [_gaps(each) for each in cohorts]
     if breaks := sum(len(each) - 1 for each in cohorts) - sum(map(len, gaps)):
-        notes.append(f"Left out of the arrivals: {words.counted(breaks, 'long break')}.")
+        notes.append(f"Left out of the arrivals: {counted(breaks, 'long break')}.")
     streams = {
         n: fmean(gaps[n])
         for n, each in enumerate(cohorts)
@@ -112,7 +112,7 @@ def _stream(gaps: Sequence[int], first_ns: int, span_ns: float) -> Noted:
     elif phase_ns := first_ns % gap_ns:
         keys["first"] = about(phase_ns)
     runs = max(FEWEST_IN_A_STREAM, round(float(f"{span_ns / gap_ns:.2g}")))
-    comment = f"From {words.counted(len(gaps) + 1, 'run')} in {words.duration(sum(gaps) / 1e9)}."
+    comment = f"From {counted(len(gaps) + 1, 'run')} in {duration(sum(gaps) / 1e9)}."
     return Noted({**keys, "runs": runs, "warmup": runs // 10}, comment)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from issue_sim.errors import InputError
 from issue_sim.fitting.calibration import Calibrator, Overheads, launch_overheads
 from issue_sim.fitting.from_traces import seen_in_traces
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.pools import inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.reading import Record, read_history
 from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
 from issue_sim.fitting.results import Backtest, Prediction
-from issue_sim.fitting.seen import SeenRun
+from issue_sim.measure.formatting import counted, listed
 from issue_sim.model import ReadOptions, RecordedRun
-from issue_sim.planning import words
 from issue_spec.limits import NS_PER_SECOND
 
 # Every calibration is followed by a replay of all runs, since they may have shared their ports.
@@ -43,9 +43,9 @@ def backtest(
     elif len(runs) == 2:
         notes.append("Each prediction rests on one run, which cannot show how much runs vary.")
     if outside := [run for run in runs if run.outside]:
-        ports = words.listed(dict.fromkeys(port for run in outside for port in run.outside))
+        ports = listed(dict.fromkeys(port for run in outside for port in run.outside))
         notes.append(
-            f"For {words.counted(len(outside), 'run')} the prediction leaves the recorded range:"
+            f"For {counted(len(outside), 'run')} the prediction leaves the recorded range:"
             f" the other runs never had so many slots, or so few, on {ports}."
         )
     return Backtest(runs, tuple(notes))
@@ -73,7 +73,7 @@ def _of_tasks(runs: Sequence[RecordedRun], notes: list[str]) -> Iterator[tuple[i
             " a task table needs start or end times, and a WfFormat instance its makespan"
         )
     if len(timed) < len(runs):
-        untimed = words.counted(len(runs) - len(timed), "run")
+        untimed = counted(len(runs) - len(timed), "run")
         notes.append(f"Left out: {untimed} whose whole time is not recorded.")
     calibrators: dict[frozenset[tuple[str, int]], Calibrator] = {}
     for held_out, others in _folds(timed):
@@ -95,7 +95,7 @@ def _of_tasks(runs: Sequence[RecordedRun], notes: list[str]) -> Iterator[tuple[i
                 Prediction(run.name, recorded, predicted, replay, by_port, staging, outside),
             )
     if inferred := dict.fromkeys(pool for key in calibrators for pool, _ in sorted(key)):
-        notes.append(f"The size of {words.listed(inferred)} was inferred from the other runs too.")
+        notes.append(f"The size of {listed(inferred)} was inferred from the other runs too.")
 
 
 def _folds(runs: Sequence[int]) -> Iterator[tuple[Sequence[int], list[int]]]:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.replays import replay_tasks
-from issue_sim.fitting.seen import SeenRun
 from issue_sim.model import RecordedRun
 from issue_sim.model.assembly import BYTES_PER_GB
 from issue_sim.model.limits import MAX_DURATION_NS

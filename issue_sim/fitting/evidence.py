@@ -7,12 +7,12 @@ from issue_sim.fitting.calibration import Calibrator, Overheads, launch_overhead
 from issue_sim.fitting.document import Noted
 from issue_sim.fitting.from_tasks import seen_in_tasks
 from issue_sim.fitting.from_traces import seen_in_traces
+from issue_sim.fitting.observed import SeenRun, commonest, in_order
 from issue_sim.fitting.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.port_keys import latest_ports
 from issue_sim.fitting.reading import History
 from issue_sim.fitting.remarks import FEWEST_TO_TRUST, some_of
-from issue_sim.fitting.seen import SeenRun, commonest, in_order
-from issue_sim.planning import words
+from issue_sim.measure import formatting
 
 
 @dataclass
@@ -54,7 +54,7 @@ def _of_tasks(history: History) -> Evidence:
         pools = some_of(dict.fromkeys(unbounded))
         history.notes.append(f"The records do not show the size of {pools}: it is unbounded here.")
     runs = in_order(seen_in_tasks(recorded, by_application=history.several_applications))
-    comment = f"the engine's own for each task, calibrated on {words.counted(timed, 'run')}"
+    comment = f"the engine's own for each task, calibrated on {formatting.counted(timed, 'run')}"
     overhead = Noted(terms.overhead_ns, comment)
     overheads = dict.fromkeys(latest_ports(runs), overhead) if terms.overhead_ns else {}
     name = commonest(sorted(run.application for run in recorded))

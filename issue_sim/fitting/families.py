@@ -12,8 +12,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain, takewhile
 
 from issue_sim.fitting.document import as_name
+from issue_sim.fitting.observed import SeenOp, SeenRun, commonest, stem
 from issue_sim.fitting.replays import replay_traces
-from issue_sim.fitting.seen import SeenOp, SeenRun, commonest, stem
 from issue_sim.model.copies import partners
 from issue_spec.machine.graph import Labeller, canonical_order
 

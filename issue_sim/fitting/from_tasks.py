@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
-from issue_sim.fitting.seen import SeenOp, SeenRun, SeenTry, SeenWork
+from issue_sim.fitting.observed import SeenOp, SeenRun, SeenTry, SeenWork
 from issue_sim.model import RecordedRun, Task
 from issue_sim.model.limits import MAX_ATTEMPTS
-from issue_sim.script import PortScript
+from issue_sim.model.script import PortScript
 from issue_spec.limits import PLAIN, RetryPolicy, Terms
 from issue_spec.machine.graph import canonical_order
 

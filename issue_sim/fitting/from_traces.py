@@ -6,12 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.seen import SeenEffect, SeenOp, SeenRun, SeenTry, SeenWork, stem
+from issue_sim.fitting.observed import SeenEffect, SeenOp, SeenRun, SeenTry, SeenWork, stem
 from issue_sim.fitting.timelines import Sighting, on_one_set_of_ports
+from issue_sim.inputs.traces import Recording, on_one_clock
+from issue_sim.measure import formatting
 from issue_sim.model.parts import OPEN
-from issue_sim.planning import words
-from issue_sim.recordings import Recording, on_one_clock
-from issue_sim.script import PortScript, Stage
+from issue_sim.model.script import PortScript, Stage
 from issue_spec import CycleError, Trace
 from issue_spec.limits import PLAIN, RetryPolicy, Spend, Terms
 from issue_spec.machine.graph import Labeller, canonical_order
@@ -32,7 +32,9 @@ def seen_in_traces(recordings: Sequence[Recording], notes: list[str]) -> list[Se
     if not seen:
         raise InputError("every run in these traces is still suspended or has no ops")
     if skipped := len(runs) - len(seen):
-        notes.append(f"Left out: {words.counted(skipped, 'run')} still suspended or with no ops.")
+        notes.append(
+            f"Left out: {formatting.counted(skipped, 'run')} still suspended or with no ops."
+        )
     ports = [port for each in seen for port in each.trace.ports.values()]
     if any(port.changes for port in ports):
         notes.append("Left out: the resizing and holding of ports during runs.")

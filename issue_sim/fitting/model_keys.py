@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from issue_sim.fitting.arrivals import arrivals_of
+from issue_sim.fitting.distributions import spread_of
 from issue_sim.fitting.document import Noted, Table, about, as_name
 from issue_sim.fitting.evidence import Evidence
+from issue_sim.fitting.observed import SeenRun, commonest, in_order
 from issue_sim.fitting.op_keys import Remarks, op_keys
 from issue_sim.fitting.port_keys import latest_ports, port_keys
 from issue_sim.fitting.remarks import about_shape, some_of
-from issue_sim.fitting.seen import SeenRun, commonest, in_order
-from issue_sim.fitting.spreads import spread_of
 from issue_sim.fitting.workloads import Cohort
-from issue_sim.planning import words
-from issue_sim.script import PortScript
+from issue_sim.measure import formatting
+from issue_sim.model.script import PortScript
 
 
 def model_keys(evidence: Evidence, cohorts: Mapping[str, Cohort], notes: list[str]) -> Table:
@@ -77,5 +77,7 @@ def _deadline(runs: Sequence[SeenRun], notes: list[str]) -> Table:
     if len(aborts) > 1 and max([*aborts, *others]) <= 1.1 * min(aborts):
         comment = f"{len(aborts):,} of {len(runs):,} runs were aborted then"
         return {"abort_at": Noted(about(median(aborts)), comment)}
-    notes.append(f"Left out: the aborts of {words.counted(len(aborts), 'run')}, at no set time.")
+    notes.append(
+        f"Left out: the aborts of {formatting.counted(len(aborts), 'run')}, at no set time."
+    )
     return {}

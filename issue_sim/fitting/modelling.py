@@ -7,13 +7,13 @@ from issue_sim.fitting.agreement import agreement_of
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import evidence_in
 from issue_sim.fitting.model_keys import model_keys
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.reading import Record, read_history
 from issue_sim.fitting.remarks import doubts, in_words
 from issue_sim.fitting.results import Fit
-from issue_sim.fitting.seen import SeenRun
 from issue_sim.fitting.workloads import Cohort, cohorts_of
+from issue_sim.measure import formatting
 from issue_sim.model import ReadOptions, from_dict
-from issue_sim.planning import words
 from issue_spec.machine.graph import Labeller
 
 
@@ -49,7 +49,7 @@ def fit(
     agreement = tuple(agreement_of(model, recorded, seed, replications))
     notes += doubts(evidence.runs, agreement)
     heading = [
-        f"Made by `issue-sim fit` from {words.counted(len(evidence.runs), 'recorded run')}.",
+        f"Made by `issue-sim fit` from {formatting.counted(len(evidence.runs), 'recorded run')}.",
         *map(in_words, agreement),
         *(f"- {note}" for note in notes),
     ]

@@ -7,10 +7,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure
-from issue_sim.fitting.families import MOST_LISTED, Family
-from issue_sim.fitting.seen import SeenEffect, SeenRun, SeenWork, commonest
-from issue_sim.fitting.spreads import (
+from issue_sim.fitting.distributions import (
     allowing_for,
     differ,
     spread_of,
@@ -18,9 +15,12 @@ from issue_sim.fitting.spreads import (
     tail_past,
     weights_of,
 )
+from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure
+from issue_sim.fitting.families import MOST_LISTED, Family
+from issue_sim.fitting.observed import SeenEffect, SeenRun, SeenWork, commonest
+from issue_sim.measure import formatting
 from issue_sim.model.limits import MAX_ATTEMPTS
-from issue_sim.planning import words
-from issue_sim.script import PortScript, Stage
+from issue_sim.model.script import PortScript, Stage
 from issue_spec.limits import RetryPolicy, Terms
 
 _STAGES: tuple[Stage, ...] = ("prepare", "commit", "compensate")
@@ -126,7 +126,7 @@ def _attempts(works: Sequence[SeenWork], weights: list[float] | None, timeout: i
         whole = allowing_for(weighted["aborted"], weighted["returned"] or weighted["failed"])
         tail = tail_past(timeout, timed_out, whole) if timeout and timed_out else None
         spread = tail or spread_of(whole, timeout or math.inf)
-        source = f"from {words.counted(len(whole), 'attempt')}"
+        source = f"from {formatting.counted(len(whole), 'attempt')}"
         source += f", and {timed_out:,} that timed out" if tail else ""
         keys["duration"] = Noted(spread.written(about), source)
     else:
@@ -147,7 +147,9 @@ def _attempts(works: Sequence[SeenWork], weights: list[float] | None, timeout: i
 
 
 def _chance(count: int, attempts: int) -> Noted:
-    return Noted(figure(count / attempts), f"{count:,} of {words.counted(attempts, 'attempt')}")
+    return Noted(
+        figure(count / attempts), f"{count:,} of {formatting.counted(attempts, 'attempt')}"
+    )
 
 
 def _not_retried(works: Sequence[SeenWork]) -> Table:
@@ -155,7 +157,7 @@ def _not_retried(works: Sequence[SeenWork]) -> Table:
     known = [one.retried for work in works for one in work.tries if one.retried is not None]
     if not (final := known.count(False)):
         return {}
-    comment = f"{final:,} of {words.counted(len(known), 'failure')} with attempts left"
+    comment = f"{final:,} of {formatting.counted(len(known), 'failure')} with attempts left"
     return {"not_retried": Noted(figure(final / len(known)), comment)}
 
 

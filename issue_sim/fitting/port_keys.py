@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from issue_sim.fitting.document import Noted, Table, about, as_name, exactly
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.pools import Use
-from issue_sim.fitting.seen import SeenRun
 from issue_sim.model.parts import OPEN
-from issue_sim.script import PortScript
+from issue_sim.model.script import PortScript
 from issue_spec.limits import RateLimit
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from issue_sim.errors import InputError
-from issue_sim.loading import holds_traces, read_records
+from issue_sim.inputs.loading import holds_traces, read_records
+from issue_sim.inputs.traces import Recording, as_recordings, read_recordings
 from issue_sim.model import ReadOptions, RecordedRun
 from issue_sim.model.parts import STAGING
-from issue_sim.recordings import Recording, as_recordings, read_recordings
 from issue_spec import TornTraceWarning, Trace
 
 Record = Trace | str | os.PathLike[str]

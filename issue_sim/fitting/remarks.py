@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from issue_sim.fitting.families import HARMLESS
+from issue_sim.fitting.observed import SeenRun
 from issue_sim.fitting.results import Agreement
-from issue_sim.fitting.seen import SeenRun
 from issue_sim.fitting.workloads import Cohort
-from issue_sim.planning import words
+from issue_sim.measure.formatting import counted, duration, listed, percent, shortened
 
 _MOST_LABELS_NOTED = 5
 FEWEST_TO_TRUST = 3
@@ -20,7 +20,7 @@ def about_shape(name: str, cohort: Cohort) -> Iterator[str]:
     if not set(cohort.runs) <= set(cohort.describes):
         yield (
             f"The {len(cohort.runs):,} runs of {name} differ in size, so its ops are taken from"
-            f" {words.counted(len(cohort.describes), 'run')} of middle size:"
+            f" {counted(len(cohort.describes), 'run')} of middle size:"
             f" {some_of(run.title for run in cohort.describes)}."
         )
     if (distortion := cohort.outline.distortion) > HARMLESS:
@@ -34,16 +34,16 @@ def doubts(runs: Sequence[SeenRun], agreement: Sequence[Agreement]) -> Iterator[
     """Why the model may not be trusted."""
     endings = [one.ending for run in runs for _, work in run.works for one in work.tries]
     if cut := endings.count("aborted") + endings.count("timed_out"):
-        yield f"Not taken for durations: {words.counted(cut, 'attempt')} cut short."
+        yield f"Not taken for durations: {counted(cut, 'attempt')} cut short."
     if len(runs) < FEWEST_TO_TRUST:
-        yield f"{words.counted(len(runs), 'run')} cannot show how much runs vary; record more."
+        yield f"{counted(len(runs), 'run')} cannot show how much runs vary; record more."
     if off := [each.workload for each in agreement if abs(each.error) > _WORTH_A_WARNING]:
         yield f"The model does not reproduce the recorded mean of {some_of(off)}; check it."
     for each in filter(_fails_differently, agreement):
         yield (
-            f"Runs of {words.shortened(each.workload)} succeed"
-            f" {words.percent(each.simulated_succeeded)} of the time in the model, and did"
-            f" {words.percent(each.recorded_succeeded)} of the time as recorded; check that."
+            f"Runs of {shortened(each.workload)} succeed"
+            f" {percent(each.simulated_succeeded)} of the time in the model, and did"
+            f" {percent(each.recorded_succeeded)} of the time as recorded; check that."
         )
 
 
@@ -57,15 +57,15 @@ def _fails_differently(each: Agreement) -> bool:
 def in_words(each: Agreement) -> str:
     """For the top of the file."""
     return (
-        f"{each.workload}: as fitted, a run takes {words.duration(each.simulated_mean)} on average"
-        f" (p95 {words.duration(each.simulated_p95)}); as recorded,"
-        f" {words.duration(each.recorded_mean)} (p95 {words.duration(each.recorded_p95)})."
+        f"{each.workload}: as fitted, a run takes {duration(each.simulated_mean)} on average"
+        f" (p95 {duration(each.simulated_p95)}); as recorded,"
+        f" {duration(each.recorded_mean)} (p95 {duration(each.recorded_p95)})."
     )
 
 
 def some_of(names: Iterable[str]) -> str:
     """The first few, and how many more."""
-    shown = [words.shortened(name) for name in names]
+    shown = [shortened(name) for name in names]
     if len(shown) > _MOST_LABELS_NOTED:
-        shown[_MOST_LABELS_NOTED:] = [words.counted(len(shown) - _MOST_LABELS_NOTED, "other")]
-    return words.listed(shown)
+        shown[_MOST_LABELS_NOTED:] = [counted(len(shown) - _MOST_LABELS_NOTED, "other")]
+    return listed(shown)

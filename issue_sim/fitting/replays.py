@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from issue_sim.fitting.seen import SeenRun, SeenWork
+from issue_sim.backends.simulator import play
+from issue_sim.fitting.observed import SeenRun, SeenWork
 from issue_sim.model import RecordedRun, Records, draw, replay
-from issue_sim.script import Effect, OpScript, RunScript, Script, Try, Work, Workload
-from issue_sim.simulator import play
+from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, Work, Workload
 from issue_spec.machine import Graph
 
 Sizes = Mapping[str, int | None]

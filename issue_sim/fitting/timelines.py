@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from issue_sim.fitting.seen import SeenRun
+from issue_sim.fitting.observed import SeenRun
+from issue_sim.inputs.traces import overfill
 from issue_sim.model.occupancy import Occupancy
-from issue_sim.recordings import overfill
 from issue_spec import Trace
 
 _SLACK = 0.01  # A new process may start before the old one has ended.

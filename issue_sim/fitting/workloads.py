@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from issue_sim.fitting.families import Family, Outline, outline_of
-from issue_sim.fitting.seen import SeenRun, in_order, stem
-from issue_sim.planning import words
+from issue_sim.fitting.observed import SeenRun, in_order, stem
+from issue_sim.measure import formatting
 
 MOST_GRAPHS = 20  # under one name
 MOST_SIZES = 5
@@ -63,7 +63,7 @@ def _by_graph(runs: Sequence[SeenRun], notes: list[str]) -> list[list[SeenRun]]:
         graphs[homes[stems[run], run.whole]].append(run)
     if rare := graphs.pop(None, None):
         notes.append(
-            f"Left out: {words.counted(len(rare), 'run')} of graphs other than the"
+            f"Left out: {formatting.counted(len(rare), 'run')} of graphs other than the"
             f" {MOST_GRAPHS} commonest."
         )
     return list(graphs.values())

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.model.parts import OPEN, STAGING, OpModel, PortModel
-from issue_sim.script import Workload
+from issue_sim.model.script import Workload
 from issue_spec.errors import CycleError
 from issue_spec.machine.graph import Graph, Labeller, canonical_order
 

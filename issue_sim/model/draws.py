@@ -15,8 +15,17 @@ import msgspec
 from issue_sim.model.distributions import is_fixed
 from issue_sim.model.limits import MAX_COUNT
 from issue_sim.model.parts import Arrivals, EffectModel, Model, OpModel, PortModel, WorkloadModel
+from issue_sim.model.script import (
+    Effect,
+    OpScript,
+    PortScript,
+    RunScript,
+    Script,
+    Try,
+    Work,
+    Workload,
+)
 from issue_sim.model.streams import Streams
-from issue_sim.script import Effect, OpScript, PortScript, RunScript, Script, Try, Work, Workload
 
 Drawn = OpScript | list[OpScript]  # for one op, or for each child of a fan-out
 

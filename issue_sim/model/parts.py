@@ -10,7 +10,7 @@ import msgspec
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.model.distributions import Amount, Exponential, Whole, is_fixed, mean
 from issue_sim.model.limits import MAX_SLOTS
-from issue_sim.script import Stage, Workload
+from issue_sim.model.script import Stage, Workload
 from issue_spec.limits import NS_PER_SECOND, PLAIN, RateLimit, Terms
 
 OPEN = "open"

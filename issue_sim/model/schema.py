@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, field
 
 from issue_sim.model import limits
-from issue_sim.script import Stage
+from issue_sim.model.script import Stage
 from issue_spec.limits import OnFault
 
 DEFAULT_RUNS = 1_000

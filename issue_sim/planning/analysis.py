@@ -5,13 +5,13 @@ from dataclasses import replace
 from math import inf
 from typing import Literal
 
+from issue_sim.measure.demand import Demand
+from issue_sim.measure.port_log import PortTotals, RateTotals
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Analysis, OpUse, PortUse, Queue, RateUse, Runs
 from issue_sim.model import Model
 from issue_sim.planning import caveats
 from issue_sim.planning.conclusions import conclude
-from issue_sim.planning.demand import Demand
-from issue_sim.planning.port_log import PortTotals, RateTotals
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Analysis, OpUse, PortUse, Queue, RateUse, Runs
 from issue_spec.analysis import Timing, critical_path
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from issue_sim.measure.detail import Detail
+from issue_sim.measure.formatting import counted, duration, listed, percent
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Slots
 from issue_sim.model import Model
-from issue_sim.planning import words
-from issue_sim.planning.detail import Detail
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Slots
 from issue_spec.limits import NS_PER_SECOND
 
 _MOST_NAMED = 3
@@ -22,7 +22,7 @@ def about_source(model: Model) -> Iterator[str]:
         ""
         if recorded_ns is None
         else f" The recorded {'runs took on average' if several else 'run took'}"
-        f" {words.duration(recorded_ns / NS_PER_SECOND)}."
+        f" {duration(recorded_ns / NS_PER_SECOND)}."
     )
     yield (
         f"This is a replay of task times, without the engine's own overheads.{recorded}"
@@ -40,9 +40,7 @@ def about_sizes(model: Model, choices: Sequence[Slots]) -> Iterator[str]:
         least, most = port.recorded_slots
         sizes = (choice.get(name, port.slots) for choice in choices)
         if any(size is None or not least <= size <= most for size in sizes):
-            recorded = (
-                f"{least:,} to {most:,} slots" if least < most else words.counted(most, "slot")
-            )
+            recorded = f"{least:,} to {most:,} slots" if least < most else counted(most, "slot")
             yield (
                 f"This leaves the recorded range: {name} was recorded at {recorded}, and its work"
                 " and overheads may differ at other sizes."
@@ -64,12 +62,12 @@ def about_streams(model: Model, measurement: Measurement, *, overloaded: bool) -
     if spans and max(spans.values()) > 1.5 * min(spans.values()):
         short, long = (choose(spans, key=spans.__getitem__) for choose in (min, max))
         yield (
-            f"Runs of {short} stop arriving after about {words.duration(spans[short])}, and those"
-            f" of {long} go on for {words.duration(spans[long])}. Set `runs` so that both last as"
+            f"Runs of {short} stop arriving after about {duration(spans[short])}, and those"
+            f" of {long} go on for {duration(spans[long])}. Set `runs` so that both last as"
             " long, if they always share the ports."
         )
     if spans and (finite := [str(w.name) for w in model.workloads if w.name not in spans]):
-        others = words.listed(finite) if len(finite) <= _MOST_NAMED else "several workloads"
+        others = listed(finite) if len(finite) <= _MOST_NAMED else "several workloads"
         yield f"The offered load leaves out {others}, whose runs do not keep arriving."
     if model.is_random and measurement.replications == 1:
         yield "One replication gives no intervals, and another seed will give other figures."
@@ -92,11 +90,11 @@ def about_failures(detail: Detail, runs: int) -> Iterator[str]:
     failing.sort(key=lambda named: -named[1].failed_runs)
     causes = [
         label
-        + (f" ({words.percent(op.failed_runs / runs)} of runs)" if runs > 1 else "")
+        + (f" ({percent(op.failed_runs / runs)} of runs)" if runs > 1 else "")
         + (", which its port refused" if op.refused else "")
         for label, op in failing[:_MOST_NAMED]
     ]
     if len(failing) > _MOST_NAMED:
-        causes.append(words.counted(len(failing) - _MOST_NAMED, "other op"))
+        causes.append(counted(len(failing) - _MOST_NAMED, "other op"))
     if causes:
-        yield f"{'Runs fail' if runs > 1 else 'The run fails'} at {words.listed(causes)}."
+        yield f"{'Runs fail' if runs > 1 else 'The run fails'} at {listed(causes)}."

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from issue_sim.backends.rehearsal import MAX_SPEED, rehearse_script
+from issue_sim.backends.simulator import play_each
+from issue_sim.measure import formatting
+from issue_sim.measure.demand import Demand
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.results import Analysis
+from issue_sim.measure.workers import Progress, Workers
 from issue_sim.model import Model, draw
-from issue_sim.planning import words
+from issue_sim.model.script import Script
 from issue_sim.planning.analysis import analyse_model
-from issue_sim.planning.demand import Demand
-from issue_sim.planning.experiment import Experiment
-from issue_sim.planning.results import Analysis
-from issue_sim.planning.workers import Progress, Workers
-from issue_sim.rehearsal import MAX_SPEED, rehearse_script
-from issue_sim.script import Script
-from issue_sim.simulator import play_each
 from issue_spec import Trace
 from issue_spec.limits import NS_PER_SECOND
 
@@ -73,12 +73,12 @@ def _difference(rehearsed: Analysis, simulated: Analysis, speed: float) -> Itera
         return
     error = rehearsed.wall.mean / simulated.wall.mean - 1
     sentence = (
-        f"The rehearsal's mean is {words.percent(abs(error))}"
+        f"The rehearsal's mean is {formatting.percent(abs(error))}"
         f" {'below' if error < 0 else 'above'} the simulation's."
     )
     if error > _CLOSE and speed > 1:
         sentence += (
-            f" At this speed a real millisecond counts as {words.duration(speed / 1000)},"
+            f" At this speed a real millisecond counts as {formatting.duration(speed / 1000)},"
             " so late timers add up: try a lower --speed."
         )
     yield sentence

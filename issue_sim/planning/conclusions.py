@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from issue_sim.planning import words
-from issue_sim.planning.detail import Detail
-from issue_sim.planning.results import Analysis, PortUse, RateUse, Runs
+from issue_sim.measure import formatting
+from issue_sim.measure.detail import Detail
+from issue_sim.measure.formatting import duration, percent, shortened, sizes
+from issue_sim.measure.results import Analysis, PortUse, RateUse, Runs
 
 _WORTH_A_MENTION, _LIMITING = 0.05, 0.3
 _MOST_WORKLOADS_IN_WORDS = 3
@@ -33,12 +34,12 @@ def _how_long(runs: Analysis | Runs, of_workload: str) -> str:
     if runs.runs == 1:
         ending = max(runs.shares, key=runs.shares.__getitem__)
         how = "" if ending == "succeeded" else f" and ends {ending}"
-        return f"The run{of_workload} takes {words.duration(wall.mean)}{how}."
+        return f"The run{of_workload} takes {duration(wall.mean)}{how}."
     missed = 1 - runs.shares["succeeded"]
     return (
-        f"A run{of_workload} takes {words.duration(wall.mean)} on average, "
-        f"and 95% take at most {words.duration(wall.p95)}"
-        + (f"; {words.percent(missed)} do not succeed." if missed else ".")
+        f"A run{of_workload} takes {duration(wall.mean)} on average, "
+        f"and 95% take at most {duration(wall.p95)}"
+        + (f"; {percent(missed)} do not succeed." if missed else ".")
     )
 
 
@@ -62,16 +63,16 @@ def _limit(analysis: Analysis, detail: Detail, workload: str | None, seconds: fl
         max(times.items(), key=lambda item: item[1]) for times in (work, waits)
     )
     if wait_time >= max(op_time, _LIMITING * seconds):
-        return f"What limits it is {wait}, {words.percent(wait_time / seconds)} of the time."
+        return f"What limits it is {wait}, {percent(wait_time / seconds)} of the time."
     sentence = (
         "What limits it is the work on the critical path, "
-        f"most of all {words.shortened(op_label)} ({words.percent(op_time / seconds)} of the time)"
+        f"most of all {shortened(op_label)} ({percent(op_time / seconds)} of the time)"
     )
     if wait_time >= _WORTH_A_MENTION * seconds:
-        return f"{sentence}; {wait} takes {words.percent(wait_time / seconds)}."
+        return f"{sentence}; {wait} takes {percent(wait_time / seconds)}."
     if not queued:
         return f"{sentence}; nothing on that path waits for a port."
-    return f"{sentence}; waiting for ports takes {words.percent(queued / seconds)}."
+    return f"{sentence}; waiting for ports takes {percent(queued / seconds)}."
 
 
 def waiting_for(name: str, port: PortUse) -> str:
@@ -85,7 +86,7 @@ def waiting_for(name: str, port: PortUse) -> str:
 
 
 def _rate(name: str, rate: RateUse) -> str:
-    return f"the rate of {words.rate(rate.limit, rate.per, rate.unit)} on {name}"
+    return f"the rate of {formatting.rate(rate.limit, rate.per, rate.unit)} on {name}"
 
 
 def overload(name: str, port: PortUse) -> str:
@@ -95,6 +96,6 @@ def overload(name: str, port: PortUse) -> str:
     if rate and on_rate >= min(on_slots, 1):
         load, cause = on_rate, f"{_rate(name, rate)} lets through"
     else:
-        load, cause = on_slots, f"{words.sizes({name: port.slots})} can serve"
-    sentence = f"the work that arrives is {words.percent(load)} of what {cause}"
+        load, cause = on_slots, f"{sizes({name: port.slots})} can serve"
+    sentence = f"the work that arrives is {percent(load)} of what {cause}"
     return sentence if load > 0.98 else f"{sentence}, in pieces too large to fill all of that"

@@ -5,10 +5,11 @@ from itertools import pairwise, product
 from math import inf, prod
 
 from issue_sim.errors import InputError
-from issue_sim.planning import caveats, words
+from issue_sim.measure import formatting
+from issue_sim.measure.results import Point, Sweep
+from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.points import Question
-from issue_sim.planning.results import Point, Sweep
 
 MAX_POINTS = 10_000
 _NEARLY = 1.02
@@ -89,25 +90,31 @@ def _conclude(points: Sequence[Point]) -> str:
         return "No run succeeds at any size tried, so these times are not those of whole runs."
     sentences = []
     if points[0].verdicts:
-        targets = words.listed(verdict.target.text for verdict in points[0].verdicts)
+        targets = formatting.listed(verdict.target.text for verdict in points[0].verdicts)
         best = _best(points)
         sentences.append(
-            f"The cheapest way to meet {targets} is {words.sizes(best.slots)}."
+            f"The cheapest way to meet {targets} is {formatting.sizes(best.slots)}."
             if best.met
             else f"No size tried meets {targets}."
         )
     first, enough = sound[0], _knee(sound)
     figure = "The run time" if first.wall.p50 == first.wall.max else "The p95"
-    opening = f"{figure} is {words.duration(first.wall.p95)} with {words.sizes(first.slots)}"
+    opening = (
+        f"{figure} is {formatting.duration(first.wall.p95)} with {formatting.sizes(first.slots)}"
+    )
     if enough is not first:
-        opening += f", and {words.duration(enough.wall.p95)} with {words.sizes(enough.slots)}"
+        opening += (
+            f", and {formatting.duration(enough.wall.p95)} with {formatting.sizes(enough.slots)}"
+        )
     if enough is not sound[-1]:
         opening += "; more slots gain less than 2%"
     sentences.append(f"{opening}.")
     if overloaded := sum(point.overloaded for point in points):
         sentences.append(f"It is overloaded at {overloaded:,} of the {len(points):,} points.")
     if failing := len(points) - overloaded - len(sound):
-        sentences.append(f"At {words.counted(failing, 'point')} more runs fail than at the others.")
+        sentences.append(
+            f"At {formatting.counted(failing, 'point')} more runs fail than at the others."
+        )
     return " ".join(sentences)
 
 
@@ -123,9 +130,9 @@ def _rises(points: Sequence[Point]) -> Iterator[str]:
     if rises:
         fewer, more = max(rises, key=lambda pair: pair[1].wall.mean - pair[0].wall.mean)
         yield (
-            f"More slots can be slower: a run takes {words.duration(fewer.wall.mean)} with"
-            f" {words.sizes(fewer.slots)}, and {words.duration(more.wall.mean)} with"
-            f" {words.sizes(more.slots)}."
+            f"More slots can be slower: a run takes {formatting.duration(fewer.wall.mean)} with"
+            f" {formatting.sizes(fewer.slots)}, and {formatting.duration(more.wall.mean)} with"
+            f" {formatting.sizes(more.slots)}."
         )
 
 

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain, zip_longest
 from typing import Literal, NamedTuple
 
+from issue_sim.measure import formatting
+from issue_sim.measure.demand import without_limits
+from issue_sim.measure.detail import OpKey
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Analysis, Gain
+from issue_sim.measure.run_times import Batches, mean_interval
 from issue_sim.model import Model
-from issue_sim.planning import words
-from issue_sim.planning.demand import without_limits
-from issue_sim.planning.detail import OpKey
-from issue_sim.planning.experiment import Experiment
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Analysis, Gain
-from issue_sim.planning.run_times import Batches, mean_interval
 from issue_spec.limits import NS_PER_SECOND
 
 MOST_OPS = 5
@@ -80,7 +80,7 @@ def _port_changes(model: Model, analysis: Analysis, queued: list[str]) -> Iterat
             yield _Change("slot", name, f"one more slot on {name}", resized)
         for index, use in enumerate(analysis.ports[name].rates):
             if use.wait:
-                text = f"{RATE_ADDED:.0%} more than {words.rate(use.limit, use.per, use.unit)}"
+                text = f"{RATE_ADDED:.0%} more than {formatting.rate(use.limit, use.per, use.unit)}"
                 yield _Change(
                     "rate", name, f"{text} on {name}", partial(_raised, model, name, index)
                 )

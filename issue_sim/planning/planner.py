@@ -6,16 +6,16 @@ from dataclasses import replace
 from math import inf
 
 from issue_sim.errors import InputError, quoted
+from issue_sim.measure import formatting
+from issue_sim.measure.demand import Demand, sample_without_limits, without_limits
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Analysis, Plan, Point, Slots, Target, Verdict
 from issue_sim.model import Model
 from issue_sim.model.limits import MAX_SLOTS
-from issue_sim.planning import words
 from issue_sim.planning.curve import cheapest_first
-from issue_sim.planning.demand import Demand, sample_without_limits, without_limits
-from issue_sim.planning.experiment import Experiment
-from issue_sim.planning.obstacles import why_not
+from issue_sim.planning.infeasibility import why_not
 from issue_sim.planning.points import Question
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Analysis, Plan, Point, Slots, Target, Verdict
 from issue_sim.planning.search import EFFORT, Choice, Search
 
 Ranges = Mapping[str, Sequence[int]]
@@ -175,10 +175,10 @@ def _below(largest: Mapping[str, int], ranges: Ranges, halvings: int) -> Iterato
 
 
 def _conclude(point: Point, *, random: bool) -> str:
-    figures = words.listed(_figure(verdict, random=random) for verdict in point.verdicts)
-    targets = words.listed(verdict.target.text for verdict in point.verdicts)
+    figures = formatting.listed(_figure(verdict, random=random) for verdict in point.verdicts)
+    targets = formatting.listed(verdict.target.text for verdict in point.verdicts)
     conclusion = (
-        f"Use {words.sizes(point.slots)}, at a cost of {words.cost(point.cost)} an hour."
+        f"Use {formatting.sizes(point.slots)}, at a cost of {formatting.cost(point.cost)} an hour."
         f" That meets {targets}: {'on fresh seeds ' if random else ''}{figures}."
     )
     if any(each.interval and each.interval[1] > each.target.limit for each in point.verdicts):
@@ -188,12 +188,16 @@ def _conclude(point: Point, *, random: bool) -> str:
 
 def _figure(verdict: Verdict, *, random: bool) -> str:
     unbounded = " (from too few runs for an interval)" if random else ""
-    interval = f" (95% interval {words.span(verdict.interval)})" if verdict.interval else unbounded
-    return f"{words.statistic(verdict.target)} is {words.duration(verdict.value)}{interval}"
+    interval = (
+        f" (95% interval {formatting.span(verdict.interval)})" if verdict.interval else unbounded
+    )
+    return (
+        f"{formatting.statistic(verdict.target)} is {formatting.duration(verdict.value)}{interval}"
+    )
 
 
 def _about_search(search: Search, ranges: Ranges, answer: Choice | None) -> Iterator[str]:
-    searched = words.listed(f"{port} from {s[0]:,} to {s[-1]:,}" for port, s in ranges.items())
+    searched = formatting.listed(f"{port} from {s[0]:,} to {s[-1]:,}" for port, s in ranges.items())
     if not search.exhaustive:
         yield (
             f"The sizes of {searched} were too many to try one by one. Part of the search took it"
@@ -204,6 +208,6 @@ def _about_search(search: Search, ranges: Ranges, answer: Choice | None) -> Iter
         yield f"Searched {searched}. Every cheaper choice is overloaded or misses."
     for choice in search.unconfirmed[-_MOST_NAMED:]:
         yield (
-            f"With {words.sizes(search.slots(choice))} the search's draws met the target,"
+            f"With {formatting.sizes(search.slots(choice))} the search's draws met the target,"
             " but fresh seeds did not."
         )

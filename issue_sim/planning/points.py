@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from issue_sim.measure.demand import Demand
+from issue_sim.measure.experiment import Experiment, measured_runs
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Analysis, Point, Slots, Target
 from issue_sim.model import Model
 from issue_sim.planning.analysis import analyse_model, by_workload
-from issue_sim.planning.demand import Demand
-from issue_sim.planning.experiment import Experiment, measured_runs
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Analysis, Point, Slots, Target
 from issue_sim.planning.sizes import cost_of
 from issue_sim.planning.targets import allows, is_lost, judge, value_of
 

@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from issue_sim.errors import InputError
+from issue_sim.measure.demand import Demand
+from issue_sim.measure.detail import DetailReader
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Analysis
+from issue_sim.measure.run_times import RunTimes
 from issue_sim.model.parts import is_stream
 from issue_sim.planning.analysis import analyse
-from issue_sim.planning.demand import Demand
-from issue_sim.planning.detail import DetailReader
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Analysis
-from issue_sim.planning.run_times import RunTimes
 from issue_spec.limits import NS_PER_SECOND
 from issue_spec.trace import Trace
 

@@ -12,10 +12,10 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import combinations, tee
 
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Point
 from issue_sim.model import Model
 from issue_sim.planning.points import Question
-from issue_sim.planning.replications import Measurement
-from issue_sim.planning.results import Point
 from issue_sim.planning.sizes import cost_of
 
 EFFORT = 4_000_000  # in ops

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from math import inf
 
 from issue_sim.errors import InputError, quoted, unknown
+from issue_sim.measure.results import Target, Verdict
+from issue_sim.measure.run_times import Batches, rank
 from issue_sim.model import Model, parse_duration
-from issue_sim.planning.results import Target, Verdict
-from issue_sim.planning.run_times import Batches, rank
 from issue_spec.limits import NS_PER_SECOND
 
 _LONGEST_TEXT = 1_000

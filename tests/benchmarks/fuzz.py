@@ -17,14 +17,14 @@ import atheris
 
 with atheris.instrument_imports(include=["issue_sim", "dateutil"]):
     from issue_sim.errors import InputError
+    from issue_sim.inputs.tables import read_table
+    from issue_sim.inputs.tables.sheet import read_sheet
     from issue_sim.model import ReadOptions, draw, parse_duration, replay
     from issue_sim.model.durations import parse_rate
     from issue_sim.model.limits import MAX_DURATION_NS
     from issue_sim.planning.targets import parse_target
-    from issue_sim.tables import read_table
-    from issue_sim.tables.sheet import read_sheet
 
-from issue_sim.simulator import play
+from issue_sim.backends.simulator import play
 
 
 def duration(text):

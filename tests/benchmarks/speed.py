@@ -19,8 +19,8 @@ from importlib.util import find_spec
 
 import issue_runtime as issue
 import issue_sim
+from issue_sim.backends.simulator import play_each
 from issue_sim.model import draw
-from issue_sim.simulator import play_each
 from tests.benchmarks import peers, shapes
 from tests.benchmarks.shapes import FIVE_OPS, SHAPES, SLOTS
 

@@ -7,7 +7,7 @@ from math import exp, log
 import numpy as np
 
 import issue_sim
-from issue_sim.planning.run_times import Batches
+from issue_sim.measure.run_times import Batches
 from tests.planning.models import (
     erlang_percentile,
     erlang_wait,

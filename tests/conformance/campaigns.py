@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from issue_sim.backends.rehearsal import rehearse_script
+from issue_sim.backends.simulator import play
 from issue_sim.conformance import Lockstep, Rules, play_case
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.simulator_backend import SimulatorBackend
-from issue_sim.rehearsal import rehearse_script
-from issue_sim.simulator import play
 from issue_spec.laws import check_traces
 from tests.conformance.scripts import MIXES, assert_as_judged, random_scenario, script_of
 

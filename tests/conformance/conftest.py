@@ -1,7 +1,7 @@
 import pytest
 
-from issue_sim.rehearsal import rehearse_script
-from issue_sim.simulator import play
+from issue_sim.backends.rehearsal import rehearse_script
+from issue_sim.backends.simulator import play
 
 
 @pytest.fixture(params=[play, rehearse_script], ids=["simulator", "runtime"])

@@ -6,7 +6,7 @@ from random import Random
 from issue_sim.conformance.choices import Chooser
 from issue_sim.conformance.rules import Rules
 from issue_sim.conformance.translation import graph_of, rate_limits
-from issue_sim.script import Effect, PortScript, RunScript, Script, Try, Work, Workload
+from issue_sim.model.script import Effect, PortScript, RunScript, Script, Try, Work, Workload
 from issue_spec.limits import NS_PER_SECOND as SECOND
 from issue_spec.machine import Graph
 from tests.conformance.timed import (

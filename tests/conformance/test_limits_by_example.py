@@ -5,7 +5,7 @@ import pytest
 import issue_runtime as issue
 from issue_runtime import testing
 from issue_sim.model import draw, from_dict
-from issue_sim.script import Try, Work
+from issue_sim.model.script import Try, Work
 from issue_spec.limits import NS_PER_SECOND as SECOND
 from issue_spec.trace import Cause
 

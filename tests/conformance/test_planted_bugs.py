@@ -11,11 +11,11 @@ from functools import partial
 import pytest
 
 from issue_runtime.engine.attempt import Attempt
+from issue_sim.backends.simpy_backend import SimpyBackend
+from issue_sim.backends.simulator import play
 from issue_sim.conformance import AddPort, Divergence, Finish, Lockstep, OpPlan, Start
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.simulator_backend import SimulatorBackend
-from issue_sim.simpy_backend import SimpyBackend
-from issue_sim.simulator import play
 from issue_spec.machine import (
     Act,
     BrokenInvariant,

@@ -10,7 +10,7 @@ from pytest import approx
 
 import issue_runtime as issue
 import issue_sim
-from issue_sim.simulator import play
+from issue_sim.backends.simulator import play
 from tests.conformance.scripts import random_scenario, script_of
 from tests.fitting.records import S, fitted, lognormal, one_after_another, op, simulated, wall
 

@@ -3,8 +3,8 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from issue_sim.fitting.distributions import allowing_for, spread_of, spread_of_counts
 from issue_sim.fitting.document import about, exactly
-from issue_sim.fitting.spreads import allowing_for, spread_of, spread_of_counts
 from issue_sim.model import mean, parse_duration
 from issue_sim.model.quantities import amount
 from issue_sim.model.schema import Dist

@@ -8,12 +8,12 @@ from statistics import fmean
 import pytest
 from scipy import stats
 
+from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
-from issue_sim.loading import load
+from issue_sim.inputs.loading import load
 from issue_sim.model import draw, from_dict, mean
 from issue_sim.model.limits import MAX_DURATION_NS
-from issue_sim.script import Try
-from issue_sim.simulator import play
+from issue_sim.model.script import Try
 
 S = 10**9
 EVERY_KEY = Path(__file__).parent / "format_1" / "every-key.toml"

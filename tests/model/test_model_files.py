@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
-from issue_sim.loading import load
+from issue_sim.inputs.loading import load
 from issue_sim.model import Arrivals, OpModel, PortModel, draw, files, from_dict
 from issue_sim.model.distributions import Empirical, Exponential, Lognormal, Triangular, Uniform
 from issue_sim.model.parts import EffectModel
 from issue_sim.model.schema import json_schema
-from issue_sim.simulator import play
 from issue_spec.limits import RateLimit, RetryPolicy, Terms
 from tests.shared_data import ROOT
 

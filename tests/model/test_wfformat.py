@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
-from issue_sim.loading import load, read_records
+from issue_sim.inputs.loading import load, read_records
 from issue_sim.model import draw, replay
-from issue_sim.simulator import play
 from tests.shared_data import SHARED
 
 S = 10**9

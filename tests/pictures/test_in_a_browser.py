@@ -1,6 +1,6 @@
 import issue_sim
 from issue_sim.model import from_dict
-from issue_sim.pictures import style
+from issue_sim.reporting import style
 from tests.planning.models import exponential, one_op
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>&lt;%{x}$a$"

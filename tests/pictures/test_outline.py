@@ -7,8 +7,8 @@ import pytest
 
 import issue_sim
 from issue_sim.model import from_dict
-from issue_sim.pictures import style, timeline, write_page
-from issue_sim.pictures.outline import outline
+from issue_sim.reporting import style, timeline, write_page
+from issue_sim.reporting.outline import outline
 from issue_spec.analysis import timing
 from tests.pictures.eventful import eventful_traces
 from tests.planning.models import exponential, graham, one_op

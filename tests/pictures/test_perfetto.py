@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 import issue_sim
-from issue_sim.pictures import write_perfetto
+from issue_sim.reporting import write_perfetto
 from tests.pictures.eventful import eventful_traces
 from tests.planning.models import graham
 

@@ -4,8 +4,8 @@ from math import exp, factorial
 
 import numpy as np
 
+from issue_sim.measure.run_times import RunTimes
 from issue_sim.model import from_dict
-from issue_sim.planning.run_times import RunTimes
 
 
 def exponential(mean):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import issue_sim
-from issue_sim.planning.run_times import Batches
+from issue_sim.measure.run_times import Batches
 from tests.planning.models import (
     erlang_c,
     erlang_percentile,

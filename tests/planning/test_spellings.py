@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from issue_sim import InputError
-from issue_sim.planning import words
+from issue_sim.measure import formatting
 from issue_sim.planning.sizes import parse_ranges, parse_slots
 from issue_sim.planning.targets import parse_target
 
@@ -86,8 +86,8 @@ def test_any_text_is_understood_or_refused(text):
     ],
 )
 def test_durations_round_up_into_the_next_unit(seconds, text):
-    assert words.duration(seconds) == text
+    assert formatting.duration(seconds) == text
 
 
 def test_a_share_is_not_rounded_to_none_or_all():
-    assert list(map(words.percent, (0, 1e-5, 0.9999, 1))) == ["0%", "<0.1%", ">99.9%", "100%"]
+    assert list(map(formatting.percent, (0, 1e-5, 0.9999, 1))) == ["0%", "<0.1%", ">99.9%", "100%"]

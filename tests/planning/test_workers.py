@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import issue_sim
-from issue_sim.planning import experiment, run_times, workers
-from issue_sim.planning.experiment import Experiment
-from issue_sim.planning.run_times import RunTimes
-from issue_sim.planning.workers import Workers
+from issue_sim.measure import experiment, run_times, workers
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.run_times import RunTimes
+from issue_sim.measure.workers import Workers
 from issue_spec import check_traces
 from tests.planning.models import exponential, one_op, queue
 

@@ -4,12 +4,12 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
-from issue_sim.loading import load, read_records
+from issue_sim.inputs.loading import load, read_records
+from issue_sim.inputs.tables import deps as linking
 from issue_sim.model import ReadOptions, draw
 from issue_sim.model.recorded import occupancy_of
-from issue_sim.simulator import play
-from issue_sim.tables import deps as linking
 
 S = 10**9
 CLEAN = 'task,duration,deps,pool\na,1.5,,cpu\ncafé,1440,a,cpu\nc,2,"a,café",gpu\n'

@@ -1,0 +1,1 @@
+"""Playing a script: on SimPy, or on the real runtime."""

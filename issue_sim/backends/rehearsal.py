@@ -1,0 +1,221 @@
+"""Plays a script on the real runtime, with sleeps for work."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from typing import Any
+
+import issue_runtime as issue
+from issue_runtime.engine.loops import REAL_CLOCK, Clock
+from issue_runtime.ops import Node
+from issue_runtime.options import Options
+from issue_runtime.testing.virtual_loop import ABORT, ARRIVAL, REST, VirtualLoop, wake
+from issue_sim.errors import InputError
+from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, as_work
+from issue_spec import Trace
+from issue_spec.limits import NS_PER_SECOND, PLAIN, Spend, Terms
+
+MIN_SPEED, MAX_SPEED = 1e-3, 1e9
+
+# What decides about a retry after this attempt, which each attempt sets in its own context.
+_this_try: ContextVar[Try] = ContextVar("try")
+
+# A trace's other times are instants.
+_LENGTHS_OF_TIME = {"per_ns", "timeout_ns", "backoff_ns", "max_backoff_ns", "launch_ns"}
+
+
+def check_speed(speed: float | None) -> None:
+    """Refuse a speed at which the real clock cannot play a script."""
+    if speed is not None and not MIN_SPEED <= speed <= MAX_SPEED:
+        raise InputError(f"choose from {MIN_SPEED:g} to {MAX_SPEED:,.0f}, not {speed:g}", "--speed")
+
+
+class ScriptedFault(Exception):
+    """The script says that this work, or this call of a participant, fails."""
+
+
+def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
+    """The trace of each run, in order of arrival.
+
+    Without a `speed` the clock is virtual. With one it is real, the script is played that many
+    times faster, and the traces' times are stretched back.
+    """
+    check_speed(speed)
+    if speed is None:
+        return issue.testing.run(_Rehearsal(script, 1.0).play())
+    began_ns = REAL_CLOCK.epoch_ns + REAL_CLOCK.now()
+    traces = asyncio.run(_Rehearsal(script, speed).play())
+    return [_stretched(trace, speed, began_ns) for trace in traces]
+
+
+class _Rehearsal:
+    def __init__(self, script: Script, speed: float) -> None:
+        self.script = script
+        self.speed = speed
+        self.ports = {
+            name: issue.Port(
+                port.slots,
+                name=name,
+                rates=[issue.Rate(r.limit, self.seconds(r.per_ns), r.unit) for r in port.rates],
+            )
+            for name, port in script.ports.items()
+        }
+
+    def seconds(self, duration_ns: int) -> float:
+        return duration_ns / NS_PER_SECOND / self.speed
+
+    def call_after(self, delay_ns: int, rank: int, call: Callable[[], object]) -> asyncio.Handle:
+        loop = asyncio.get_running_loop()
+        if isinstance(loop, VirtualLoop):
+            return loop.call_after_ns(delay_ns, rank, call)
+        return loop.call_later(self.seconds(delay_ns), call)
+
+    async def sleep(self, duration_ns: int, rank: int = REST) -> None:
+        woken = asyncio.get_running_loop().create_future()
+        timer = self.call_after(duration_ns, rank, partial(wake, woken))
+        try:
+            await woken
+        finally:
+            timer.cancel()
+
+    async def play(self) -> list[Trace]:
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        runs = []
+        async with asyncio.TaskGroup() as group:
+            for run in self.script.runs:
+                graph = self.graph(run)
+                if isinstance(loop, VirtualLoop):
+                    now_ns = loop.now_ns
+                else:
+                    now_ns = round((loop.time() - began) * self.speed * NS_PER_SECOND)
+                await self.sleep(run.arrival_ns - now_ns, ARRIVAL)
+                runs.append(group.create_task(self.play_run(run, graph)))
+        return [run.result() for run in runs]
+
+    async def play_run(self, run: RunScript, graph: dict[str, Node]) -> Trace:
+        workload, signal = run.workload, issue.Signal()
+        abort_ns = workload.abort_at_ns
+        abort = None if abort_ns is None else self.call_after(abort_ns, ABORT, signal.abort)
+        outcome = await issue.retire(
+            graph, signal=signal, on_fault=workload.on_fault, window=workload.window
+        )
+        while (suspension := outcome.suspension) is not None:
+            await self.sleep(workload.pause_for_ns)
+            go_on = issue.resume if workload.on_pause == "resume" else issue.abandon
+            outcome = await go_on(suspension)
+        if abort is not None:
+            abort.cancel()
+        return replace(outcome.trace, name=workload.name)
+
+    def graph(self, run: RunScript) -> dict[str, Node]:
+        workload = run.workload
+        nodes: list[Node] = []
+        for op, script in enumerate(run.ops):
+            deps = tuple([nodes[dep] for dep in workload.graph.deps[op]])
+            options = self.options(workload.graph.terms[op], script)
+            # A child is handed its own part of the script as its item.
+            work = self.work if isinstance(script, list) else partial(self.work_of, script)
+            nodes.append(Node(work, deps, self.ports[workload.ports[op]], None, options))
+        return dict(zip(workload.labels, nodes, strict=True))
+
+    def options(self, terms: Terms, script: OpScript | list[OpScript]) -> Options | None:
+        if terms == PLAIN:
+            return None
+        retry = None
+        if (policy := terms.retry) is not None:
+            longest = None if policy.max_backoff_ns is None else self.seconds(policy.max_backoff_ns)
+            backoff = self.seconds(policy.backoff_ns)
+            retry = _ScriptedRetry(
+                policy.attempts, backoff, policy.factor, longest, policy.jitter, _Retryable
+            )
+        spend = _spend_of if isinstance(script, list) else _spend_of(script)
+        options = Options(
+            fan_out=terms.fan_out,
+            priority=terms.priority,
+            slots=terms.slots,
+            spend=spend if terms.spends else None,
+            timeout=None if terms.timeout_ns is None else self.seconds(terms.timeout_ns),
+            retry=retry,
+        )
+        options.items = script if isinstance(script, list) else None
+        return options
+
+    def work_of(self, script: OpScript, ctx: issue.Context[None], *_: object) -> Awaitable[None]:
+        return self.work(ctx, script)
+
+    async def work(self, ctx: issue.Context[None], script: OpScript, *_: object) -> None:
+        work = as_work(script)
+        this = work.try_number(ctx.attempt)
+        _this_try.set(this)
+        await self.sleep(this.duration_ns)
+        if this.fails:
+            raise ScriptedFault(ctx.label)
+        for effect in work.effects:
+            ctx.request(self, effect)
+        if work.pauses:
+            ctx.pause()
+
+    # The rehearsal is also the one participant.
+
+    async def prepare(self, ctx: issue.EffectContext[None], effect: Effect) -> Effect:
+        await self.take(effect.prepare_ns, effect.fails == "prepare")
+        return effect
+
+    async def commit(self, ctx: issue.EffectContext[None], effect: Effect) -> None:
+        await self.take(effect.commit_ns, effect.fails == "commit")
+
+    async def compensate(self, ctx: issue.EffectContext[None], effect: Effect, _: object) -> None:
+        await self.take(effect.compensate_ns, effect.fails == "compensate")
+
+    async def take(self, duration_ns: int, fails: bool) -> None:
+        await self.sleep(duration_ns)
+        if fails:
+            raise ScriptedFault
+
+
+class _AsScripted(type):
+    def __instancecheck__(cls, error: object) -> bool:
+        return _this_try.get().retryable
+
+
+class _Retryable(Exception, metaclass=_AsScripted):
+    """Any error of an attempt that the script lets be retried, the runtime's timeout included."""
+
+
+class _ScriptedRetry(issue.Retry):
+    def _draw(self, clock: Clock) -> float:
+        return _this_try.get().jitter
+
+
+def _spend_of(script: OpScript, *_: object) -> Spend:
+    return as_work(script).spend or {}
+
+
+def _stretched(trace: Trace, speed: float, began_ns: int) -> Trace:
+    """Every time in a trace is under a key that ends in `_ns`.
+
+    Instants are rounded on the clock that all runs share, so that none changes places with another.
+    """
+    times, over = speed.as_integer_ratio()
+    start_ns = trace.started_ns - began_ns
+    started_ns = start_ns * times // over
+
+    def stretch(value: Any, name: str = "") -> Any:
+        if is_dataclass(value) and not isinstance(value, type):
+            parts = {p.name: stretch(getattr(value, p.name), p.name) for p in fields(value)}
+            return replace(value, **parts)
+        if isinstance(value, tuple):
+            return tuple(map(stretch, value))
+        if isinstance(value, dict):
+            return {key: stretch(item) for key, item in value.items()}
+        if value is None or not name.endswith("_ns"):
+            return value
+        if name in _LENGTHS_OF_TIME:
+            return value and max(1, value * times // over)
+        return (start_ns + value) * times // over - started_ns
+
+    stretched: Trace = stretch(trace)
+    return replace(stretched, started_ns=started_ns)

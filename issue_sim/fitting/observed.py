@@ -1,0 +1,112 @@
+"""Recorded runs in the one form that fitting reads, whichever engine ran them."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeVar
+
+from issue_sim.model.script import PortScript, Stage
+from issue_spec.limits import OnFault, Spend, Terms
+from issue_spec.trace import Ending
+
+Value = TypeVar("Value", bound=Hashable)
+
+# What tells like ops apart: a repeat's suffix, a hexadecimal id, or any number.
+_SERIAL = re.compile(r"~\d+$|(?<![^\W_])(?=[a-f]{0,40}\d)[\da-f]{4,}+(?![^\W_])|\d+")
+
+
+class SeenTry(NamedTuple):
+    """One attempt's work, without waits, effects, or the runtime's time to launch it.
+
+    `jitter` is the draw that cut its backoff. `retried` is known only of a failure that could have
+    been: one with attempts left, in a run that went on.
+    """
+
+    duration_ns: int
+    ending: Ending = "returned"
+    jitter: float = 0.0
+    retried: bool | None = None
+
+
+class SeenEffect(NamedTuple):
+    """The times of the calls that were made, and the first of them that failed."""
+
+    calls_ns: Mapping[Stage, int]
+    failed: Stage | None
+
+
+class SeenWork(NamedTuple):
+    """What one op or one child did. `effects` are those of its last attempt."""
+
+    tries: Sequence[SeenTry]
+    effects: Sequence[SeenEffect] = ()
+    pauses: bool = False
+    spend: Spend | None = None
+    launch_ns: int | None = None
+
+    @property
+    def duration_ns(self) -> int | None:
+        """How long the attempt took that returned, if one did."""
+        returned = self.tries and self.tries[-1].ending == "returned"
+        return self.tries[-1].duration_ns if returned else None
+
+
+class SeenOp(NamedTuple):
+    """An op with its one work, or a fan-out with its children's (None: it never got its items).
+
+    `deps` are lower ordinals. `kind` is the label, or what the record says that like ops share.
+    """
+
+    label: str
+    kind: str
+    port: str
+    deps: tuple[int, ...]
+    terms: Terms
+    works: Sequence[SeenWork] | None
+    input_bytes: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class SeenRun:
+    """One run. Those with a `started_ns` are on one clock, and shared their ports.
+
+    Only runs with the same `name` can be of one workload. `title` is what a message calls it.
+    One that is not `whole` may lack the ops that a failure kept from running.
+    """
+
+    title: str
+    name: str | None
+    started_ns: int | None
+    wall_ns: int | None
+    ops: Sequence[SeenOp]
+    ports: Mapping[str, PortScript]
+    whole: bool = True
+    on_fault: OnFault = "squash"
+    window: int | None = None
+    aborted_ns: int | None = None
+    suspensions_ns: Sequence[int] = ()
+    abandoned: bool = False
+    succeeded: bool = True
+
+    @cached_property
+    def works(self) -> list[tuple[SeenOp, SeenWork]]:
+        """Every op's and every child's work."""
+        return [(op, work) for op in self.ops for work in op.works or ()]
+
+
+@lru_cache(maxsize=2**16)
+def stem(kind: str) -> str:
+    """What `test-1`, `test-2` and `test-2~2` have in common."""
+    return re.sub(r"[\W_]+", " ", _SERIAL.sub("", kind)).strip()
+
+
+def commonest(values: Iterable[Value]) -> Value:
+    """Of those that are equally common, the first."""
+    return Counter(values).most_common(1)[0][0]
+
+
+def in_order(runs: Iterable[SeenRun]) -> list[SeenRun]:
+    """The runs by their starts, in an order that does not depend on how they were given."""
+    return sorted(runs, key=lambda run: (run.started_ns or 0, run.wall_ns or 0, run.title))

@@ -1,0 +1,154 @@
+"""Which rows of a run wait for which: as the deps column says or, without one, by stage."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
+
+from issue_sim.errors import InputError, folded, unknown
+from issue_sim.inputs.tables.entries import Entry
+from issue_sim.inputs.tables.sheet import Row, Sheet, is_blank
+from issue_sim.model.limits import MAX_DEPS
+
+# Tried in turn. A name such as "test (linux, 3.12)" has a comma that separates nothing.
+_SEPARATORS = [
+    re.compile(pattern)
+    for pattern in (r"[;|\n]", r"""['"]\s*,\s*['"]""", r"[;|\n]|,(?![^()]{0,100}\))", r"[;|,\s]")
+]
+_USUAL = 2
+
+
+class Linker:
+    """Finds deps as line numbers, and counts the `absent` ones, which only other runs have."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+        self._known = {
+            folded(name): name
+            for row in sheet.rows
+            for name in (_matrix(row), row.cells.get("id"), row.cells.get("name"))
+            if name
+        }
+        self._names_by_cell: dict[str, list[str]] = {}
+        self._links = 0
+        self.absent: list[int] = []
+        self.by_stage = False
+
+    def link(self, rows: Sequence[Row], entries: Sequence[Entry]) -> dict[int, dict[int, None]]:
+        """The deps of each of a run's `entries`. `rows` also has those that were left out."""
+        deps: dict[int, dict[int, None]] = {entry.row.line: {} for entry in entries}
+        links = self._stated(rows, deps) if "deps" in self._sheet.columns else self._staged(entries)
+        for line, dep in chain(links, _retries(entries)):
+            deps[line][dep] = None
+        return deps
+
+    def _stated(
+        self, rows: Sequence[Row], usable: Mapping[int, object]
+    ) -> Iterator[tuple[int, int]]:
+        """A dep on a row that was left out passes to that row's own deps, which keeps the order."""
+        named = _index(rows)
+        for row in rows:
+            if row.line not in usable:
+                continue
+            through, seen = [row], set()
+            for waiting in through:
+                for name in self._names(waiting, must_be_known=waiting is row):
+                    found = named.get(name) or named.get(folded(name), [])
+                    self._count(len(found) or 1)
+                    if not found and waiting is row:
+                        self.absent.append(row.line)
+                    for dep in found:
+                        if dep.line in usable:
+                            yield row.line, dep.line
+                        elif dep.line not in seen:
+                            seen.add(dep.line)
+                            through.append(dep)
+
+    def _staged(self, entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
+        """A task waits for those of the stage before that had ended when it started."""
+        stages: dict[str, list[Entry]] = defaultdict(list)
+        for entry in _by_start(entries):
+            if "stage" in entry.row.cells:
+                stages[folded(entry.row.cells["stage"])].append(entry)
+        for earlier, later in pairwise(stages.values()):
+            self.by_stage = True
+            self._count(len(earlier) * len(later))
+            for entry in later:
+                yield from (
+                    (entry.row.line, dep.row.line) for dep in earlier if _follows(entry, dep)
+                )
+
+    def _names(self, row: Row, must_be_known: bool) -> list[str]:
+        cell = row.cells.get("deps", "")
+        if cell not in self._names_by_cell:
+            readings = []
+            for names in _readings(cell):
+                strangers = [name for name in names if folded(name) not in self._known]
+                if not strangers or is_blank(cell):
+                    self._names_by_cell[cell] = [] if strangers else names
+                    break
+                readings.append((names, strangers[0]))
+            else:
+                names, stranger = readings[1 + _USUAL]
+                if must_be_known:
+                    cause = unknown("task", stranger, self._known.values())
+                    raise InputError(cause, self._sheet.place(row, "deps"))
+                return names
+        return self._names_by_cell[cell]
+
+    def _count(self, links: int) -> None:
+        self._links += links
+        if self._links > MAX_DEPS:
+            raise InputError(f"the tasks have more deps than the limit of {MAX_DEPS:,}")
+
+
+def unbracketed(cell: str) -> str:
+    """The inside of a list as JSON, Python or SQL prints it; any other text as it is."""
+    return cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}", "()") else cell
+
+
+def _readings(cell: str) -> Iterator[list[str]]:
+    yield [cell] if cell else []
+    for separator in _SEPARATORS:
+        names = (name.strip().strip("'\"") for name in separator.split(unbracketed(cell)))
+        yield list(filter(None, names))
+
+
+def _index(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Rows by what a dep may call them: best the exact name, then a loose one, an id, a matrix."""
+    matrices, ids, loose, exact = (defaultdict[str, list[Row]](list) for _ in range(4))
+    for row in rows:
+        if matrix := _matrix(row):
+            matrices[folded(matrix)].append(row)
+        if "id" in row.cells:
+            ids[folded(row.cells["id"])].append(row)
+        if "name" in row.cells:
+            loose[folded(row.cells["name"])].append(row)
+            exact[row.cells["name"]].append(row)
+    return {**matrices, **ids, **loose, **exact}
+
+
+def _matrix(row: Row) -> str | None:
+    """A workflow file's `needs` says "test" for the jobs that are listed as "test (linux)"."""
+    stem, bracket, _ = row.cells.get("name", "").partition(" (")
+    return stem if bracket else None
+
+
+def _retries(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
+    """A row that starts after a failed row of the same name has ended is its next attempt."""
+    failed: dict[tuple[str, str | None], Entry] = {}
+    for entry in _by_start(entries):
+        task = entry.row.cells["name"], entry.row.cells.get("map_index")
+        if task in failed and _follows(entry, failed[task]):
+            yield entry.row.line, failed.pop(task).row.line
+        if entry.failed:
+            failed[task] = entry
+
+
+def _by_start(entries: Iterable[Entry]) -> list[Entry]:
+    timed = (entry for entry in entries if entry.started_ns is not None)
+    return sorted(timed, key=lambda entry: (entry.started_ns, entry.ended_ns))
+
+
+def _follows(entry: Entry, earlier: Entry) -> bool:
+    return (earlier.ended_ns or 0) <= (entry.started_ns or 0)

@@ -1,0 +1,48 @@
+"""Rows whose work another row already holds, and which would count it twice."""
+
+import re
+from collections.abc import Iterator
+
+from issue_sim.inputs.tables.sheet import Sheet
+
+CARRIED_OVER = "carried over from an earlier attempt of the run"
+
+_JOB_ID = re.compile(r"job[\W_]?id", re.IGNORECASE)
+
+
+def repeats(sheet: Sheet) -> Iterator[tuple[int, str]]:
+    """The line of each such row, and the reason."""
+    yield from ((line, "a step of a job that has its own row") for line in _steps(sheet))
+    yield from ((line, CARRIED_OVER) for line in _carried_over(sheet))
+    yield from ((line, "the same job again") for line in _listed_twice(sheet))
+
+
+def _steps(sheet: Sheet) -> Iterator[int]:
+    """Slurm lists job 7, and then its steps as 7.batch, 7.extern and 7.0."""
+    for role, column in sheet.columns.items():
+        if _JOB_ID.match(column.header):
+            ids = {row.cells.get(role) for row in sheet.rows}
+            for row in sheet.rows:
+                job, point, _ = row.cells.get(role, "").partition(".")
+                if point and job in ids:
+                    yield row.line
+
+
+def _listed_twice(sheet: Sheet) -> Iterator[int]:
+    """The pages of an export overlap if jobs start meanwhile. Rows with no id may be copies."""
+    seen = set()
+    for row in sheet.rows:
+        if row.cells.keys() >= {"id", "start"} and not row.flaw:
+            if (job := tuple(row.cells.values())) in seen:
+                yield row.line
+            seen.add(job)
+
+
+def _carried_over(sheet: Sheet) -> Iterator[int]:
+    """When failed jobs are run again, GitHub lists the others again, with their old times."""
+    rows = (row for row in sheet.rows if row.cells.keys() >= {"run_attempt", "start"})
+    first_attempts: dict[tuple[str | None, ...], str] = {}
+    for row in sorted(rows, key=lambda row: row.cells["run_attempt"].zfill(9)):
+        job = tuple(map(row.cells.get, ("application", "run", "name", "start", "end")))
+        if first_attempts.setdefault(job, row.cells["run_attempt"]) != row.cells["run_attempt"]:
+            yield row.line

@@ -1,0 +1,1 @@
+"""Replications of a model, and the statistics taken from them."""

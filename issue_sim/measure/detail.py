@@ -1,0 +1,212 @@
+"""What only whole traces tell: the use of ports, the ops on the critical path, example runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import NamedTuple
+
+from issue_sim.measure.port_log import PortLog, PortTotals, load_curve
+from issue_sim.measure.results import Example, LoadCurve
+from issue_sim.measure.run_times import rank
+from issue_spec.analysis import critical_path, visits
+from issue_spec.limits import Spend
+from issue_spec.trace import Attempt, OpTrace, Trace
+
+_MOST_EXAMPLE_WORKLOADS = 4
+_MOST_KEPT_OPS = 50_000
+
+
+class OpKey(NamedTuple):
+    """An op of a workload. The children of a fan-out share the fan-out's key."""
+
+    workload: str | None
+    label: str
+    port: str
+
+
+@dataclass(slots=True)
+class OpTotals:
+    """Sums over the measured runs. `spent` has each unit's amount, and under None the issues."""
+
+    ops: int = 0
+    run_ns: int = 0
+    queue_ns: int = 0
+    slot_ns: int = 0
+    refused: int = 0
+    failed_runs: int = 0
+    critical_runs: int = 0
+    path_run: float = 0.0
+    path_queue: float = 0.0
+    path_held: float = 0.0
+    path_backoff: float = 0.0
+    spent: dict[str | None, float] = field(default_factory=dict)
+
+    def add(self, other: "OpTotals") -> None:
+        for name in self.__slots__[:-1]:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.spend(other.spent.items())
+
+    def spend(self, amounts: Iterable[tuple[str | None, float]]) -> None:
+        for unit, amount in amounts:
+            self.spent[unit] = self.spent.get(unit, 0) + amount
+
+
+@dataclass
+class Detail:
+    """Sums over any number of replications, with the pictures' material from the first."""
+
+    ops: defaultdict[OpKey, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
+    ports: defaultdict[str, PortTotals] = field(default_factory=lambda: defaultdict(PortTotals))
+    measured_ns: float = 0.0
+    journal_ns: int = 0
+    examples: tuple[Example, ...] = ()
+    load: dict[str, LoadCurve] = field(default_factory=dict)
+
+    def add(self, other: "Detail") -> None:
+        for key, op in other.ops.items():
+            self.ops[key].add(op)
+        for name, port in other.ports.items():
+            self.ports[name].add(port)
+        self.measured_ns += other.measured_ns
+        self.journal_ns += other.journal_ns
+        self.examples = self.examples or other.examples
+        self.load = self.load or other.load
+
+
+class DetailReader:
+    """Reads the traces of one replication after another into a `Detail`."""
+
+    def __init__(self, *, for_pictures: bool) -> None:
+        self._detail = Detail()
+        self._for_pictures = for_pictures
+        self._samples: dict[str | None, _Sample] = {}
+        self._begin_replication()
+
+    def _begin_replication(self) -> None:
+        self._logs: defaultdict[tuple[str, str | None], PortLog] = defaultdict(PortLog)
+        self._origin_ns: int | None = None
+        self._begin_ns, self._end_ns = inf, -inf
+
+    def read(self, trace: Trace, measured: bool = True) -> None:
+        """Take in one run. One that is not `measured` only adds to the load on its ports."""
+        if self._origin_ns is None:
+            self._origin_ns = trace.started_ns  # Unix time in nanoseconds is too fine for a float.
+        start_ns = trace.started_ns - self._origin_ns
+        end_ns = start_ns + trace.wall_ns
+        logs = {name: self._logs[name, port.id] for name, port in trace.ports.items()}
+        for name, log in logs.items():
+            log.meet(trace.ports[name], start_ns, end_ns)
+        for label, op in trace.ops.items():
+            attempts, log = visits(op), logs[op.port]
+            for attempt in attempts:
+                log.visit(attempt, start_ns, op.slots, _spent(op, attempt), measured)
+            if measured and (attempts or op.refused):
+                log.ops += bool(attempts)
+                _count_op(self._totals(trace, label), op, attempts)
+        if measured:
+            self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
+            self._count_run(trace)
+
+    def _totals(self, trace: Trace, label: str) -> OpTotals:
+        op = trace.ops[label]
+        return self._detail.ops[OpKey(trace.name, op.parent or label, op.port)]
+
+    def _count_run(self, trace: Trace) -> None:
+        previous = None
+        for step in critical_path(trace):
+            totals = self._totals(trace, step.label)
+            totals.critical_runs += totals is not previous  # A child comes just before its fan-out.
+            totals.path_run += step.timing.run
+            totals.path_queue += step.timing.queue
+            totals.path_held += step.timing.held
+            totals.path_backoff += step.timing.backoff
+            previous = totals
+        if trace.primary is not None and trace.primary in trace.ops:
+            self._totals(trace, trace.primary).failed_runs += 1
+        for effect in trace.effects:
+            for call in (effect.commit, None if effect.undone else effect.compensate):
+                self._detail.journal_ns += call.ended_ns - call.began_ns if call else 0
+        if self._for_pictures:
+            if len(self._samples) < _MOST_EXAMPLE_WORKLOADS:
+                self._samples.setdefault(trace.name, _Sample())
+            if trace.name in self._samples:
+                self._samples[trace.name].offer(trace)
+
+    def end_replication(self) -> None:
+        """Add up the ports, from the first measured run's arrival to the last one's end."""
+        detail, window = self._detail, (float(self._begin_ns), float(self._end_ns))
+        detail.measured_ns += self._end_ns - self._begin_ns
+        namesakes = defaultdict(list)
+        for (name, _), log in self._logs.items():
+            namesakes[name].append(log)
+        for name, logs in namesakes.items():
+            # Ports of one name in several processes each count for the time that they were seen.
+            for log in sorted(logs, key=lambda log: log.last_ns):
+                seen = window if len(logs) == 1 else (log.first_ns, log.last_ns)
+                detail.ports[name].add(log.totals(*seen))
+            detail.ports[name].uniform &= len(logs) == 1
+        if self._for_pictures and not detail.load:
+            detail.load = {name: load_curve(logs, *window) for name, logs in namesakes.items()}
+        self._begin_replication()
+
+    def result(self) -> Detail:
+        """All that was read."""
+        by_size = sorted(self._samples.items(), key=lambda named: -named[1].offered)
+        self._detail.examples = tuple(
+            example
+            for name, sample in by_size
+            for example in sample.examples(f" of {name}" if name and len(by_size) > 1 else "")
+        )
+        return self._detail
+
+
+def _spent(op: OpTrace, attempt: Attempt) -> Spend | None:
+    spend = op.spend
+    for correction in attempt.corrections:
+        spend = {**(spend or {}), **correction.spend}
+    return spend
+
+
+def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> None:
+    totals.ops += 1
+    totals.refused += op.refused
+    for attempt in attempts:
+        if attempt.issued_ns is None:
+            totals.queue_ns += attempt.ended_ns - attempt.queued_ns
+            continue
+        run_ns = attempt.ended_ns - attempt.issued_ns
+        totals.queue_ns += attempt.issued_ns - attempt.queued_ns
+        totals.run_ns += run_ns
+        totals.slot_ns += run_ns * op.slots
+        totals.spent[None] = totals.spent.get(None, 0) + 1
+        if spend := _spent(op, attempt):
+            totals.spend(spend.items())
+
+
+class _Sample:
+    """Every so many of a workload's runs, thinned out as they come so that memory is bounded."""
+
+    def __init__(self) -> None:
+        self.offered = 0
+        self._kept: list[Trace] = []
+        self._stride = 1
+
+    def offer(self, trace: Trace) -> None:
+        if self.offered % self._stride == 0:
+            self._kept.append(trace)
+            if len(self._kept) > max(2, _MOST_KEPT_OPS // (len(trace.ops) + 100)):
+                self._kept = self._kept[::2]
+                self._stride *= 2
+        self.offered += 1
+
+    def examples(self, of_workload: str) -> list[Example]:
+        ranked = sorted(self._kept, key=lambda trace: trace.wall_ns)
+        typical, slow = (ranked[rank(share, len(ranked)) - 1] for share in (0.5, 0.95))
+        if self.offered == 1:
+            return [Example(f"A run{of_workload}", replace(typical))]
+        # The copies are plain data, where a simulated trace still refers to its whole run.
+        examples = [Example(f"A typical run{of_workload}", replace(typical))]
+        if slow.wall_ns > typical.wall_ns:
+            examples.append(Example(f"A slow run{of_workload}", replace(slow)))
+        return examples

@@ -1,0 +1,119 @@
+"""The questions that the planner answers, as Python functions. The command calls these too."""
+
+from collections.abc import Iterable
+from concurrent.futures import Executor
+
+from issue_sim.errors import InputError
+from issue_sim.inputs.traces import as_recordings, on_one_clock
+from issue_sim.measure.demand import Demand
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.results import Analysis, Plan, Slots, Sweep
+from issue_sim.measure.workers import Progress, Workers
+from issue_sim.model import Model
+from issue_sim.planning.analysis import analyse_model
+from issue_sim.planning.curve import count_points, sweep_over
+from issue_sim.planning.gains import with_gains
+from issue_sim.planning.planner import bounded, make_plan
+from issue_sim.planning.points import Question
+from issue_sim.planning.recorded import analyse_traces
+from issue_sim.planning.sizes import Ranges, checked_ranges
+from issue_sim.planning.targets import targets_for
+from issue_spec.trace import Trace
+
+_SWEEP_EFFORT = 2_000_000  # in ops
+
+
+def run(
+    model: Model,
+    *,
+    slots: Slots | None = None,
+    gains: bool = True,
+    seed: int = 0,
+    replications: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Analysis:
+    """How long the model's runs take, where the time goes, and what would shorten them.
+
+    `slots` resizes ports (None: unbounded). `gains=False` skips simulating changes.
+
+    Replications run in this process, in `workers` new ones, or on `executor`, of which `workers`
+    then says how many jobs it can run at once. The result is the same in each case. `progress` is
+    called with the stage's name and the fraction of it that is done.
+    """
+    model = model.with_slots(slots or {})
+    with Workers(executor, workers, progress) as pool:
+        experiment = Experiment.of(model, seed, replications, pool)
+        demand = Demand.of(experiment)
+        measured = experiment.measure("Simulating", model, in_detail=True)
+        analysis = analyse_model(model, measured, demand, seed)
+        if gains and not analysis.overloaded:
+            return with_gains(analysis, experiment, measured)
+        return analysis
+
+
+def sweep(
+    model: Model,
+    vary: Ranges,
+    targets: str | Iterable[str] = (),
+    *,
+    slots: Slots | None = None,
+    analyse: bool = False,
+    seed: int = 0,
+    replications: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Sweep:
+    """Run times at every combination of the sizes in `vary`, such as `{"llm": range(1, 65)}`.
+
+    Each point is judged against any `targets`. `analyse` adds an `Analysis` of the best point. The
+    other options are those of `run`.
+    """
+    model = model.with_slots(slots or {})
+    ranges, parsed = checked_ranges(model, vary, slots or {}), targets_for(model, targets)
+    points = count_points(ranges)
+    with Workers(executor, workers, progress) as pool:
+        experiment = Experiment.of(model, seed, replications, pool)
+        demand = Demand.of(experiment)
+        if replications is None:
+            experiment = experiment.within(_SWEEP_EFFORT / points)
+        return sweep_over(Question(experiment, demand, parsed), ranges, analyse=analyse)
+
+
+def plan(
+    model: Model,
+    targets: str | Iterable[str],
+    vary: Ranges | None = None,
+    *,
+    slots: Slots | None = None,
+    neighbours: int = 1,
+    exhaustive: bool = False,
+    seed: int = 0,
+    replications: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Plan:
+    """The cheapest sizes that meet all `targets`, such as `"p95<=20m"`, or why none do.
+
+    Without `vary`, it sizes each bounded port that `slots` does not fix. The answer comes with so
+    many `neighbours` on each side. `exhaustive` lifts the bound on the effort that is spent on
+    trying sizes one by one. The other options are those of `run`.
+    """
+    fixed = slots or {}
+    model = model.with_slots(fixed)
+    ranges, parsed = bounded(checked_ranges(model, vary or {}, fixed)), targets_for(model, targets)
+    if not parsed:
+        raise InputError("a plan needs a target, as in --target 'p95<=20m'")
+    with Workers(executor, workers, progress) as pool:
+        experiment = Experiment.of(model, seed, replications, pool)
+        return make_plan(
+            experiment, parsed, ranges, fixed, neighbours=neighbours, exhaustive=exhaustive
+        )
+
+
+def report(traces: Iterable[Trace], *, name: str | None = None) -> Analysis:
+    """The analysis that `run` gives, of recorded runs. `name` titles runs that have none."""
+    return analyse_traces((each.trace for each in on_one_clock(as_recordings(traces))), name)
