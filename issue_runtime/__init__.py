@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from issue_runtime.building import fan_out, op
-from issue_runtime.contexts import Context, EffectContext, HookContext, Receipt
-from issue_runtime.errors import (
+from issue_runtime.api.contexts import Context, EffectContext, HookContext, Receipt
+from issue_runtime.api.errors import (
     Abandoned,
     Aborted,
     BufferDrained,
@@ -17,14 +16,15 @@ from issue_runtime.errors import (
     SuspensionSpent,
     UpstreamFault,
 )
-from issue_runtime.events import EffectChanged, Event, OpIssued, OpSettled, RunEnded
+from issue_runtime.api.events import EffectChanged, Event, OpIssued, OpSettled, RunEnded
+from issue_runtime.api.options import Retry
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.api.signals import Signal
+from issue_runtime.building import fan_out, op
 from issue_runtime.ops import Op
-from issue_runtime.options import Retry
 from issue_runtime.outcome import Outcome, Suspension, critical_path, summarize
 from issue_runtime.ports import OPEN, Port, Rate, scoreboard
 from issue_runtime.running import abandon, all, resume, retire
-from issue_runtime.settlements import Faulted, Retired, Settled, Squashed
-from issue_runtime.signals import Signal
 from issue_spec import CycleError, IssueError
 from issue_spec.lazy import on_first_use
 

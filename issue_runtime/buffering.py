@@ -9,15 +9,15 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
-from issue_runtime import arguments
-from issue_runtime.contexts import EffectContext
-from issue_runtime.engine.drivers import driver_for
-from issue_runtime.engine.jobs import Alarm
-from issue_runtime.engine.loops import clock_of, running_loop
-from issue_runtime.engine.sheltering import wait_out
-from issue_runtime.errors import Aborted, BufferDrained, Misuse
-from issue_runtime.settlements import Faulted, Retired, Settled
-from issue_runtime.signals import Signal
+from issue_runtime.api import arguments
+from issue_runtime.api.contexts import EffectContext
+from issue_runtime.api.errors import Aborted, BufferDrained, Misuse
+from issue_runtime.api.settlements import Faulted, Retired, Settled
+from issue_runtime.api.signals import Signal
+from issue_runtime.drivers.choice import driver_for
+from issue_runtime.drivers.jobs import Alarm
+from issue_runtime.drivers.loops import clock_of, running_loop
+from issue_runtime.drivers.shielding import wait_out
 from issue_spec import Timing
 from issue_spec.limits import NS_PER_SECOND
 

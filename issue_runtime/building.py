@@ -18,8 +18,8 @@ from typing import (
     overload,
 )
 
+from issue_runtime.api.options import Options, Retry, Spend
 from issue_runtime.ops import Node, Op
-from issue_runtime.options import Options, Retry, Spend
 from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
 
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     import typing_extensions
 
     from issue_runtime.algebra import Gives
-    from issue_runtime.contexts import Context
-    from issue_runtime.settlements import Settled
+    from issue_runtime.api.contexts import Context
+    from issue_runtime.api.settlements import Settled
 
     T = TypeVar("T")
     Opts = typing_extensions.TypeVar("Opts", default=object)  # For work that names no need.

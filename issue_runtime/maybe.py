@@ -14,13 +14,13 @@ from issue_runtime.algebra import (
     sequentially,
     then,
 )
+from issue_runtime.api.events import Observer
+from issue_runtime.api.signals import Signal
 from issue_runtime.engine.run import LiveRun
 from issue_runtime.engine.waiting import move_in, see_through_inline
-from issue_runtime.events import Observer
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.running import RunSettings, take_up
-from issue_runtime.signals import Signal
 from issue_spec.limits import OnFault
 
 __all__ = [

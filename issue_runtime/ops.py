@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Concatenate, Protocol, TypeVar
 
-from issue_runtime.contexts import Context
-from issue_runtime.errors import NotAnOp
-from issue_runtime.options import Options
+from issue_runtime.api.contexts import Context
+from issue_runtime.api.errors import NotAnOp
+from issue_runtime.api.options import Options
 from issue_runtime.ports import Port
 
 T_co = TypeVar("T_co", covariant=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 from opentelemetry.trace import Link, SpanContext, StatusCode, TracerProvider, get_tracer
 
-from issue_runtime.events import Event, Observer, OpSettled, RunEnded
-from issue_runtime.settlements import Faulted, Settled
+from issue_runtime.api.events import Event, Observer, OpSettled, RunEnded
+from issue_runtime.api.settlements import Faulted, Settled
 from issue_spec import Timing, Trace
 
 __all__ = ["spans"]

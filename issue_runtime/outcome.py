@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, overload
 
 import issue_spec
+from issue_runtime.api.errors import Misuse, SuspensionSpent
+from issue_runtime.api.settlements import Settled
 from issue_runtime.engine.observing import ObserverFailure
 from issue_runtime.engine.run import LiveRun
-from issue_runtime.errors import Misuse, SuspensionSpent
 from issue_runtime.ops import Op
-from issue_runtime.settlements import Settled
 from issue_spec import PathStep, Summary, Trace
 from issue_spec.machine import SETTLED
 from issue_spec.trace import RunStatus

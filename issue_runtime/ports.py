@@ -8,10 +8,10 @@ from math import isinf
 
 from anyio import CapacityLimiter
 
-from issue_runtime import arguments
+from issue_runtime.api import arguments
+from issue_runtime.api.errors import Misuse
 from issue_runtime.engine.host import live_runs
 from issue_runtime.engine.tenancy import Tenancy
-from issue_runtime.errors import Misuse
 from issue_spec import machine
 from issue_spec.limits import RateLimit
 

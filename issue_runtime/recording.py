@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import BinaryIO
 
-from issue_runtime.events import Event, RunEnded
+from issue_runtime.api.events import Event, RunEnded
 from issue_spec import IssueError, Trace
 from issue_spec.trace_file import trace_line
 

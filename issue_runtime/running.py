@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from issue_runtime.algebra import Gives
-from issue_runtime.contexts import Context
+from issue_runtime.api.contexts import Context
+from issue_runtime.api.events import Observer
+from issue_runtime.api.settlements import Settled
+from issue_runtime.api.signals import Signal
 from issue_runtime.engine.run import LiveRun
 from issue_runtime.engine.waiting import move_in, see_through
-from issue_runtime.events import Observer
 from issue_runtime.ops import Node, Op, work_name
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.ports import Port
-from issue_runtime.settlements import Settled
-from issue_runtime.signals import Signal
 from issue_spec.limits import OnFault
 
 T = TypeVar("T")

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from issue_runtime.algebra import catching, sequentially, then
+from issue_runtime.api.contexts import Context, EffectContext, HookContext
+from issue_runtime.api.options import Retry
 from issue_runtime.blocking.work import BlockingWork
 from issue_runtime.building import op
-from issue_runtime.contexts import Context, EffectContext, HookContext
 from issue_runtime.ops import Op
-from issue_runtime.options import Retry
 from issue_runtime.ports import Port
 
 _Undo = Callable[[EffectContext[Any], Any], object]

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from issue_runtime.engine.loops import Loop, call_from_any_thread, running_loop
-from issue_runtime.engine.sheltering import wait_out
+from issue_runtime.drivers.loops import Loop, call_from_any_thread, running_loop
+from issue_runtime.drivers.shielding import wait_out
 from issue_spec import IssueError
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from threading import Thread
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 from uuid import uuid4
 
+from issue_runtime.api.contexts import Context, EffectContext
 from issue_runtime.blocking.ending import result_of
 from issue_runtime.blocking.processes import call_in_process
-from issue_runtime.contexts import Context, EffectContext
-from issue_runtime.engine.loops import running_loop
+from issue_runtime.drivers.loops import running_loop
 from issue_runtime.ops import work_name
 
 T = TypeVar("T")

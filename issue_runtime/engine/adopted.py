@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from issue_runtime.engine.jobs import Interruptible
+from issue_runtime.drivers.jobs import Interruptible
 
 if TYPE_CHECKING:
     from issue_runtime.engine.run import LiveRun

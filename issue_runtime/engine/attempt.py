@@ -7,18 +7,18 @@ from inspect import isawaitable
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from issue_runtime.contexts import Context
+from issue_runtime.api.contexts import Context
+from issue_runtime.api.errors import Misuse
+from issue_runtime.drivers.jobs import Alarm, Interruptible
 from issue_runtime.engine import middleware
 from issue_runtime.engine.effects import Requests
-from issue_runtime.engine.jobs import Alarm, Interruptible
 from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.errors import Misuse
 from issue_spec.limits import Spend
 from issue_spec.trace import Ending
 
 if TYPE_CHECKING:
+    from issue_runtime.api.options import Options
     from issue_runtime.engine.run import LiveRun
-    from issue_runtime.options import Options
 
 
 class Attempt(Interruptible):

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from issue_runtime.contexts import EffectContext, Participant, Receipt
+from issue_runtime.api.contexts import EffectContext, Participant, Receipt
+from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.trio_driver import defers_ctrl_c
 from issue_spec.machine import Entry, EntryState, Phase
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ from contextlib import suppress
 from threading import get_ident, local
 from typing import TYPE_CHECKING
 
-from issue_runtime.engine.drivers import driver_for
-from issue_runtime.engine.loops import (
+from issue_runtime.api.errors import Misuse
+from issue_runtime.drivers.choice import driver_for
+from issue_runtime.drivers.loops import (
     REAL_CLOCK,
     Loop,
     call_from_any_thread,
@@ -19,8 +20,7 @@ from issue_runtime.engine.loops import (
     is_closed,
     running_loop,
 )
-from issue_runtime.engine.trio_driver import defers_ctrl_c
-from issue_runtime.errors import Misuse
+from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_spec.machine import Act, Scheduler
 
 if TYPE_CHECKING:

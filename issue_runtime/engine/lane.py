@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
-from issue_runtime.engine.jobs import Routine
+from issue_runtime.drivers.jobs import Routine
 
 
 class Usage:

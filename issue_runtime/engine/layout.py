@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from operator import is_
 from typing import Any
 
-from issue_runtime.errors import NotAnOp, OpReused
+from issue_runtime.api.errors import NotAnOp, OpReused
 from issue_runtime.ops import Node, as_node, deps_of, work_name
 from issue_spec.limits import PLAIN
 from issue_spec.machine import Graph, canonical_order

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from issue_runtime.contexts import HookContext
+from issue_runtime.api.contexts import HookContext
 
 if TYPE_CHECKING:
     from issue_runtime.engine.attempt import Attempt

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import ref
 
-from issue_runtime.errors import PortReentry
+from issue_runtime.api.errors import PortReentry
 from issue_spec.machine.states import IN_SLOT, SETTLED
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, cast
 
-from issue_runtime.engine.jobs import Alarm, Interruptible, Routine
-from issue_runtime.events import (
+from issue_runtime.api.events import (
     EffectChanged,
     EffectState,
     Event,
@@ -19,6 +18,7 @@ from issue_runtime.events import (
     OpSettled,
     RunEnded,
 )
+from issue_runtime.drivers.jobs import Alarm, Interruptible, Routine
 from issue_spec.limits import NS_PER_SECOND
 from issue_spec.machine import Entry, EntryState
 

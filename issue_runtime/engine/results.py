@@ -4,16 +4,16 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from issue_runtime import arguments
-from issue_runtime.engine.layout import Layout
-from issue_runtime.errors import (
+from issue_runtime.api import arguments
+from issue_runtime.api.errors import (
     Abandoned,
     ClaimTooLarge,
     Halted,
     PauseConflict,
     UpstreamFault,
 )
-from issue_runtime.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.engine.layout import Layout
 from issue_spec.limits import Spend
 from issue_spec.machine import Failure, Labels, Reason, Run, State, timing_of
 

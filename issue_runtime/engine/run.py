@@ -9,21 +9,21 @@ from inspect import isawaitable
 from typing import Any, Literal, TypeVar
 from weakref import ref
 
-from issue_runtime import arguments
+from issue_runtime.api import arguments
+from issue_runtime.api.errors import Aborted
+from issue_runtime.api.events import Observer
+from issue_runtime.api.signals import Signal
+from issue_runtime.drivers.jobs import Alarm, Driver, Interruptible, Job, Routine
+from issue_runtime.drivers.loops import is_closed
 from issue_runtime.engine import effects, tenancy
 from issue_runtime.engine.adopted import Borrower
 from issue_runtime.engine.attempt import Attempt
 from issue_runtime.engine.host import Host
-from issue_runtime.engine.jobs import Alarm, Driver, Interruptible, Job, Routine
 from issue_runtime.engine.layout import Layout
-from issue_runtime.engine.loops import is_closed
 from issue_runtime.engine.nesting import Enclosing, find_enclosing, refuse_reentry
 from issue_runtime.engine.observing import Observers
 from issue_runtime.engine.results import Results
-from issue_runtime.errors import Aborted
-from issue_runtime.events import Observer
 from issue_runtime.ports import OPEN
-from issue_runtime.signals import Signal
 from issue_spec import Trace, machine
 from issue_spec.limits import OnFault, Spend
 from issue_spec.machine import UNDER_WAY, Act, Entry, Phase, Timer, trace_of

@@ -8,8 +8,8 @@ from itertools import count
 from threading import RLock
 from typing import TYPE_CHECKING
 
-from issue_runtime.engine.loops import Clock, Sighting, clock_of, running_loop
-from issue_runtime.errors import Misuse
+from issue_runtime.api.errors import Misuse
+from issue_runtime.drivers.loops import Clock, Sighting, clock_of, running_loop
 from issue_spec.machine import Port, Scheduler
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import anyio
 
+from issue_runtime.api.errors import Misuse
+from issue_runtime.api.signals import Signal
+from issue_runtime.drivers.inline import InlineDriver
+from issue_runtime.drivers.loops import call_from_any_thread, is_asyncio, running_loop
+from issue_runtime.drivers.on_trio import defers_ctrl_c
+from issue_runtime.drivers.shielding import outlast
 from issue_runtime.engine.host import Host, current_host
-from issue_runtime.engine.inline_driver import InlineDriver
-from issue_runtime.engine.loops import call_from_any_thread, is_asyncio, running_loop
 from issue_runtime.engine.run import LiveRun, Opening
-from issue_runtime.engine.sheltering import outlast
-from issue_runtime.engine.trio_driver import defers_ctrl_c
-from issue_runtime.errors import Misuse
-from issue_runtime.signals import Signal
 from issue_spec.machine import Phase
 
 T = TypeVar("T")

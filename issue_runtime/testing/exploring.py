@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from issue_runtime import arguments
+from issue_runtime.api import arguments
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
 from issue_runtime.testing.case import Case, Subject

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from issue_runtime.drivers.jobs import Alarm
 from issue_runtime.engine.attempt import Attempt
-from issue_runtime.engine.jobs import Alarm
 from issue_runtime.testing.schedule import Schedule
 from issue_runtime.testing.virtual_loop import Ready, Select, VirtualLoop, sleep, wake
 from issue_spec.limits import NS_PER_SECOND

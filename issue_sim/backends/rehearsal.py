@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 import issue_runtime as issue
-from issue_runtime.engine.loops import REAL_CLOCK, Clock
+from issue_runtime.api.options import Options
+from issue_runtime.drivers.loops import REAL_CLOCK, Clock
 from issue_runtime.ops import Node
-from issue_runtime.options import Options
 from issue_runtime.testing.virtual_loop import ABORT, ARRIVAL, REST, VirtualLoop, wake
 from issue_sim.errors import InputError
 from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, as_work

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from issue_runtime.engine.jobs import Alarm, Interruptible, Job, carry
+from issue_runtime.drivers.jobs import Alarm, Interruptible, Job, carry
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")

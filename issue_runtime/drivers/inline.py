@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
-from issue_runtime.engine.jobs import Alarm, Driver, Interruptible, Job, give_way
+from issue_runtime.drivers.jobs import Alarm, Driver, Interruptible, Job, give_way
 
 T = TypeVar("T")
 

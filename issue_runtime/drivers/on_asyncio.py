@@ -10,7 +10,7 @@ from types import coroutine
 from typing import Any, TypeVar
 from weakref import getweakrefcount
 
-from issue_runtime.engine.jobs import Alarm, Interruptible, Job, carry, give_way
+from issue_runtime.drivers.jobs import Alarm, Interruptible, Job, carry, give_way
 from issue_runtime.engine.lane import Lane
 from issue_runtime.engine.stretch import Stretch
 from issue_spec.limits import NS_PER_SECOND

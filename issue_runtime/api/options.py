@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from issue_runtime import arguments
-from issue_runtime.engine.loops import Clock
+from issue_runtime.api import arguments
+from issue_runtime.drivers.loops import Clock
 from issue_spec.limits import FanOut, RetryPolicy, Terms
 
 HOOKS = ("before", "after", "error", "cancel")

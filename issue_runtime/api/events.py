@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from issue_runtime.settlements import Settled
+from issue_runtime.api.settlements import Settled
 from issue_spec import Trace
 from issue_spec.trace import RunStatus
 

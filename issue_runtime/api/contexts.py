@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from issue_runtime import arguments
-from issue_runtime.signals import Signal
+from issue_runtime.api import arguments
+from issue_runtime.api.signals import Signal
 
 if TYPE_CHECKING:
     from issue_runtime.engine.attempt import Attempt

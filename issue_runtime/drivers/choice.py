@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from issue_runtime.engine.asyncio_driver import AsyncioDriver
-from issue_runtime.engine.jobs import LoopDriver
-from issue_runtime.engine.loops import Clock, Loop, is_asyncio
-from issue_runtime.engine.trio_driver import TrioDriver
+from issue_runtime.drivers.jobs import LoopDriver
+from issue_runtime.drivers.loops import Clock, Loop, is_asyncio
+from issue_runtime.drivers.on_asyncio import AsyncioDriver
+from issue_runtime.drivers.on_trio import TrioDriver
 
 
 def driver_for(loop: Loop, clock: Clock, crash: Callable[[BaseException], None]) -> LoopDriver:
