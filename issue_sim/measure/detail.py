@@ -88,7 +88,7 @@ class DetailReader:
         self._origin_ns: int | None = None
         self._begin_ns, self._end_ns = inf, -inf
 
-    def read(self, trace: Trace, measured: bool = True) -> None:
+    def read(self, trace: Trace, measured: bool = True, origin: str = "") -> None:
         """Take in one run. One that is not `measured` only adds to the load on its ports."""
         if self._origin_ns is None:
             self._origin_ns = trace.started_ns  # Unix time in nanoseconds is too fine for a float.
@@ -106,13 +106,13 @@ class DetailReader:
                 _count_op(self._totals(trace, label), op, attempts)
         if measured:
             self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
-            self._count_run(trace)
+            self._count_run(trace, origin)
 
     def _totals(self, trace: Trace, label: str) -> OpTotals:
         op = trace.ops[label]
         return self._detail.ops[OpKey(trace.name, op.parent or label, op.port)]
 
-    def _count_run(self, trace: Trace) -> None:
+    def _count_run(self, trace: Trace, origin: str) -> None:
         previous = None
         for step in critical_path(trace):
             totals = self._totals(trace, step.label)
@@ -131,7 +131,7 @@ class DetailReader:
             if len(self._samples) < _MOST_EXAMPLE_WORKLOADS:
                 self._samples.setdefault(trace.name, _Sample())
             if trace.name in self._samples:
-                self._samples[trace.name].offer(trace)
+                self._samples[trace.name].offer(Example("", trace, origin))
 
     def end_replication(self) -> None:
         """Add up the ports, from the first measured run's arrival to the last one's end."""
@@ -189,24 +189,31 @@ class _Sample:
 
     def __init__(self) -> None:
         self.offered = 0
-        self._kept: list[Trace] = []
+        self._kept: list[Example] = []
+        self._first_success: list[Example] = []
         self._stride = 1
 
-    def offer(self, trace: Trace) -> None:
+    def offer(self, run: Example) -> None:
+        if not self._first_success and run.trace.status == "succeeded":
+            self._first_success.append(run)
         if self.offered % self._stride == 0:
-            self._kept.append(trace)
-            if len(self._kept) > max(2, _MOST_KEPT_OPS // (len(trace.ops) + 100)):
+            self._kept.append(run)
+            if len(self._kept) > max(2, _MOST_KEPT_OPS // (len(run.trace.ops) + 100)):
                 self._kept = self._kept[::2]
                 self._stride *= 2
         self.offered += 1
 
     def examples(self, of_workload: str) -> list[Example]:
-        ranked = sorted(self._kept, key=lambda trace: trace.wall_ns)
-        typical, slow = (ranked[rank(share, len(ranked)) - 1] for share in (0.5, 0.95))
-        if self.offered == 1:
-            return [Example(f"A run{of_workload}", replace(typical))]
+        """The median of the runs that succeeded, if any did, and the p95 of all."""
+        ranked = sorted(self._kept, key=lambda run: run.trace.wall_ns)
+        whole = [run for run in ranked if run.trace.status == "succeeded"]
+        whole = whole or self._first_success or ranked
+        typical, slow = whole[rank(0.5, len(whole)) - 1], ranked[rank(0.95, len(ranked)) - 1]
+        chosen = {"A run" if self.offered == 1 else "A typical run": typical}
+        if slow.trace.wall_ns > typical.trace.wall_ns:
+            chosen["A slow run"] = slow
         # The copies are plain data, where a simulated trace still refers to its whole run.
-        examples = [Example(f"A typical run{of_workload}", replace(typical))]
-        if slow.wall_ns > typical.wall_ns:
-            examples.append(Example(f"A slow run{of_workload}", replace(slow)))
-        return examples
+        return [
+            Example(title + of_workload, replace(run.trace), run.origin)
+            for title, run in chosen.items()
+        ]

@@ -134,10 +134,14 @@ class LoadCurve:
 
 @dataclass(frozen=True)
 class Example:
-    """A run worth a timeline, and why: "A typical run", "A slow run"."""
+    """A run worth a timeline, and why: "A typical run", "A slow run".
+
+    `origin` says where a recorded one can be found, as in "runs.jsonl, run 37".
+    """
 
     title: str
     trace: Trace
+    origin: str = ""
 
 
 @dataclass(frozen=True)

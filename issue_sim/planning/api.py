@@ -116,4 +116,4 @@ def plan(
 
 def report(traces: Iterable[Trace], *, name: str | None = None) -> Analysis:
     """The analysis that `run` gives, of recorded runs. `name` titles runs that have none."""
-    return analyse_traces((each.trace for each in on_one_clock(as_recordings(traces))), name)
+    return analyse_traces(on_one_clock(as_recordings(traces)), name)

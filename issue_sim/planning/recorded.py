@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from issue_sim.errors import InputError
+from issue_sim.inputs.traces import Recording
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.detail import DetailReader
 from issue_sim.measure.replications import Measurement
@@ -15,7 +16,6 @@ from issue_sim.measure.run_times import RunTimes
 from issue_sim.model.parts import is_stream
 from issue_sim.planning.analysis import analyse
 from issue_spec.limits import NS_PER_SECOND
-from issue_spec.trace import Trace
 
 # A record is one replication. With this many runs, its stretches stand in for several.
 _FEWEST_FOR_INTERVALS = 100
@@ -28,12 +28,12 @@ class _Head(NamedTuple):
     status: str
 
 
-def analyse_traces(traces: Iterable[Trace], name: str | None) -> Analysis:
+def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysis:
     """Read the traces once, in any order. They are grouped into workloads by their names."""
     reader = DetailReader(for_pictures=True)
     heads: defaultdict[str | None, list[_Head]] = defaultdict(list)
-    for trace in traces:
-        reader.read(trace)
+    for trace, file, number in recordings:
+        reader.read(trace, origin=f"{file}, run {number}" if file else f"run {number}")
         heads[trace.name].append(_Head(trace.started_ns, trace.wall_ns, trace.status))
     if not heads:
         raise InputError("there is no run to report on")
