@@ -1,16 +1,18 @@
 """Runs that another engine recorded, whatever file they came in, and their replay."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from itertools import accumulate
-from typing import NamedTuple
+from random import Random
+from typing import Literal, NamedTuple
 
 from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
 from issue_sim.model.limits import MAX_DURATION_NS
 from issue_sim.model.occupancy import Occupancy
 from issue_sim.model.parts import (
+    OPEN,
     Arrivals,
     LeftOut,
     Model,
@@ -20,14 +22,21 @@ from issue_sim.model.parts import (
     WorkloadModel,
 )
 from issue_spec.limits import PLAIN, Terms
+from issue_spec.machine.graph import Labeller
+
+Ending = Literal["finished", "failed", "cancelled", "gave up"]
 
 
 class Task(NamedTuple):
     """One recorded task. `name` is unique in its run. Times count from the run's start.
 
     `kind` is what like tasks share, such as their program, if the file tells. `input_bytes` is
-    all that it read.
-    A task that `failed` is replayed as one that did not, since its dependents' rows are there.
+    all that it read. A higher `priority` goes first. It takes its `claim` on each of its
+    `further_pools` too. Before `eligible_ns` it was held back by something other than a pool.
+
+    A task that was "cancelled" held its slots for `duration_ns`. One that "gave up" never ran: it
+    has no start and a duration of 0, and `ended_ns`, if known, is when it left the queue. Any task
+    is replayed as one that finished, since its dependents' rows are there.
     """
 
     name: str
@@ -40,7 +49,15 @@ class Task(NamedTuple):
     started_ns: int | None = None
     ended_ns: int | None = None
     kind: str | None = None
-    failed: bool = False
+    ending: Ending = "finished"
+    priority: int = 0
+    further_pools: tuple[str, ...] = ()
+    eligible_ns: int | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether this was an attempt that failed."""
+        return self.ending == "failed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +96,7 @@ def replay(records: Records, *, overhead_ns: int = 0, staging_ns_per_gb: int = 0
     Runs with no known start follow one another. Given an overhead or a cost of staging, the model
     is a calibrated one and no longer marked as a replay.
     """
-    runs = records.runs
+    runs = with_holds(with_drawn_durations(records.runs))
     graphs = [
         number_ops(run.application, with_staging(_ops(run.tasks), staging_ns_per_gb), None)
         for run in runs
@@ -97,25 +114,109 @@ def replay(records: Records, *, overhead_ns: int = 0, staging_ns_per_gb: int = 0
         pool: PortModel(slots, overhead_ns=overhead_ns) for pool, slots in _sizes(runs).items()
     }
     ports = with_built_in_ports(declared, {port for graph, _ in graphs for port in graph.ports})
-    notes = (*records.notes, *records.replay_notes)
+    notes = (*records.notes, *records.replay_notes, *about_unfinished(runs))
     label = Replay(tuple(run.makespan_ns for run in runs), records.left_out, notes)
     calibrated = overhead_ns or staging_ns_per_gb
     return Model(runs[0].application, ports, workloads, None if calibrated else label)
 
 
+def with_drawn_durations(runs: Sequence[RecordedRun]) -> Sequence[RecordedRun]:
+    """The runs with a duration for each task that gave up, since that task was demand too.
+
+    It is drawn from the finished tasks of its kind or, failing those, of its pool or of any pool.
+    The same runs always get the same draws.
+    """
+    if not any(task.ending == "gave up" for run in runs for task in run.tasks):
+        return runs
+
+    def groups(run: RecordedRun, task: Task) -> list[tuple[str | None, ...]]:
+        return [(task.pool, run.application, task.kind), (task.pool,), ()]
+
+    samples: dict[tuple[str | None, ...], list[int]] = defaultdict(list)
+    for run in runs:
+        for task in run.tasks:
+            if task.ending == "finished":
+                for group in groups(run, task):
+                    samples[group].append(task.duration_ns)
+    random = Random(0)
+
+    def drawn(run: RecordedRun, task: Task) -> Task:
+        if task.ending != "gave up":
+            return task
+        like = next((samples[group] for group in groups(run, task) if group in samples), [0])
+        return task._replace(duration_ns=like[int(random.random() * len(like))])
+
+    return [replace(run, tasks=[drawn(run, task) for task in run.tasks]) for run in runs]
+
+
+def with_holds(runs: Iterable[RecordedRun]) -> list[RecordedRun]:
+    """The runs with a task on the port `open` for the time that each other was not eligible."""
+    return [
+        replace(run, tasks=list(_held(run.tasks)))
+        if any(task.eligible_ns for task in run.tasks)
+        else run
+        for run in runs
+    ]
+
+
+def _held(tasks: Sequence[Task]) -> Iterator[Task]:
+    labeller = Labeller()
+    ends = {labeller.take(task.name): task.ended_ns or 0 for task in tasks}
+    for task in tasks:
+        since_ns, until_ns = max((ends[dep] for dep in task.deps), default=0), task.eligible_ns or 0
+        if until_ns > since_ns:
+            name, kind = labeller.take(f"{task.name} (held)"), f"{task.kind or task.name} (held)"
+            hold = Task(name, task.deps, OPEN, until_ns - since_ns, kind=kind)
+            yield hold._replace(started_ns=since_ns, ended_ns=until_ns)
+            task = task._replace(deps=(*task.deps, name))
+        yield task
+
+
+def about_unfinished(runs: Iterable[RecordedRun]) -> Iterator[str]:
+    """The share of the tasks that gave up or were cancelled. `runs` have their drawn durations."""
+    counts, work = Counter[Ending](), Counter[Ending]()
+    for run in runs:
+        for task in run.tasks:
+            if task.pool != OPEN:
+                counts[task.ending] += 1
+                work[task.ending] += task.duration_ns * task.claim
+
+    def share(ending: Ending) -> str:
+        return (
+            f"{counts[ending]:,} of {counts.total():,} tasks"
+            f" ({100 * counts[ending] / counts.total():.3g}%, and"
+            f" {100 * work[ending] / (work.total() or 1):.3g}% of the work)"
+        )
+
+    if counts["gave up"]:
+        yield (
+            f"{share('gave up')} gave up before they ran. They count as load, with durations drawn"
+            " from like tasks that finished. A recorded time covers only the runs without them."
+        )
+    if counts["cancelled"]:
+        yield (
+            f"{share('cancelled')} were cut short while running. They count for as long as they"
+            " held their slots, and would have needed longer to finish."
+        )
+
+
 def occupancy_of(runs: Iterable[RecordedRun]) -> dict[str, Occupancy]:
     """For each pool whose tasks have times. A run with no known start overlaps no other.
 
-    A task waits from when it was queued or from when its deps had ended, whichever is later.
+    A task waits from when it is queued, eligible and past its deps, until it starts or gives up.
     """
     pools: dict[str, Occupancy] = defaultdict(Occupancy)
     for index, run in enumerate(runs):
         origin = -(index + 1) * 2 * MAX_DURATION_NS if run.started_ns is None else run.started_ns
         ends = {task.name: task.ended_ns or 0 for task in run.tasks}
         for task in run.tasks:
-            if task.started_ns is not None and task.ended_ns is not None:
-                ready_ns = max([task.queued_ns or 0, *(ends[dep] for dep in task.deps)])
-                pools[task.pool].add(origin, ready_ns, task.started_ns, task.ended_ns, task.claim)
+            started_ns = task.ended_ns if task.ending == "gave up" else task.started_ns
+            if started_ns is not None and task.ended_ns is not None:
+                ready_ns = max(
+                    task.queued_ns or 0, task.eligible_ns or 0, *(ends[dep] for dep in task.deps)
+                )
+                for pool in (task.pool, *task.further_pools):
+                    pools[pool].add(origin, ready_ns, started_ns, task.ended_ns, task.claim)
     return dict(pools)
 
 
@@ -136,7 +237,7 @@ def _ops(tasks: Iterable[Task]) -> list[OpModel]:
             task.pool,
             task.deps,
             task.duration_ns,
-            PLAIN if task.claim == 1 else Terms(slots=task.claim),
+            Terms(task.priority, task.claim) if task.priority or task.claim != 1 else PLAIN,
             input_bytes=task.input_bytes,
         )
         for task in tasks

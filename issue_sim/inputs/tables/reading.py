@@ -93,7 +93,7 @@ def _run(
             started_ns=since_origin(entry.started_ns),
             ended_ns=since_origin(entry.ended_ns),
             kind=entry.row.cells["name"],
-            failed=entry.failed,
+            ending="failed" if entry.failed else "finished",
         )
         for entry in entries
     ]
