@@ -1,7 +1,9 @@
 """Every example in the README and under docs/ runs, and every link leads somewhere.
 
 A page's Python blocks run as one script, and then its `$ issue-sim` lines, in a scratch folder.
-A block that begins `# file: NAME` is saved there instead.
+A block that begins `# file: NAME` is saved there instead. The lines after a command, and a `text`
+block straight after a Python block, are what it prints. There a line `...` stands for lines left
+out. Where a page shows no output, only the exit code is checked.
 """
 
 import re
@@ -18,48 +20,108 @@ from tests.shared_data import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"^\$ (issue-sim (?:.*\\\n)*.*?)(?:# exits (\d))?$", re.MULTILINE)
+COMMAND = re.compile(
+    r"^\$ (issue-sim (?:.*\\\n)*.*?)(?:# exits (\d))?\n((?:(?!\$ ).*\n)*)", re.MULTILINE
+)
+PRINTED = re.compile(r"\s*^```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
+LEFT_OUT = re.compile(r"^ *\.\.\.$", re.MULTILINE)
+END_OF_BLOCK = "<end of a block>"
 PUBLIC = ["issue_spec", "issue_runtime", "issue_runtime.maybe", "issue_runtime.testing"]
 PUBLIC += ["issue_runtime.otel", "issue_sim", "issue_sim.conformance"]
 
 
 def run(command, folder, status=0):
+    """What a terminal would show."""
     path = f"{Path(sys.executable).parent}{pathsep}{environ['PATH']}"
     done = subprocess.run(
         command,
         shell=isinstance(command, str),
         cwd=folder,
-        env={**environ, "PATH": path},
-        capture_output=True,
-        text=True,
+        env={**environ, "PATH": path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
         check=False,
     )
-    assert done.returncode == status, f"{command}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == status, f"{command}\n{done.stdout}"
+    return done.stdout
 
 
-def has_examples(page):
-    return any(
-        kind == "python" or (kind == "console" and COMMAND.search(text))
-        for kind, text in BLOCK.findall(page.read_text("utf-8"))
-    )
+def agrees(shown, printed):
+    """Word for word, since a page folds long lines where a terminal might."""
+    parts = ["".join(f" {word}" for word in part.split()) for part in LEFT_OUT.split(shown)]
+    pattern = "(?: .+)?".join(map(re.escape, parts))
+    return bool(re.fullmatch(pattern, "".join(f" {word}" for word in printed.split())))
 
 
-@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+class Examples:
+    """A page's files, and its Python blocks and commands, each with the output that it shows."""
+
+    def __init__(self, page):
+        self.files, self.blocks, self.commands = {}, [], []
+        for block in BLOCK.finditer(page):
+            kind, text = block.groups()
+            if named := re.match(r"# file: (\S+)\n", text):
+                self.files[named[1]] = text[named.end() :]
+            elif kind == "python":
+                output = PRINTED.match(page, block.end())
+                self.blocks.append((text, output[1] if output else ""))
+            elif kind == "console":
+                self.commands += COMMAND.findall(text)
+
+    def outputs(self, folder):
+        """Runs them, and gives each one's source, what the page shows and what it printed."""
+        for name, text in self.files.items():
+            (folder / name).write_text(text, "utf-8")
+        if self.blocks:
+            mark = f"if __name__ == '__main__': print({END_OF_BLOCK!r})\n"
+            (folder / "page.py").write_text(mark.join(code for code, _ in self.blocks), "utf-8")
+            printed = run([sys.executable, "-W", "error", "page.py"], folder).split(END_OF_BLOCK)
+            for (code, shown), output in zip(self.blocks, printed, strict=True):
+                yield code, shown, output
+        for command, status, shown in self.commands:
+            yield command, shown, run(command, folder, int(status or 0))
+
+    def mismatches(self, folder):
+        return [
+            f"{source}\n--- the page shows:\n{shown}\n--- but it prints:\n{printed}"
+            for source, shown, printed in self.outputs(folder)
+            if shown.strip() and not agrees(shown, printed)
+        ]
+
+
+EXAMPLES = {page.name: Examples(page.read_text("utf-8")) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name, of in EXAMPLES.items() if of.blocks + of.commands])
 def test_the_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "models", tmp_path / "models")
-    script, commands = [], []
-    for kind, text in BLOCK.findall(page.read_text("utf-8")):
-        if named := re.match(r"# file: (\S+)\n", text):
-            (tmp_path / named[1]).write_text(text[named.end() :], "utf-8")
-        elif kind == "python":
-            script.append(text)
-        elif kind == "console":
-            commands += COMMAND.findall(text)
-    if script:
-        (tmp_path / "page.py").write_text("\n".join(script), "utf-8")
-        run([sys.executable, "-W", "error", "page.py"], tmp_path)
-    for command, status in commands:
-        run(command, tmp_path, int(status or 0))
+    if mismatches := EXAMPLES[page].mismatches(tmp_path):
+        pytest.fail("\n".join(mismatches), pytrace=False)
+
+
+@pytest.mark.parametrize(
+    ("shown", "fits"),
+    [
+        ("a b\nc 10\nd", True),
+        ("a\nb c  10 d", True),
+        ("a b\n...\nd", True),
+        ("...\nc 10\n...", True),
+        ("a b\nc 10", False),
+        ("a b\nc 1\n...", False),
+        ("...\n0\nd", False),
+        ("a b\nc ...\nd", False),
+    ],
+)
+def test_output_is_compared_word_for_word_but_for_lines_left_out(shown, fits):
+    assert agrees(shown, "a b\nc 10\nd\n") == fits
+
+
+def test_wrong_output_of_a_block_or_a_command_is_found(tmp_path):
+    blocks = ["python\nprint(1)", "text\n1", "python\nprint(2)", "text\n1"]
+    blocks += ["console\n$ issue-sim check absent  # exits 2\nNo violations."]
+    page = Examples("".join(f"```{block}\n```\n\n" for block in blocks))
+    assert [each.split()[0] for each in page.mismatches(tmp_path)] == ["print(2)", "issue-sim"]
 
 
 def test_links_lead_somewhere():
