@@ -104,3 +104,22 @@ def sizes(slots: Mapping[str, int | None]) -> str:
 def statistic(target: Target) -> str:
     """`the p95`, `the mean of chat`."""
     return f"the {target.statistic}{f' of {target.workload}' if target.workload else ''}"
+
+
+def figure(target: Target, value: float) -> str:
+    """A value of the target's statistic."""
+    return percent(value) if target.statistic == "shed" else duration(value)
+
+
+def figure_span(target: Target, interval: Interval | None) -> str:
+    """An interval of the target's statistic, if there is one."""
+    if interval is None or target.statistic != "shed":
+        return span(interval)
+    return " to ".join(map(percent, interval))
+
+
+def likelihood(chance: float | None) -> str:
+    """A chance, if there is one, with no more precision than a simulation can give it."""
+    if chance is None:
+        return ""
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"

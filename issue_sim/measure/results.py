@@ -10,6 +10,9 @@ from issue_spec.trace import Trace
 
 Interval = tuple[float, float]
 Slots = Mapping[str, int | None]
+# Values of model keys other than sizes, by dotted key, as in {"window": 64}.
+Settings = Mapping[str, int | float | str]
+Outcome = Literal["chosen", "meets", "misses", "overloaded"]
 Row = dict[str, Any]
 
 # Marks a field that only the pictures need, and that `to_dict` leaves out.
@@ -20,8 +23,9 @@ _FOR_PICTURES = {"pictures": True}
 class Wall:
     """Run times from arrival to end, of all runs after the warm-up, failed ones too.
 
-    `intervals` has an entry for each figure that the replications can bound. Under overload
-    `steady` is false: the figures then depend on how many runs were played, and predict nothing.
+    `intervals` has an entry for each figure that the replications can bound, and none of no width.
+    An upper end may be infinite. Under overload `steady` is false: the figures then depend on how
+    many runs were played, and predict nothing.
     """
 
     mean: float
@@ -106,7 +110,7 @@ class Gain:
     It is measured on the runs of `workload`, or on all.
     """
 
-    kind: Literal["slot", "rate", "op", "limits"]
+    kind: Literal["slot", "rate", "window", "op", "limits"]
     name: str
     change: str
     mean: float
@@ -133,6 +137,24 @@ class LoadCurve:
 
 
 @dataclass(frozen=True)
+class TimeOfPeriod:
+    """The runs that arrive from `begin` to `end` of a repeating period, such as an hour of a day.
+
+    `share` is their part of all runs, and `wait` the mean time that their critical paths queue.
+    `worst` marks the stretch that the conclusion names. `label` is such as "Mon 09:00".
+    """
+
+    label: str
+    begin: float
+    end: float
+    share: float
+    mean: float
+    p95: float
+    wait: float
+    worst: bool = False
+
+
+@dataclass(frozen=True)
 class Example:
     """A run worth a timeline, and why: "A typical run", "A slow run".
 
@@ -152,7 +174,8 @@ class Analysis:
     and compensating that follows it. `critical_path` is that of the first example. `workloads` is
     filled when there are several. `ops` is ranked by `on_path`. `examples` and `load` come from the
     first replications. `histograms` has each of the `workloads` and, under None, all runs.
-    `recorded` is the real time of a replayed run. `notes` are caveats.
+    `recorded` is the real time of a replayed run. `random` is false if every seed gives the same.
+    `by_time` is filled when arrivals follow a repeating pattern. `notes` are caveats.
     """
 
     name: str
@@ -173,6 +196,8 @@ class Analysis:
     seed: int | None = None
     recorded: float | None = None
     journal_time: float = 0.0
+    random: bool = True
+    by_time: tuple[TimeOfPeriod, ...] = ()
     histograms: Mapping[str | None, Histogram] = field(
         default_factory=dict, repr=False, metadata=_FOR_PICTURES
     )
@@ -197,7 +222,10 @@ class Analysis:
 
 @dataclass(frozen=True)
 class Target:
-    """`statistic` (mean, max, p95, ...) of one workload's run times, or of all, within `limit`."""
+    """`statistic` (mean, max, p95, ...) of one workload's run times, or of all, within `limit`.
+
+    The statistic `shed` is a share of runs, and not a time.
+    """
 
     statistic: str
     limit: float
@@ -211,18 +239,24 @@ class Verdict:
     """How one choice of sizes did against one target.
 
     A run that did not succeed counts as endless, so `value` and the interval's ends may be infinite
-    (null in JSON). An overloaded choice meets no target.
+    (null in JSON). An overloaded choice meets no target. `likelihood` is the chance that endless
+    replications would meet it, or None where nothing is random or too little was played to say.
     """
 
     target: Target
     value: float
     interval: Interval | None
     met: bool
+    likelihood: float | None = None
 
 
 @dataclass(frozen=True)
 class Point:
-    """One choice of sizes for the ports that vary. `cost` is per hour, of all bounded ports."""
+    """One choice of sizes for the ports that vary, and of `settings` for any other keys that do.
+
+    `cost` is per hour, of all bounded ports. `outcome` is the one word for it, or None if it keeps
+    up and has no target. `likelihood` is the chance that it meets all targets, as in a `Verdict`.
+    """
 
     slots: Slots
     cost: float
@@ -231,6 +265,10 @@ class Point:
     overloaded: bool
     verdicts: tuple[Verdict, ...] = ()
     workloads: Mapping[str, Runs] = field(default_factory=dict)
+    outcome: Outcome | None = None
+    likelihood: float | None = None
+    replications: int = 1
+    settings: Settings = field(default_factory=dict)
 
     @property
     def met(self) -> bool:
@@ -243,7 +281,8 @@ class Sweep:
     """Run times at every combination of the sizes asked for, all on the same draws.
 
     `best` is the cheapest that meets the targets or, failing that, the one beyond which more slots
-    gain little. `analysis`, if it was asked for, is of the runs at those sizes.
+    gain little. `analysis`, if it was asked for, is of the runs at those sizes. Unless some port is
+    `priced`, a cost only counts slots.
     """
 
     name: str
@@ -254,6 +293,9 @@ class Sweep:
     replications: int
     seed: int
     notes: tuple[str, ...] = ()
+    priced: bool = True
+    random: bool = True
+    settings: Settings = field(default_factory=dict)
     analysis: Analysis | None = field(default=None, repr=False, metadata=_FOR_PICTURES)
 
     def to_dict(self) -> dict[str, Any]:
@@ -269,10 +311,14 @@ class Sweep:
 class Plan:
     """The cheapest sizes that meet the targets, or in `conclusion` why none do.
 
-    `points` holds the answer and its neighbours on the search's draws; with no answer, the largest
-    sizes and some below. `confirmation` is the answer on fresh draws, and `analysis` those same
-    runs in full (with no answer, the runs at the largest sizes). The `unconfirmed` met the targets
-    on the search's draws only. `exhaustive` says that nothing cheaper was left open.
+    `points` holds the answer, its neighbours and the `safe` sizes, each once; with no answer, the
+    largest sizes and some below. `confirmation` is the answer's point, and `analysis` its runs in
+    full (with no answer, the runs at the largest sizes). `replications` were played at the answer.
+
+    `likelihood` is the chance that the answer meets the targets, or None where nothing is random
+    or too little was played to say. If that is in doubt, `safe` is the next choice up that is not.
+    The `unconfirmed` are cheaper choices that probably miss, but not surely. `exhaustive` says that
+    every cheaper choice was tried or ruled out. Unless some port is `priced`, a cost counts slots.
     """
 
     name: str
@@ -290,6 +336,11 @@ class Plan:
     seed: int
     analysis: Analysis = field(repr=False)
     notes: tuple[str, ...] = ()
+    likelihood: float | None = None
+    safe: Slots | None = None
+    priced: bool = True
+    random: bool = True
+    settings: Settings = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -297,7 +348,7 @@ class Plan:
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
-        return [{**_row(point), "chosen": point.slots == self.slots} for point in self.points]
+        return [{**_row(point), "chosen": point.outcome == "chosen"} for point in self.points]
 
 
 def _as_dict(result: Any) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def analyse_model(
     )
     recorded_ns = model.replay.mean_recorded_ns if model.replay else None
     recorded = None if recorded_ns is None else recorded_ns / NS_PER_SECOND
-    return replace(analysis, notes=notes, seed=seed, recorded=recorded)
+    return replace(analysis, notes=notes, seed=seed, recorded=recorded, random=model.is_random)
 
 
 def _idle(slots: int | None, rates: tuple[RateLimit, ...]) -> PortTotals:

@@ -10,6 +10,7 @@ from issue_sim.measure.results import Point, Sweep
 from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.points import Question
+from issue_sim.planning.sizes import is_priced
 
 MAX_POINTS = 10_000
 _NEARLY = 1.02
@@ -51,6 +52,8 @@ def sweep_over(
             *caveats.about_claims(model.with_slots(best.slots)),
             *_rises(points),
         ),
+        priced=is_priced(model),
+        random=model.is_random,
         analysis=question.examine("Looking closer", best.slots)[1] if analyse else None,
     )
 

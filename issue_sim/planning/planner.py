@@ -17,6 +17,7 @@ from issue_sim.planning.curve import cheapest_first
 from issue_sim.planning.infeasibility import why_not
 from issue_sim.planning.points import Question
 from issue_sim.planning.search import EFFORT, Choice, Search
+from issue_sim.planning.sizes import is_priced
 
 Ranges = Mapping[str, Sequence[int]]
 
@@ -97,6 +98,8 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, neighbours: int) -> Pl
     slots = search.slots(answer)
     points = _points(search, [slots, *_around(slots, ranges, neighbours)])
     confirmation, analysis = search.fresh.examine("Looking closer", slots)
+    confirmation = replace(confirmation, outcome="chosen")
+    points = [confirmation if point.slots == slots else point for point in points]
     conclusion = _conclude(confirmation, random=search.question.experiment.model.is_random)
     findings = _findings(search, ranges, answer, conclusion, points, analysis)
     return replace(
@@ -139,6 +142,8 @@ def _findings(
         seed=experiment.seed,
         analysis=analysis,
         notes=(*_about_search(search, ranges, answer), *analysis.notes),
+        priced=is_priced(experiment.model),
+        random=experiment.model.is_random,
     )
 
 

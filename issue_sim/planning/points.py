@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.experiment import Experiment, measured_runs
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Analysis, Point, Slots, Target
+from issue_sim.measure.results import Analysis, Outcome, Point, Slots, Target
 from issue_sim.model import Model
 from issue_sim.planning.analysis import analyse_model, by_workload
 from issue_sim.planning.sizes import cost_of
@@ -32,16 +32,21 @@ class Question:
         model = self.experiment.model
         overloaded = bool(self.demand.overloaded_ports(model.with_slots(slots), measurement))
         figures = measurement.of().figures(steady=not overloaded)
+        verdicts = tuple(
+            judge(target, measurement.of(target.workload), overloaded=overloaded)
+            for target in self.targets
+        )
+        met = all(verdict.met for verdict in verdicts)
+        outcome: Outcome | None = ("meets" if met else "misses") if verdicts else None
         return Point(
             slots=dict(slots),
             cost=cost_of(model, slots),
             wall=figures.wall,
             shares=figures.shares,
             overloaded=overloaded,
-            verdicts=tuple(
-                judge(target, measurement.of(target.workload), overloaded=overloaded)
-                for target in self.targets
-            ),
+            verdicts=verdicts,
+            outcome="overloaded" if overloaded else outcome,
+            replications=measurement.replications,
             workloads=by_workload(measurement, steady=not overloaded),
         )
 

@@ -104,8 +104,7 @@ def test_dropping_hopeless_sizes_early_gives_the_answer_of_a_full_sweep(target):
     plan = issue_sim.plan(model, target, sizes, replications=6)
     best = min((point for point in sweep.points if point.met), key=cheapest_first)
     assert plan.slots == best.slots
-    assert best in plan.points
-    assert plan.confirmation.met and plan.confirmation.wall != best.wall
+    assert plan.confirmation.met and plan.confirmation in plan.points
 
 
 def test_without_ranges_it_finds_the_size_that_erlang_c_gives():
