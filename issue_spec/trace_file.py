@@ -4,8 +4,8 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
+from issue_spec.atomic_write import atomic_write
 from issue_spec.errors import TraceError
 from issue_spec.trace import Trace
 
@@ -25,24 +25,7 @@ def trace_line(trace: Trace) -> str:
 
 def write_traces(path: str | os.PathLike[str], traces: Iterable[Trace]) -> None:
     """Write a trace file. A file that is already there is replaced whole or not at all."""
-    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device takes no renaming.
-        _write(Path(path), traces)
-        return
-    target = Path(path).resolve()
-    draft = target.with_name(f".{os.urandom(8).hex()}.draft")
-    try:
-        _write(draft, traces)
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write(path: Path, traces: Iterable[Trace]) -> None:
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with atomic_write(path) as file:
         file.writelines(map(trace_line, traces))
 
 

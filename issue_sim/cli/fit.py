@@ -10,8 +10,8 @@ import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.outputs import check_outputs
 from issue_sim.cli.terminal import print_json, print_table, say
-from issue_sim.drafts import replacing
 from issue_sim.errors import InputError
+from issue_spec.atomic_write import atomic_write
 
 if TYPE_CHECKING:
     from issue_sim.fitting.results import Fit
@@ -49,9 +49,9 @@ def fit(
         raise InputError("a model's name ends in .toml, or in .json", file=output)
     read = options.read_options(encoding, columns, date_order)
     fitted = issue_sim.fit(records, every_op=every_op, seed=seed, replications=replications, **read)
-    with replacing(output) as draft:
+    with atomic_write(output) as file:
         text = json.dumps(fitted.keys, indent=2) + "\n" if suffix == ".json" else fitted.toml
-        draft.write_text(text, encoding="utf-8")
+        file.write(text)
         _refuse_to_replace(output, force)  # It may have been made meanwhile.
     if as_json:
         print_json({"output": str(output), **fitted.to_dict()})

@@ -3,11 +3,11 @@
 from importlib.resources import files
 from os import PathLike
 
-from issue_sim.drafts import replacing
 from issue_sim.measure.results import Analysis, Plan, Sweep
 from issue_sim.reporting import style
 from issue_sim.reporting.outline import outline
 from issue_sim.reporting.text import visible
+from issue_spec.atomic_write import atomic_write
 
 
 def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan) -> None:
@@ -38,7 +38,7 @@ def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan) -> No
         script=_template("page.js"),
         plotly=get_plotlyjs(),
     )
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as file:
         file.writelines(pieces)
 
 

@@ -6,9 +6,9 @@ from itertools import count
 from os import PathLike
 from typing import Any
 
-from issue_sim.drafts import replacing
 from issue_sim.reporting.slices import Group, Layout, Slice, microseconds
 from issue_spec.analysis import critical_path, visits
+from issue_spec.atomic_write import atomic_write
 from issue_spec.trace import Trace
 
 Event = dict[str, Any]
@@ -23,7 +23,7 @@ def write_perfetto(path: str | PathLike[str], traces: Iterable[Trace]) -> None:
 
     A file that is already there is replaced whole or not at all.
     """
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as file:
         file.writelines(_lines(list(traces)))
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from issue_sim.cli import outputs
-from issue_sim.drafts import replacing
 from issue_spec import read_traces
 from tests.shared_data import ROOT
 
@@ -206,15 +205,6 @@ def test_bad_input_exits_2_with_the_cause_and_writes_nothing(command, model, arg
     before = model.read_text()
     assert cause in command(*arguments.split(), exits=2)
     assert (os.listdir(), model.read_text()) == (["model.toml"], before)
-
-
-def test_an_output_is_replaced_whole_or_not_at_all(tmp_path):
-    path = tmp_path / "out"
-    path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as scratch:
-        scratch.write_text("half")
-        raise KeyboardInterrupt
-    assert (os.listdir(tmp_path), path.read_text()) == (["out"], "old")
 
 
 def test_starting_the_command_loads_nothing_heavy():

@@ -1,0 +1,31 @@
+"""A write that fails half way names its file, and leaves the old one as it was."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+resource = pytest.importorskip("resource")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run model.toml --no-gains --html out",
+        "run model.toml --no-gains --trace out",
+        "report runs.jsonl --perfetto out",
+        "fit runs.jsonl --force --output out",
+    ],
+)
+def test_the_error_names_the_file(command, model, arguments):
+    command("run", model, "--no-gains", "--trace", "runs.jsonl")
+    Path("out").write_text("old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, before[1]))  # Fails a write as a full disk does.
+    try:
+        message = command(*arguments.split(), exits=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert message.endswith("issue-sim: error: out: File too large\n")
+    assert sorted(os.listdir()) == ["model.toml", "out", "runs.jsonl"]
+    assert Path("out").read_text() == "old"
