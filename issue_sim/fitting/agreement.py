@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from issue_sim.backends.simulator import play_each
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.results import Agreement
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.run_times import rank
@@ -20,7 +20,7 @@ End = tuple[int, bool]
 
 
 def agreement_of(
-    model: Model, recorded: Mapping[str, Sequence[SeenRun]], seed: int, replications: int | None
+    model: Model, recorded: Mapping[str, Sequence[ObservedRun]], seed: int, replications: int | None
 ) -> Iterator[Agreement]:
     """For each workload, by name, whose runs say how long they took."""
     experiment = Experiment.of(model, seed, replications, Workers(None, None, None))

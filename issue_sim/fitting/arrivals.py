@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from statistics import fmean, median, pstdev
 
-from issue_sim.fitting.distributions import spread_of
+from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, exactly, figure
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.measure.formatting import counted, duration
 from issue_sim.model.durations import UNITS
 from issue_sim.model.parts import FEWEST_IN_A_STREAM, is_stream
@@ -20,7 +20,7 @@ _BREAK = 20  # A gap so many times the 95th percentile is a break in the recordi
 
 
 def arrivals_of(
-    cohorts: Sequence[Sequence[SeenRun]], overhead_ns: int, notes: list[str]
+    cohorts: Sequence[Sequence[ObservedRun]], overhead_ns: int, notes: list[str]
 ) -> list[Noted | None]:
     """The table of arrivals for each cohort of runs, which are in order. None is a single run."""
     runs = sorted((run for each in cohorts for run in each), key=lambda run: run.started_ns or 0)
@@ -51,7 +51,9 @@ def arrivals_of(
     ]
 
 
-def _started_independently(runs: Sequence[SeenRun], cohorts: Sequence[Sequence[SeenRun]]) -> bool:
+def _started_independently(
+    runs: Sequence[ObservedRun], cohorts: Sequence[Sequence[ObservedRun]]
+) -> bool:
     """Otherwise each run may have waited for the last, and would come later on fewer slots."""
     if _overlap(runs):
         return True
@@ -60,23 +62,23 @@ def _started_independently(runs: Sequence[SeenRun], cohorts: Sequence[Sequence[S
     return _came_by_clock_or_chance(runs) or all(map(_came_by_clock_or_chance, cohorts))
 
 
-def _starts(runs: Sequence[SeenRun]) -> list[int]:
+def _starts(runs: Sequence[ObservedRun]) -> list[int]:
     return [run.started_ns or 0 for run in runs]
 
 
-def _idle_times(runs: Sequence[SeenRun]) -> list[int]:
+def _idle_times(runs: Sequence[ObservedRun]) -> list[int]:
     """Before each run but the first, how long ago all earlier ones had ended."""
     ends = accumulate(((run.started_ns or 0) + (run.wall_ns or 0) for run in runs), max)
     return [start - end for start, end in zip(_starts(runs)[1:], ends, strict=False)]
 
 
-def _overlap(runs: Sequence[SeenRun]) -> bool:
+def _overlap(runs: Sequence[ObservedRun]) -> bool:
     """By more than the clocks of two processes, or rounded times, could account for."""
     slack_ns = median(run.wall_ns or 0 for run in runs) / 100
     return any(idle < -slack_ns for idle in _idle_times(runs))
 
 
-def _gaps(runs: Sequence[SeenRun]) -> list[int]:
+def _gaps(runs: Sequence[ObservedRun]) -> list[int]:
     gaps = [later - earlier for earlier, later in pairwise(_starts(runs))]
     if len(gaps) < FEWEST_IN_A_STREAM:
         return gaps
@@ -84,7 +86,7 @@ def _gaps(runs: Sequence[SeenRun]) -> list[int]:
     return [gap for gap in gaps if gap <= _BREAK * usual]
 
 
-def _came_by_clock_or_chance(runs: Sequence[SeenRun]) -> bool:
+def _came_by_clock_or_chance(runs: Sequence[ObservedRun]) -> bool:
     """For runs that never overlapped."""
     if len(runs) < _FEWEST_FOR_A_SCHEDULE:
         return False
@@ -100,13 +102,13 @@ def _is_irregular(gaps: Sequence[int]) -> bool:
 
 
 def _stream(gaps: Sequence[int], first_ns: int, span_ns: float) -> Noted:
-    spread, gap_ns = spread_of(gaps), fmean(gaps)
+    distribution, gap_ns = distribution_of(gaps), fmean(gaps)
     # The gaps of a Poisson process deviate by as much as their mean.
     poisson = abs(pstdev(gaps) / gap_ns - 1) < max(0.1, 2 / len(gaps) ** 0.5) and _is_irregular(
         gaps
     )
-    keys: Table = {"every": spread.written(about)}
-    if poisson or spread.dist == "exponential":
+    keys: Table = {"every": distribution.written(about)}
+    if poisson or distribution.dist == "exponential":
         unit = next((unit for unit in ("s", "min", "h") if UNITS[unit] >= gap_ns), "d")
         keys = {"rate": f"{figure(UNITS[unit] / gap_ns)}/{unit}"}
     elif phase_ns := first_ns % gap_ns:
@@ -116,7 +118,7 @@ def _stream(gaps: Sequence[int], first_ns: int, span_ns: float) -> Noted:
     return Noted({**keys, "runs": runs, "warmup": runs // 10}, comment)
 
 
-def _as_recorded(runs: Sequence[SeenRun], origin: int) -> Noted:
+def _as_recorded(runs: Sequence[ObservedRun], origin: int) -> Noted:
     starts = [start - origin for start in _starts(runs)]
     keys: Table = {"at": list(map(about, starts))}
     if len(runs) > _MOST_LISTED and starts[-1] - starts[0] <= (runs[0].wall_ns or 0) / 100:
@@ -124,7 +126,7 @@ def _as_recorded(runs: Sequence[SeenRun], origin: int) -> Noted:
     return Noted(keys, "As recorded.")
 
 
-def _in_turns(cohorts: Sequence[Sequence[SeenRun]], overhead_ns: int) -> list[Noted | None]:
+def _in_turns(cohorts: Sequence[Sequence[ObservedRun]], overhead_ns: int) -> list[Noted | None]:
     """Each workload as often as its share says, so far apart that runs never meet on one slot."""
     fewest, total = min(map(len, cohorts)), sum(map(len, cohorts))
     unit = max(fewest, total / _MOST_TURNS)
@@ -137,6 +139,6 @@ def _in_turns(cohorts: Sequence[Sequence[SeenRun]], overhead_ns: int) -> list[No
     ]
 
 
-def _serial_ns(run: SeenRun, overhead_ns: int) -> int:
+def _serial_ns(run: ObservedRun, overhead_ns: int) -> int:
     tries = (one.duration_ns + overhead_ns for _, work in run.works for one in work.tries)
     return (run.wall_ns or 0) + sum(tries)

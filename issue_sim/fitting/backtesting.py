@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from issue_sim.errors import InputError
 from issue_sim.fitting.calibration import Calibrator, Overheads, launch_overheads
-from issue_sim.fitting.from_traces import seen_in_traces
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.from_traces import observed_in_traces
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.pools import inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.reading import Record, read_history
 from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
@@ -34,7 +34,7 @@ def backtest(
     history = read_history(records, ReadOptions.of(encoding, columns, date_order))
     notes = history.notes
     if history.traces:
-        predictions = dict(_of_traces(seen_in_traces(history.traces, notes)))
+        predictions = dict(_of_traces(observed_in_traces(history.traces, notes)))
     else:
         predictions = dict(_of_tasks(history.runs, notes))
     runs = tuple(predictions[index] for index in sorted(predictions))
@@ -51,7 +51,7 @@ def backtest(
     return Backtest(runs, tuple(notes))
 
 
-def _of_traces(runs: Sequence[SeenRun]) -> Iterator[tuple[int, Prediction]]:
+def _of_traces(runs: Sequence[ObservedRun]) -> Iterator[tuple[int, Prediction]]:
     replays = replay_traces(runs, {})
     for held_out, others in _folds(range(len(runs))):
         overheads = launch_overheads(runs[index] for index in others)
@@ -108,11 +108,11 @@ def _folds(runs: Sequence[int]) -> Iterator[tuple[Sequence[int], list[int]]]:
 
 
 def _ranges(sizes: Iterable[Sizes]) -> dict[str, tuple[float, float]]:
-    seen: dict[str, set[float]] = defaultdict(set)
+    observed: dict[str, set[float]] = defaultdict(set)
     for each in sizes:
         for port, slots in each.items():
-            seen[port].add(slots or float("inf"))
-    return {port: (min(slots), max(slots)) for port, slots in seen.items()}
+            observed[port].add(slots or float("inf"))
+    return {port: (min(slots), max(slots)) for port, slots in observed.items()}
 
 
 def _outside(sizes: Sizes, ranges: dict[str, tuple[float, float]]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.replays import replay_tasks
 from issue_sim.model import RecordedRun
 from issue_sim.model.assembly import BYTES_PER_GB
@@ -34,7 +34,7 @@ class Overheads(NamedTuple):
     staging_ns_per_gb: int = 0
 
 
-def launch_overheads(runs: Iterable[SeenRun]) -> dict[str, int]:
+def launch_overheads(runs: Iterable[ObservedRun]) -> dict[str, int]:
     """By port, our runtime's mean time from an issue to the work's start."""
     launches: dict[str, list[int]] = defaultdict(list)
     for run in runs:

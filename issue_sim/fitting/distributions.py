@@ -21,7 +21,7 @@ _KOLMOGOROV = 1.1  # times 1/sqrt(n): values drawn from a curve seldom stray fur
 _BEYOND_DOUBT = 0.001
 
 
-class Spread(NamedTuple):
+class Fitted(NamedTuple):
     """A distribution by its name and parameters or, with no name, one `value`."""
 
     dist: str | None
@@ -37,48 +37,48 @@ class Spread(NamedTuple):
 
 
 class _Curve(NamedTuple):
-    spread: Spread
+    distribution: Fitted
     quantiles: Floats
 
 
-def spread_of(values: Sequence[float] | Floats, below: float = math.inf) -> Spread:
+def distribution_of(values: Sequence[float] | Floats, below: float = math.inf) -> Fitted:
     """A fixed value, a curve or some samples, with the mean of `values`.
 
     A curve is not taken if, in a hundred such records, it would once reach `below`.
     """
     ordered = np.sort(np.asarray(values, dtype=np.float64))
     if ordered.std() <= _AS_GOOD_AS_FIXED * ordered.mean():
-        return Spread(None, {"value": float(ordered.mean())})
+        return Fitted(None, {"value": float(ordered.mean())})
     if len(ordered) < _FEWEST_FOR_A_CURVE:
-        return Spread("empirical", {"samples": ordered.tolist()})
+        return Fitted("empirical", {"samples": ordered.tolist()})
     curves = [each for each in _curves(ordered, below) if _fits(each.quantiles, ordered)]
     if curves:
-        return min(curves, key=lambda each: _distance(each.quantiles, ordered)).spread
+        return min(curves, key=lambda each: _distance(each.quantiles, ordered)).distribution
     for count in _SAMPLE_COUNTS:
         means = _slice_means(ordered, min(count, len(ordered)))
         # Of all the variance, so much lies within the slices and is lost.
         if math.sqrt(max(0, ordered.var() - means.var())) <= _tolerance(ordered, 0.05):
             break
-    return Spread("empirical", {"samples": means.tolist()})
+    return Fitted("empirical", {"samples": means.tolist()})
 
 
-def spread_of_counts(counts: Sequence[int]) -> Spread:
-    """As `spread_of`, in whole numbers that all lie within the recorded ones."""
+def distribution_of_counts(counts: Sequence[int]) -> Fitted:
+    """As `distribution_of`, in whole numbers that all lie within the recorded ones."""
     ordered = np.sort(np.asarray(counts, dtype=np.float64))
     least, most = ordered[0], ordered[-1]
     if least == most:
-        return Spread(None, {"value": least})
+        return Fitted(None, {"value": least})
     even = np.floor(least + _midpoints(len(ordered)) * (most - least + 1))
     telling = len(ordered) >= _FEWEST_FOR_A_CURVE and most > least + 1
     if telling and _fits(even, ordered):
-        return Spread("uniform", {"min": least, "max": most})
+        return Fitted("uniform", {"min": least, "max": most})
     for count in _SAMPLE_COUNTS:
         picks = ordered[(_midpoints(min(count, len(ordered))) * len(ordered)).astype(np.intp)]
         if _same_mean(picks, ordered) and picks.std() >= 0.9 * ordered.std():
             break
     tally = Counter(picks.tolist())
     common = math.gcd(*tally.values())
-    return Spread("empirical", {"samples": [n for n in tally for _ in range(tally[n] // common)]})
+    return Fitted("empirical", {"samples": [n for n in tally for _ in range(tally[n] // common)]})
 
 
 def allowing_for(cut_short: Sequence[float], whole: Sequence[float]) -> Floats:
@@ -95,7 +95,7 @@ def allowing_for(cut_short: Sequence[float], whole: Sequence[float]) -> Floats:
     return ordered[np.searchsorted(ended / ended[-1], _midpoints(len(ordered)))]
 
 
-def tail_past(timeout: float, timed_out: int, whole: Floats) -> Spread | None:
+def tail_past(timeout: float, timed_out: int, whole: Floats) -> Fitted | None:
     """The lognormal, if there is one, that explains both the `whole` values and the timeouts."""
     if len(whole) < _FEWEST_FOR_A_CURVE or not 0 < whole[0] < whole[-1]:
         return None
@@ -143,10 +143,10 @@ def _curves(ordered: Floats, below: float) -> Iterator[_Curve]:
     least = max(mean - reach, 0)
     if (most := 2 * mean - least) < below:
         yield _Curve(
-            Spread("uniform", {"min": least, "max": most}), least + shares * (most - least)
+            Fitted("uniform", {"min": least, "max": most}), least + shares * (most - least)
         )
     if -mean * math.log(rare) < below:
-        yield _Curve(Spread("exponential", {"mean": mean}), -mean * np.log1p(-shares))
+        yield _Curve(Fitted("exponential", {"mean": mean}), -mean * np.log1p(-shares))
     if ordered[0] > 0:
         sigma = float(np.log(ordered).std())
         mu = math.log(mean) - sigma**2 / 2
@@ -154,8 +154,8 @@ def _curves(ordered: Floats, below: float) -> Iterator[_Curve]:
             yield _Curve(_lognormal(mu, sigma), np.exp(mu + sigma * ndtri(shares)))
 
 
-def _lognormal(mu: float, sigma: float) -> Spread:
-    return Spread("lognormal", {"p50": math.exp(mu), "p95": math.exp(mu + Z95 * sigma)})
+def _lognormal(mu: float, sigma: float) -> Fitted:
+    return Fitted("lognormal", {"p50": math.exp(mu), "p95": math.exp(mu + Z95 * sigma)})
 
 
 def _fits(quantiles: Floats, ordered: Floats) -> bool:

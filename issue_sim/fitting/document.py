@@ -1,10 +1,12 @@
 """A model file in the making: its keys, some with a comment, and their text as TOML."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from textwrap import wrap
 from typing import Any, NamedTuple
+
+import tomlkit
+from tomlkit.items import Item
 
 from issue_sim.model.durations import UNITS
 from issue_sim.model.limits import MAX_DURATION_NS
@@ -13,6 +15,7 @@ Table = dict[str, Any]
 
 _WIDTH = 100
 _MOST_OPS_IN_FULL = 25  # Beyond that, each op gets one line.
+_MOST_IN_ROWS = 500  # Beyond that, tomlkit is slow to lay a list out in rows.
 _TABLES_OF_TABLES = ("ports", "workloads", "ops")
 _SECTIONS = {*_TABLES_OF_TABLES, "arrivals"}
 
@@ -67,67 +70,56 @@ def as_toml(heading: Sequence[str], document: Table) -> str:
     return "\n".join([*head, "", *_table((), document)]) + "\n"
 
 
-def _table(path: tuple[str, ...], table: Table) -> Iterator[str]:
-    for key, value in table.items():
-        if key not in _SECTIONS:
-            yield from _pair(key, value)
-    for key, value in table.items():
-        if key == "ops" and len(value) > _MOST_OPS_IN_FULL:
-            yield from ("", _header((*path, key)))
-            yield from (f"{_key(label)} = {_value(plain(op))}" for label, op in value.items())
-        elif key in _TABLES_OF_TABLES:
-            for name, entry in value.items():
-                yield from _section((*path, key, name), entry)
-        elif key == "arrivals":
-            yield from _section((*path, key), value)
-
-
-def _section(path: tuple[str, ...], entry: Table | Noted) -> Iterator[str]:
+def _table(path: tuple[str, ...], entry: Table | Noted) -> Iterator[str]:
+    """tomlkit writes a key at a time, since the cost of its tables grows with their square."""
     table, comment = entry if isinstance(entry, Noted) else (entry, "")
-    if not table or table.keys() - _SECTIONS:
-        yield from ("", *_comment(comment), _header(path))
-    yield from _table(path, table)
-
-
-def _header(path: tuple[str, ...]) -> str:
-    return f"[{'.'.join(map(_key, path))}]"
+    # Keys and names alternate along a path, and a table of names holds only tables.
+    of_names = len(path) % 2 and path[-1] in _TABLES_OF_TABLES
+    brief = of_names and path[-1] == "ops" and len(table) > _MOST_OPS_IN_FULL
+    inner = [] if brief else [key for key in table if of_names or key in _SECTIONS]
+    if path and (len(inner) < len(table) or not table):
+        yield from ("", *_comment(comment), f"[{_printable(tomlkit.key(path).as_string())}]")
+    for key, value in table.items():
+        if brief:
+            yield _line(key, _item(plain(value), fold=False))
+        elif not (of_names or key in _SECTIONS):
+            yield from _pair(key, value)
+    for key in inner:
+        yield from _table((*path, key), table[key])
 
 
 def _pair(key: str, entry: Any) -> Iterator[str]:
     value, comment = entry if isinstance(entry, Noted) else (entry, "")
-    lines = f"{_key(key)} = {_value(value, fold=len(_value(value)) > _WIDTH - 15)}"
-    if comment and len(lines) + len(comment) + 4 <= _WIDTH:
-        yield f"{lines}  {_comment(comment)[0]}"
+    line = _line(key, _item(value, fold=len(str(value)) > _WIDTH - 15))
+    if comment and len(line) + len(comment) + 4 <= _WIDTH:
+        yield f"{line}  {_comment(comment)[0]}"
     else:
-        yield from (*_comment(comment), lines)
+        yield from (*_comment(comment), line)
 
 
-def _value(value: Any, fold: bool = False) -> str:
-    """With `fold`, lists go on lines of their own."""
+def _line(key: str, item: Item) -> str:
+    text = f"{tomlkit.key(key).as_string()} = {item.as_string()}"
+    return "\n".join(map(_printable, text.split("\n")))
+
+
+def _item(value: Any, fold: bool) -> Item:
+    """With `fold`, the outermost lists go on lines of their own."""
     if isinstance(value, Mapping):
-        pairs = ", ".join(f"{_key(key)} = {_value(item, fold)}" for key, item in value.items())
-        return f"{{ {pairs} }}" if pairs else "{}"
-    if isinstance(value, list):
-        items = list(map(_value, value))
-        return "\n".join(["[", *_rows(items), "]"]) if fold else f"[{', '.join(items)}]"
-    if isinstance(value, str):
-        return '"' + _printable(value.replace("\\", "\\\\").replace('"', '\\"')) + '"'
-    if isinstance(value, int) and abs(value) >= 100_000:
-        return f"{value:_}"
-    return str(value).lower()
-
-
-def _rows(items: Sequence[str]) -> list[str]:
-    rows: list[str] = []
-    for item in items:
-        if not rows or len(rows[-1]) + len(item) + 2 > _WIDTH:
-            rows.append("   ")
-        rows[-1] += f" {item},"
-    return rows
-
-
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
+        table = tomlkit.inline_table()
+        table.update({key: _item(each, fold) for key, each in value.items()})
+        return table
+    if not isinstance(value, list):
+        item: Item = tomlkit.item(value)
+        return item
+    array, items = tomlkit.array(), [_item(each, False) for each in value]
+    if not fold or len(items) > _MOST_IN_ROWS:
+        array.extend(items)
+        return array.multiline(fold)
+    per_row = max(1, (_WIDTH - 4) // max(len(each.as_string()) + 2 for each in items))
+    for first in range(0, len(items), per_row):
+        array.add_line(*items[first : first + per_row])
+    array.add_line(indent="")
+    return array
 
 
 def _comment(text: str) -> list[str]:
@@ -135,8 +127,7 @@ def _comment(text: str) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else _escape(ord(char)) for char in text)
-
-
-def _escape(code: int) -> str:
-    return f"\\u{code:04x}" if code < 2**16 else f"\\U{code:08x}"
+    """TOML lets a name hold characters that would upset a terminal or an editor."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from issue_sim.fitting.calibration import Calibrator, Overheads, launch_overheads
 from issue_sim.fitting.document import Noted
-from issue_sim.fitting.from_tasks import seen_in_tasks
-from issue_sim.fitting.from_traces import seen_in_traces
-from issue_sim.fitting.observed import SeenRun, commonest, in_order
+from issue_sim.fitting.from_tasks import observed_in_tasks
+from issue_sim.fitting.from_traces import observed_in_traces
+from issue_sim.fitting.observed import ObservedRun, commonest, in_order
 from issue_sim.fitting.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.port_keys import latest_ports
 from issue_sim.fitting.reading import History
@@ -20,7 +20,7 @@ class Evidence:
     """The runs in order, and what their engine adds to the work's own time."""
 
     name: str
-    runs: list[SeenRun]
+    runs: list[ObservedRun]
     overheads: dict[str, Noted]
     foreign: Overheads = field(default_factory=Overheads)
     uses: Mapping[str, Use] = field(default_factory=dict)
@@ -32,7 +32,7 @@ def evidence_in(history: History) -> Evidence:
 
 
 def _of_traces(history: History) -> Evidence:
-    runs = in_order(seen_in_traces(history.traces, history.notes))
+    runs = in_order(observed_in_traces(history.traces, history.notes))
     comment = "the runtime's own, from an issue to the work's start"
     overheads = {port: Noted(ns, comment) for port, ns in launch_overheads(runs).items() if ns}
     return Evidence(history.name, runs, overheads)
@@ -53,7 +53,7 @@ def _of_tasks(history: History) -> Evidence:
     if unbounded := [pool for run in recorded for pool, slots in run.pools.items() if not slots]:
         pools = some_of(dict.fromkeys(unbounded))
         history.notes.append(f"The records do not show the size of {pools}: it is unbounded here.")
-    runs = in_order(seen_in_tasks(recorded, by_application=history.several_applications))
+    runs = in_order(observed_in_tasks(recorded, by_application=history.several_applications))
     comment = f"the engine's own for each task, calibrated on {formatting.counted(timed, 'run')}"
     overhead = Noted(terms.overhead_ns, comment)
     overheads = dict.fromkeys(latest_ports(runs), overhead) if terms.overhead_ns else {}

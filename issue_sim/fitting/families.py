@@ -12,7 +12,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain, takewhile
 
 from issue_sim.fitting.document import as_name
-from issue_sim.fitting.observed import SeenOp, SeenRun, commonest, stem
+from issue_sim.fitting.observed import ObservedOp, ObservedRun, commonest, stem
 from issue_sim.fitting.replays import replay_traces
 from issue_sim.model.copies import partners
 from issue_spec.machine.graph import Labeller, canonical_order
@@ -29,14 +29,14 @@ _SIZES_TRIED = (0.25, 1, 3)
 class Family:
     """`members` has, for each run that has any, the ordinals of its ops of this family."""
 
-    members: dict[SeenRun, list[int]] = field(default_factory=dict)
+    members: dict[ObservedRun, list[int]] = field(default_factory=dict)
     label: str = ""
     deps: list["Family"] = field(default_factory=list)
     paired_deps: list["Family"] = field(default_factory=list)
     needs_copies: bool = False
 
     @property
-    def ops(self) -> list[SeenOp]:
+    def ops(self) -> list[ObservedOp]:
         """All members, run after run."""
         return [run.ops[op] for run, members in self.members.items() for op in members]
 
@@ -59,7 +59,7 @@ class Outline:
     distortion: float
 
 
-def outline_of(runs: Sequence[SeenRun], *, staged: bool, every_op: bool) -> Outline:
+def outline_of(runs: Sequence[ObservedRun], *, staged: bool, every_op: bool) -> Outline:
     """With `staged`, each op's input is brought in on its own.
 
     With `every_op`, only ops whose number varies are gathered.
@@ -90,7 +90,7 @@ def outline_of(runs: Sequence[SeenRun], *, staged: bool, every_op: bool) -> Outl
     return Outline(ordered, distortion)
 
 
-def _gather(runs: Sequence[SeenRun], by_name: bool) -> list[Family]:
+def _gather(runs: Sequence[ObservedRun], by_name: bool) -> list[Family]:
     """Ops are alike if they share a stem and a port, and stand equally deep among their like."""
     families: dict[Hashable, Family] = defaultdict(Family)
     layouts: dict[Hashable, dict[str, Family]] = {}
@@ -106,7 +106,7 @@ def _gather(runs: Sequence[SeenRun], by_name: bool) -> list[Family]:
     return list(families.values())
 
 
-def _likenesses(ops: Sequence[SeenOp], by_name: bool) -> Iterator[tuple[SeenOp, Hashable]]:
+def _likenesses(ops: Sequence[ObservedOp], by_name: bool) -> Iterator[tuple[ObservedOp, Hashable]]:
     depths: list[int] = []
     for op in ops:
         depths.append(1 + max((depths[dep] for dep in op.deps), default=0))
@@ -131,16 +131,16 @@ def _split(families: list[Family], chosen: set[Family]) -> list[Family]:
     return sorted(apart, key=lambda family: next(iter(family.members.values()))[0])
 
 
-def _link(families: Sequence[Family], runs: Sequence[SeenRun]) -> set[Family]:
+def _link(families: Sequence[Family], runs: Sequence[ObservedRun]) -> set[Family]:
     """Give each family its deps, and return the families to which those are not true."""
-    homes: dict[SeenRun, dict[int, tuple[Family, int]]] = {run: {} for run in runs}
+    homes: dict[ObservedRun, dict[int, tuple[Family, int]]] = {run: {} for run in runs}
     for family in families:
         family.deps, family.paired_deps, family.needs_copies = [], [], False
         for run, members in family.members.items():
             homes[run].update((op, (family, place)) for place, op in enumerate(members))
     inexact = {family for family in families if not _is_uniform(family)}
     for family in families:
-        edges: dict[Family, dict[SeenRun, set[tuple[int, int]]]] = defaultdict(dict)
+        edges: dict[Family, dict[ObservedRun, set[tuple[int, int]]]] = defaultdict(dict)
         for run, members in family.members.items():
             for place, op in enumerate(members):
                 for dep, their_place in map(homes[run].__getitem__, run.ops[op].deps):
@@ -160,7 +160,7 @@ def _is_uniform(family: Family) -> bool:
     )
 
 
-def _join(family: Family, dep: Family, edges: dict[SeenRun, set[tuple[int, int]]]) -> bool:
+def _join(family: Family, dep: Family, edges: dict[ObservedRun, set[tuple[int, int]]]) -> bool:
     """Make `dep` a dep of all members, or a paired one, or neither. Say if that is exact."""
     if 2 * len(edges) < len(family.members.keys() & dep.members.keys()):
         return False
@@ -194,7 +194,7 @@ def _break_cycles(families: Sequence[Family]) -> set[Family]:
             return losers
 
 
-def _distortion(families: Sequence[Family], runs: Sequence[SeenRun]) -> float:
+def _distortion(families: Sequence[Family], runs: Sequence[ObservedRun]) -> float:
     """Play a few runs with their own deps and with the families', on fewer and on more slots."""
     changes = []
     for run in runs[:: math.ceil(len(runs) / _RUNS_TRIED)]:
@@ -212,9 +212,9 @@ def _distortion(families: Sequence[Family], runs: Sequence[SeenRun]) -> float:
     return max(changes)
 
 
-def _rewired(families: Sequence[Family], run: SeenRun) -> list[SeenOp]:
+def _rewired(families: Sequence[Family], run: ObservedRun) -> list[ObservedOp]:
     """The run's ops with the order, deps and terms that the model would give them."""
-    ops: list[SeenOp] = []
+    ops: list[ObservedOp] = []
     places: dict[Family, Sequence[int]] = {}
     for family in families:
         members = [run.ops[op] for op in family.members.get(run, ())]
@@ -231,7 +231,7 @@ def _rewired(families: Sequence[Family], run: SeenRun) -> list[SeenOp]:
     return ops
 
 
-def _label(ops: Sequence[SeenOp], by_kind: bool) -> str:
+def _label(ops: Sequence[ObservedOp], by_kind: bool) -> str:
     """The members' own label, or else what most of them have in common."""
     if len({op.label for op in ops}) == 1 and not by_kind:
         return ops[0].label

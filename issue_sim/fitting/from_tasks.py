@@ -1,10 +1,10 @@
-"""Another engine's runs as seen runs."""
+"""Another engine's runs as observed runs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
-from issue_sim.fitting.observed import SeenOp, SeenRun, SeenTry, SeenWork
+from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, ObservedWork
 from issue_sim.model import RecordedRun, Task
 from issue_sim.model.limits import MAX_ATTEMPTS
 from issue_sim.model.script import PortScript
@@ -14,12 +14,12 @@ from issue_spec.machine.graph import canonical_order
 Attempts = list[Task]
 
 
-def seen_in_tasks(runs: Sequence[RecordedRun], *, by_application: bool) -> list[SeenRun]:
+def observed_in_tasks(runs: Sequence[RecordedRun], *, by_application: bool) -> list[ObservedRun]:
     """The runs, with the rows of a task that was tried again made into one op."""
     graphs = [_attempts(run.tasks) for run in runs]
     retries = dict(_retry_policies([attempts for graph in graphs for attempts in graph.values()]))
     return [
-        SeenRun(
+        ObservedRun(
             run.name,
             run.application if by_application else None,
             run.started_ns,
@@ -61,7 +61,9 @@ def _retry_policies(tasks: Sequence[Attempts]) -> Iterator[tuple[str | None, Ret
         yield kind, RetryPolicy(most, max(0, median_low(waits)), factor=1.0)
 
 
-def _ops(graph: Mapping[str, Attempts], retries: Mapping[str | None, RetryPolicy]) -> list[SeenOp]:
+def _ops(
+    graph: Mapping[str, Attempts], retries: Mapping[str | None, RetryPolicy]
+) -> list[ObservedOp]:
     firsts = [attempts for name, attempts in graph.items() if attempts[0].name == name]
     ordinals = {task.name: ordinal for ordinal, attempts in enumerate(firsts) for task in attempts}
     needed = {ordinals[dep] for attempts in firsts for dep in attempts[0].deps}
@@ -69,7 +71,7 @@ def _ops(graph: Mapping[str, Attempts], retries: Mapping[str | None, RetryPolicy
     for ordinal, attempts in enumerate(firsts):
         task = attempts[0]
         tries = [
-            SeenTry(row.duration_ns, "failed" if row.failed else "returned") for row in attempts
+            ObservedTry(row.duration_ns, "failed" if row.failed else "returned") for row in attempts
         ]
         tries[:-1] = (one._replace(retried=True) for one in tries[:-1])
         if ordinal in needed:  # A failure that held nothing back was no fault.
@@ -78,13 +80,13 @@ def _ops(graph: Mapping[str, Attempts], retries: Mapping[str | None, RetryPolicy
         if tries[-1].ending == "failed" and terms.retry and len(tries) < terms.retry.attempts:
             tries[-1] = tries[-1]._replace(retried=False)
         ops.append(
-            SeenOp(
+            ObservedOp(
                 task.name,
                 task.kind or task.name,
                 task.pool,
                 tuple(dict.fromkeys(ordinals[dep] for dep in task.deps)),
                 PLAIN if terms == PLAIN else terms,
-                [SeenWork(tries)],
+                [ObservedWork(tries)],
                 task.input_bytes,
             )
         )

@@ -1,4 +1,4 @@
-"""Our own traces as seen runs."""
+"""Our own traces as observed runs."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.observed import SeenEffect, SeenOp, SeenRun, SeenTry, SeenWork, stem
-from issue_sim.fitting.timelines import Sighting, on_one_set_of_ports
+from issue_sim.fitting.observed import (
+    ObservedEffect,
+    ObservedOp,
+    ObservedRun,
+    ObservedTry,
+    ObservedWork,
+    stem,
+)
+from issue_sim.fitting.timelines import TracedRun, on_one_set_of_ports
 from issue_sim.inputs.traces import Recording, on_one_clock
 from issue_sim.measure import formatting
 from issue_sim.model.parts import OPEN
@@ -20,27 +27,27 @@ from issue_spec.trace import Attempt, Call, EffectTrace, OpTrace
 _UNNAMED = re.compile(r"port(~\d+)?")
 
 
-def seen_in_traces(recordings: Sequence[Recording], notes: list[str]) -> list[SeenRun]:
+def observed_in_traces(recordings: Sequence[Recording], notes: list[str]) -> list[ObservedRun]:
     """The runs that ended, in the order given. What is left out is added to `notes`."""
     places = {(each.file, each.number): place for place, each in enumerate(recordings)}
     runs = sorted(on_one_clock(recordings), key=lambda each: places[each.file, each.number])
-    names, seen = _PortNames(), []
+    names, observed = _PortNames(), []
     for trace, file, number in runs:
         if trace.status != "suspended" and trace.ops:
             title, port_names = f"{file.name if file else 'run'} #{number}", names.of(trace)
-            seen.append(Sighting(_run(title, trace, port_names), trace, port_names))
-    if not seen:
+            observed.append(TracedRun(_run(title, trace, port_names), trace, port_names))
+    if not observed:
         raise InputError("every run in these traces is still suspended or has no ops")
-    if skipped := len(runs) - len(seen):
+    if skipped := len(runs) - len(observed):
         notes.append(
             f"Left out: {formatting.counted(skipped, 'run')} still suspended or with no ops."
         )
-    ports = [port for each in seen for port in each.trace.ports.values()]
+    ports = [port for each in observed for port in each.trace.ports.values()]
     if any(port.changes for port in ports):
         notes.append("Left out: the resizing and holding of ports during runs.")
     if any(port.adopted for port in ports):
         notes.append("Left out: other code's use of an adopted limiter.")
-    return on_one_set_of_ports(seen, notes)
+    return on_one_set_of_ports(observed, notes)
 
 
 class _PortNames:
@@ -69,7 +76,7 @@ class _PortNames:
         return names
 
 
-def _run(title: str, trace: Trace, ports: Mapping[str, str]) -> SeenRun:
+def _run(title: str, trace: Trace, ports: Mapping[str, str]) -> ObservedRun:
     effects: dict[str, list[EffectTrace]] = defaultdict(list)
     for effect in trace.effects:
         effects[effect.op].append(effect)
@@ -93,13 +100,15 @@ def _run(title: str, trace: Trace, ports: Mapping[str, str]) -> SeenRun:
         terms = Terms(op.priority, op.slots, spends, op.timeout_ns, op.retry, op.fan_out)
         listed = works if works or op.status == "retired" else None
         ops.append(
-            SeenOp(label, label, ports[op.port], needs, PLAIN if terms == PLAIN else terms, listed)
+            ObservedOp(
+                label, label, ports[op.port], needs, PLAIN if terms == PLAIN else terms, listed
+            )
         )
     retries = [op.terms.retry for op in ops if op.terms.retry]
     waits = (ns for each in retries for ns in (each.backoff_ns, each.max_backoff_ns, each.factor))
     if any(number and number < 0 for number in (trace.wall_ns, trace.aborted_ns, *waits)):
         raise InputError("a time is negative, so this trace is damaged", title)
-    return SeenRun(
+    return ObservedRun(
         title,
         trace.name,
         trace.started_ns,
@@ -136,7 +145,7 @@ def _issued(op: OpTrace) -> list[tuple[int, Attempt]]:
     return [(op.issued_ns, visit if op.status == "retired" else replace(visit, ending="failed"))]
 
 
-def _work(op: OpTrace, effects: Sequence[EffectTrace], stopped_ns: float) -> SeenWork:
+def _work(op: OpTrace, effects: Sequence[EffectTrace], stopped_ns: float) -> ObservedWork:
     tries = []
     spend: Spend | None = op.spend
     for number, (issued_ns, visit) in enumerate(_issued(op), 1):
@@ -150,13 +159,13 @@ def _work(op: OpTrace, effects: Sequence[EffectTrace], stopped_ns: float) -> See
         if not (retried or (failed and attempts_left and visit.ended_ns < stopped_ns)):
             retried = None
         jitter = _jitter(op.retry, number, visit)
-        tries.append(SeenTry(max(0, work_ns), visit.ending, jitter, retried))
+        tries.append(ObservedTry(max(0, work_ns), visit.ending, jitter, retried))
         for correction in visit.corrections:
             spend = {**(spend or {}), **correction.spend}
     if op.refused:  # Such as a computed spend that raised.
-        tries.append(SeenTry(0, "failed", retried=False if op.retry else None))
+        tries.append(ObservedTry(0, "failed", retried=False if op.retry else None))
     last = [_effect(effect) for effect in effects if effect.attempt == len(tries)]
-    return SeenWork(tries, last, op.pauses, spend, op.launch_ns)
+    return ObservedWork(tries, last, op.pauses, spend, op.launch_ns)
 
 
 def _jitter(retry: RetryPolicy | None, number: int, visit: Attempt) -> float:
@@ -167,11 +176,11 @@ def _jitter(retry: RetryPolicy | None, number: int, visit: Attempt) -> float:
     return min(1.0, max(0.0, cut / retry.jitter))
 
 
-def _effect(effect: EffectTrace) -> SeenEffect:
+def _effect(effect: EffectTrace) -> ObservedEffect:
     stages: tuple[Stage, ...] = ("prepare", "commit", "compensate")
     calls = {stage: call for stage in stages if (call := getattr(effect, stage))}
     failed = next((stage for stage, call in calls.items() if not call.ok), None)
-    return SeenEffect({stage: _length(call) for stage, call in calls.items()}, failed)
+    return ObservedEffect({stage: _length(call) for stage, call in calls.items()}, failed)
 
 
 def _length(call: Call) -> int:

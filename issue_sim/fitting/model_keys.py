@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from issue_sim.fitting.arrivals import arrivals_of
-from issue_sim.fitting.distributions import spread_of
+from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, as_name
 from issue_sim.fitting.evidence import Evidence
-from issue_sim.fitting.observed import SeenRun, commonest, in_order
+from issue_sim.fitting.observed import ObservedRun, commonest, in_order
 from issue_sim.fitting.op_keys import Remarks, op_keys
 from issue_sim.fitting.port_keys import latest_ports, port_keys
 from issue_sim.fitting.remarks import about_shape, some_of
@@ -61,14 +61,14 @@ def _workload(
         keys["window"] = window
     keys |= _deadline(runs, notes)
     if suspensions := [ns for run in runs for ns in run.suspensions_ns]:
-        keys["pause_for"] = spread_of(suspensions).written(about)
+        keys["pause_for"] = distribution_of(suspensions).written(about)
         if commonest(run.abandoned for run in runs if run.suspensions_ns):
             keys["on_pause"] = "abandon"
     families = cohort.outline.families
     return keys | {"ops": {f.label: op_keys(f, runs, ports, staged, remarks) for f in families}}
 
 
-def _deadline(runs: Sequence[SeenRun], notes: list[str]) -> Table:
+def _deadline(runs: Sequence[ObservedRun], notes: list[str]) -> Table:
     """Aborts that all came at one time, which no other run outlasted."""
     aborts = [run.aborted_ns for run in runs if run.aborted_ns is not None]
     if not aborts:

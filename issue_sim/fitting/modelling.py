@@ -7,7 +7,7 @@ from issue_sim.fitting.agreement import agreement_of
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import evidence_in
 from issue_sim.fitting.model_keys import model_keys
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.reading import Record, read_history
 from issue_sim.fitting.remarks import doubts, in_words
 from issue_sim.fitting.results import Fit
@@ -64,6 +64,6 @@ def _names(cohorts: Sequence[Cohort], otherwise: str) -> Iterator[str]:
         yield labeller.take(as_name(cohort.runs[0].name or last))
 
 
-def _stands_for(cohort: Cohort) -> list[SeenRun]:
+def _stands_for(cohort: Cohort) -> list[ObservedRun]:
     """Runs with no clock in common may be of any size, and only like ones can be compared."""
     return cohort.describes if cohort.runs[0].started_ns is None else cohort.runs

@@ -17,7 +17,7 @@ Value = TypeVar("Value", bound=Hashable)
 _SERIAL = re.compile(r"~\d+$|(?<![^\W_])(?=[a-f]{0,40}\d)[\da-f]{4,}+(?![^\W_])|\d+")
 
 
-class SeenTry(NamedTuple):
+class ObservedTry(NamedTuple):
     """One attempt's work, without waits, effects, or the runtime's time to launch it.
 
     `jitter` is the draw that cut its backoff. `retried` is known only of a failure that could have
@@ -30,18 +30,18 @@ class SeenTry(NamedTuple):
     retried: bool | None = None
 
 
-class SeenEffect(NamedTuple):
+class ObservedEffect(NamedTuple):
     """The times of the calls that were made, and the first of them that failed."""
 
     calls_ns: Mapping[Stage, int]
     failed: Stage | None
 
 
-class SeenWork(NamedTuple):
+class ObservedWork(NamedTuple):
     """What one op or one child did. `effects` are those of its last attempt."""
 
-    tries: Sequence[SeenTry]
-    effects: Sequence[SeenEffect] = ()
+    tries: Sequence[ObservedTry]
+    effects: Sequence[ObservedEffect] = ()
     pauses: bool = False
     spend: Spend | None = None
     launch_ns: int | None = None
@@ -53,7 +53,7 @@ class SeenWork(NamedTuple):
         return self.tries[-1].duration_ns if returned else None
 
 
-class SeenOp(NamedTuple):
+class ObservedOp(NamedTuple):
     """An op with its one work, or a fan-out with its children's (None: it never got its items).
 
     `deps` are lower ordinals. `kind` is the label, or what the record says that like ops share.
@@ -64,12 +64,12 @@ class SeenOp(NamedTuple):
     port: str
     deps: tuple[int, ...]
     terms: Terms
-    works: Sequence[SeenWork] | None
+    works: Sequence[ObservedWork] | None
     input_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class SeenRun:
+class ObservedRun:
     """One run. Those with a `started_ns` are on one clock, and shared their ports.
 
     Only runs with the same `name` can be of one workload. `title` is what a message calls it.
@@ -80,7 +80,7 @@ class SeenRun:
     name: str | None
     started_ns: int | None
     wall_ns: int | None
-    ops: Sequence[SeenOp]
+    ops: Sequence[ObservedOp]
     ports: Mapping[str, PortScript]
     whole: bool = True
     on_fault: OnFault = "squash"
@@ -91,7 +91,7 @@ class SeenRun:
     succeeded: bool = True
 
     @cached_property
-    def works(self) -> list[tuple[SeenOp, SeenWork]]:
+    def works(self) -> list[tuple[ObservedOp, ObservedWork]]:
         """Every op's and every child's work."""
         return [(op, work) for op in self.ops for work in op.works or ()]
 
@@ -107,6 +107,6 @@ def commonest(values: Iterable[Value]) -> Value:
     return Counter(values).most_common(1)[0][0]
 
 
-def in_order(runs: Iterable[SeenRun]) -> list[SeenRun]:
+def in_order(runs: Iterable[ObservedRun]) -> list[ObservedRun]:
     """The runs by their starts, in an order that does not depend on how they were given."""
     return sorted(runs, key=lambda run: (run.started_ns or 0, run.wall_ns or 0, run.title))

@@ -10,14 +10,14 @@ from statistics import fmean
 from issue_sim.fitting.distributions import (
     allowing_for,
     differ,
-    spread_of,
-    spread_of_counts,
+    distribution_of,
+    distribution_of_counts,
     tail_past,
     weights_of,
 )
 from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure
 from issue_sim.fitting.families import MOST_LISTED, Family
-from issue_sim.fitting.observed import SeenEffect, SeenRun, SeenWork, commonest
+from issue_sim.fitting.observed import ObservedEffect, ObservedRun, ObservedWork, commonest
 from issue_sim.measure import formatting
 from issue_sim.model.limits import MAX_ATTEMPTS
 from issue_sim.model.script import PortScript, Stage
@@ -31,7 +31,7 @@ Remarks = dict[str, list[str]]
 
 def op_keys(
     family: Family,
-    runs: Sequence[SeenRun],
+    runs: Sequence[ObservedRun],
     ports: Mapping[str, PortScript],
     staged: bool,
     remarks: Remarks,
@@ -74,7 +74,7 @@ def op_keys(
     return keys
 
 
-def _width(family: Family, runs: Sequence[SeenRun], terms: Terms) -> Table:
+def _width(family: Family, runs: Sequence[ObservedRun], terms: Terms) -> Table:
     """An op that some runs lack is a fan-out that is at times empty, and still passes order on."""
     absent = [0] * sum(run.whole and run not in family.members for run in runs)
     keys: Table = {"copies": family.width} if family.needs_copies else {}
@@ -84,7 +84,7 @@ def _width(family: Family, runs: Sequence[SeenRun], terms: Terms) -> Table:
         return keys
     else:
         counts = [*map(len, family.members.values()), *absent]
-    count = spread_of_counts(counts).written(round)
+    count = distribution_of_counts(counts).written(round)
     if absent:
         count = Noted(count, f"in {len(family.members):,} of {len(runs):,} runs")
     return {**keys, "count": count, **({"tolerant": True} if terms.fan_out == "tolerant" else {})}
@@ -110,7 +110,9 @@ def _weights(family: Family, terms: Terms) -> list[float] | None:
     )
 
 
-def _attempts(works: Sequence[SeenWork], weights: list[float] | None, timeout: int | None) -> Table:
+def _attempts(
+    works: Sequence[ObservedWork], weights: list[float] | None, timeout: int | None
+) -> Table:
     """How long attempts take and how they end. Only those that returned give a duration."""
     times: dict[str, list[float]] = defaultdict(list)
     weighted: dict[str, list[float]] = defaultdict(list)
@@ -125,10 +127,10 @@ def _attempts(works: Sequence[SeenWork], weights: list[float] | None, timeout: i
     if returned or failed:
         whole = allowing_for(weighted["aborted"], weighted["returned"] or weighted["failed"])
         tail = tail_past(timeout, timed_out, whole) if timeout and timed_out else None
-        spread = tail or spread_of(whole, timeout or math.inf)
+        distribution = tail or distribution_of(whole, timeout or math.inf)
         source = f"from {formatting.counted(len(whole), 'attempt')}"
         source += f", and {timed_out:,} that timed out" if tail else ""
-        keys["duration"] = Noted(spread.written(about), source)
+        keys["duration"] = Noted(distribution.written(about), source)
     else:
         tail, longest = None, max([0, *times["aborted"], *times["timed_out"]])
         keys["duration"] = Noted(about(longest), "at least: no attempt ran to its end")
@@ -140,7 +142,7 @@ def _attempts(works: Sequence[SeenWork], weights: list[float] | None, timeout: i
             # The shape of what takes so little of the time is not worth the reading.
             slight = sum(times["failed"]) < sum(times["returned"]) / 20
             values = [fmean(times["failed"])] if slight else times["failed"]
-            keys["fails_after"] = spread_of(values, timeout or math.inf).written(about)
+            keys["fails_after"] = distribution_of(values, timeout or math.inf).written(about)
     if timeout and timed_out and not tail:
         keys["times_out"] = _chance(timed_out, returned + failed + timed_out)
     return keys
@@ -152,7 +154,7 @@ def _chance(count: int, attempts: int) -> Noted:
     )
 
 
-def _not_retried(works: Sequence[SeenWork]) -> Table:
+def _not_retried(works: Sequence[ObservedWork]) -> Table:
     """A retry may be for some kinds of error only, and a trace does not say which."""
     known = [one.retried for work in works for one in work.tries if one.retried is not None]
     if not (final := known.count(False)):
@@ -184,7 +186,7 @@ def _retry(retry: RetryPolicy) -> Table:
     return keys
 
 
-def _spend(works: Sequence[SeenWork], port: PortScript) -> Table:
+def _spend(works: Sequence[ObservedWork], port: PortScript) -> Table:
     """The true amounts, where the work gave them. A unit that no rate names changes nothing."""
     spends = [work.spend or {} for work in works if work.tries]
     amounts = {}
@@ -193,7 +195,7 @@ def _spend(works: Sequence[SeenWork], port: PortScript) -> Table:
         if limits or not any(rate.unit for rate in port.rates):
             most = min(limits, default=math.inf)  # A larger claim would fault its op.
             spent = [min(spend.get(unit, 0), most) for spend in spends]
-            amounts[as_name(unit)] = spread_of(spent, most).written(partial(_at_most, most))
+            amounts[as_name(unit)] = distribution_of(spent, most).written(partial(_at_most, most))
     return {"spend": amounts} if amounts else {}
 
 
@@ -201,18 +203,20 @@ def _at_most(most: float, amount: float) -> float:
     return min(figure(amount), most)
 
 
-def _effects(returned: Sequence[SeenWork], works: Sequence[SeenWork]) -> list[Table]:
+def _effects(returned: Sequence[ObservedWork], works: Sequence[ObservedWork]) -> list[Table]:
     count = round(fmean(len(work.effects) for work in returned)) if returned else 0
     return [_effect([w.effects[n] for w in works if n < len(w.effects)]) for n in range(count)]
 
 
-def _effect(seen: Sequence[SeenEffect]) -> Table:
+def _effect(observed: Sequence[ObservedEffect]) -> Table:
     """A failed prepare fails its attempt, and is counted there."""
-    calls = {stage: [e.calls_ns[stage] for e in seen if stage in e.calls_ns] for stage in _STAGES}
-    keys: Table = {
-        stage: spread_of(times).written(about) for stage, times in calls.items() if any(times)
+    calls = {
+        stage: [e.calls_ns[stage] for e in observed if stage in e.calls_ns] for stage in _STAGES
     }
-    failures = Counter(effect.failed for effect in seen)
+    keys: Table = {
+        stage: distribution_of(times).written(about) for stage, times in calls.items() if any(times)
+    }
+    failures = Counter(effect.failed for effect in observed)
     for stage in _STAGES[1:]:
         if failures[stage]:
             return {**keys, "fails": stage, "chance": figure(failures[stage] / len(calls[stage]))}

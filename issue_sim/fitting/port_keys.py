@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from issue_sim.fitting.document import Noted, Table, about, as_name, exactly
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.pools import Use
 from issue_sim.model.parts import OPEN
 from issue_sim.model.script import PortScript
 from issue_spec.limits import RateLimit
 
 
-def latest_ports(runs: Sequence[SeenRun]) -> dict[str, PortScript]:
+def latest_ports(runs: Sequence[ObservedRun]) -> dict[str, PortScript]:
     """Each port as the last of these runs to use it found it."""
     return {name: port for run in runs for name, port in run.ports.items()}
 
 
 def port_keys(
     ports: Mapping[str, PortScript],
-    runs: Sequence[SeenRun],
+    runs: Sequence[ObservedRun],
     overheads: Mapping[str, Noted],
     uses: Mapping[str, Use],
 ) -> Table:

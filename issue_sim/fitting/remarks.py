@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from issue_sim.fitting.families import HARMLESS
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.results import Agreement
 from issue_sim.fitting.workloads import Cohort
 from issue_sim.measure.formatting import counted, duration, listed, percent, shortened
@@ -30,7 +30,7 @@ def about_shape(name: str, cohort: Cohort) -> Iterator[str]:
         )
 
 
-def doubts(runs: Sequence[SeenRun], agreement: Sequence[Agreement]) -> Iterator[str]:
+def doubts(runs: Sequence[ObservedRun], agreement: Sequence[Agreement]) -> Iterator[str]:
     """Why the model may not be trusted."""
     endings = [one.ending for run in runs for _, work in run.works for one in work.tries]
     if cut := endings.count("aborted") + endings.count("timed_out"):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from issue_sim.backends.simulator import play
-from issue_sim.fitting.observed import SeenRun, SeenWork
+from issue_sim.fitting.observed import ObservedRun, ObservedWork
 from issue_sim.model import RecordedRun, Records, draw, replay
 from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, Work, Workload
 from issue_spec.machine import Graph
@@ -16,45 +16,45 @@ Sizes = Mapping[str, int | None]
 def replay_tasks(runs: Sequence[RecordedRun], overhead_ns: int, staging_ns: int) -> list[int]:
     """How long each of another engine's runs takes with these terms."""
     walls = [0] * len(runs)
-    for scene in _scenes([run.started_ns for run in runs], [run.pools for run in runs]):
-        records = Records(tuple(runs[index] for index in scene))
+    for group in _played_together([run.started_ns for run in runs], [run.pools for run in runs]):
+        records = Records(tuple(runs[index] for index in group))
         model = replay(records, overhead_ns=overhead_ns, staging_ns_per_gb=staging_ns)
-        for index, trace in zip(scene, play(draw(model)), strict=True):
+        for index, trace in zip(group, play(draw(model)), strict=True):
             walls[index] = trace.wall_ns
     return walls
 
 
-def replay_traces(runs: Sequence[SeenRun], overheads_ns: Mapping[str, int]) -> list[int]:
+def replay_traces(runs: Sequence[ObservedRun], overheads_ns: Mapping[str, int]) -> list[int]:
     """How long each of our own runs takes with these overheads, by port."""
     walls = [0] * len(runs)
-    for scene in _scenes([run.started_ns for run in runs], list(map(sizes_of, runs))):
-        ports = {name: port for index in scene for name, port in runs[index].ports.items()}
-        origin = runs[scene[0]].started_ns or 0
-        scripts = (_script(runs[index], origin, overheads_ns) for index in scene)
-        for index, trace in zip(scene, play(Script(ports, scripts)), strict=True):
+    for group in _played_together([run.started_ns for run in runs], list(map(sizes_of, runs))):
+        ports = {name: port for index in group for name, port in runs[index].ports.items()}
+        origin = runs[group[0]].started_ns or 0
+        scripts = (_script(runs[index], origin, overheads_ns) for index in group)
+        for index, trace in zip(group, play(Script(ports, scripts)), strict=True):
             walls[index] = trace.wall_ns
     return walls
 
 
-def sizes_of(run: SeenRun) -> Sizes:
+def sizes_of(run: ObservedRun) -> Sizes:
     """The size of each port that the run used."""
     return {name: port.slots for name, port in run.ports.items()}
 
 
-def _scenes(starts: Sequence[int | None], sizes: Sequence[Sizes]) -> Iterator[list[int]]:
+def _played_together(starts: Sequence[int | None], sizes: Sequence[Sizes]) -> Iterator[list[int]]:
     """The runs that are played together, by start: those on one clock, until a size changes."""
     yield from ([index] for index, start in enumerate(starts) if start is None)
-    scenes: dict[int, list[int]] = defaultdict(list)
+    groups: dict[int, list[int]] = defaultdict(list)
     current: dict[str, int | None] = {}
     changes = 0
     for _, index in sorted((start, n) for n, start in enumerate(starts) if start is not None):
         changes += any(current.get(port, slots) != slots for port, slots in sizes[index].items())
         current |= sizes[index]
-        scenes[changes].append(index)
-    yield from scenes.values()
+        groups[changes].append(index)
+    yield from groups.values()
 
 
-def _script(run: SeenRun, origin: int, overheads_ns: Mapping[str, int]) -> RunScript:
+def _script(run: ObservedRun, origin: int, overheads_ns: Mapping[str, int]) -> RunScript:
     # A timeout is played as the failure that it caused.
     terms = [
         replace(op.terms, timeout_ns=None) if op.terms.timeout_ns else op.terms for op in run.ops
@@ -78,7 +78,7 @@ def _script(run: SeenRun, origin: int, overheads_ns: Mapping[str, int]) -> RunSc
     return RunScript((run.started_ns or 0) - origin, workload, ops)
 
 
-def _work(work: SeenWork, overhead_ns: int) -> Work:
+def _work(work: ObservedWork, overhead_ns: int) -> Work:
     # An attempt that failed in a prepare got as far as that call.
     prepared = len(work.tries) - 1 if any(e.failed == "prepare" for e in work.effects) else None
     tries = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from issue_sim.fitting.observed import SeenRun
+from issue_sim.fitting.observed import ObservedRun
 from issue_sim.inputs.traces import overfill
 from issue_sim.model.occupancy import Occupancy
 from issue_spec import Trace
@@ -13,10 +13,10 @@ from issue_spec import Trace
 _SLACK = 0.01  # A new process may start before the old one has ended.
 
 
-class Sighting(NamedTuple):
+class TracedRun(NamedTuple):
     """A run, the trace that it was read from, and the model's name for each of its ports."""
 
-    run: SeenRun
+    run: ObservedRun
     trace: Trace
     port_names: Mapping[str, str]
 
@@ -28,16 +28,16 @@ class Sighting(NamedTuple):
                 yield self.port_names[name], port.id
 
 
-def on_one_set_of_ports(seen: Sequence[Sighting], notes: list[str]) -> list[SeenRun]:
+def on_one_set_of_ports(observed: Sequence[TracedRun], notes: list[str]) -> list[ObservedRun]:
     """The runs in the order given, with starts at which they can have shared their ports."""
-    starts = [each.trace.started_ns for each in seen]
-    if _namesakes_overlap(seen):
+    starts = [each.trace.started_ns for each in observed]
+    if _namesakes_overlap(observed):
         notes.append("The runs did not all share one set of ports; the model is of one set.")
-        starts = _set_after_set(seen)
-    if overfill(each.trace for each in seen) or _nothing_shows_a_shared_start(seen):
+        starts = _set_after_set(observed)
+    if overfill(each.trace for each in observed) or _nothing_shows_a_shared_start(observed):
         notes.append("Nothing shows that these runs shared ports, so each is taken to run alone.")
-        return [replace(each.run, started_ns=None) for each in seen]
-    return [replace(each.run, started_ns=ns) for each, ns in zip(seen, starts, strict=True)]
+        return [replace(each.run, started_ns=None) for each in observed]
+    return [replace(each.run, started_ns=ns) for each, ns in zip(observed, starts, strict=True)]
 
 
 def _span(traces: Iterable[Trace]) -> tuple[int, int]:
@@ -45,10 +45,10 @@ def _span(traces: Iterable[Trace]) -> tuple[int, int]:
     return min(starts), max(ends)
 
 
-def _namesakes_overlap(seen: Sequence[Sighting]) -> bool:
+def _namesakes_overlap(observed: Sequence[TracedRun]) -> bool:
     """Whether two ports of one name were in service at once, as in a server's processes."""
     users: dict[tuple[str, str], list[Trace]] = defaultdict(list)
-    for each in seen:
+    for each in observed:
         for port in each.bounds:
             users[port].append(each.trace)
     namesakes: dict[str, Occupancy] = defaultdict(Occupancy)
@@ -58,31 +58,31 @@ def _namesakes_overlap(seen: Sequence[Sighting]) -> bool:
     return any(each.share_above(1) > _SLACK for each in namesakes.values())
 
 
-def _set_after_set(seen: Sequence[Sighting]) -> list[int]:
+def _set_after_set(observed: Sequence[TracedRun]) -> list[int]:
     """Starts as if each set of ports came into service when the one before had left it."""
     homes: dict[tuple[str, str] | None, list[int]] = {}
     sets: list[list[int]] = []
-    for index, each in sorted(enumerate(seen), key=lambda pair: pair[1].trace.started_ns):
+    for index, each in sorted(enumerate(observed), key=lambda pair: pair[1].trace.started_ns):
         ports: list[tuple[str, str] | None] = [*each.bounds] or [None]
         users = next((homes[port] for port in ports if port in homes), None)
         if users is None:
             sets.append(users := [])
         users.append(index)
         homes |= dict.fromkeys(ports, users)
-    starts, now = [0] * len(seen), 0
+    starts, now = [0] * len(observed), 0
     for users in sets:
-        begin, end = _span(seen[index].trace for index in users)
+        begin, end = _span(observed[index].trace for index in users)
         for index in users:
-            starts[index] = now + seen[index].trace.started_ns - begin
+            starts[index] = now + observed[index].trace.started_ns - begin
         now += end - begin
     return starts
 
 
-def _nothing_shows_a_shared_start(seen: Sequence[Sighting]) -> bool:
+def _nothing_shows_a_shared_start(observed: Sequence[TracedRun]) -> bool:
     """Runs that all start at 0 and never wait may be a burst, but more likely ran apart."""
-    visits = (visit for each in seen for op in each.trace.ops.values() for visit in op.attempts)
+    visits = (visit for each in observed for op in each.trace.ops.values() for visit in op.attempts)
     return (
-        len(seen) > 1
-        and not any(each.trace.started_ns for each in seen)
+        len(observed) > 1
+        and not any(each.trace.started_ns for each in observed)
         and all(visit.issued_ns in (None, visit.queued_ns) for visit in visits)
     )

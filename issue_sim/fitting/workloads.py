@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from issue_sim.fitting.families import Family, Outline, outline_of
-from issue_sim.fitting.observed import SeenRun, in_order, stem
+from issue_sim.fitting.observed import ObservedRun, in_order, stem
 from issue_sim.measure import formatting
 
 MOST_GRAPHS = 20  # under one name
@@ -20,16 +20,16 @@ Stems = frozenset[str]
 class Cohort(NamedTuple):
     """`runs` count toward its arrivals. The `outline` is of those that it `describes`."""
 
-    runs: list[SeenRun]
-    describes: list[SeenRun]
+    runs: list[ObservedRun]
+    describes: list[ObservedRun]
     outline: Outline
 
 
 def cohorts_of(
-    runs: Sequence[SeenRun], notes: list[str], *, staged: bool, every_op: bool
+    runs: Sequence[ObservedRun], notes: list[str], *, staged: bool, every_op: bool
 ) -> Iterator[Cohort]:
     """One for each graph or, where its size varies in a way that no `count` can say, a few."""
-    by_name: dict[str | None, list[SeenRun]] = defaultdict(list)
+    by_name: dict[str | None, list[ObservedRun]] = defaultdict(list)
     for run in runs:
         by_name[run.name].append(run)
     for named in by_name.values():
@@ -43,7 +43,7 @@ def cohorts_of(
                 yield Cohort(sized, typical, outline_of(typical, staged=staged, every_op=every_op))
 
 
-def _by_graph(runs: Sequence[SeenRun], notes: list[str]) -> list[list[SeenRun]]:
+def _by_graph(runs: Sequence[ObservedRun], notes: list[str]) -> list[list[ObservedRun]]:
     """A run joins the commonest graph with which it shares most of its ops."""
     stems = {run: frozenset(stem(op.kind) for op in run.ops) for run in runs}
     tally = Counter((stems[run], run.whole) for run in runs)
@@ -58,7 +58,7 @@ def _by_graph(runs: Sequence[SeenRun], notes: list[str]) -> list[list[SeenRun]]:
         homes[own, whole] = next(near, own if len(leaders) < MOST_GRAPHS else None)
         if homes[own, whole] == own and own not in leaders:
             leaders.append(own)
-    graphs: dict[Stems | None, list[SeenRun]] = defaultdict(list)
+    graphs: dict[Stems | None, list[ObservedRun]] = defaultdict(list)
     for run in runs:
         graphs[homes[stems[run], run.whole]].append(run)
     if rare := graphs.pop(None, None):
@@ -69,20 +69,20 @@ def _by_graph(runs: Sequence[SeenRun], notes: list[str]) -> list[list[SeenRun]]:
     return list(graphs.values())
 
 
-def _is_rigid(family: Family, runs: Sequence[SeenRun]) -> bool:
+def _is_rigid(family: Family, runs: Sequence[ObservedRun]) -> bool:
     """Whether it needs a fixed number of copies, and the runs differ in theirs."""
     absent = any(run.whole and run not in family.members for run in runs)
     return family.needs_copies and (family.varies or absent)
 
 
 def _by_size(
-    runs: Sequence[SeenRun], rigid: Sequence[Family]
-) -> Iterator[tuple[list[SeenRun], list[SeenRun]]]:
+    runs: Sequence[ObservedRun], rigid: Sequence[Family]
+) -> Iterator[tuple[list[ObservedRun], list[ObservedRun]]]:
     """Classes of runs by size, each with its runs of the shape that is nearest to its mean."""
     shapes = {run: tuple(len(family.members.get(run, ())) for family in rigid) for run in runs}
     by_size = sorted(runs, key=lambda run: sum(shapes[run]))
     count = max(1, min(MOST_SIZES, len(runs) // _FEWEST_RUNS_OF_A_SIZE))
-    classes: dict[tuple[int, ...], list[SeenRun]] = defaultdict(list)
+    classes: dict[tuple[int, ...], list[ObservedRun]] = defaultdict(list)
     for begin, end in pairwise(n * len(runs) // count for n in range(count + 1)):
         members = by_size[begin:end]
         tally = Counter(shapes[run] for run in [run for run in members if run.whole] or members)

@@ -3,7 +3,7 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from issue_sim.fitting.distributions import allowing_for, spread_of, spread_of_counts
+from issue_sim.fitting.distributions import allowing_for, distribution_of, distribution_of_counts
 from issue_sim.fitting.document import about, exactly
 from issue_sim.model import mean, parse_duration
 from issue_sim.model.quantities import amount
@@ -26,7 +26,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("dist", "values"), SHAPES)
 def test_the_shape_is_found_and_the_mean_and_the_tail_are_kept(dist, values):
-    written = spread_of(values).written(float)
+    written = distribution_of(values).written(float)
     assert written["dist"] == dist
     distribution = amount(validate(written, Dist), "")
     assert mean(distribution) == approx(values.mean())
@@ -36,11 +36,11 @@ def test_the_shape_is_found_and_the_mean_and_the_tail_are_kept(dist, values):
 
 def test_no_curve_reaches_past_a_limit_that_the_values_kept():
     values = draws("lognormal", 1, 0.6).clip(0, 9)
-    assert max(spread_of(values, below=9.1).parameters["samples"]) <= 9
+    assert max(distribution_of(values, below=9.1).parameters["samples"]) <= 9
 
 
 def test_a_rare_count_is_not_rounded_away():
-    assert spread_of_counts([0] * 98 + [1] * 2).parameters == {"samples": [0] * 49 + [1]}
+    assert distribution_of_counts([0] * 98 + [1] * 2).parameters == {"samples": [0] * 49 + [1]}
 
 
 def test_values_cut_short_are_allowed_for_as_scipy_does():
