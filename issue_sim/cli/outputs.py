@@ -1,15 +1,17 @@
-"""Output files: checked before the long work starts."""
+"""A command's outputs: checked before the long work starts, and written after it."""
 
 import os
 from collections.abc import Iterable
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 from issue_sim.errors import InputError
 
 if TYPE_CHECKING:
-    from issue_sim.measure.results import Analysis, Plan, Sweep
+    from issue_sim.reporting.summary import Result
 
 _EXTRAS = {"report": ("plotly", "jinja2"), "dask": ("distributed",)}
 
@@ -46,9 +48,20 @@ def check_page(page: Path | None) -> None:
         require_extra("report", "--html")
 
 
-def write_page(page: Path | None, result: "Analysis | Sweep | Plan") -> None:
-    """Write the page, if one was asked for."""
-    if page is not None:
-        from issue_sim import reporting
+def show(result: "Result", page: Path | None, *, as_json: bool) -> None:
+    """Write the page if one was asked for, and print the result."""
+    from issue_sim.reporting import write_page
+    from issue_sim.reporting.summary import summarise
 
-        reporting.write_page(page, result)
+    if page is not None:
+        write_page(page, result)
+    if as_json:
+        print_json(result.to_dict())
+        return
+    summary = summarise(result)
+    say(f"{summary.name}: {summary.basis}", style="dim")
+    say()
+    say(summary.conclusion, style="bold")
+    for table in chain.from_iterable(summary.tables.values()):
+        print_table(table.headers, table.rows, left=table.left)
+    print_notes(summary.notes)

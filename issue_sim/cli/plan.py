@@ -7,9 +7,7 @@ from typer import Exit, Option
 import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.computing import computing
-from issue_sim.cli.outputs import check_outputs, check_page, write_page
-from issue_sim.cli.printing import print_plan
-from issue_sim.cli.terminal import print_json
+from issue_sim.cli.outputs import check_outputs, check_page, show
 
 _NEIGHBOURS_FOR_A_CURVE = 3
 
@@ -55,10 +53,6 @@ def plan(
             replications=replications,
             **where,
         )
-    write_page(html, answer)
-    if as_json:
-        print_json(answer.to_dict())
-    else:
-        print_plan(answer)
+    show(answer, html, as_json=as_json)
     if not answer.feasible:
         raise Exit(1)

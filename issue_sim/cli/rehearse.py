@@ -6,9 +6,8 @@ from typer import Option
 
 import issue_sim
 from issue_sim.cli import options
-from issue_sim.cli.outputs import check_outputs, check_page, write_page
-from issue_sim.cli.printing import print_comparison
-from issue_sim.cli.terminal import print_json, progress_bar, warn
+from issue_sim.cli.outputs import check_outputs, check_page, show
+from issue_sim.cli.terminal import progress_bar, warn
 from issue_sim.measure import formatting
 from issue_spec import write_traces
 
@@ -49,8 +48,4 @@ def rehearse(
         result = comparison.compare(model, speed, seed, replications, progress)
     if trace is not None:
         write_traces(trace, result.traces)
-    write_page(html, result.rehearsed)
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print_comparison(result.rehearsed, result.simulated, speed)
+    show(result, html, as_json=as_json)

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument
 
 from issue_sim.cli import options
-from issue_sim.cli.outputs import check_outputs, check_page, write_page
-from issue_sim.cli.printing import print_analysis
-from issue_sim.cli.terminal import print_json, progress_bar
+from issue_sim.cli.outputs import check_outputs, check_page, show
+from issue_sim.cli.terminal import progress_bar
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
@@ -30,15 +29,11 @@ def report(
     if perfetto is not None:
         runs = list(runs)
     analysis = analyse_traces(runs, files[0].stem)
-    write_page(html, analysis)
     if perfetto is not None:
         from issue_sim.reporting import write_perfetto
 
         write_perfetto(perfetto, (run.trace for run in runs))
-    if as_json:
-        print_json(analysis.to_dict())
-    else:
-        print_analysis(analysis)
+    show(analysis, html, as_json=as_json)
 
 
 def _read(files: list[Path]) -> Iterator["Recording"]:

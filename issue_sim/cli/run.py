@@ -7,9 +7,7 @@ from typer import Option
 import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.computing import computing
-from issue_sim.cli.outputs import check_outputs, check_page, write_page
-from issue_sim.cli.printing import print_analysis
-from issue_sim.cli.terminal import print_json
+from issue_sim.cli.outputs import check_outputs, check_page, show
 from issue_spec import write_traces
 
 
@@ -39,8 +37,4 @@ def run(
         analysis = issue_sim.run(model, gains=gains, seed=seed, replications=replications, **where)
     if trace is not None:
         write_traces(trace, issue_sim.simulate(model, seed))
-    write_page(html, analysis)
-    if as_json:
-        print_json(analysis.to_dict())
-    else:
-        print_analysis(analysis)
+    show(analysis, html, as_json=as_json)

@@ -5,9 +5,7 @@ from typer import Exit
 import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.computing import computing
-from issue_sim.cli.outputs import check_outputs, check_page, write_page
-from issue_sim.cli.printing import print_sweep
-from issue_sim.cli.terminal import print_json
+from issue_sim.cli.outputs import check_outputs, check_page, show
 
 
 def sweep(
@@ -46,10 +44,6 @@ def sweep(
             replications=replications,
             **where,
         )
-    write_page(html, curve)
-    if as_json:
-        print_json(curve.to_dict())
-    else:
-        print_sweep(curve)
+    show(curve, html, as_json=as_json)
     if not any(point.met for point in curve.points):
         raise Exit(1)

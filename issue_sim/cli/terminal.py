@@ -49,24 +49,34 @@ def print_json(data: object) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:
-    """Print a blank line and a table. The first `left` columns are text, the rest figures.
+    """Print a blank line and a table. The first `left` columns are text, the rest figures."""
+    from rich.table import Table as Drawing
 
-    A column with nothing in it is left out.
-    """
-    from rich.table import Table
+    from issue_sim.reporting.parts import Table
 
-    cells = [[printable(cell) for cell in row] for row in rows]
-    filled = [column for column in range(len(headers)) if any(row[column] for row in cells)]
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for column in filled:
-        header = printable(headers[column])
-        table.add_column(header, justify="left" if column < left else "right", overflow="fold")
-    for row in cells:
-        table.add_row(*[row[column] for column in filled])
+    table = Table.of(headers, rows, left=left)
+    if not table.rows:
+        return
+    drawing = Drawing(box=None, pad_edge=False, header_style="bold")
+    for column, header in enumerate(table.headers):
+        on_the_left = column < table.left
+        drawing.add_column(
+            printable(header), justify="left" if on_the_left else "right", overflow="fold"
+        )
+    for row in table.rows:
+        drawing.add_row(*map(printable, row))
     console = _console()
     with console.capture() as drawn:
-        console.print(table)
+        console.print(drawing)
     print("", *map(str.rstrip, drawn.get().splitlines()), sep="\n")
+
+
+def print_notes(notes: Sequence[str]) -> None:
+    """Print the caveats, if there are any."""
+    if notes:
+        say()
+    for note in notes:
+        say(f"Note: {note}")
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from math import inf, isfinite
 from typing import Any, NamedTuple
 
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Interval, Point, Slots, Target
-from issue_sim.reporting import style, tables
+from issue_sim.measure.results import Interval, Plan, Point, Slots, Sweep, Target
+from issue_sim.reporting import style
 from issue_sim.reporting.parts import Chart, Key, Section
 from issue_sim.reporting.text import literal, shortened
 
@@ -56,15 +56,11 @@ class _Across(NamedTuple):
     joined: bool
 
 
-def curve_section(
-    points: Sequence[Point],
-    targets: Sequence[Target],
-    *,
-    held: Slots,
-    answer: Slots | None = None,
-    unconfirmed: Sequence[Slots] = (),
-) -> Section:
-    """A chart for each target and each port that varies, the others `held`, and a table."""
+def curve_section(result: Sweep | Plan, held: Slots) -> Section:
+    """A chart for each target and each port that varies, the others `held`."""
+    points, targets = result.points, result.targets
+    answer = result.slots if isinstance(result, Plan) else None
+    unconfirmed = result.unconfirmed if isinstance(result, Plan) else ()
     ports = list(points[0].slots)
     varied = [port for port in ports if len({point.slots[port] for point in points}) > 1]
     axes = [_by_slots(points, port, held) for port in (varied or ports)[:MOST_PORTS]]
@@ -97,7 +93,6 @@ def curve_section(
         keys=keys,
         charts=charts,
         columns=2,
-        tables=[tables.points(points, targets, answer)],
         remark=f"At most {MOST_TARGETS} targets and {MOST_PORTS} ports are drawn." if cut else "",
     )
 
@@ -179,7 +174,7 @@ def _chart(subject: _Subject, across: _Across, marks: _Marks) -> Chart:
         limit = target.limit / unit.seconds
         frame["yaxis"]["autorangeoptions"] = {"include": 1.1 * limit}  # Room for its caption.
         frame["shapes"] = [style.rule("y", limit, style.RED, text, xanchor="right")]
-    title = tables.target_text(target) if target else "Run time" if across.joined else "p95"
+    title = shortened(target.text) if target else "Run time" if across.joined else "p95"
     return Chart(f"{title} {across.title}".strip(), {"data": data, "layout": frame})
 
 
@@ -199,7 +194,7 @@ def _trace(
         if key is _ANSWER:
             markers.append(("star", 18, colour, colour))
         else:
-            markers.append(("circle", 9 if judged else 5, colour if met else "white", colour))
+            markers.append(("circle", 9 if judged else 5, colour if met else style.PAPER, colour))
         spread = f" ({formatting.span(interval)})" if interval else ""
         hovers.append(_hover(point, f"{literal(line.name)} {formatting.duration(value)}{spread}"))
     symbols, sizes, fills, outlines = zip(*markers, strict=True) if markers else ((),) * 4

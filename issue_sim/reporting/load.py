@@ -5,7 +5,7 @@ from typing import Any
 
 from issue_sim.measure import formatting
 from issue_sim.measure.results import Analysis, LoadCurve, PortUse
-from issue_sim.reporting import style, tables
+from issue_sim.reporting import style
 from issue_sim.reporting.parts import Chart, Key, Section
 from issue_sim.reporting.text import shortened
 
@@ -13,7 +13,7 @@ MOST_PORTS = 12
 
 
 def load_section(analysis: Analysis) -> Section:
-    """Charts of the ports with the longest queues, and a table of their figures."""
+    """Charts of the ports with the longest queues."""
     loaded = [name for name in analysis.ports if name in analysis.load and analysis.load[name].busy]
     ranked = sorted(loaded, key=lambda name: _pressure(analysis.ports[name]), reverse=True)
     charts = [
@@ -36,7 +36,6 @@ def load_section(analysis: Analysis) -> Section:
         ],
         charts=charts,
         columns=2,
-        tables=[tables.ports(analysis.ports), tables.rates(analysis.ports)],
         remark=remark,
     )
 
@@ -80,8 +79,8 @@ def _chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
         hovermode="x",
     )
     data = [
-        area(curve.busy, style.BLUE, "#8fc0dd", "y"),
-        area(curve.waiting, style.ORANGE, "#f5d590", "y2"),
+        area(curve.busy, style.BLUE, style.PALE_BLUE, "y"),
+        area(curve.waiting, style.ORANGE, style.PALE_ORANGE, "y2"),
     ]
     facts = ["Unbounded" if use.slots is None else formatting.counted(use.slots, "slot")]
     if use.utilization is not None:

@@ -3,14 +3,14 @@
 from importlib.resources import files
 from os import PathLike
 
-from issue_sim.measure.results import Analysis, Plan, Sweep
 from issue_sim.reporting import style
 from issue_sim.reporting.outline import outline
-from issue_sim.reporting.text import visible
+from issue_sim.reporting.summary import Result
+from issue_sim.reporting.text import shortened, split_code, visible
 from issue_spec.atomic_write import atomic_write
 
 
-def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan) -> None:
+def write_page(path: str | PathLike[str], result: Result) -> None:
     """Write a result as a page that needs no network. This takes the extra `report`.
 
     A file that is already there is replaced whole or not at all.
@@ -30,11 +30,13 @@ def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan) -> No
         # Text marked safe is a subclass of str, and is left alone.
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
+    environment.filters |= {"shortened": shortened, "split_code": split_code}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     pieces = environment.from_string(_template("page.html")).generate(
         page=outline(result),
         colours={stage: key.colour for stage, key in style.STAGES.items()},
         css=_template("page.css"),
+        dark=style.dark_rules(),
         script=_template("page.js"),
         plotly=get_plotlyjs(),
     )

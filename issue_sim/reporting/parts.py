@@ -1,8 +1,8 @@
-"""What a page is made of. All text here is plain, except inside a chart's `figure`."""
+"""What a summary and a page are made of. All text here is plain, except inside a chart's `figure`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 Figure = dict[str, Any]
 
@@ -12,7 +12,7 @@ class Key(NamedTuple):
 
     text: str
     colour: str
-    mark: Literal["box", "line", "dashes", "◆", "✕", "○", "●", "★", "▲"] = "box"
+    mark: Literal["box", "line", "dashes", "◆", "✕", "○", "●", "★", "▲", "↑"] = "box"
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,52 @@ class Chart:
 
 @dataclass(frozen=True)
 class Table:
-    """The first `left` columns are text, the rest figures. The row `marked` stands out."""
+    """The first `left` columns are text, the rest figures.
+
+    On a page, the row `marked` stands out and the `legend` explains the columns.
+    """
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: int = 1
     marked: int | None = None
-    caption: str = ""
+    legend: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        headers: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        *,
+        left: int = 1,
+        marked: int | None = None,
+        legend: str = "",
+    ) -> Self:
+        """A row may end early, and a column with nothing in it is left out."""
+        cells = [[*row, *[""] * (len(headers) - len(row))] for row in rows]
+        filled = [column for column in range(len(headers)) if any(row[column] for row in cells)]
+        return cls(
+            [headers[column] for column in filled],
+            [[row[column] for column in filled] for row in cells],
+            sum(column < left for column in filled),
+            marked,
+            legend,
+        )
+
+
+# Tables by the id of the page's section that holds them, in the order that a terminal prints them.
+Tables = Mapping[str, Sequence[Table]]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A result without pictures. `basis` says what the conclusion rests on."""
+
+    name: str
+    basis: str
+    conclusion: str
+    tables: Tables
+    notes: Sequence[str]
 
 
 class Share(NamedTuple):
@@ -54,7 +93,6 @@ class Section:
     split: Sequence[Share] = ()
     charts: Sequence[Chart] = ()
     columns: int = 1
-    tables: Sequence[Table] = ()
     remark: str = ""
 
 
@@ -68,14 +106,12 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Page:
-    """`kind` says what was asked and `basis` what the answer rests on."""
+    """`kind` says what was asked. `tables` has those of the summary, and may have more."""
 
-    name: str
+    summary: Summary
     kind: str
-    basis: str
-    conclusion: str
     tone: Literal["plain", "good", "bad"]
     tiles: Sequence[Tile]
-    notes: Sequence[str]
     sections: Sequence[Section]
+    tables: Tables
     after_first_section: str = ""

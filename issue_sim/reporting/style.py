@@ -1,5 +1,6 @@
 """Colours and axes that all charts share."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from issue_sim.reporting.parts import Key
@@ -7,12 +8,16 @@ from issue_sim.reporting.parts import Key
 INK = "#1c2430"
 MUTED = "#5b6675"
 GRID = "#e9ecf0"
+AXIS = "#c3cad3"
+PAPER = "#ffffff"
 # From Okabe and Ito's palette, which most colour-blind readers can tell apart.
 BLUE = "#0072b2"
 ORANGE = "#e69f00"
 RED = "#d55e00"
 GREEN = "#009e73"
 PINK = "#cc79a7"
+PALE_BLUE = "#8fc0dd"
+PALE_ORANGE = "#f5d590"
 
 STAGES = {
     "blocked": Key("Blocked: waiting for its deps", "#dde2e8"),
@@ -25,6 +30,32 @@ STAGES = {
     "committing": Key("Committing effects", GREEN),
     "compensating": Key("Compensating (undoing) effects", "#6b4fa0"),
 }
+
+# What stands for a colour in the dark theme. The others serve in both.
+_DARK = {
+    INK: "#e4e9ef",
+    MUTED: "#9aa6b5",
+    GRID: "#2a333e",
+    AXIS: "#4a5563",
+    PAPER: "#1a2028",
+    BLUE: "#3d9fdb",
+    RED: "#f07a2b",
+    PALE_BLUE: "#24506d",
+    PALE_ORANGE: "#6b5119",
+    STAGES["blocked"].colour: "#39434f",
+    STAGES["held"].colour: "#3d6078",
+    STAGES["compensating"].colour: "#9a80d0",
+}
+
+
+def dark_rules() -> Iterator[str]:
+    """CSS that recolours the charts and legends, so that a change of theme needs no redrawing."""
+    for light, dark in _DARK.items():
+        drawn = f"rgb{tuple(bytes.fromhex(light[1:]))}"
+        for name in ("fill", "stroke"):
+            yield f'.plot [style*="{name}: {drawn}"] {{ {name}: {dark} !important; }}'
+        for name in ("color", "background"):
+            yield f'span[style*="{name}: {light}"] {{ {name}: {dark} !important; }}'
 
 
 class TimeUnit(NamedTuple):
@@ -56,7 +87,7 @@ def axis(title: str, **settings: Any) -> dict[str, Any]:
         "title": {"text": title, "font": {"size": 12, "color": MUTED}, "standoff": 8},
         "type": "linear",
         "gridcolor": GRID,
-        "linecolor": "#c3cad3",
+        "linecolor": AXIS,
         "zeroline": False,
         "automargin": True,
         "exponentformat": "none",
@@ -69,9 +100,12 @@ def layout(height: int, **settings: Any) -> dict[str, Any]:
     """A chart's frame. Titles and legends are the page's own, where they can wrap."""
     return {
         "height": height,
-        "margin": {"l": 56, "r": 16, "t": 26, "b": 44},
+        "margin": {"l": 56, "r": 16, "t": 48, "b": 44},  # The toolbar has the top 26 to itself.
+        "paper_bgcolor": PAPER,
+        "plot_bgcolor": PAPER,
+        "modebar": {"bgcolor": PAPER, "color": MUTED, "activecolor": BLUE},
         "font": {"family": "system-ui, Helvetica, Arial, sans-serif", "size": 12, "color": INK},
-        "hoverlabel": {"bgcolor": "white", "bordercolor": MUTED, "font": {"color": INK}},
+        "hoverlabel": {"bgcolor": PAPER, "bordercolor": MUTED, "font": {"color": INK}},
         "hovermode": "closest",
         "showlegend": False,
         **settings,

@@ -10,6 +10,12 @@ _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 _PLOTLY_ENTITIES = str.maketrans(
     {"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;", "$": "&#36;"}
 )
+_CODE = re.compile(r"(?<![\w`])`([^`]+)`(?![\w`])|(?<![\w-])(--[a-z][a-z-]*)")
+
+
+def split_code(sentence: str) -> list[str]:
+    """Prose and code by turns. Code is a flag, or what stands in backticks."""
+    return [part for part in _CODE.split(sentence) if part is not None]
 
 
 def visible(text: str) -> str:

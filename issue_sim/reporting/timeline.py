@@ -1,6 +1,7 @@
 """One run as a row per op, each split into the stages of S9."""
 
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 from issue_sim.measure.formatting import counted, duration
@@ -17,6 +18,7 @@ MOST_ATTEMPTS = 12
 _LONGEST_TICK = 32
 _ROW_PIXELS = 22
 _TALLEST = 640
+_END_OF_DATES_NS = 2**63
 
 _ENDINGS = {
     "faulted": Key("Faulted: failed for good", style.RED, "✕"),
@@ -123,6 +125,8 @@ def _chart(example: Example) -> Chart:
             row(label, hover, op.status, steps.get(label), ready_ns, spans(op, trace.wall_ns))
         )
     caption = f"Took {duration(wall)}, {trace.status}; {counted(len(trace.ops), 'op')}."
+    if example.origin:
+        caption += f" It is {example.origin}{_began(trace)}."
     if len(rows) < len(trace.ops):
         caption += f" An even sample of {len(rows):,} is shown; --perfetto writes them all."
     for hover, span in _closing(trace):
@@ -131,7 +135,7 @@ def _chart(example: Example) -> Chart:
     aborts = [] if trace.aborted_ns is None else [trace.aborted_ns]
     end, margin = scaled(trace.wall_ns) or 1, max(0.5, len(rows) / 100)
     frame = style.layout(
-        min(_TALLEST, 76 + _ROW_PIXELS * max(len(rows), 2)),
+        min(_TALLEST, 98 + _ROW_PIXELS * max(len(rows), 2)),
         xaxis=style.axis(f"{unit.name} since the run began", range=[-0.008 * end, 1.015 * end]),
         yaxis=style.axis("", range=[len(rows) - 1 + margin, -margin], showgrid=False),
         shapes=[
@@ -140,6 +144,22 @@ def _chart(example: Example) -> Chart:
         barmode="overlay",
     )
     return Chart(shortened(example.title), {"data": [], "layout": frame}, caption, rows)
+
+
+def _began(trace: Trace) -> str:
+    if trace.clock != "real" or not 0 <= trace.started_ns < _END_OF_DATES_NS:
+        return ""
+    began = datetime.fromtimestamp(trace.started_ns // NS_PER_SECOND, UTC)
+    return f", begun {began:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _moment(ns: int) -> str:
+    """A time in a run, exact enough to tell the start of a short op from its end."""
+    if ns < 60 * NS_PER_SECOND:
+        return f"{ns / NS_PER_SECOND:.6f}".rstrip("0").rstrip(".") + "s"
+    minutes, milliseconds = divmod(round(ns / 10**6), 60_000)
+    hours = f"{minutes // 60}h " if minutes >= 60 else ""
+    return f"{hours}{minutes % 60}m {milliseconds / 1000:g}s"
 
 
 def _shown(trace: Trace, critical: dict[str, int]) -> list[str]:
@@ -176,6 +196,10 @@ def _hover(trace: Trace, label: str, *, critical: bool) -> str:
     if op.cause:
         culprit = op.cause.label
         lines.append(f"cause: {op.cause.kind if culprit is None else literal(culprit)}")
+    if op.issued_ns is not None:
+        lines.append(f"started at {_moment(op.issued_ns)}")
+    if op.settled_ns is not None:
+        lines.append(f"ended at {_moment(op.settled_ns)}")
     stages = zip(
         ("blocked", "held", "queued", "running", "backoff"),
         (took.blocked, took.held, took.queue, took.run, took.backoff),
@@ -197,7 +221,8 @@ def _closing(trace: Trace) -> Iterator[tuple[str, Span]]:
             ended_ns = max(call.ended_ns for call in calls)
             lines = [
                 f"<b>{stage} {counted(len(calls), 'effect')}</b>",
-                duration((ended_ns - began_ns) / NS_PER_SECOND),
+                f"started at {_moment(began_ns)}",
+                f"ended at {_moment(ended_ns)}",
             ]
             if failed := sum(not call.ok for call in calls):
                 lines.append(f"{failed:,} failed")

@@ -11,15 +11,31 @@ const ENDINGS = {
   faulted: { symbol: "x", color: COLOURS.failed, line: { color: "white", width: 1 } },
   squashed: { symbol: "circle", color: "white", line: { color: "#5b6675", width: 1.5 } },
 };
+const HIGHLIGHT = {
+  name: "found", type: "rect", layer: "below", xref: "x domain", x0: 0, x1: 1,
+  fillcolor: "rgba(240, 228, 66, 0.45)", line: { color: INK, width: 1 },
+};
+const BY_FINGER = matchMedia("(pointer: coarse)").matches;
 
-function settings() {
-  return {
+async function draw(plot, data, layout) {
+  // A finger that drags across a chart scrolls the page, unless a tool has just been tapped.
+  await Plotly.newPlot(plot, data, { ...layout, dragmode: BY_FINGER ? false : "zoom" }, {
     responsive: true,
     displaylogo: false,
+    displayModeBar: BY_FINGER || "hover",
     showTips: false,
     doubleClick: "reset",
     modeBarButtons: [["zoom2d", "pan2d", "zoomOut2d", "resetScale2d", "toImage"]],
-  };
+  });
+  plot.on("plotly_relayout", (change) => {
+    if (BY_FINGER && plot.layout.dragmode && !("dragmode" in change)) Plotly.relayout(plot, { dragmode: false });
+  });
+  // With a view box, the style sheet can scale a chart down for paper.
+  const allowScaling = () => plot.querySelectorAll(".main-svg").forEach((svg) => {
+    svg.setAttribute("viewBox", `0 0 ${svg.getAttribute("width")} ${svg.getAttribute("height")}`);
+  });
+  allowScaling();
+  plot.on("plotly_afterplot", allowScaling);
 }
 
 function sample(items, most) {
@@ -110,7 +126,7 @@ async function drawTimeline(figure, plot, layout, table) {
   let shown = String(whole.y);
   const first = view(whole.y);
   Object.assign(layout.yaxis, first.ticks);
-  await Plotly.newPlot(plot, first.data, layout, settings());
+  await draw(plot, first.data, layout);
   plot.on("plotly_relayout", () => {
     const range = plot.layout.yaxis.range;
     if (String(range) === shown) return;
@@ -118,36 +134,44 @@ async function drawTimeline(figure, plot, layout, table) {
     const { data, ticks } = view(range);
     Plotly.react(plot, data, { ...plot.layout, yaxis: { ...plot.layout.yaxis, ...ticks } });
   });
-  if (rows.length > MOST_TICKS) offerSearch(figure.querySelector(".finder"), plot, rows, whole);
+  if (rows.length > 1) offerSearch(figure.querySelector(".finder"), plot, rows, whole);
 }
 
 // Enter goes to the next op whose label holds the text; with no text, back to the whole run.
 function offerSearch(finder, plot, rows, whole) {
   const input = finder.querySelector("input");
   const output = finder.querySelector("output");
-  const hint = "Drag over some rows to see each op.";
-  const show = (y) => Plotly.relayout(plot, { "xaxis.range": [...whole.x], "yaxis.range": [...y] });
+  const crowded = rows.length > MOST_TICKS;
+  const hint = crowded ? "Zoom in to see each op." : "";
+  const shapes = [...plot.layout.shapes ?? []];
+  const plain = (text) => text.trim().replace(/\s+/g, " ").toLowerCase();
   let turn = 0;
+
+  function show(message, place) {
+    const near = (distance) => [place + distance, place - distance];
+    const found = place !== undefined;
+    const [y0, y1] = near(0.5);
+    const band = { ...HIGHLIGHT, y0, y1 };
+    output.textContent = message;
+    Plotly.relayout(plot, {
+      shapes: found ? [...shapes, band] : [...shapes],
+      "xaxis.range": [...whole.x],
+      "yaxis.range": found && crowded ? near(ROWS_AROUND_A_FIND + 0.5) : [...whole.y],
+    });
+  }
+
   output.textContent = hint;
-  finder.hidden = false;
   input.addEventListener("input", () => {
     turn = 0;
-    if (input.value) return;
-    output.textContent = hint;
-    show(whole.y);
+    if (!plain(input.value)) show(hint);
   });
   input.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || !input.value) return;
-    const wanted = input.value.toLowerCase();
-    const found = rows.filter((row) => row.label.toLowerCase().includes(wanted));
-    if (!found.length) {
-      output.textContent = "No such op is shown.";
-      return;
-    }
+    const wanted = plain(input.value);
+    if (event.key !== "Enter" || !wanted) return;
+    const found = rows.filter((row) => plain(row.label).includes(wanted));
+    if (!found.length) return show("No such op is shown.");
     const which = turn++ % found.length;
-    const { label, place } = found[which];
-    output.textContent = `${label} (${which + 1} of ${found.length})`;
-    show([place + ROWS_AROUND_A_FIND + 0.5, place - ROWS_AROUND_A_FIND - 0.5]);
+    show(`${found[which].label} (${which + 1} of ${found.length})`, found[which].place);
   });
 }
 
@@ -155,7 +179,7 @@ async function drawAll() {
   for (const figure of document.querySelectorAll("figure")) {
     const { figure: { data, layout }, rows } = JSON.parse(figure.querySelector("script").textContent);
     const plot = figure.querySelector(".plot");
-    await (rows ? drawTimeline(figure, plot, layout, rows) : Plotly.newPlot(plot, data, layout, settings()));
+    await (rows ? drawTimeline(figure, plot, layout, rows) : draw(plot, data, layout));
   }
   document.body.dataset.drawn = "true";
 }

@@ -1,0 +1,63 @@
+"""What each kind of result says in words and tables. A terminal prints it, and a page holds it."""
+
+from issue_sim.measure.formatting import counted, number
+from issue_sim.measure.results import Analysis, Plan, Sweep
+from issue_sim.planning.comparison import Comparison
+from issue_sim.reporting import tables
+from issue_sim.reporting.parts import Summary, Tables
+
+Result = Analysis | Comparison | Sweep | Plan
+
+
+def summarise(result: Result) -> Summary:
+    """The conclusion, what it rests on, the figures behind it and its caveats."""
+    match result:
+        case Comparison():
+            return _rehearsal(result)
+        case Analysis():
+            basis, figures = _runs(result), analysis_tables(result)
+        case Sweep():
+            basis, figures = _draws(result), {"curve": [tables.points(result)]}
+        case Plan():
+            basis = _draws(result)
+            figures = {"curve": [tables.points(result)], "load": [tables.ports(result.analysis)]}
+        case _:
+            raise TypeError(f"a {type(result).__name__} is not a result of the planner")
+    return Summary(result.name, basis, result.conclusion, figures, result.notes)
+
+
+def analysis_tables(analysis: Analysis) -> Tables:
+    """Under overload no time is steady, so of several runs only the ports are shown."""
+    figures = {}
+    if analysis.runs > 1 and not analysis.overloaded:
+        figures["distribution"] = [tables.workloads(analysis)]
+    figures["load"] = [tables.ports(analysis)]
+    if analysis.runs == 1:
+        figures["path"] = [tables.path(analysis)]
+    elif not analysis.overloaded:
+        figures["path"] = [tables.ops(analysis)]
+    figures["gains"] = [tables.gains(analysis)]
+    return figures
+
+
+def _rehearsal(both: Comparison) -> Summary:
+    real, figures = both.rehearsed, {}
+    sides = [("rehearsed", real), ("simulated", both.simulated)]
+    if not real.overloaded:
+        figures["distribution"] = [tables.run_times(sides)]
+    figures["load"] = [tables.ports(analysis, f"port, {side}") for side, analysis in sides]
+    basis = f"{counted(real.runs, 'run')} on the real runtime at speed {number(both.speed)}"
+    return Summary(real.name, basis, real.conclusion, figures, real.notes)
+
+
+def _runs(analysis: Analysis) -> str:
+    runs = counted(analysis.runs, f"{analysis.source} run")
+    if analysis.replications == 1:
+        return runs
+    return f"{runs} in {analysis.replications:,} replications from seed {analysis.seed}"
+
+
+def _draws(result: Sweep | Plan) -> str:
+    if result.replications == 1:
+        return "one replication at each size"
+    return f"the same {result.replications:,} replications from seed {result.seed} at each size"

@@ -1,0 +1,74 @@
+"""The headline figures at the top of a page."""
+
+from issue_sim.measure import formatting
+from issue_sim.measure.formatting import duration, percent
+from issue_sim.measure.results import Analysis, Interval, Plan, Runs
+from issue_sim.reporting import tables
+from issue_sim.reporting.parts import Tile
+from issue_sim.reporting.text import shortened
+
+_MOST_SIZES = 6
+_MOST_WORKLOADS = 4
+_TITLES = {
+    "mean": "Mean run time",
+    "p50": "Median (p50)",
+    "p95": "95% end within (p95)",
+    "p99": "99% end within (p99)",
+}
+
+
+def of_analysis(analysis: Analysis) -> list[Tile]:
+    """Run times and success, by workload if there are several."""
+    if not analysis.wall.steady:
+        tiles = [Tile("Run time", "Overloaded", "It grows as long as runs arrive")]
+    elif analysis.workloads:
+        return [
+            tile._replace(name=f"{shortened(name, 40)}: {tile.name[0].lower()}{tile.name[1:]}")
+            for name, runs in tables.busiest(analysis, _MOST_WORKLOADS)
+            for tile in (*_times(runs, ("mean", "p95")), _success(runs))
+        ]
+    else:
+        tiles = _times(analysis, tables.STATISTICS)
+    if analysis.recorded is not None:
+        tiles.append(Tile("Recorded run time", duration(analysis.recorded)))
+    return [*tiles, _success(analysis)]
+
+
+def of_plan(plan: Plan) -> list[Tile]:
+    """The sizes to buy, what they cost, and how they do against each target."""
+    answer = plan.confirmation
+    if answer is None:
+        return [Tile("Target", shortened(target.text), "Not met") for target in plan.targets]
+    tiles = [
+        Tile(f"Slots on {shortened(port, 40)}", formatting.size(size))
+        for port, size in list(answer.slots.items())[:_MOST_SIZES]
+    ]
+    tiles.append(Tile("Cost per hour", formatting.cost(answer.cost), "Of all bounded ports"))
+    return tiles + [
+        Tile(shortened(each.target.text), duration(each.value), _interval(each.interval))
+        for each in answer.verdicts
+    ]
+
+
+def _times(runs: Analysis | Runs, statistics: tuple[str, ...]) -> list[Tile]:
+    wall = runs.wall
+    if runs.runs == 1:
+        return [Tile("Run time", duration(wall.mean))]
+    return [
+        Tile(_TITLES[name], duration(getattr(wall, name)), _interval(wall.intervals.get(name)))
+        for name in statistics
+    ]
+
+
+def _interval(interval: Interval | None) -> str:
+    unbroken = formatting.span(interval).replace(" ", "\N{NO-BREAK SPACE}")
+    return f"95% interval: {unbroken}" if interval else ""
+
+
+def _success(runs: Analysis | Runs) -> Tile:
+    others = [
+        f"{percent(share)} {status}"
+        for status, share in runs.shares.items()
+        if share and status != "succeeded"
+    ]
+    return Tile("Runs that succeed", percent(runs.shares["succeeded"]), ", ".join(others))
