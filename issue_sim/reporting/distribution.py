@@ -28,7 +28,7 @@ def distribution_section(analysis: Analysis, verdicts: Sequence[Verdict] = ()) -
         own = [each for each in timed if each.target.workload == name or not analysis.workloads]
         times = wall if name is None else analysis.workloads[name].wall
         marks = {each.target.statistic: each.value for each in own if isfinite(each.value)}
-        if not verdicts:
+        if not own:
             marks = {"p50": times.p50, "p95": times.p95, "p99": times.p99}
         limits = [each.target.limit for each in own]
         charts.append(_chart(analysis, name, marks if wall.steady else {}, limits))

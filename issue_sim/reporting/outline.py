@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Analysis, Plan, Slots, Sweep, Verdict
+from issue_sim.measure.results import Analysis, Plan, Point, Sweep, Verdict
 from issue_sim.planning.comparison import Comparison
 from issue_sim.reporting import style, tiles
+from issue_sim.reporting.by_time import by_time_section
 from issue_sim.reporting.curve import curve_section
 from issue_sim.reporting.distribution import distribution_section
 from issue_sim.reporting.load import load_section
 from issue_sim.reporting.parts import Page, Section, Share, Summary, Tables
 from issue_sim.reporting.summary import Result, analysis_tables, summarise
+from issue_sim.reporting.tables import choice, choice_in_words
 from issue_sim.reporting.text import shortened
 from issue_sim.reporting.timeline import timeline_section
 
@@ -41,13 +43,14 @@ def _analysis_page(summary: Summary, analysis: Analysis) -> Page:
 
 
 def _sweep_page(summary: Summary, sweep: Sweep) -> Page:
-    sections = [curve_section(sweep, sweep.best)]
+    wanted = {**sweep.best, **sweep.settings}
+    best = next(point for point in sweep.points if choice(point) == wanted)
+    sections = [curve_section(sweep, best)]
     if sweep.analysis is None:
         return Page(summary, "Sweep", "plain", (), sections, summary.tables)
-    best = next(point for point in sweep.points if point.slots == sweep.best)
     sections += _analysis_sections(sweep.analysis, best.verdicts)
     tables = _with_closer_look(summary, sweep.analysis)
-    return Page(summary, "Sweep", "plain", (), sections, tables, _the_rest(best.slots))
+    return Page(summary, "Sweep", "plain", (), sections, tables, _the_rest(best))
 
 
 def _plan_page(summary: Summary, plan: Plan) -> Page:
@@ -58,9 +61,9 @@ def _plan_page(summary: Summary, plan: Plan) -> Page:
         "Capacity plan",
         "good" if plan.feasible else "bad",
         tiles.of_plan(plan),
-        [curve_section(plan, shown.slots), *_analysis_sections(plan.analysis, shown.verdicts)],
+        [curve_section(plan, shown), *_analysis_sections(plan.analysis, shown.verdicts)],
         _with_closer_look(summary, plan.analysis),
-        _the_rest(shown.slots),
+        _the_rest(shown),
     )
 
 
@@ -69,12 +72,14 @@ def _with_closer_look(summary: Summary, analysis: Analysis) -> Tables:
     return {**analysis_tables(analysis), "distribution": [], **summary.tables}
 
 
-def _the_rest(slots: Slots) -> str:
-    return f"The rest of this page shows the runs with {shortened(formatting.sizes(slots))}."
+def _the_rest(point: Point) -> str:
+    return f"The rest of this page shows the runs with {shortened(choice_in_words(point))}."
 
 
 def _analysis_sections(analysis: Analysis, verdicts: Sequence[Verdict] = ()) -> list[Section]:
-    sections = [timeline_section(analysis.examples)] if analysis.examples else []
+    sections = [by_time_section(analysis)] if analysis.by_time and not analysis.overloaded else []
+    if analysis.examples:
+        sections.append(timeline_section(analysis.examples))
     if analysis.ports:
         sections.append(load_section(analysis))
     sections.append(distribution_section(analysis, verdicts))

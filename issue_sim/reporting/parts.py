@@ -1,4 +1,4 @@
-"""What a summary and a page are made of. All text here is plain, except inside a chart's `figure`."""
+"""What a summary and a page are made of. Text is plain, except in a chart's `figure`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """Colours and axes that all charts share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from issue_sim.reporting.parts import Key
@@ -109,6 +109,18 @@ def layout(height: int, **settings: Any) -> dict[str, Any]:
         "hovermode": "closest",
         "showlegend": False,
         **settings,
+    }
+
+
+def whiskers(above: Sequence[float], below: Sequence[float], colour: str) -> dict[str, Any]:
+    """Error bars that reach so far from each point."""
+    return {
+        "visible": any(above) or any(below),
+        "array": above,
+        "arrayminus": below,
+        "color": colour,
+        "thickness": 1,
+        "width": 3,
     }
 
 

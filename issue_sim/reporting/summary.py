@@ -16,11 +16,12 @@ def summarise(result: Result) -> Summary:
             return _rehearsal(result)
         case Analysis():
             basis, figures = _runs(result), analysis_tables(result)
-        case Sweep():
-            basis, figures = _draws(result), {"curve": [tables.points(result)]}
-        case Plan():
+        case Sweep() | Plan():
             basis = _draws(result)
-            figures = {"curve": [tables.points(result)], "load": [tables.ports(result.analysis)]}
+            figures = {"curve": [tables.points(result.points, priced=result.priced)]}
+            if isinstance(result, Plan):
+                closer = analysis_tables(result.analysis)
+                figures |= {each: closer[each] for each in ("by-time", "load")}
         case _:
             raise TypeError(f"a {type(result).__name__} is not a result of the planner")
     return Summary(result.name, basis, result.conclusion, figures, result.notes)
@@ -31,6 +32,7 @@ def analysis_tables(analysis: Analysis) -> Tables:
     figures = {}
     if analysis.runs > 1 and not analysis.overloaded:
         figures["distribution"] = [tables.workloads(analysis)]
+    figures["by-time"] = [] if analysis.overloaded else [tables.by_time(analysis)]
     figures["load"] = [tables.ports(analysis)]
     if analysis.runs == 1:
         figures["path"] = [tables.path(analysis)]
@@ -58,6 +60,9 @@ def _runs(analysis: Analysis) -> str:
 
 
 def _draws(result: Sweep | Plan) -> str:
-    if result.replications == 1:
+    counts = [point.replications for point in result.points if not point.overloaded]
+    least, most = min(counts, default=result.replications), max(counts, default=result.replications)
+    if most == 1:
         return "one replication at each size"
-    return f"the same {result.replications:,} replications from seed {result.seed} at each size"
+    how_many = f"the same {most:,}" if least == most else f"{least:,} to {most:,}"
+    return f"{how_many} replications from seed {result.seed} at each size"

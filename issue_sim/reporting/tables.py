@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from issue_sim.measure import formatting
-from issue_sim.measure.formatting import duration, percent, span
-from issue_sim.measure.results import Analysis, Plan, Point, Runs, Sweep
+from issue_sim.measure.formatting import cost, duration, number, percent, span
+from issue_sim.measure.results import Analysis, Point, Runs
 from issue_sim.reporting.parts import Table
 
 STATISTICS = ("mean", "p50", "p95", "p99")
 
 _MOST_ROWS = 8
 _MOST_STEPS = 16
+_MOST_STRETCHES = 6
 _MOST_ALIKE = 3
 _BAD_ENDINGS = ("failed", "aborted", "abandoned", "suspended")
 
@@ -114,57 +115,81 @@ def gains(analysis: Analysis) -> Table:
     return Table.of(["what if", "saves", "95% interval", "off p95"], rows)
 
 
-def outcome(point: Point, result: Sweep | Plan) -> str:
-    """The one word for a choice of sizes."""
-    if point.overloaded:
-        return "overloaded"
-    if isinstance(result, Plan) and point.slots == result.slots:
-        return "chosen"
-    if isinstance(result, Plan) and point.slots in result.unconfirmed:
-        return "unconfirmed"
-    return "" if not point.verdicts else "meets" if point.met else "misses"
+def by_time(analysis: Analysis) -> Table:
+    """Runs by when they arrive. Of many stretches, those with the longest waits."""
+    stretches = analysis.by_time
+    longest = sorted(stretches, key=lambda each: (not each.worst, -each.wait))[:_MOST_STRETCHES]
+    rows = [
+        [
+            each.label,
+            percent(each.share),
+            *map(duration, (each.wait, each.mean, each.p95)),
+            "worst" * each.worst,
+        ]
+        for each in sorted(longest, key=lambda each: each.begin)
+    ]
+    if len(stretches) > len(longest):
+        rows.append([f"({len(stretches) - len(longest):,} more in --json)"])
+    return Table.of(["arriving from", "of runs", "wait", "mean", "p95", ""], rows)
 
 
-def points(result: Sweep | Plan) -> Table:
+def choice(point: Point) -> dict[str, int | float | str | None]:
+    """The value of each port and setting that varies."""
+    return {**point.slots, **point.settings}
+
+
+def value_in_words(value: int | float | str | None) -> str:
+    """A size or a setting."""
+    return value if isinstance(value, str) else "open" if value is None else number(value)
+
+
+def choice_in_words(point: Point, without: str | None = None) -> str:
+    """`12 slots on linux and window = 8`."""
+    return formatting.listed(
+        formatting.sizes({name: point.slots[name]})
+        if name in point.slots
+        else f"{name} = {value_in_words(value)}"
+        for name, value in choice(point).items()
+        if name != without
+    )
+
+
+def points(tried: Sequence[Point], *, priced: bool) -> Table:
     """A row for each point. Of many in a row that read alike, only the first and the last."""
-    spread = any(point.wall.mean != point.wall.max for point in result.points)
+    varies = any(point.wall.mean != point.wall.max for point in tried)
     rows = []
-    for point in result.points:
-        figures = _figures(point, spread=spread)
-        missed = 1 - point.shares["succeeded"]
-        figures.append(("not succeeded", percent(missed) if missed else ""))
-        headers = [*point.slots, "cost", *(header for header, _ in figures), ""]
-        sizes = [*map(formatting.size, point.slots.values()), formatting.cost(point.cost)]
-        findings = ["" if point.overloaded else figure for _, figure in figures]
-        rows.append((sizes, [*findings, outcome(point, result)]))
+    for point in tried:
+        cells = figures(point, varies=varies)
+        headers = [*choice(point), "cost", *(header for header, _ in cells), ""]
+        values = [*map(value_in_words, choice(point).values()), cost(point.cost) * priced]
+        rows.append((values, [*(figure for _, figure in cells), point.outcome or ""]))
     shown = []
     for _, group in groupby(rows, key=lambda row: (row[0][:-2], row[1])):
-        alike = [[*sizes, *findings] for sizes, findings in group]
+        alike = [[*values, *findings] for values, findings in group]
         if len(alike) > _MOST_ALIKE:
             alike[1:-1] = [["..."]]
         shown += alike
     chosen = next((place for place, row in enumerate(shown) if row[-1] == "chosen"), None)
-    return Table.of(headers, shown, left=0, marked=chosen)
+    legend = "A chance is that of meeting the targets over endless runs."
+    any_chance = any(point.likelihood is not None for point in tried)
+    return Table.of(headers, shown, left=0, marked=chosen, legend=legend * any_chance)
 
 
-def _figures(point: Point, *, spread: bool) -> list[tuple[str, str]]:
-    """What the targets ask about or, with none, the usual figures."""
-    wall = point.wall
-    if point.verdicts:
-        return [
-            cell
-            for verdict in point.verdicts
-            for cell in (
-                (verdict.target.text, duration(verdict.value)),
-                ("95% interval", span(verdict.interval)),
-            )
+def figures(point: Point, *, varies: bool) -> list[tuple[str, str]]:
+    """Headers and cells: what the targets ask about or, with none, the usual figures."""
+    wall, cells = point.wall, []
+    for verdict in point.verdicts:
+        cells.append((verdict.target.text, formatting.figure(verdict.target, verdict.value)))
+        cells.append(("95% interval", formatting.figure_span(verdict.target, verdict.interval)))
+    if not cells and not varies:
+        cells = [("run time", duration(wall.mean))]
+    elif not cells:
+        cells = [(name, duration(getattr(wall, name))) for name in ("mean", "p50", "p95")]
+        cells.append(("95% interval", span(wall.intervals.get("p95"))))
+        cells += [
+            (f"{name} p95", duration(runs.wall.p95)) for name, runs in point.workloads.items()
         ]
-    if not spread:
-        return [("run time", duration(wall.mean))]
-    return [
-        ("mean", duration(wall.mean)),
-        ("p50", duration(wall.p50)),
-        ("p95", duration(wall.p95)),
-        ("95% interval", span(wall.intervals.get("p95"))),
-        *((f"{name} p95", duration(runs.wall.p95)) for name, runs in point.workloads.items()),
-    ]
+    missed = 1 - point.shares["succeeded"]
+    cells.append(("not succeeded", percent(missed) if missed else ""))
+    cells.append(("chance", formatting.likelihood(point.likelihood)))
+    return [(header, "" if point.overloaded else cell) for header, cell in cells]

@@ -1,8 +1,8 @@
 """The headline figures at the top of a page."""
 
 from issue_sim.measure import formatting
-from issue_sim.measure.formatting import duration, percent
-from issue_sim.measure.results import Analysis, Interval, Plan, Runs
+from issue_sim.measure.formatting import duration, percent, span
+from issue_sim.measure.results import Analysis, Plan, Runs
 from issue_sim.reporting import tables
 from issue_sim.reporting.parts import Tile
 from issue_sim.reporting.text import shortened
@@ -43,11 +43,19 @@ def of_plan(plan: Plan) -> list[Tile]:
         Tile(f"Slots on {shortened(port, 40)}", formatting.size(size))
         for port, size in list(answer.slots.items())[:_MOST_SIZES]
     ]
-    tiles.append(Tile("Cost per hour", formatting.cost(answer.cost), "Of all bounded ports"))
-    return tiles + [
-        Tile(shortened(each.target.text), duration(each.value), _interval(each.interval))
-        for each in answer.verdicts
+    tiles += [
+        Tile(shortened(key, 40), tables.value_in_words(value))
+        for key, value in list(answer.settings.items())[:_MOST_SIZES]
     ]
+    if plan.priced:
+        tiles.append(Tile("Cost per hour", formatting.cost(answer.cost), "Of all bounded ports"))
+    for verdict in answer.verdicts:
+        target = verdict.target
+        bounds = _interval(formatting.figure_span(target, verdict.interval))
+        tiles.append(Tile(shortened(target.text), formatting.figure(target, verdict.value), bounds))
+    if plan.likelihood is not None:
+        tiles.append(Tile("Chance that it meets", formatting.likelihood(plan.likelihood)))
+    return tiles
 
 
 def _times(runs: Analysis | Runs, statistics: tuple[str, ...]) -> list[Tile]:
@@ -55,14 +63,15 @@ def _times(runs: Analysis | Runs, statistics: tuple[str, ...]) -> list[Tile]:
     if runs.runs == 1:
         return [Tile("Run time", duration(wall.mean))]
     return [
-        Tile(_TITLES[name], duration(getattr(wall, name)), _interval(wall.intervals.get(name)))
+        Tile(
+            _TITLES[name], duration(getattr(wall, name)), _interval(span(wall.intervals.get(name)))
+        )
         for name in statistics
     ]
 
 
-def _interval(interval: Interval | None) -> str:
-    unbroken = formatting.span(interval).replace(" ", "\N{NO-BREAK SPACE}")
-    return f"95% interval: {unbroken}" if interval else ""
+def _interval(bounds: str) -> str:
+    return bounds and "95% interval: " + bounds.replace(" ", "\N{NO-BREAK SPACE}")
 
 
 def _success(runs: Analysis | Runs) -> Tile:

@@ -37,7 +37,7 @@ def test_an_overloaded_run_prints_no_percentile(command, model):
     text = command("run", model)
     assert "Overloaded" in text and "p95" not in text and "95%" not in text
     assert command("run", model, "--json")["overloaded"] is True
-    assert ["2", "2.00", "overloaded"] in rows(command("sweep", model, "--vary", "p=2,5"))
+    assert ["2", "overloaded"] in rows(command("sweep", model, "--vary", "p=2,5"))
 
 
 def test_sweep(command, model):
@@ -55,10 +55,10 @@ def test_sweep(command, model):
 
 def test_a_sweep_skips_the_middle_of_rows_that_read_alike(command, model):
     assert rows(command("sweep", model, "--vary", "p=3..64"))[-4:] == [
-        ["3", "3.00", "3s"],
-        ["4", "4.00", "2s"],
+        ["3", "3s"],
+        ["4", "2s"],
         ["..."],
-        ["64", "64.00", "2s"],
+        ["64", "2s"],
     ]
 
 
@@ -67,7 +67,7 @@ def test_plan(command, model):
     assert (result["feasible"], result["slots"]) == (True, {"p": 2})
     text = command("plan", model, "--target", "p95<=3s")
     assert "Use 2 slots on p" in text
-    assert ["1", "1.00", "5s", "misses"] in rows(text)
+    assert ["1", "5s", "misses"] in rows(text)
 
 
 def test_an_impossible_plan_exits_1_and_says_why(command, model):

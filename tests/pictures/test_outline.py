@@ -1,7 +1,6 @@
 """What a page holds, without a browser."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
@@ -55,10 +54,11 @@ def test_the_curve_holds_the_sweep_s_times_and_the_target():
     assert (line["x"], line["y"], target["y0"]) == ([3, 4, 5], [12, 15, 12], 13)
 
 
-def test_the_answer_and_a_size_that_fresh_seeds_refuted_stand_out():
-    plan = replace(issue_sim.plan(graham(), "max<=15"), unconfirmed=({"p": 4},))
+def test_a_size_is_drawn_as_its_outcome_says():
+    plan = issue_sim.plan(graham(), "max<=15")
+    assert [point.outcome for point in plan.points] == ["misses", "chosen", "meets"]
     marker = sections(plan)["curve"].charts[0].figure["data"][0]["marker"]
-    assert marker["color"] == ("white", style.GREEN, style.ORANGE)
+    assert marker["color"] == (style.PAPER, style.GREEN, style.BLUE)
 
 
 def test_each_workload_has_its_own_histogram_and_target():
