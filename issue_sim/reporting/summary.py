@@ -1,16 +1,19 @@
 """What each kind of result says in words and tables. A terminal prints it, and a page holds it."""
 
+from collections.abc import Sequence
+
 from issue_sim.measure.formatting import counted, number
 from issue_sim.measure.results import Analysis, Plan, Sweep
 from issue_sim.planning.comparison import Comparison
 from issue_sim.reporting import tables
-from issue_sim.reporting.parts import Summary, Tables
+from issue_sim.reporting.parts import Summary, Table
 
 Result = Analysis | Comparison | Sweep | Plan
 
 
 def summarise(result: Result) -> Summary:
     """The conclusion, what it rests on, the figures behind it and its caveats."""
+    figures: dict[str, Sequence[Table]]
     match result:
         case Comparison():
             return _rehearsal(result)
@@ -27,9 +30,9 @@ def summarise(result: Result) -> Summary:
     return Summary(result.name, basis, result.conclusion, figures, result.notes)
 
 
-def analysis_tables(analysis: Analysis) -> Tables:
+def analysis_tables(analysis: Analysis) -> dict[str, Sequence[Table]]:
     """Under overload no time is steady, so of several runs only the ports are shown."""
-    figures = {}
+    figures: dict[str, Sequence[Table]] = {}
     if analysis.runs > 1 and not analysis.overloaded:
         figures["distribution"] = [tables.workloads(analysis)]
     figures["by-time"] = [] if analysis.overloaded else [tables.by_time(analysis)]
