@@ -36,6 +36,7 @@ def _print(result: "Backtest") -> None:
         f" Replaying the task times alone gives {result.replay_median_error:.1%}.",
         style="bold",
     )
+    say(result.scope)
     print_table(
         ["run", "recorded", "predicted", "error", "replay", "error", "out of range"],
         (

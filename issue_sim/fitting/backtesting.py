@@ -4,15 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.calibration import Calibrator, Overheads, launch_overheads
 from issue_sim.fitting.from_traces import observed_in_traces
 from issue_sim.fitting.observed import ObservedRun
+from issue_sim.fitting.overheads import OtherEngine, Overheads, launch_overheads
 from issue_sim.fitting.pools import inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.reading import Record, read_history
+from issue_sim.fitting.remarks import some_of
 from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
 from issue_sim.fitting.results import Backtest, Prediction
 from issue_sim.measure.formatting import counted, listed
 from issue_sim.model import ReadOptions, RecordedRun
+from issue_sim.model.recorded import about_unfinished, with_drawn_durations
 from issue_spec.limits import NS_PER_SECOND
 
 # Every calibration is followed by a replay of all runs, since they may have shared their ports.
@@ -34,9 +36,11 @@ def backtest(
     history = read_history(records, ReadOptions.of(encoding, columns, date_order))
     notes = history.notes
     if history.traces:
-        predictions = dict(_of_traces(observed_in_traces(history.traces, notes)))
+        observed = observed_in_traces(history.traces, notes)
+        predictions, sizes = dict(_of_traces(observed)), list(map(sizes_of, observed))
     else:
         predictions = dict(_of_tasks(history.runs, notes))
+        sizes = [history.runs[index].pools for index in predictions]
     runs = tuple(predictions[index] for index in sorted(predictions))
     if len(runs) > MOST_LEFT_OUT_SINGLY:
         notes.append(f"Each run was left out together with every {FOLDS}th other one.")
@@ -48,7 +52,20 @@ def backtest(
             f"For {counted(len(outside), 'run')} the prediction leaves the recorded range:"
             f" the other runs never had so many slots, or so few, on {ports}."
         )
-    return Backtest(runs, tuple(notes))
+    return Backtest(runs, tuple(notes), _scope(sizes))
+
+
+def _scope(sizes: Iterable[Sizes]) -> str:
+    ranges = _ranges(sizes)
+    if varied := [port for port, (least, most) in ranges.items() if least < most]:
+        return (
+            f"This tests the recorded sizes of {some_of(varied)}, with each run's own task times."
+            " It does not test whether tasks take longer at another size."
+        )
+    return (
+        "This tests only the size that it was fitted on, since all runs had the same slots. It says"
+        " nothing about any other size: to test one, record a run at that size."
+    )
 
 
 def _of_traces(runs: Sequence[ObservedRun]) -> Iterator[tuple[int, Prediction]]:
@@ -75,26 +92,29 @@ def _of_tasks(runs: Sequence[RecordedRun], notes: list[str]) -> Iterator[tuple[i
     if len(timed) < len(runs):
         untimed = counted(len(runs) - len(timed), "run")
         notes.append(f"Left out: {untimed} whose whole time is not recorded.")
-    calibrators: dict[frozenset[tuple[str, int]], Calibrator] = {}
+    runs = with_drawn_durations(runs)
+    notes += about_unfinished(runs)
+    engines: dict[frozenset[tuple[str, int]], OtherEngine] = {}
     for held_out, others in _folds(timed):
         sizes = inferred_sizes(use_of_unsized_pools([runs[index] for index in others]))
-        if (key := frozenset(sizes.items())) not in calibrators:
-            calibrators[key] = Calibrator(with_sizes(runs, sizes))
-        terms = calibrators[key].fit(others)
-        walls, replays = calibrators[key].walls(terms), calibrators[key].walls(Overheads())
-        overhead, staging = _seconds(*terms)
+        if (key := frozenset(sizes.items())) not in engines:
+            engines[key] = OtherEngine(with_sizes(runs, sizes))
+        overheads = engines[key].overheads(others)
+        walls, replays = engines[key].walls(overheads), engines[key].walls(Overheads({}))
+        staging = overheads.staging_ns_per_gb / NS_PER_SECOND
         ranges = _ranges(runs[index].pools for index in others)
         for index in held_out:
             run = runs[index]
             recorded, predicted, replay = _seconds(
                 run.makespan_ns or 0, walls[index], replays[index]
             )
-            by_port, outside = dict.fromkeys(run.pools, overhead), _outside(run.pools, ranges)
+            by_port = {pool: overheads.by_pool.get(pool, 0) / NS_PER_SECOND for pool in run.pools}
+            outside = _outside(run.pools, ranges)
             yield (
                 index,
                 Prediction(run.name, recorded, predicted, replay, by_port, staging, outside),
             )
-    if inferred := dict.fromkeys(pool for key in calibrators for pool, _ in sorted(key)):
+    if inferred := dict.fromkeys(pool for key in engines for pool, _ in sorted(key)):
         notes.append(f"The size of {listed(inferred)} was inferred from the other runs too.")
 
 

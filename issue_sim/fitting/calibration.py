@@ -1,20 +1,17 @@
-"""What an engine adds to its tasks' own times.
+"""Another engine's overheads, found from how long its runs took.
 
-Ours records it. Another engine's is found from its run times, as two terms: an overhead for each
-task, which holds the slot, and a time for each input byte, paid by one task at a time.
+There are two terms: a time for each task, which holds the slot, and a time for each input byte,
+paid by one task at a time.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 
-from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.replays import replay_tasks
 from issue_sim.model import RecordedRun
 from issue_sim.model.assembly import BYTES_PER_GB
@@ -27,21 +24,11 @@ _MIXES = np.linspace(0, 1, 33)
 _NEGLIGIBLE = 1e-4
 
 
-class Overheads(NamedTuple):
+class Terms(NamedTuple):
     """Another engine's two terms."""
 
     overhead_ns: int = 0
     staging_ns_per_gb: int = 0
-
-
-def launch_overheads(runs: Iterable[ObservedRun]) -> dict[str, int]:
-    """By port, our runtime's mean time from an issue to the work's start."""
-    launches: dict[str, list[int]] = defaultdict(list)
-    for run in runs:
-        for op, work in run.works:
-            if work.launch_ns is not None:
-                launches[op.port].append(work.launch_ns)
-    return {port: round(fmean(times)) for port, times in launches.items()}
 
 
 class Calibrator:
@@ -56,27 +43,28 @@ class Calibrator:
         self._recorded = np.array([run.makespan_ns or 0 for run in runs], dtype=np.float64)
         sizes = [sum(task.input_bytes for task in run.tasks) for run in runs]
         self._gigabytes = np.array(sizes, dtype=np.float64) / BYTES_PER_GB
-        self._walls: dict[Overheads, Floats] = {}
+        self._walls: dict[Terms, Floats] = {}
 
-    def walls(self, terms: Overheads) -> Floats:
+    def walls(self, terms: Terms) -> Floats:
         """How long every run takes with these terms."""
         if terms not in self._walls:
             self._walls[terms] = np.array(replay_tasks(self._runs, *terms), dtype=np.float64)
         return self._walls[terms]
 
-    def fit(self, chosen: Iterable[int]) -> Overheads:
+    def fit(self, chosen: Iterable[int], *, staging_only: bool = False) -> Terms:
         """The terms with the least mean relative error on these runs.
 
         Errors count by their size and up to 100%, so that no odd run drags the result.
         """
         runs = np.array([index for index in chosen if self._recorded[index]], dtype=np.intp)
-        if not len(runs) or np.median(self._errors(self.walls(Overheads()), runs)) > -_NEGLIGIBLE:
-            return Overheads()
+        if not len(runs) or np.median(self._errors(self.walls(Terms()), runs)) > -_NEGLIGIBLE:
+            return Terms()
         rays = [self._alone(np.array([1.0, 0.0]), self._recorded[runs], runs)]
         if len(staged := runs[self._gigabytes[runs] > 0]):
             ceilings = self._recorded[staged] / self._gigabytes[staged]
             staging = self._alone(np.array([0.0, 1.0]), ceilings, staged)
-            rays = [(1 - mix) * rays[0] + mix * staging for mix in _MIXES]
+            mixes = [1.0] if staging_only else _MIXES
+            rays = [(1 - mix) * rays[0] + mix * staging for mix in mixes]
         rough = self._best(rays, runs)
         # One simulation there shows how far off the interpolation is.
         correction = (self.walls(_rounded(rough)) + 1) / (self._between(rough) + 1)
@@ -114,7 +102,7 @@ class Calibrator:
         walls = np.zeros(len(self._runs))
         for overhead_ns, near in _neighbours(terms[0]):
             for staging_ns, close in _neighbours(terms[1]):
-                walls += near * close * self.walls(Overheads(overhead_ns, staging_ns))
+                walls += near * close * self.walls(Terms(overhead_ns, staging_ns))
         return walls
 
 
@@ -127,5 +115,5 @@ def _neighbours(ns: float) -> list[tuple[int, float]]:
     return [(below, 1 - beyond), (2 * below, beyond)] if beyond else [(below, 1.0)]
 
 
-def _rounded(terms: Floats) -> Overheads:
-    return Overheads(*(min(round(float(f"{ns:.3g}")), MAX_DURATION_NS) for ns in terms))
+def _rounded(terms: Floats) -> Terms:
+    return Terms(*(min(round(float(f"{ns:.3g}")), MAX_DURATION_NS) for ns in terms))

@@ -66,6 +66,8 @@ def outline_of(runs: Sequence[ObservedRun], *, staged: bool, every_op: bool) -> 
     """
     size = max(len(run.ops) for run in runs)
     families = _gather(runs, by_name=True)
+    # Priorities that differ among like ops are an order of service, which one op cannot hold.
+    every_op |= any(not each.varies and _differ_in_priority(each) for each in families)
     if len(families) > MOST_LISTED and not every_op:
         by_level = _gather(runs, by_name=False)
         families = by_level if len(by_level) < len(families) / 2 else families
@@ -88,6 +90,11 @@ def outline_of(runs: Sequence[ObservedRun], *, staged: bool, every_op: bool) -> 
             op.terms.fan_out or (staged and op.input_bytes) for op in ops
         )
     return Outline(ordered, distortion)
+
+
+def _differ_in_priority(family: Family) -> bool:
+    run, members = next(iter(family.members.items()))
+    return len({run.ops[op].terms.priority for op in members}) > 1
 
 
 def _gather(runs: Sequence[ObservedRun], by_name: bool) -> list[Family]:

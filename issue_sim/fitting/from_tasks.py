@@ -7,6 +7,7 @@ from statistics import median_low
 from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, ObservedWork
 from issue_sim.model import RecordedRun, Task
 from issue_sim.model.limits import MAX_ATTEMPTS
+from issue_sim.model.parts import OPEN
 from issue_sim.model.script import PortScript
 from issue_spec.limits import PLAIN, RetryPolicy, Terms
 from issue_spec.machine.graph import canonical_order
@@ -25,7 +26,7 @@ def observed_in_tasks(runs: Sequence[RecordedRun], *, by_application: bool) -> l
             run.started_ns,
             run.makespan_ns,
             ops := _ops(graph, retries),
-            {pool: PortScript(slots) for pool, slots in run.pools.items()},
+            _ports(run),
             whole=(
                 whole := all(work.duration_ns is not None for op in ops for work in op.works or ())
             ),
@@ -33,6 +34,13 @@ def observed_in_tasks(runs: Sequence[RecordedRun], *, by_application: bool) -> l
         )
         for run, graph in zip(runs, graphs, strict=True)
     ]
+
+
+def _ports(run: RecordedRun) -> dict[str, PortScript]:
+    ports = {pool: PortScript(slots) for pool, slots in run.pools.items()}
+    if any(task.pool == OPEN for task in run.tasks):
+        ports[OPEN] = PortScript(None)
+    return ports
 
 
 def _attempts(tasks: Sequence[Task]) -> dict[str, Attempts]:
@@ -76,7 +84,7 @@ def _ops(
         tries[:-1] = (one._replace(retried=True) for one in tries[:-1])
         if ordinal in needed:  # A failure that held nothing back was no fault.
             tries[-1] = tries[-1]._replace(ending="returned")
-        terms = Terms(slots=task.claim, retry=retries.get(task.kind))
+        terms = Terms(task.priority, task.claim, retry=retries.get(task.kind))
         if tries[-1].ending == "failed" and terms.retry and len(tries) < terms.retry.attempts:
             tries[-1] = tries[-1]._replace(retried=False)
         ops.append(

@@ -7,9 +7,9 @@ from issue_sim.fitting.arrivals import arrivals_of
 from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, as_name
 from issue_sim.fitting.evidence import Evidence
-from issue_sim.fitting.observed import ObservedRun, commonest, in_order
+from issue_sim.fitting.observed import ObservedRun, commonest, in_order, latest_ports
 from issue_sim.fitting.op_keys import Remarks, op_keys
-from issue_sim.fitting.port_keys import latest_ports, port_keys
+from issue_sim.fitting.port_keys import port_keys
 from issue_sim.fitting.remarks import about_shape, some_of
 from issue_sim.fitting.workloads import Cohort
 from issue_sim.measure import formatting
@@ -18,7 +18,8 @@ from issue_sim.model.script import PortScript
 
 def model_keys(evidence: Evidence, cohorts: Mapping[str, Cohort], notes: list[str]) -> Table:
     """`cohorts` go by the names of their workloads. What is left out is added to `notes`."""
-    overhead_ns, staging_ns = evidence.foreign
+    staging_ns = evidence.overheads.staging_ns_per_gb
+    overhead_ns = max(evidence.overheads.by_pool.values(), default=0)
     described = in_order(run for cohort in cohorts.values() for run in cohort.describes)
     ports = latest_ports(described)
     arrivals = arrivals_of([cohort.runs for cohort in cohorts.values()], overhead_ns, notes)
@@ -41,7 +42,7 @@ def model_keys(evidence: Evidence, cohorts: Mapping[str, Cohort], notes: list[st
     if staging_ns:
         comment = "the engine's time to bring in `input_bytes`, one task at a time"
         document["staging_per_gb"] = Noted(about(staging_ns), comment)
-    if tables := port_keys(ports, evidence.runs, evidence.overheads, evidence.uses):
+    if tables := port_keys(ports, evidence):
         document["ports"] = tables
     return document | (workloads.popitem()[1] if len(workloads) == 1 else {"workloads": workloads})
 

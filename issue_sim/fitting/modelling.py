@@ -36,7 +36,7 @@ def fit(
     history = read_history(records, ReadOptions.of(encoding, columns, date_order))
     notes = history.notes
     evidence = evidence_in(history)
-    staged = bool(evidence.foreign.staging_ns_per_gb)
+    staged = bool(evidence.overheads.staging_ns_per_gb)
     cohorts = list(cohorts_of(evidence.runs, notes, staged=staged, every_op=every_op))
     named = dict(zip(_names(cohorts, evidence.name), cohorts, strict=True))
     document = model_keys(evidence, named, notes)

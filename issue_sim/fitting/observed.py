@@ -110,3 +110,8 @@ def commonest(values: Iterable[Value]) -> Value:
 def in_order(runs: Iterable[ObservedRun]) -> list[ObservedRun]:
     """The runs by their starts, in an order that does not depend on how they were given."""
     return sorted(runs, key=lambda run: (run.started_ns or 0, run.wall_ns or 0, run.title))
+
+
+def latest_ports(runs: Iterable[ObservedRun]) -> dict[str, PortScript]:
+    """Each port as the last of these runs to use it found it."""
+    return {name: port for run in runs for name, port in run.ports.items()}

@@ -41,7 +41,8 @@ def with_sizes(runs: Iterable[RecordedRun], sizes: Mapping[str, int]) -> list[Re
     for run in runs:
         pools = {pool: slots or sizes.get(pool) for pool, slots in run.pools.items()}
         for task in run.tasks:
-            if slots := pools[task.pool]:
-                pools[task.pool] = max(slots, task.claim)
+            for pool in (task.pool, *task.further_pools):
+                if slots := pools[pool]:
+                    pools[pool] = max(slots, task.claim)
         sized.append(replace(run, pools=pools))
     return sized

@@ -1,43 +1,32 @@
 """The keys of the model's ports."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from issue_sim.fitting.document import Noted, Table, about, as_name, exactly
-from issue_sim.fitting.observed import ObservedRun
-from issue_sim.fitting.pools import Use
+from issue_sim.fitting.evidence import Evidence
 from issue_sim.model.parts import OPEN
 from issue_sim.model.script import PortScript
 from issue_spec.limits import RateLimit
 
 
-def latest_ports(runs: Sequence[ObservedRun]) -> dict[str, PortScript]:
-    """Each port as the last of these runs to use it found it."""
-    return {name: port for run in runs for name, port in run.ports.items()}
-
-
-def port_keys(
-    ports: Mapping[str, PortScript],
-    runs: Sequence[ObservedRun],
-    overheads: Mapping[str, Noted],
-    uses: Mapping[str, Use],
-) -> Table:
-    """`runs` give the recorded range of sizes, and `uses` tell of pools with no stated size."""
+def port_keys(ports: Mapping[str, PortScript], evidence: Evidence) -> Table:
+    """The table of each of these ports that needs one."""
     sizes: dict[str, set[int | None]] = defaultdict(set)
-    for run in runs:
+    for run in evidence.runs:
         for name, port in run.ports.items():
             sizes[name].add(port.slots)
     tables = {}
     for name, port in ports.items():
         keys: Table = {}
-        use, known = uses.get(name), sorted(filter(None, sizes[name]))
+        use, known = evidence.uses.get(name), sorted(filter(None, sizes[name]))
         if port.slots:
             inferred = "inferred: tasks waited while so many were in use"
             keys["slots"] = Noted(port.slots, inferred if use else "")
         if port.rates:
             keys["rates"] = list(map(_rate, port.rates))
-        if name in overheads:
-            keys["overhead"] = Noted(about(overheads[name].value), overheads[name].comment)
+        if overhead_ns := evidence.overheads.by_pool.get(name):
+            keys["overhead"] = Noted(about(overhead_ns), evidence.overhead_source)
         if len(known) == len(sizes[name]):
             keys["recorded_slots"] = Noted([known[0], known[-1]], "other sizes get a warning")
         unseen = use and not use.full and f"Never seen full, with up to {use.peak:,} in use."

@@ -80,5 +80,10 @@ def _clear_of_staging(run: RecordedRun) -> RecordedRun:
     if STAGING not in run.pools:
         return run
     names = {pool: f"{pool} pool" if pool == STAGING else pool for pool in run.pools}
-    tasks = [task._replace(pool=names[task.pool]) for task in run.tasks]
+    tasks = [
+        task._replace(
+            pool=names[task.pool], further_pools=tuple(map(names.__getitem__, task.further_pools))
+        )
+        for task in run.tasks
+    ]
     return replace(run, tasks=tasks, pools={names[pool]: run.pools[pool] for pool in names})

@@ -16,7 +16,7 @@ Sizes = Mapping[str, int | None]
 def replay_tasks(runs: Sequence[RecordedRun], overhead_ns: int, staging_ns: int) -> list[int]:
     """How long each of another engine's runs takes with these terms."""
     walls = [0] * len(runs)
-    for group in _played_together([run.started_ns for run in runs], [run.pools for run in runs]):
+    for group in played_together([run.started_ns for run in runs], [run.pools for run in runs]):
         records = Records(tuple(runs[index] for index in group))
         model = replay(records, overhead_ns=overhead_ns, staging_ns_per_gb=staging_ns)
         for index, trace in zip(group, play(draw(model)), strict=True):
@@ -27,7 +27,7 @@ def replay_tasks(runs: Sequence[RecordedRun], overhead_ns: int, staging_ns: int)
 def replay_traces(runs: Sequence[ObservedRun], overheads_ns: Mapping[str, int]) -> list[int]:
     """How long each of our own runs takes with these overheads, by port."""
     walls = [0] * len(runs)
-    for group in _played_together([run.started_ns for run in runs], list(map(sizes_of, runs))):
+    for group in played_together([run.started_ns for run in runs], list(map(sizes_of, runs))):
         ports = {name: port for index in group for name, port in runs[index].ports.items()}
         origin = runs[group[0]].started_ns or 0
         scripts = (_script(runs[index], origin, overheads_ns) for index in group)
@@ -41,7 +41,7 @@ def sizes_of(run: ObservedRun) -> Sizes:
     return {name: port.slots for name, port in run.ports.items()}
 
 
-def _played_together(starts: Sequence[int | None], sizes: Sequence[Sizes]) -> Iterator[list[int]]:
+def played_together(starts: Sequence[int | None], sizes: Sequence[Sizes]) -> Iterator[list[int]]:
     """The runs that are played together, by start: those on one clock, until a size changes."""
     yield from ([index] for index, start in enumerate(starts) if start is None)
     groups: dict[int, list[int]] = defaultdict(list)

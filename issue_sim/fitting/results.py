@@ -88,10 +88,14 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Backtest:
-    """Each recorded run predicted from the others, in the order given."""
+    """Each recorded run predicted from the others, in the order given.
+
+    `scope` says which sizes that has tested, and so what the errors do not show.
+    """
 
     runs: tuple[Prediction, ...]
     notes: tuple[str, ...]
+    scope: str = ""
 
     @property
     def median_error(self) -> float:
@@ -112,5 +116,6 @@ class Backtest:
             ],
             "median_error": self.median_error,
             "replay_median_error": self.replay_median_error,
+            "scope": self.scope,
             "notes": list(self.notes),
         }
