@@ -23,10 +23,11 @@ def browser():
 
 
 @contextmanager
-def opened(browser, path):
+def opened(browser, path, **device):
     """The page once it is drawn. It must ask for nothing, and raise or log no error."""
     trouble = []
-    with browser.new_context(offline=True, viewport={"width": 1100, "height": 800}) as context:
+    device = {"viewport": {"width": 1100, "height": 800}, **device}
+    with browser.new_context(offline=True, **device) as context:
         context.set_default_timeout(PATIENCE_MS)
         page = context.new_page()
         page.on("pageerror", trouble.append)
@@ -44,8 +45,8 @@ def show(browser, tmp_path):
     """Writes a result's page, and opens it in Chromium with no network."""
     with ExitStack() as stack:
 
-        def show(result):
+        def show(result, **device):
             write_page(tmp_path / "page.html", result)
-            return stack.enter_context(opened(browser, tmp_path / "page.html"))
+            return stack.enter_context(opened(browser, tmp_path / "page.html", **device))
 
         yield show

@@ -1,6 +1,14 @@
+import re
+from dataclasses import replace
+from functools import cache
+from math import inf
+
 import issue_sim
+from issue_sim.inputs.traces import read_recordings
 from issue_sim.model import from_dict
+from issue_sim.planning.recorded import analyse_traces
 from issue_sim.reporting import style
+from issue_spec import write_traces
 from tests.planning.models import exponential, one_op
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>&lt;%{x}$a$"
@@ -17,13 +25,18 @@ def traces(page, selector):
     return {trace.get("name"): trace for trace in found}
 
 
-def test_a_plan_opens_with_its_conclusion_and_draws_every_chart(show):
+@cache
+def small_plan():
     ops = {
         "split": {"port": "p", "duration": 1},
         "part": {"port": "p", "duration": exponential(1), "deps": ["split"], "count": 6},
     }
-    model = from_dict({"ports": {"p": {"slots": 1}}, "ops": ops})
-    plan = issue_sim.plan(model, "p50<=4s", replications=100)
+    model = from_dict({"ports": {"p": {"slots": 1, "price": 1234.5}}, "ops": ops})
+    return issue_sim.plan(model, ["p50<=4s", "mean<=5s"], replications=100)
+
+
+def test_a_plan_opens_with_its_conclusion_and_draws_every_chart(show):
+    plan = small_plan()
     page = show(plan)
 
     assert texts(page, "h1") == [plan.conclusion]
@@ -31,9 +44,10 @@ def test_a_plan_opens_with_its_conclusion_and_draws_every_chart(show):
     assert sections == ["curve", "timeline", "load", "distribution", "path"]
     for section in sections[:-1]:
         assert page.locator(f"#{section} .plot .trace").count() > 0
-    assert texts(page, "#curve .shape-label-text") == ["target 4s"]
+    assert texts(page, "#curve .shape-label-text") == ["target 4s", "target 5s"]
     label, chart = (
-        page.locator(f"#curve {part}").bounding_box() for part in (".shape-label-text", ".plot")
+        page.locator(f"#curve {part}").first.bounding_box()
+        for part in (".shape-label-text", ".plot")
     )
     assert label["x"] + label["width"] <= chart["x"] + chart["width"]
     assert texts(page, "#curve tr.marked td")[0] == str(plan.slots["p"])
@@ -80,3 +94,105 @@ def test_ten_thousand_ops_draw_few_shapes_and_any_one_can_be_found(show):
     page.locator("#timeline .ytick", has_text="job[7777]").wait_for()
     assert texts(page, "#timeline output") == ["job[7777] (1 of 1)"]
     assert {f"job[{n}]" for n in range(7770, 7785)} <= set(texts(page, "#timeline .ytick text"))
+
+
+def test_an_interval_with_no_upper_end_is_drawn_to_the_top(show):
+    plan = small_plan()
+    first, *others = plan.points
+    verdict = replace(first.verdicts[0], interval=(first.verdicts[0].value - 0.1, inf))
+    page = show(replace(plan, points=(replace(first, verdicts=(verdict,) * 2), *others)))
+    plot = page.locator("#curve .plot").first
+    whisker, frame = (plot.locator(part).first.bounding_box() for part in (".yerror", ".nsewdrag"))
+    assert abs(whisker["y"] - frame["y"]) < 4
+    assert traces(page, "#curve")["open ends"]["x"] == [first.slots["p"]]
+    assert "no upper end" in texts(page, "#curve .legend")[0]
+
+
+def test_a_report_names_its_slow_run_and_finds_and_times_an_op(show, tmp_path):
+    runs = []
+    for number, seconds in enumerate([70, 70, 190.25, 70]):
+        ops = {
+            "first": {"port": "open", "duration": 5},
+            "the  Second": {"port": "open", "duration": seconds, "deps": ["first"]},
+        }
+        [trace] = issue_sim.simulate(from_dict({"ops": ops}))
+        started_ns = (1_800_000_000 + 3600 * number) * 10**9
+        runs.append(replace(trace, clock="real", started_ns=started_ns))
+    write_traces(tmp_path / "runs.jsonl", runs)
+    page = show(analyse_traces(read_recordings([tmp_path / "runs.jsonl"]), None))
+    slow = page.locator("#timeline figure", has_text="A slow run")
+    caption = slow.locator("figcaption").text_content()
+    assert "runs.jsonl, run 3, begun 2027-01-15 10:00:00 UTC" in caption
+
+    slow.locator("input").fill("  the second ")
+    slow.locator("input").press("Enter")
+    band = slow.locator(".layer-below .shapelayer path").bounding_box()
+    label = slow.locator(".ytick text", has_text="Second").bounding_box()
+    assert band["y"] < label["y"] and label["y"] + label["height"] < band["y"] + band["height"]
+
+    page.mouse.move(band["x"] + band["width"] / 2, band["y"] + band["height"] / 2)
+    assert "started at 5sended at 3m 15.25s" in slow.locator(".hovertext").text_content()
+    slow.locator("input").fill(" ")
+    slow.locator(".layer-below .shapelayer path").wait_for(state="detached")
+
+
+# The parts that reach past the right edge of the section that they are in.
+CUT = """() => [...document.querySelectorAll("h1, td, th, .main-svg, .xtick, .tiles dd")]
+    .filter((part) => part.getBoundingClientRect().right >
+        Math.min(innerWidth, part.closest("section, header").getBoundingClientRect().right) + 1)
+    .map((part) => part.textContent.slice(0, 40))"""
+# The labels that a chart's toolbar lies over.
+COVERED = """() => [...document.querySelectorAll(".plot")].flatMap((plot) => {
+    const bar = plot.querySelector(".modebar").getBoundingClientRect();
+    return [...plot.querySelectorAll(".main-svg text")].filter((label) => {
+        const box = label.getBoundingClientRect();
+        return box.width && box.right > bar.left && box.top < bar.bottom;
+    }).map((label) => label.textContent);
+})"""
+
+
+def test_on_a_phone_nothing_is_cut_or_covered_and_a_chart_lets_the_page_scroll(show):
+    page = show(
+        small_plan(), viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True
+    )
+    assert page.evaluate(CUT) == [] and page.evaluate(COVERED) == []
+    assert page.locator("#curve tr.marked td", has_text="chosen").is_visible()
+    plot, touch = page.locator("#curve .plot").first, page.context.new_cdp_session(page)
+
+    def swipe():
+        plot.scroll_into_view_if_needed()
+        box, before = plot.locator(".nsewdrag").first.bounding_box(), page.evaluate("scrollY")
+        for step, kind in enumerate(["touchStart", *["touchMove"] * 6]):
+            at = {"x": box["x"] + 60 + 8 * step, "y": box["y"] + box["height"] - 20 - 25 * step}
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [at]})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        return before
+
+    whole = plot.evaluate("plot => String(plot.layout.yaxis.range)")
+    plot.locator("[data-title=Zoom]").tap()
+    swipe()
+    page.wait_for_function("() => document.querySelector('.plot').layout.dragmode === false")
+    assert plot.evaluate("plot => String(plot.layout.yaxis.range)") != whole
+    page.wait_for_function("before => scrollY > before", arg=swipe())
+
+
+def brightness(page, selector, of):
+    colour = page.locator(selector).first.evaluate("(part, of) => getComputedStyle(part)[of]", of)
+    return sum(map(int, re.findall(r"\d+", colour)[:3])) / 765
+
+
+def test_a_page_follows_the_theme_and_is_light_and_whole_on_paper(show):
+    note = "Raise `runs`, or add --exhaustive."
+    page = show(replace(small_plan(), notes=(note,)), color_scheme="dark")
+    assert texts(page, ".notes code") == ["runs", "--exhaustive"]
+    assert "`" not in page.locator("main").inner_text()
+    assert page.evaluate(COVERED) == []
+    assert brightness(page, "section", "backgroundColor") < 0.2
+    assert brightness(page, "h1", "color") > 0.8 and brightness(page, ".xtick text", "fill") > 0.8
+
+    # Printing lays the page out for the paper's width, and gives no script the time to redraw.
+    page.add_style_tag(content="body { width: 680px }")
+    page.emulate_media(media="print")
+    assert page.evaluate(CUT) == []
+    assert brightness(page, "section", "backgroundColor") == 1
+    assert brightness(page, ".xtick text", "fill") < 0.2
