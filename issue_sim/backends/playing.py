@@ -5,16 +5,16 @@ from issue_sim.model import Model, draw
 from issue_spec import Trace
 
 
-def simulate(model: Model, seed: int = 0) -> list[Trace]:
+def simulate(model: Model, seed: int = 0, *, traffic: float = 1.0) -> list[Trace]:
     """One replication on SimPy: a trace per run in order of arrival, the warm-up included."""
-    return play(draw(model, seed))
+    return play(draw(model.with_traffic(traffic), seed))
 
 
-def rehearse(model: Model, seed: int = 0, *, speed: float | None = None) -> list[Trace]:
+def rehearse(model: Model, seed: int = 0, *, speed: float | None = None, traffic: float = 1.0) -> list[Trace]:
     """The same replication on the real runtime.
 
     It runs on a virtual clock or, given a `speed`, on the real one and that many times faster.
     """
     from issue_sim.backends.rehearsal import rehearse_script  # Only this needs the runtime.
 
-    return rehearse_script(draw(model, seed), speed)
+    return rehearse_script(draw(model.with_traffic(traffic), seed), speed)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import issue_runtime as issue
@@ -12,12 +13,15 @@ from issue_runtime.api.options import Options
 from issue_runtime.drivers.loops import REAL_CLOCK, Clock
 from issue_runtime.ops import Node
 from issue_runtime.testing.virtual_loop import ABORT, ARRIVAL, REST, VirtualLoop, wake
+from issue_sim.backends.slowdown import Cancel, SlowedWork
 from issue_sim.errors import InputError
-from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, as_work
+from issue_sim.model.script import Effect, Loops, OpScript, RunScript, Script, Try, as_work
 from issue_spec import Trace
 from issue_spec.limits import NS_PER_SECOND, PLAIN, Spend, Terms
 
 MIN_SPEED, MAX_SPEED = 1e-3, 1e9
+
+_AFTER_END, _PORT_TIMERS = REST + 1, REST + 2  # as in the simulator
 
 # What decides about a retry after this attempt, which each attempt sets in its own context.
 _this_try: ContextVar[Try] = ContextVar("try")
@@ -62,52 +66,67 @@ class _Rehearsal:
             )
             for name, port in script.ports.items()
         }
+        self.slowed = {
+            name: SlowedWork(port.slowdown, self.now_ns, partial(self.call_after, rank))
+            for rank, (name, port) in enumerate(script.ports.items(), _PORT_TIMERS)
+            if port.slowdown
+        }
+        self.began = 0.0
+        self.group = asyncio.TaskGroup()
+        self.loops = Loops()
+        self.indexes = count()
+        self.traces: dict[int, Trace] = {}
 
     def seconds(self, duration_ns: int) -> float:
         return duration_ns / NS_PER_SECOND / self.speed
 
-    def call_after(self, delay_ns: int, rank: int, call: Callable[[], object]) -> asyncio.Handle:
+    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
         loop = asyncio.get_running_loop()
         if isinstance(loop, VirtualLoop):
-            return loop.call_after_ns(delay_ns, rank, call)
-        return loop.call_later(self.seconds(delay_ns), call)
+            return loop.call_after_ns(delay_ns, rank, call).cancel
+        return loop.call_later(self.seconds(delay_ns), call).cancel
 
     async def sleep(self, duration_ns: int, rank: int = REST) -> None:
-        woken = asyncio.get_running_loop().create_future()
-        timer = self.call_after(duration_ns, rank, partial(wake, woken))
-        try:
-            await woken
-        finally:
-            timer.cancel()
+        await _wait(partial(self.call_after, rank, duration_ns))
+
+    def now_ns(self) -> int:
+        loop = asyncio.get_running_loop()
+        if isinstance(loop, VirtualLoop):
+            return loop.now_ns
+        return round((loop.time() - self.began) * self.speed * NS_PER_SECOND)
 
     async def play(self) -> list[Trace]:
-        loop = asyncio.get_running_loop()
-        began = loop.time()
-        runs = []
-        async with asyncio.TaskGroup() as group:
+        self.began = asyncio.get_running_loop().time()
+        async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
-                if isinstance(loop, VirtualLoop):
-                    now_ns = loop.now_ns
-                else:
-                    now_ns = round((loop.time() - began) * self.speed * NS_PER_SECOND)
-                await self.sleep(run.arrival_ns - now_ns, ARRIVAL)
-                runs.append(group.create_task(self.play_run(run, graph)))
-        return [run.result() for run in runs]
+                await self.sleep(run.arrival_ns - self.now_ns(), ARRIVAL)
+                self.group.create_task(self.play_loop(run, graph))
+        return [self.traces[index] for index in range(len(self.traces))]
+
+    async def play_loop(self, run: RunScript, graph: dict[str, Node]) -> None:
+        """A run and, in a closed loop, those that follow it."""
+        while True:
+            index = next(self.indexes)
+            self.traces[index] = await self.play_run(run, graph)
+            if (following := self.loops.after(run)) is None:
+                return
+            run, graph = following, self.graph(following)
+            await self.sleep(run.arrival_ns, _AFTER_END)
 
     async def play_run(self, run: RunScript, graph: dict[str, Node]) -> Trace:
         workload, signal = run.workload, issue.Signal()
-        abort_ns = workload.abort_at_ns
-        abort = None if abort_ns is None else self.call_after(abort_ns, ABORT, signal.abort)
+        abort_ns = run.abort_at_ns
+        cancel = None if abort_ns is None else self.call_after(ABORT, abort_ns, signal.abort)
         outcome = await issue.retire(
             graph, signal=signal, on_fault=workload.on_fault, window=workload.window
         )
         while (suspension := outcome.suspension) is not None:
-            await self.sleep(workload.pause_for_ns)
+            await self.sleep(run.pause_for_ns)
             go_on = issue.resume if workload.on_pause == "resume" else issue.abandon
             outcome = await go_on(suspension)
-        if abort is not None:
-            abort.cancel()
+        if cancel is not None:
+            cancel()
         return replace(outcome.trace, name=workload.name)
 
     def graph(self, run: RunScript) -> dict[str, Node]:
@@ -117,7 +136,9 @@ class _Rehearsal:
             deps = tuple([nodes[dep] for dep in workload.graph.deps[op]])
             options = self.options(workload.graph.terms[op], script)
             # A child is handed its own part of the script as its item.
-            work = self.work if isinstance(script, list) else partial(self.work_of, script)
+            work = partial(self.work, workload.ports[op], workload.graph.terms[op].slots)
+            if not isinstance(script, list):
+                work = partial(_with_script, work, script)
             nodes.append(Node(work, deps, self.ports[workload.ports[op]], None, options))
         return dict(zip(workload.labels, nodes, strict=True))
 
@@ -143,14 +164,16 @@ class _Rehearsal:
         options.items = script if isinstance(script, list) else None
         return options
 
-    def work_of(self, script: OpScript, ctx: issue.Context[None], *_: object) -> Awaitable[None]:
-        return self.work(ctx, script)
-
-    async def work(self, ctx: issue.Context[None], script: OpScript, *_: object) -> None:
+    async def work(
+        self, port: str, slots: int, ctx: issue.Context[None], script: OpScript, *_: object
+    ) -> None:
         work = as_work(script)
         this = work.try_number(ctx.attempt)
         _this_try.set(this)
-        await self.sleep(this.duration_ns)
+        if port in self.slowed:
+            await _wait(partial(self.slowed[port].begin, this.duration_ns, slots))
+        else:
+            await self.sleep(this.duration_ns)
         if this.fails:
             raise ScriptedFault(ctx.label)
         for effect in work.effects:
@@ -174,6 +197,22 @@ class _Rehearsal:
         await self.sleep(duration_ns)
         if fails:
             raise ScriptedFault
+
+
+async def _wait(begin: Callable[[Callable[[], object]], Cancel]) -> None:
+    """Begin something that calls back when it is done, and wait for that."""
+    woken = asyncio.get_running_loop().create_future()
+    cancel = begin(partial(wake, woken))
+    try:
+        await woken
+    finally:
+        cancel()
+
+
+def _with_script(
+    work: Callable[..., Awaitable[None]], script: OpScript, ctx: issue.Context[None], *_: object
+) -> Awaitable[None]:
+    return work(ctx, script)
 
 
 class _AsScripted(type):

@@ -12,6 +12,10 @@ from issue_spec.machine import Act, Entry, Run, Scheduler, Timer
 # I7: of the inputs due at one instant, arrivals come first, then aborts, then the rest.
 ARRIVAL = EventPriority(NORMAL - 2)
 ABORT = EventPriority(NORMAL - 1)
+# The script's own timers have ranks of their own, since the two back ends set them at different
+# moments: the next run of a closed loop, and then each port in turn.
+AFTER_END = NORMAL + 1
+PORT_TIMERS = NORMAL + 2
 
 _ISSUE = Act.ISSUE
 
@@ -37,6 +41,11 @@ class Alarm(simpy.Event):
         self._value = None
         self.subject = subject
         env.schedule(self, priority, delay_ns)
+
+    def cancel(self) -> None:
+        """Let it go off with no effect."""
+        self.callbacks = []
+        self.subject = None
 
 
 class SimpyBackend(ABC):
@@ -69,9 +78,12 @@ class SimpyBackend(ABC):
             elif act is Act.SET_TIMER:
                 subject.handle = Alarm(self.env, subject.due - self.now, self._fire, subject)
             elif act is Act.CLEAR_TIMER:
-                subject.handle.callbacks.clear()
-                subject.handle.subject = None
+                subject.handle.cancel()
         actions.clear()
+
+    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Callable[[], None]:
+        """Set a timer, and return what cancels it."""
+        return Alarm(self.env, delay_ns, lambda _: call(), None, EventPriority(rank)).cancel
 
     def _fire(self, alarm: Alarm) -> None:
         timer: Timer = alarm.subject

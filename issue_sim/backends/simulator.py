@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import count
 
 from simpy.core import EmptySchedule
+from simpy.events import NORMAL, EventPriority
 
-from issue_sim.backends.simpy_backend import ABORT, ARRIVAL, Alarm, SimpyBackend
-from issue_sim.model.script import Effect, OpScript, RunScript, Script, Stage, Try, Work, as_work
+from issue_sim.backends.simpy_backend import ABORT, AFTER_END, ARRIVAL, PORT_TIMERS, Alarm, SimpyBackend
+from issue_sim.backends.slowdown import SlowedWork
+from issue_sim.model.script import Effect, Loops, OpScript, RunScript, Script, Stage, Try, Work, as_work
 from issue_spec import Trace
 from issue_spec.limits import Spend
 from issue_spec.machine import Entry, Labels, Phase, Port, Run, trace_of
@@ -20,6 +24,11 @@ def play(script: Script) -> list[Trace]:
 
 def play_each(script: Script) -> Iterator[tuple[int, Trace]]:
     """Each run's place in the order of arrival, and its trace, as the runs end."""
+    return ((index, trace) for index, _, trace in play_runs(script))
+
+
+def play_runs(script: Script) -> Iterator[tuple[int, RunScript, Trace]]:
+    """As `play_each`, with each run's script."""
     simulator = _Simulator(script)
     step, ended = simulator.env.step, simulator.ended
     with suppress(EmptySchedule):
@@ -33,11 +42,11 @@ def play_each(script: Script) -> Iterator[tuple[int, Trace]]:
 class _Part:
     """One run's part of the script, which answers the spec in place of the user's values."""
 
-    __slots__ = ("abort", "aborted", "effects", "index", "ops", "workload")
+    __slots__ = ("abort", "aborted", "effects", "index", "ops", "script")
 
     def __init__(self, index: int, script: RunScript) -> None:
         self.index = index
-        self.workload = script.workload
+        self.script = script
         self.ops = list(script.ops)
         self.effects: dict[Entry, Effect] = {}
         self.abort: Alarm | None = None
@@ -65,26 +74,38 @@ class _Simulator(SimpyBackend):
         self.ports = {
             name: Port(port.slots, name, port.rates) for name, port in script.ports.items()
         }
-        self.arrivals = enumerate(script.runs)
-        self.ended: list[tuple[int, Trace]] = []
+        self.slowed = {
+            self.ports[name]: SlowedWork(
+                port.slowdown, lambda: self.now, partial(self.call_after, rank)
+            )
+            for rank, (name, port) in enumerate(script.ports.items(), PORT_TIMERS)
+            if port.slowdown
+        }
+        self.arrivals = iter(script.runs)
+        self.loops = Loops()
+        self.indexes = count()
+        self.ended: list[tuple[int, RunScript, Trace]] = []
         self._expect_arrival()
 
     # Runs
 
     def _expect_arrival(self) -> None:
         if (arrival := next(self.arrivals, None)) is not None:
-            Alarm(self.env, arrival[1].arrival_ns - self.now, self._arrive, arrival, ARRIVAL)
+            Alarm(self.env, arrival.arrival_ns - self.now, self._arrive, arrival, ARRIVAL)
 
     def _arrive(self, alarm: Alarm) -> None:
-        part = _Part(*alarm.subject)
-        workload = part.workload
+        self._start(alarm)
+        self._expect_arrival()
+
+    def _start(self, alarm: Alarm) -> None:
+        script: RunScript = alarm.subject
+        part, workload = _Part(next(self.indexes), script), script.workload
         ports = list(map(self.ports.__getitem__, workload.ports))
         run = Run(workload.graph, ports, part, workload.on_fault, workload.window)
-        if workload.abort_at_ns is not None:
-            part.abort = Alarm(self.env, workload.abort_at_ns, self._abort, run, ABORT)
+        if script.abort_at_ns is not None:
+            part.abort = Alarm(self.env, script.abort_at_ns, self._abort, run, ABORT)
         self.scheduler.start(run, self.now)
         self.act()
-        self._expect_arrival()
 
     def _abort(self, alarm: Alarm) -> None:
         run: Run | None = alarm.subject
@@ -96,19 +117,21 @@ class _Simulator(SimpyBackend):
 
     def run_ended(self, run: Run) -> None:
         part: _Part = run.owner
-        workload = part.workload
+        script, workload = part.script, part.script.workload
         if run.phase is Phase.SUSPENDED:
-            Alarm(self.env, workload.pause_for_ns, self._end_suspension, run)
+            Alarm(self.env, script.pause_for_ns, self._end_suspension, run)
             return
         if part.abort is not None:
             part.abort.subject = None
         run.owner = None
         labels = Labels(run, workload.labels.__iter__)
-        self.ended.append((part.index, trace_of(run, labels, workload.name)))
+        self.ended.append((part.index, script, trace_of(run, labels, workload.name)))
+        if script.then is not None and (following := self.loops.after(script)):
+            Alarm(self.env, following.arrival_ns, self._start, following, EventPriority(AFTER_END))
 
     def _end_suspension(self, alarm: Alarm) -> None:
         run: Run = alarm.subject
-        if run.owner.workload.on_pause == "resume":
+        if run.owner.script.workload.on_pause == "resume":
             self.scheduler.resume(run, self.now, run.owner.aborted)
         else:
             self.scheduler.abandon(run, self.now)
@@ -119,6 +142,9 @@ class _Simulator(SimpyBackend):
     def begin_attempt(self, run: Run, op: int) -> None:
         script = run.owner.ops[op]
         timeout_ns = run.terms[op].timeout_ns
+        if self.slowed and run.ports[op] in self.slowed:
+            self._begin_slowed(run, op)
+            return
         if type(script) is int and timeout_ns is None:
             Alarm(self.env, script, self._finish, (run, op))
             return
@@ -130,14 +156,29 @@ class _Simulator(SimpyBackend):
             ending = "failed" if this.fails else "returned"
             Alarm(self.env, this.duration_ns, self._end_work, (run, op, work, this, ending))
 
+    def _begin_slowed(self, run: Run, op: int) -> None:
+        work: Work = run.owner.work(op)
+        this, terms = work.try_number(run.attempt(op)), run.terms[op]
+
+        def end(ending: Ending) -> None:
+            for cancel in cancels:
+                cancel()
+            self._end_attempt(run, op, work, this, ending)
+
+        done = partial(end, "failed" if this.fails else "returned")
+        cancels = [self.slowed[run.ports[op]].begin(this.duration_ns, terms.slots, done)]
+        if terms.timeout_ns is not None:
+            cancels.append(self.call_after(NORMAL, terms.timeout_ns, partial(end, "timed_out")))
+
     def _finish(self, alarm: Alarm) -> None:
         run, op = alarm.subject
         self.scheduler.finish(run, op, self.now)
         self.act()
 
     def _end_work(self, alarm: Alarm) -> None:
-        ending: Ending
-        run, op, work, this, ending = alarm.subject
+        self._end_attempt(*alarm.subject)
+
+    def _end_attempt(self, run: Run, op: int, work: Work, this: Try, ending: Ending) -> None:
         if ending == "returned":
             for effect in work.effects:
                 run.owner.effects[self.scheduler.request(run, op)] = effect

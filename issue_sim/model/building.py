@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from issue_sim.errors import InputError, folded, quoted, unknown
 from issue_sim.model import quantities, schema
+from issue_sim.model.arrival_keys import arrivals_from
+from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
 from issue_sim.model.copies import with_copies
-from issue_sim.model.durations import parse_rate
 from issue_sim.model.limits import MAX_OPS, MAX_OPS_PLAYED, MAX_STEPS
 from issue_sim.model.parts import (
     OPEN,
-    Arrivals,
     EffectModel,
     Model,
     OpModel,
@@ -22,6 +22,7 @@ from issue_sim.model.parts import (
     WorkloadModel,
 )
 from issue_sim.model.quantities import duration, fixed_duration, positive_duration
+from issue_sim.model.script import Slowdown
 from issue_sim.model.validation import place_of, validate
 from issue_spec.limits import PLAIN, FanOut, RateLimit, RetryPolicy, Terms
 
@@ -42,12 +43,13 @@ def from_dict(data: Mapping[str, Any]) -> Model:
         )
         raise InputError(cause, "format")
     file = validate(data, schema.ModelFile)
-    if file.workloads and (file.ops or file.arrivals):
-        place = "ops" if file.ops else "arrivals"
-        raise InputError(f"beside workloads, this belongs under workloads.NAME.{place}", place)
-    ports = dict(zip(file.ports, _each("ports", file.ports, _port), strict=True))
+    for key in ("ops", "arrivals", "samples"):
+        if file.workloads and getattr(file, key):
+            raise InputError(f"beside workloads, this belongs under workloads.NAME.{key}", key)
+    ports = ports_from(file)
     for key in ("abort_at", "pause_for", "staging_per_gb"):  # Or a workload would be blamed.
         duration(getattr(file, key) or 0, key)
+    quantities.factor(file.scale or 1.0, "scale")
 
     def build(name: str | None, written: schema.Workload) -> WorkloadModel:
         return _workload(name, written, file, ports)
@@ -56,7 +58,14 @@ def from_dict(data: Mapping[str, Any]) -> Model:
     _check_size(workloads, "workloads" if file.workloads else "ops")
     _check_units(ports, workloads)
     used = {port for each in workloads for port in each.workload.ports}
-    return Model(file.name, with_built_in_ports(ports, used), tuple(workloads))
+    priced = any(port.price is not None for port in file.ports.values())
+    ports = with_built_in_ports(ports, used)
+    return Model(file.name, ports, tuple(workloads), priced=priced, source=file)
+
+
+def ports_from(file: schema.ModelFile) -> dict[str, PortModel]:
+    """The ports that a file declares."""
+    return dict(zip(file.ports, _each("ports", file.ports, _port), strict=True))
 
 
 def _each(
@@ -68,9 +77,12 @@ def _each(
         try:
             built.append(build(name, entry))
         except InputError as error:
-            place = ".".join(filter(None, (place_of(table, name), error.place)))
-            raise InputError(error.cause, place) from None
+            raise _under(place_of(table, name), error) from None
     return built
+
+
+def _under(table: str, error: InputError) -> InputError:
+    return InputError(error.cause, ".".join(filter(None, (table, error.place))))
 
 
 def _port(name: str, port: schema.Port) -> PortModel:
@@ -83,10 +95,17 @@ def _port(name: str, port: schema.Port) -> PortModel:
             raise InputError(cause, f"rates[{index}].limit")
         per_ns = positive_duration(rate.per, f"rates[{index}].per")
         rates.append(RateLimit(rate.limit, per_ns, rate.unit))
-    overhead_ns = duration(port.overhead, "overhead")
     sizes = port.recorded_slots
-    recorded = (min(sizes), max(sizes)) if sizes else None
-    return PortModel(port.slots, port.price, overhead_ns, tuple(rates), name == OPEN, recorded)
+    return PortModel(
+        port.slots,
+        1.0 if port.price is None else port.price,
+        duration(port.overhead, "overhead"),
+        tuple(rates),
+        name == OPEN,
+        (min(sizes), max(sizes)) if sizes else None,
+        port.recorded_use,
+        Slowdown(*zip(*sorted(port.slowdown.items()), strict=True)) if port.slowdown else None,
+    )
 
 
 def _workload(
@@ -100,23 +119,31 @@ def _workload(
         raise InputError("there are no ops; add one, as in [ops.NAME]", "ops")
     listed = _each("ops", written.ops, lambda label, op: _op(label, op, ports))
     ops = with_copies(listed, written.ops)
-    arrivals = _arrivals(written.arrivals) if written.arrivals else Arrivals()
+    try:
+        arrivals = arrivals_from(written.arrivals) if written.arrivals else Arrivals()
+    except InputError as error:
+        raise _under("arrivals", error) from None
     staging_ns = fixed_duration(file.staging_per_gb, "staging_per_gb")
     graph, ordered = number_ops(name, with_staging(ops, staging_ns), "ops")
 
-    abort_at = file.abort_at if written.abort_at is None else written.abort_at
-    pause_for = file.pause_for if written.pause_for is None else written.pause_for
-    abort_at_ns = None if abort_at is None else duration(abort_at, "abort_at")
-    pause_for_ns = 0 if pause_for is None else duration(pause_for, "pause_for")
+    def setting(key: str) -> Any:
+        return getattr(file if getattr(written, key) is None else written, key)
+
     workload = replace(
         graph,
-        on_fault=written.on_fault or file.on_fault or "squash",
-        window=written.window or file.window,
-        abort_at_ns=abort_at_ns if isinstance(abort_at_ns, int) else None,
-        on_pause=written.on_pause or file.on_pause or "resume",
-        pause_for_ns=pause_for_ns if isinstance(pause_for_ns, int) else 0,
+        on_fault=setting("on_fault") or "squash",
+        window=setting("window"),
+        on_pause=setting("on_pause") or "resume",
     )
-    return WorkloadModel(workload, ordered, arrivals, abort_at_ns, pause_for_ns)
+    return WorkloadModel(
+        workload,
+        ordered,
+        arrivals,
+        None if setting("abort_at") is None else duration(setting("abort_at"), "abort_at"),
+        duration(setting("pause_for") or 0, "pause_for"),
+        quantities.factor(setting("scale") or 1.0, "scale"),
+        _samples(written.samples or (), ordered),
+    )
 
 
 def _check_units(ports: Mapping[str, PortModel], workloads: Sequence[WorkloadModel]) -> None:
@@ -142,9 +169,8 @@ def _check_size(workloads: Sequence[WorkloadModel], place: str) -> None:
     ops = steps = played = 0.0
     for each in workloads:
         elaborate = [each.ops[ordinal] for ordinal in each.elaborate]
-        per_run = len(each.ops) + sum(op.mean_count - 1 for op in elaborate)
-        ops += per_run
-        played += per_run * each.arrivals.runs
+        ops += each.ops_per_run
+        played += each.ops_per_run * each.arrivals.runs
         for op in elaborate:
             attempts = op.terms.retry.attempts if op.terms.retry else 1
             steps += op.mean_count * (attempts + len(op.effects))
@@ -229,25 +255,21 @@ def _effect(effect: schema.Effect, index: int) -> EffectModel:
     )
 
 
-def _arrivals(written: schema.Arrivals) -> Arrivals:
-    if [written.rate, written.every, written.at].count(None) != 2:
-        raise InputError("give exactly one of 'rate', 'every' and 'at'", "arrivals")
-    runs = written.runs or len(written.at or ()) or schema.DEFAULT_RUNS
-    if written.warmup >= runs:
-        cause = f"a warm-up of {quoted(written.warmup)} leaves none of the {runs:,} runs"
-        raise InputError(cause, "arrivals.warmup")
-    if written.first is not None and written.every is None:
-        raise InputError("this goes with 'every' only", "arrivals.first")
-    if written.rate is not None:
-        try:
-            return Arrivals.at_random(parse_rate(written.rate), runs, written.warmup)
-        except InputError as error:
-            raise InputError(error.cause, "arrivals.rate") from None
-    if written.every is not None:
-        first_ns = fixed_duration(written.first or 0, "arrivals.first")
-        gap_ns = duration(written.every, "arrivals.every")
-        return Arrivals(runs, written.warmup, gap_ns, (first_ns,))
-    times = [fixed_duration(at, f"arrivals.at[{n}]") for n, at in enumerate(written.at or ())]
-    if runs > len(times):
-        raise InputError(f"'at' lists only {len(times):,} times", "arrivals.runs")
-    return Arrivals(runs, written.warmup, at_ns=tuple(sorted(times)[:runs]))
+def _samples(
+    written: Sequence[Mapping[str, schema.Value | list[schema.Value]]], ops: Sequence[OpModel]
+) -> list[dict[int, int | tuple[int, ...]]]:
+    ordinals = {op.label: ordinal for ordinal, op in enumerate(ops)}
+    samples: list[dict[int, int | tuple[int, ...]]] = [{} for _ in written]
+    for index, sample in enumerate(written):
+        for label, time in sample.items():
+            place = place_of(f"samples[{index}]", label)
+            if label not in ordinals:
+                raise InputError(unknown("op", label, ordinals), place)
+            if isinstance(time, list) != (ops[ordinals[label]].count is not None):
+                raise InputError("give a list for an op with a 'count', and else one time", place)
+            samples[index][ordinals[label]] = (
+                tuple(fixed_duration(each, place) for each in time)
+                if isinstance(time, list)
+                else fixed_duration(time, place)
+            )
+    return samples

@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -93,6 +94,15 @@ Amount = float | Distribution
 def mean(quantity: Whole | Amount) -> float:
     """The mean of a fixed or random quantity."""
     return quantity if isinstance(quantity, int | float) else quantity.mean
+
+
+def scaled(quantity: Whole, factor: float) -> Whole:
+    """The quantity whose values are `factor` times as large."""
+    if isinstance(quantity, int):
+        return round(quantity * factor)
+    if isinstance(quantity, Empirical):
+        return Empirical(tuple(sample * factor for sample in quantity.samples))
+    return type(quantity)(*(parameter * factor for parameter in astuple(quantity)))
 
 
 def is_fixed(quantity: Whole | Amount | None) -> bool:

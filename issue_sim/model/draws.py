@@ -5,26 +5,20 @@ candidates that differ only in those are compared on the same work.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import accumulate, cycle, islice, repeat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle, islice, repeat
 from operator import add, attrgetter
+from typing import NamedTuple
 
 import msgspec
 
-from issue_sim.model.distributions import is_fixed
-from issue_sim.model.limits import MAX_COUNT
-from issue_sim.model.parts import Arrivals, EffectModel, Model, OpModel, PortModel, WorkloadModel
-from issue_sim.model.script import (
-    Effect,
-    OpScript,
-    PortScript,
-    RunScript,
-    Script,
-    Try,
-    Work,
-    Workload,
-)
+from issue_sim.model.arrivals import Arrival
+from issue_sim.model.distributions import Whole, is_fixed
+from issue_sim.model.limits import MAX_COUNT, MAX_DURATION_NS
+from issue_sim.model.parts import EffectModel, Model, OpModel, PortModel, WorkloadModel
+from issue_sim.model.script import Effect, OpScript, PortScript, RunScript, Script, Try, Work
 from issue_sim.model.streams import Streams
 
 Drawn = OpScript | list[OpScript]  # for one op, or for each child of a fan-out
@@ -32,49 +26,81 @@ Drawn = OpScript | list[OpScript]  # for one op, or for each child of a fan-out
 
 def draw(model: Model, seed: int = 0, replication: int = 0) -> Script:
     """One replication. Its runs are drawn as they are read, and can be read once."""
-    runs = [
-        map(
-            RunScript,
-            _arrival_times(each.arrivals, Streams(seed, replication, index, 0)),
-            _settings(each, Streams(seed, replication, index, 1)),
-            _graphs(each, model.ports, Streams(seed, replication, index, 2)),
-        )
-        for index, each in enumerate(model.workloads)
-    ]
-    ports = {name: PortScript(port.slots, port.rates) for name, port in model.ports.items()}
-    return Script(ports, heapq.merge(*runs, key=attrgetter("arrival_ns")))
+    runs = [_first_runs(model, seed, replication, index) for index in range(len(model.workloads))]
+    return Script(port_scripts(model), heapq.merge(*runs, key=attrgetter("arrival_ns")))
 
 
-def _arrival_times(arrivals: Arrivals, streams: Streams) -> Iterator[int]:
-    if arrivals.gap_ns is None:
-        return iter(arrivals.at_ns)
-    first_ns = None if arrivals.poisson else arrivals.at_ns[0]
-    times = accumulate(streams.wholes(arrivals.gap_ns), initial=first_ns)
-    return islice(times, arrivals.runs)
+def port_scripts(model: Model) -> dict[str, PortScript]:
+    """The ports of any replication."""
+    return {
+        name: PortScript(port.slots, port.rates, port.slowdown)
+        for name, port in model.ports.items()
+    }
 
 
-def _settings(each: WorkloadModel, streams: Streams) -> Iterator[Workload]:
-    if is_fixed(each.abort_at_ns) and is_fixed(each.pause_for_ns):
-        return repeat(each.workload)
-    aborts = repeat(None) if each.abort_at_ns is None else streams.wholes(each.abort_at_ns)
-    return (
-        replace(each.workload, abort_at_ns=abort_at_ns, pause_for_ns=pause_for_ns)
-        for abort_at_ns, pause_for_ns in zip(
-            aborts, streams.wholes(each.pause_for_ns), strict=False
-        )
-    )
+def arrivals_of(model: Model, seed: int, replication: int, workload: int) -> Iterator[Arrival]:
+    """When the runs of the workload with this index arrive, without drawing their ops."""
+    streams, shared = Streams(seed, replication, workload, 0), Streams(seed, replication)
+    return model.workloads[workload].arrivals.draw(streams, shared)
+
+
+def _first_runs(model: Model, seed: int, replication: int, index: int) -> Iterator[RunScript]:
+    """Those that wait for no other run to end."""
+    runs = partial(_runs, model, seed, replication, index)
+    if concurrent := model.workloads[index].arrivals.concurrent:
+        rest = _RestOfLoop(runs, concurrent)
+        return (run._replace(then=rest) for run in islice(runs(), concurrent))
+    return runs()
+
+
+@dataclass(frozen=True, slots=True)
+class _RestOfLoop:
+    """Drawn again for each reader, so that a script can be played more than once."""
+
+    runs: Callable[[], Iterator[RunScript]]
+    concurrent: int
+
+    def __iter__(self) -> Iterator[RunScript]:
+        return islice(self.runs(), self.concurrent, None)
+
+
+def _runs(model: Model, seed: int, replication: int, index: int) -> Iterator[RunScript]:
+    each = model.workloads[index]
+    settings, work, whole = (Streams(seed, replication, index, part) for part in (1, 2, 3))
+    aborts = repeat(None) if each.abort_at_ns is None else settings.wholes(each.abort_at_ns)
+    pauses = settings.wholes(each.pause_for_ns)
+    graphs = _graphs(model, each, work, whole)
+    for arrival_ns, warmup in arrivals_of(model, seed, replication, index):
+        yield RunScript(arrival_ns, each.workload, next(graphs), next(aborts), next(pauses), warmup)
+
+
+@dataclass(slots=True)
+class _Run:
+    """What holds for the whole of the run that is being drawn.
+
+    `recorded_ns` is what its sample says about the op or the child that is being drawn.
+    """
+
+    scale: float = 1.0
+    recorded_ns: int | None = None
+    sample: Mapping[int, int | tuple[int, ...]] = field(default_factory=dict)
+
+    def scaled(self, duration_ns: float) -> int:
+        return min(round(duration_ns * self.scale), MAX_DURATION_NS)
 
 
 def _graphs(
-    each: WorkloadModel, ports: Mapping[str, PortModel], streams: Streams
+    model: Model, each: WorkloadModel, streams: Streams, whole: Streams
 ) -> Iterator[Sequence[Drawn]]:
     """Each run's ops. All runs share what is fixed, which is often the whole list."""
+    ports = model.ports
     overheads = {name: port.overhead_ns for name, port in ports.items() if port.overhead_ns}
-    if not overheads and not each.elaborate:
+    run = _Run() if each.samples or each.scale != 1 else None
+    if not (overheads or each.elaborate or run):
         return repeat(each.bare_ns)
 
     fixed: list[Drawn] = list(each.bare_ns)
-    elaborate = set(each.elaborate)
+    elaborate = set(range(len(fixed)) if run else each.elaborate)
     if overheads:
         for ordinal, port in enumerate(each.workload.ports):
             overhead_ns = overheads.get(port, 0)
@@ -85,12 +111,14 @@ def _graphs(
     drawn: dict[int, Iterator[Drawn]] = {}
     for ordinal in sorted(elaborate):
         op = each.ops[ordinal]
-        scripts = _drawn_for(op, ports[op.port], streams)
-        if op.is_random or not is_fixed(ports[op.port].overhead_ns):
+        source = _Source(ports[op.port], streams.of_op(op.label) if model.draws_by_op else streams)
+        scripts = _drawn_for(op, ordinal, source._replace(run=run))
+        if run or op.is_random or not is_fixed(ports[op.port].overhead_ns):
             drawn[ordinal] = scripts
         else:
             fixed[ordinal] = next(scripts)
-    return _filled(fixed, drawn) if drawn else repeat(fixed)
+    graphs = _filled(fixed, drawn) if drawn else repeat(fixed)
+    return _as_wholes(graphs, run, each, whole) if run else graphs
 
 
 def _filled(fixed: list[Drawn], drawn: Mapping[int, Iterator[Drawn]]) -> Iterator[list[Drawn]]:
@@ -101,55 +129,105 @@ def _filled(fixed: list[Drawn], drawn: Mapping[int, Iterator[Drawn]]) -> Iterato
         yield ops
 
 
-def _drawn_for(op: OpModel, port: PortModel, streams: Streams) -> Iterator[Drawn]:
+def _as_wholes(
+    graphs: Iterator[list[Drawn]], run: _Run, each: WorkloadModel, streams: Streams
+) -> Iterator[list[Drawn]]:
+    """Draw each run's scale and sample before its ops, which read them from `run`."""
+    picks = streams.fractions(len(each.samples) > 1)
+    for run.scale in streams.amounts(each.scale):
+        if each.samples:
+            run.sample = each.samples[int(next(picks) * len(each.samples))]
+        yield next(graphs)
+
+
+class _Source(NamedTuple):
+    """What an op's draws depend on. There is no `run` if all runs are drawn alike."""
+
+    port: PortModel
+    streams: Streams
+    run: _Run | None = None
+
+
+def _drawn_for(op: OpModel, ordinal: int, source: _Source) -> Iterator[Drawn]:
     works = _times if op.only_takes_time else _works
+    if source.run:
+        return _sampled(op, ordinal, source, source.run)
     if op.count is None:
-        return works(op, port, streams)
-    counts = streams.wholes(op.count, MAX_COUNT)
+        return works(op, source)
+    counts = source.streams.wholes(op.count, MAX_COUNT)
     if not op.weights:
-        children: Iterator[OpScript] = works(op, port, streams)
+        children: Iterator[OpScript] = works(op, source)
         return (list(islice(children, count)) for count in counts)
-    weighted = (msgspec.structs.replace(op, weights=(weight,)) for weight in op.weights)
-    places: list[Iterator[OpScript]] = [works(each, port, streams) for each in weighted]
+    places = _by_weight(op, source)
     return ([next(place) for place in islice(cycle(places), count)] for count in counts)
 
 
-def _times(op: OpModel, port: PortModel, streams: Streams) -> Iterator[int]:
-    times = streams.wholes(op.duration_ns)
-    if (factor := op.scale * op.weight) != 1:
-        times = (round(time * factor) for time in times)
-    return map(add, times, streams.wholes(port.overhead_ns)) if port.overhead_ns else times
+def _by_weight(op: OpModel, source: _Source) -> list[Iterator[OpScript]]:
+    works = _times if op.only_takes_time else _works
+    weighted = [msgspec.structs.replace(op, weights=(weight,)) for weight in op.weights]
+    return [works(each, source) for each in weighted or [op]]
 
 
-def _works(op: OpModel, port: PortModel, streams: Streams) -> Iterator[Work]:
-    each = [_effect(effect, streams) for effect in op.effects]
+def _sampled(op: OpModel, ordinal: int, source: _Source, run: _Run) -> Iterator[Drawn]:
+    places = _by_weight(op, source)
+    for count in source.streams.wholes(1 if op.count is None else op.count, MAX_COUNT):
+        recorded = run.sample.get(ordinal)
+        times = recorded if isinstance(recorded, tuple) else repeat(recorded, count)
+        scripts = []
+        for place, run.recorded_ns in zip(cycle(places), times):
+            scripts.append(next(place))
+        yield scripts[0] if op.count is None else scripts
+
+
+def _durations(op: OpModel, source: _Source, factor: float) -> Iterator[int]:
+    """The times of one attempt's work after another, each multiplied by `factor`."""
+    times, run = source.streams.wholes(op.duration_ns), source.run
+    weight = op.weight
+    if run:
+        return (
+            run.scaled(factor * (time * weight if run.recorded_ns is None else run.recorded_ns))
+            for time in times
+        )
+    factor *= weight
+    return times if factor == 1 else (round(time * factor) for time in times)
+
+
+def _times(op: OpModel, source: _Source) -> Iterator[int]:
+    times, overhead_ns = _durations(op, source, op.scale), source.port.overhead_ns
+    return map(add, times, source.streams.wholes(overhead_ns)) if overhead_ns else times
+
+
+def _works(op: OpModel, source: _Source) -> Iterator[Work]:
+    each = [_effect(effect, source) for effect in op.effects]
     effects = zip(*each, strict=False) if each else repeat(())
-    return map(Work, _tries(op, port, streams), effects, repeat(op.pauses), _spends(op, streams))
+    return map(Work, _tries(op, source), effects, repeat(op.pauses), _spends(op, source.streams))
 
 
-def _tries(op: OpModel, port: PortModel, streams: Streams) -> Iterator[Sequence[Try]]:
+def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
     """The attempts of one op after another, each up to the one that is sure to be its last."""
-    durations, overheads = streams.wholes(op.duration_ns), streams.wholes(port.overhead_ns)
+    port, streams, run = source
+    durations, overheads = _durations(op, source, 1), streams.wholes(port.overhead_ns)
     failures = None if op.fails_after_ns is None else streams.wholes(op.fails_after_ns)
     chances, jitters = streams.fractions(0 < op.fails < 1), streams.fractions(op.jitters)
     finals = streams.fractions(0 < op.not_retried < 1)
     hangs = streams.fractions(0 < op.times_out < 1)
     varies = op.is_random or not is_fixed(port.overhead_ns)
     attempts = op.terms.retry.attempts if op.terms.retry and varies else 1
-    timeout_ns = op.terms.timeout_ns or float("inf")
+    # Work that slows down may meet its timeout however short it is.
+    timeout_ns = 0 if op.terms.timeout_ns and port.slowdown else op.terms.timeout_ns or float("inf")
     doomed = any(effect.fails == "prepare" for effect in op.effects)
     while True:
         tries = []
         for _ in range(attempts):
             duration_ns, overhead_ns = next(durations), next(overheads)
-            if op.weights:
-                duration_ns = round(duration_ns * op.weight)
             fails = next(chances) < op.fails
             scaled_ns = duration_ns if op.scale == 1 else round(duration_ns * op.scale)
             if fails and failures:
-                scaled_ns = next(failures)
+                scaled_ns = run.scaled(next(failures)) if run else next(failures)
             if next(hangs) < op.times_out:
                 duration_ns = scaled_ns = op.terms.timeout_ns or 0
+                if port.slowdown:
+                    scaled_ns = MAX_DURATION_NS
             retryable = next(finals) >= op.not_retried
             tries.append(Try(scaled_ns + overhead_ns, fails, next(jitters), retryable))
             # An op that is made faster must use up the same draws, so the unscaled time decides.
@@ -158,16 +236,21 @@ def _tries(op: OpModel, port: PortModel, streams: Streams) -> Iterator[Sequence[
         yield tries
 
 
-def _effect(effect: EffectModel, streams: Streams) -> Iterator[Effect]:
+def _effect(effect: EffectModel, source: _Source) -> Iterator[Effect]:
+    _, streams, run = source
+
+    def times(quantity: Whole) -> Iterator[int]:
+        return map(run.scaled, streams.wholes(quantity)) if run else streams.wholes(quantity)
+
     chances = streams.fractions(effect.chance < 1)
     effects = map(
         Effect,
-        streams.wholes(effect.prepare_ns),
-        streams.wholes(effect.commit_ns),
-        streams.wholes(effect.compensate_ns),
+        times(effect.prepare_ns),
+        times(effect.commit_ns),
+        times(effect.compensate_ns),
         (effect.fails if chance < effect.chance else None for chance in chances),
     )
-    return effects if effect.is_random else repeat(next(effects))
+    return effects if run or effect.is_random else repeat(next(effects))
 
 
 def _spends(op: OpModel, streams: Streams) -> Iterator[Mapping[str, float] | None]:

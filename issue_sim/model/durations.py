@@ -45,9 +45,11 @@ def parse_duration(value: float | str, unit_ns: int = NS_PER_SECOND) -> int:
     return round(exact)
 
 
-def parse_rate(value: float | str) -> float:
+def parse_rate(value: float | str, *, or_zero: bool = False) -> float:
     """Events per second, from a number or from text such as `40/h` or `3 per 5 min`."""
     per_second = value
+    if or_zero and isinstance(value, str) and value.strip() == "0":
+        return 0.0
     if isinstance(per_second, str):
         match = len(per_second) <= _LONGEST_TEXT and _RATE.fullmatch(per_second.strip().casefold())
         if not match:
@@ -55,6 +57,8 @@ def parse_rate(value: float | str) -> float:
         events, span = match.groups()
         span_ns = parse_duration(f"1{span}" if span.isalpha() else span)
         per_second = float(events) * NS_PER_SECOND / span_ns if span_ns else float("inf")
+    if or_zero and per_second == 0:
+        return 0.0
     if not NS_PER_SECOND / MAX_DURATION_NS <= per_second <= NS_PER_SECOND:
         raise InputError(
             f"a rate lies between one in {MAX_YEARS} years and one a nanosecond,"

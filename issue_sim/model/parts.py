@@ -1,28 +1,32 @@
 """A model as it stands in memory: checked, numbered, immutable and fit to be pickled."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from issue_sim.errors import InputError, quoted, unknown
-from issue_sim.model.distributions import Amount, Exponential, Whole, is_fixed, mean
-from issue_sim.model.limits import MAX_SLOTS
-from issue_sim.model.script import Stage, Workload
-from issue_spec.limits import NS_PER_SECOND, PLAIN, RateLimit, Terms
+from issue_sim.model import schema
+from issue_sim.model.arrivals import Arrivals
+from issue_sim.model.distributions import Amount, Whole, is_fixed, mean
+from issue_sim.model.limits import MAX_FACTOR, MAX_OPS_PLAYED, MAX_SLOTS
+from issue_sim.model.script import Slowdown, Stage, Workload
+from issue_sim.model.traffic import multiplied
+from issue_spec.limits import PLAIN, RateLimit, Terms
 
 OPEN = "open"
 STAGING = "staging"
-FEWEST_IN_A_STREAM = 10
 
 
 @dataclass(frozen=True, slots=True)
 class PortModel:
     """A port. `price` is per slot-hour. A `built_in` one has a size that is not for sale.
 
-    `recorded_slots` is the least and the greatest size in the runs that the model was made from.
+    `recorded_slots` is the least and the greatest size in the runs that the model was made from,
+    and `recorded_use` the most slots that they had in use.
     """
 
     slots: int | None = None
@@ -31,6 +35,8 @@ class PortModel:
     rates: tuple[RateLimit, ...] = ()
     built_in: bool = False
     recorded_slots: tuple[int, int] | None = None
+    recorded_use: int | None = None
+    slowdown: Slowdown | None = None
 
 
 class EffectModel(NamedTuple):
@@ -120,44 +126,13 @@ class OpModel(msgspec.Struct, frozen=True, gc=False):
         return mean(self.duration_ns) * self.scale * self.weight
 
 
-def is_stream(runs: int, span_ns: float, first_wall_ns: int = 0) -> bool:
-    """Whether runs that arrive over `span_ns` are taken to keep coming. If not, they are a burst.
-
-    Recorded runs, which state no rate, are also a burst if all came while the first was running.
-    """
-    return runs >= FEWEST_IN_A_STREAM and span_ns > first_wall_ns
-
-
-@dataclass(frozen=True, slots=True)
-class Arrivals:
-    """When a workload's runs arrive: at the times `at_ns`, or `gap_ns` apart from the first one.
-
-    The first `warmup` of the `runs` are left out of the figures.
-    """
-
-    runs: int = 1
-    warmup: int = 0
-    gap_ns: Whole | None = None
-    at_ns: tuple[int, ...] = (0,)
-    poisson: bool = False
-
-    @property
-    def per_second(self) -> float | None:
-        """The long-run rate of arrivals. A list of times, or a burst, has none."""
-        gap_ns = 0 if self.gap_ns is None else mean(self.gap_ns)
-        return NS_PER_SECOND / gap_ns if is_stream(self.runs, self.runs * gap_ns) else None
-
-    @classmethod
-    def at_random(cls, per_second: float, runs: int, warmup: int = 0) -> "Arrivals":
-        """A Poisson process."""
-        return cls(runs, warmup, Exponential(NS_PER_SECOND / per_second), poisson=True)
-
-
 @dataclass(frozen=True, slots=True)
 class WorkloadModel:
     """A graph and its arrivals. `ops` goes by ordinal, as `workload.labels` does.
 
-    A random `abort_at_ns` or `pause_for_ns` is drawn for each run, into a copy of `workload`.
+    `abort_at_ns`, `pause_for_ns`, `scale` and one of the `samples` are drawn for each run. A sample
+    has, by ordinal, the duration of an op or those of a fan-out's children.
+
     Most ops of a large graph are bare: they take a fixed time and do nothing else. `bare_ns` has
     those times ready for every run, and a zero at each of the `elaborate` ordinals.
     """
@@ -167,6 +142,8 @@ class WorkloadModel:
     arrivals: Arrivals = Arrivals()
     abort_at_ns: Whole | None = None
     pause_for_ns: Whole = 0
+    scale: Amount = 1.0
+    samples: Sequence[Mapping[int, int | tuple[int, ...]]] = ()
     bare_ns: list[int] = field(init=False, repr=False)
     elaborate: list[int] = field(init=False, repr=False)
 
@@ -179,6 +156,19 @@ class WorkloadModel:
     def name(self) -> str | None:
         """The `name` of its traces. The recorded runs of one replay all share a name."""
         return self.workload.name
+
+    @property
+    def is_random(self) -> bool:
+        """Whether anything of its own must be drawn."""
+        settings = (self.abort_at_ns, self.pause_for_ns, self.scale)
+        if self.arrivals.is_random or len(self.samples) > 1 or not all(map(is_fixed, settings)):
+            return True
+        return any(self.ops[ordinal].is_random for ordinal in self.elaborate)
+
+    @property
+    def ops_per_run(self) -> float:
+        """How many ops a run has, with fan-outs at their mean width."""
+        return len(self.ops) + sum(self.ops[ordinal].mean_count - 1 for ordinal in self.elaborate)
 
 
 class LeftOut(NamedTuple):
@@ -228,28 +218,47 @@ class Replay:
         known = [wall for wall in self.recorded_ns if wall is not None]
         return sum(known) / len(known) if known else None
 
+    def with_traffic(self, factor: float, workloads: int) -> "Replay":
+        """The mark of a replay at other traffic, of which the recorded times say nothing."""
+        how = "only some recorded runs are played, picked at random"
+        if factor > 1:
+            how = (
+                "recorded runs are repeated at the same time on a like day. Where there is none, a"
+                " copy follows its original, which makes the waits too long"
+            )
+        note = f"For {factor:g} times the traffic, {how}."
+        return replace(self, recorded_ns=(None,) * workloads, notes=(*self.notes, note))
+
 
 @dataclass(frozen=True)
 class Model:
-    """Ports by name, `open` included if an op uses it, and the workloads that share them."""
+    """Ports by name, `open` included if an op uses it, and the workloads that share them.
+
+    It is `priced` if a port states a price, and has `traffic` times the runs that its `source` has.
+    With `draws_by_op`, a change to one op leaves the draws of the others as they were.
+    """
 
     name: str | None
     ports: Mapping[str, PortModel]
     workloads: tuple[WorkloadModel, ...]
     replay: Replay | None = None
+    priced: bool = False
+    traffic: float = 1.0
+    draws_by_op: bool = False
+    source: schema.ModelFile | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         ops = sum(len(workload.ops) for workload in self.workloads)
         return f"<Model {self.name!r}: {ops:,} ops on ports {', '.join(self.ports)}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "source": None}  # A worker process has no use for it.
+
     @cached_property
     def is_random(self) -> bool:
         """Whether two seeds can give different results."""
-        for each in self.workloads:
-            if not all(map(is_fixed, (each.arrivals.gap_ns, each.abort_at_ns, each.pause_for_ns))):
-                return True
-            if any(each.ops[ordinal].is_random for ordinal in each.elaborate):
-                return True
+        if any(each.is_random for each in self.workloads):
+            return True
         return not all(is_fixed(port.overhead_ns) for port in self.ports.values())
 
     def ops(self) -> Iterator[OpModel]:
@@ -275,6 +284,33 @@ class Model:
                 )
             ports[name] = replace(ports[name], slots=slots)
         return replace(self, ports=ports)
+
+    def with_traffic(self, factor: float) -> "Model":
+        """The model in which `factor` times as many runs arrive, in the same pattern."""
+        if not 1 / MAX_FACTOR <= factor <= MAX_FACTOR:
+            cause = f"choose a factor from {1 / MAX_FACTOR:f} to {MAX_FACTOR:,}, not {factor:g}"
+            raise InputError(cause, "--traffic")
+        if factor == 1:
+            return self
+        histories = defaultdict(list)
+        for index, each in enumerate(self.workloads):
+            histories[each.name].append(index)
+        changed: dict[int, WorkloadModel] = {}
+        for indexes in histories.values():
+            try:
+                arrivals = multiplied([self.workloads[n].arrivals for n in indexes], factor)
+            except InputError as error:
+                raise InputError(error.cause, "--traffic") from None
+            for index, more in zip(indexes, arrivals, strict=True):
+                if more is not None:
+                    changed[index] = replace(self.workloads[index], arrivals=more)
+        workloads = tuple(changed[index] for index in sorted(changed))
+        played = sum(each.ops_per_run * each.arrivals.runs for each in workloads)
+        if played > MAX_OPS_PLAYED:
+            cause = f"a replication has {played:,.0f} ops, and the limit is {MAX_OPS_PLAYED:,}"
+            raise InputError(cause, "--traffic")
+        replay = self.replay and self.replay.with_traffic(factor, len(workloads))
+        return replace(self, workloads=workloads, replay=replay, traffic=self.traffic * factor)
 
     def with_faster_op(self, label: str, scale: float, workload: str | None = None) -> "Model":
         """The model in which an op takes `scale` (0 to 1) of its time, from the same draws.

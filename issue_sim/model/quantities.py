@@ -9,8 +9,8 @@ from functools import partial
 from issue_sim.errors import InputError, quoted
 from issue_sim.model import distributions, schema
 from issue_sim.model.distributions import Amount, Whole
-from issue_sim.model.durations import parse_duration
-from issue_sim.model.limits import MAX_AMOUNT, MAX_COUNT, MAX_SPREAD
+from issue_sim.model.durations import parse_duration, parse_rate
+from issue_sim.model.limits import MAX_AMOUNT, MAX_COUNT, MAX_FACTOR, MAX_SPREAD
 
 
 def fixed_duration(written: schema.Value, key: str) -> int:
@@ -33,6 +33,16 @@ def duration(written: schema.Duration, key: str) -> Whole:
 def amount(written: float | schema.Dist, key: str) -> Amount:
     """So much of some unit."""
     return _quantity(partial(_number, MAX_AMOUNT), written, key)
+
+
+def factor(written: float | schema.Dist, key: str) -> Amount:
+    """So many times as much."""
+    return _quantity(partial(_number, MAX_FACTOR), written, key)
+
+
+def rate(written: schema.Value, key: str, *, or_zero: bool = False) -> float:
+    """Events per second."""
+    return _parameter(partial(parse_rate, or_zero=or_zero), written, key)
 
 
 def size(written: float | schema.Dist, key: str) -> Whole:

@@ -8,12 +8,12 @@ from itertools import accumulate
 from random import Random
 from typing import Literal, NamedTuple
 
+from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
 from issue_sim.model.limits import MAX_DURATION_NS
 from issue_sim.model.occupancy import Occupancy
 from issue_sim.model.parts import (
     OPEN,
-    Arrivals,
     LeftOut,
     Model,
     OpModel,

@@ -11,6 +11,7 @@ from issue_sim.model.script import Stage
 from issue_spec.limits import OnFault
 
 DEFAULT_RUNS = 1_000
+DEFAULT_ROUNDS = 20  # a closed loop plays at least so many runs for each that is under way
 
 
 def _about(description: str) -> Meta:
@@ -64,10 +65,14 @@ Duration = Value | Dist
 Amount = Annotated[float, Meta(ge=0, le=limits.MAX_AMOUNT)]
 Copies = Annotated[int, Meta(ge=1, le=limits.MAX_COUNT)]
 Count = Annotated[int, Meta(ge=0, le=limits.MAX_COUNT)]
+Factor = Annotated[float, Meta(gt=0, le=limits.MAX_FACTOR)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Name = Annotated[str, Meta(min_length=1)]
 Slots = Annotated[int, Meta(ge=1, le=limits.MAX_SLOTS)]
+Times = Annotated[list[Value], Meta(max_length=limits.MAX_RUNS)]
 Weight = Annotated[float, Meta(ge=0, le=limits.MAX_COUNT)]
+_STEPS = Meta(min_length=1, max_length=limits.MAX_STEPS_IN_A_PERIOD)
+_PAIR = Meta(min_length=2, max_length=2)
 
 
 class Rate(_Keys):
@@ -82,12 +87,16 @@ class Port(_Keys):
     """A bound on work that all runs share."""
 
     slots: Annotated[Slots | None, _about("Left out: unbounded.")] = None
-    price: Annotated[Amount, _about("Per slot-hour.")] = 1.0
+    price: Annotated[Amount | None, _about("Per slot-hour. Left out: 1.")] = None
     overhead: Annotated[Duration, _about("Added to each attempt, holding the slot.")] = 0.0
     rates: list[Rate] = field(default_factory=list)
     recorded_slots: Annotated[
-        Annotated[list[Slots], Meta(min_length=2, max_length=2)] | None,
+        Annotated[list[Slots], _PAIR] | None,
         _about("The least and the greatest size in the runs that the model was fitted to."),
+    ] = None
+    recorded_use: Annotated[Slots | None, _about("The most slots in use in those runs.")] = None
+    slowdown: Annotated[
+        dict[Slots, Factor] | None, _about("How many times longer work takes, by slots in use.")
     ] = None
 
 
@@ -139,12 +148,27 @@ class Op(_Keys):
 
 
 class Arrivals(_Keys):
-    """When runs arrive. Give one of `rate`, `every` and `at`."""
+    """When runs arrive. Give one of `rate`, `every`, `at`, `concurrent` and `samples`."""
 
-    rate: Annotated[Value | None, _about("A Poisson process, such as '40/h'.")] = None
+    rate: Annotated[
+        Value | Annotated[list[Value], _STEPS] | None,
+        _about("A Poisson process, such as '40/h', or the rates of equal steps of `period`."),
+    ] = None
     every: Annotated[Duration | None, _about("The gap between runs.")] = None
     first: Annotated[Value | None, _about("With `every`, the first arrival. Left out: 0.")] = None
     at: Annotated[list[Value], Meta(min_length=1, max_length=limits.MAX_RUNS)] | None = None
+    concurrent: Annotated[Copies | None, _about("So many runs are always under way.")] = None
+    think: Annotated[Duration | None, _about("With `concurrent`, from an end to a start.")] = None
+    samples: Annotated[
+        Annotated[list[Times], _STEPS] | None,
+        _about("Lists of times, of which each `period` plays one at random."),
+    ] = None
+    period: Annotated[Value | None, _about("What a list of rates or a sample spans.")] = None
+    together: Annotated[Copies | Dist, _about("How many runs each arrival brings.")] = 1
+    recorded_rate: Annotated[
+        Annotated[list[Value], _PAIR] | None,
+        _about("The least and the greatest rate of runs that the model was fitted to."),
+    ] = None
     runs: Annotated[
         Annotated[int, Meta(ge=1, le=limits.MAX_RUNS)] | None,
         _about(f"Per replication. Left out: {DEFAULT_RUNS}, or all of `at`."),
@@ -160,6 +184,11 @@ class Workload(_Keys):
     abort_at: Annotated[Duration | None, _about("From each run's start.")] = None
     on_pause: Annotated[Literal["resume", "abandon"] | None, _about("Left out: resume.")] = None
     pause_for: Annotated[Duration | None, _about("How long a suspension lasts.")] = None
+    scale: Annotated[Factor | Dist | None, _about("A factor on all durations of a run.")] = None
+    samples: Annotated[
+        list[dict[Name, Value | list[Value]]] | None,
+        _about("Recorded runs, as durations by op. Each run plays one of them at random."),
+    ] = None
     ops: Annotated[dict[Name, Op], Meta(max_length=limits.MAX_OPS)] = field(default_factory=dict)
     arrivals: Annotated[Arrivals | None, _about("Left out: one run.")] = None
 

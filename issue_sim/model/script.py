@@ -1,6 +1,7 @@
 """A replication with every draw already made: what either back end is asked to play."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -63,17 +64,57 @@ class Workload:
     ports: Sequence[str]
     on_fault: OnFault = "squash"
     window: int | None = None
-    abort_at_ns: int | None = None
     on_pause: Literal["resume", "abandon"] = "resume"
-    pause_for_ns: int = 0
 
 
 class RunScript(NamedTuple):
-    """One run. `ops` goes by ordinal, and holds a list of children for each fan-out."""
+    """One run. `ops` goes by ordinal, and holds a list of children for each fan-out.
+
+    A `warmup` run is left out of the figures. The first runs of a closed loop share one `then`:
+    each end of a run of the loop starts the next of those, whose `arrival_ns` counts from that end.
+    """
 
     arrival_ns: int
     workload: Workload
     ops: Sequence[OpScript | list[OpScript]]
+    abort_at_ns: int | None = None
+    pause_for_ns: int = 0
+    warmup: bool = False
+    then: "Iterable[RunScript] | None" = None
+
+
+class Loops:
+    """How far one playing of a script has come in each closed loop."""
+
+    def __init__(self) -> None:
+        self._rests: dict[int, tuple[Iterable[RunScript], Iterator[RunScript]]] = {}
+
+    def after(self, run: RunScript) -> RunScript | None:
+        """The run that starts because this one has ended."""
+        if run.then is None:
+            return None
+        if id(run.then) not in self._rests:
+            self._rests[id(run.then)] = (run.then, iter(run.then))
+        following = next(self._rests[id(run.then)][1], None)
+        return following and following._replace(then=run.then)
+
+
+class Slowdown(NamedTuple):
+    """Work takes `factors[n]` times longer while `in_use[n]` slots are in use, in rising order."""
+
+    in_use: tuple[int, ...]
+    factors: tuple[float, ...]
+
+    def at(self, in_use: float) -> float:
+        """The factor: flat before the first point, and past the last rising as it last did."""
+        high = min(bisect_left(self.in_use, in_use), len(self.in_use) - 1)
+        if not high:
+            return self.factors[0]
+        rise = self.factors[high] - self.factors[high - 1]
+        if in_use > self.in_use[high]:
+            rise = max(rise, 0)
+        run = self.in_use[high] - self.in_use[high - 1]
+        return self.factors[high] + rise * (in_use - self.in_use[high]) / run
 
 
 class PortScript(NamedTuple):
@@ -81,6 +122,7 @@ class PortScript(NamedTuple):
 
     slots: int | None
     rates: tuple[RateLimit, ...] = ()
+    slowdown: Slowdown | None = None
 
 
 class Script(NamedTuple):

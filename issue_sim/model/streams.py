@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 from issue_sim.model.distributions import Amount, Distribution, Uniform, Whole
 from issue_sim.model.limits import MAX_AMOUNT, MAX_DURATION_NS
@@ -41,6 +42,10 @@ class Streams:
     def fractions(self, wanted: bool) -> Iterator[float]:
         """Values from [0, 1), or zeros if no draw is `wanted`."""
         return self.amounts(_UNIT_INTERVAL if wanted else 0.0)
+
+    def of_op(self, label: str) -> "Streams":
+        """Streams from a generator that serves this op alone."""
+        return Streams(self._seed, *self._key, crc32(label.encode(errors="replace")))
 
     @cached_property
     def _rng(self) -> "Generator":

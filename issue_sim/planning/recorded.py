@@ -13,7 +13,7 @@ from issue_sim.measure.detail import DetailReader
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis
 from issue_sim.measure.run_times import RunTimes
-from issue_sim.model.parts import is_stream
+from issue_sim.model.arrivals import is_stream
 from issue_sim.planning.analysis import analyse
 from issue_spec.limits import NS_PER_SECOND
 

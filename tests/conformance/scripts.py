@@ -103,15 +103,14 @@ def _run_script(run):
         [plan.port for plan in plans],
         run.start.on_fault,
         run.start.window,
-        None if run.abort_at is None else run.abort_at * SECOND,
         run.on_pause,
-        run.pause_for * SECOND,
     )
     ops = []
     for plan in plans:
         works = [_op_script(run.work[label], plan) for label in _issued_as(plan, run.start)]
         ops.append(works if plan.fan_out else works[0])
-    return RunScript(run.arrival * SECOND, workload, ops)
+    abort_at_ns = None if run.abort_at is None else run.abort_at * SECOND
+    return RunScript(run.arrival * SECOND, workload, ops, abort_at_ns, run.pause_for * SECOND)
 
 
 def _op_script(work, plan):

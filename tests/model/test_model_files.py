@@ -43,7 +43,7 @@ def test_every_key_of_format_1_keeps_its_meaning():
     [each] = model.workloads
     run = each.workload
     assert (run.name, run.on_fault, run.window) == ("every key", "halt", 32)
-    assert (run.abort_at_ns, run.on_pause, run.pause_for_ns) == (1200 * S, "abandon", 7200 * S)
+    assert (each.abort_at_ns, run.on_pause, each.pause_for_ns) == (1200 * S, "abandon", 7200 * S)
     assert each.arrivals == Arrivals(20, 2, Exponential(90 * S), poisson=True)
     rates = (RateLimit(500, 60 * S), RateLimit(200_000, 60 * S, "tokens"))
     assert model.ports["llm"] == PortModel(8, 0.4, 3 * MS, rates, recorded_slots=(4, 16))
