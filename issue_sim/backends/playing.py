@@ -10,7 +10,9 @@ def simulate(model: Model, seed: int = 0, *, traffic: float = 1.0) -> list[Trace
     return play(draw(model.with_traffic(traffic), seed))
 
 
-def rehearse(model: Model, seed: int = 0, *, speed: float | None = None, traffic: float = 1.0) -> list[Trace]:
+def rehearse(
+    model: Model, seed: int = 0, *, speed: float | None = None, traffic: float = 1.0
+) -> list[Trace]:
     """The same replication on the real runtime.
 
     It runs on a virtual clock or, given a `speed`, on the real one and that many times faster.

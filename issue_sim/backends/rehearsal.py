@@ -41,7 +41,12 @@ class ScriptedFault(Exception):
 
 
 def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
-    """The trace of each run, in order of arrival.
+    """The traces of `rehearse_runs`."""
+    return [trace for _, _, trace in rehearse_runs(script, speed)]
+
+
+def rehearse_runs(script: Script, speed: float | None) -> list[tuple[int, RunScript, Trace]]:
+    """Each run's place in the order of arrival, its script and its trace, in that order.
 
     Without a `speed` the clock is virtual. With one it is real, the script is played that many
     times faster, and the traces' times are stretched back.
@@ -50,8 +55,8 @@ def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
     if speed is None:
         return issue.testing.run(_Rehearsal(script, 1.0).play())
     began_ns = REAL_CLOCK.epoch_ns + REAL_CLOCK.now()
-    traces = asyncio.run(_Rehearsal(script, speed).play())
-    return [_stretched(trace, speed, began_ns) for trace in traces]
+    played = asyncio.run(_Rehearsal(script, speed).play())
+    return [(index, run, _stretched(trace, speed, began_ns)) for index, run, trace in played]
 
 
 class _Rehearsal:
@@ -75,7 +80,7 @@ class _Rehearsal:
         self.group = asyncio.TaskGroup()
         self.loops = Loops()
         self.indexes = count()
-        self.traces: dict[int, Trace] = {}
+        self.traces: dict[int, tuple[RunScript, Trace]] = {}
 
     def seconds(self, duration_ns: int) -> float:
         return duration_ns / NS_PER_SECOND / self.speed
@@ -95,20 +100,20 @@ class _Rehearsal:
             return loop.now_ns
         return round((loop.time() - self.began) * self.speed * NS_PER_SECOND)
 
-    async def play(self) -> list[Trace]:
+    async def play(self) -> list[tuple[int, RunScript, Trace]]:
         self.began = asyncio.get_running_loop().time()
         async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
                 await self.sleep(run.arrival_ns - self.now_ns(), ARRIVAL)
                 self.group.create_task(self.play_loop(run, graph))
-        return [self.traces[index] for index in range(len(self.traces))]
+        return [(index, *self.traces[index]) for index in range(len(self.traces))]
 
     async def play_loop(self, run: RunScript, graph: dict[str, Node]) -> None:
         """A run and, in a closed loop, those that follow it."""
         while True:
             index = next(self.indexes)
-            self.traces[index] = await self.play_run(run, graph)
+            self.traces[index] = (run, await self.play_run(run, graph))
             if (following := self.loops.after(run)) is None:
                 return
             run, graph = following, self.graph(following)
@@ -136,6 +141,7 @@ class _Rehearsal:
             deps = tuple([nodes[dep] for dep in workload.graph.deps[op]])
             options = self.options(workload.graph.terms[op], script)
             # A child is handed its own part of the script as its item.
+            work: Callable[..., Awaitable[None]]
             work = partial(self.work, workload.ports[op], workload.graph.terms[op].slots)
             if not isinstance(script, list):
                 work = partial(_with_script, work, script)

@@ -30,13 +30,13 @@ class Alarm(simpy.Event):
         self,
         env: simpy.Environment,
         delay_ns: int,
-        callback: Callable[[Any], None],
+        callback: Callable[[Any], object],
         subject: Any,
         priority: EventPriority = NORMAL,
     ) -> None:
         # Set as simpy.Timeout sets them, which takes no priority.
         self.env = env
-        self.callbacks = [callback]
+        self.callbacks = [callback]  # type: ignore[list-item]
         self._ok = True
         self._value = None
         self.subject = subject
@@ -81,7 +81,9 @@ class SimpyBackend(ABC):
                 subject.handle.cancel()
         actions.clear()
 
-    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Callable[[], None]:
+    def call_after(
+        self, rank: int, delay_ns: int, call: Callable[[], object]
+    ) -> Callable[[], None]:
         """Set a timer, and return what cancels it."""
         return Alarm(self.env, delay_ns, lambda _: call(), None, EventPriority(rank)).cancel
 

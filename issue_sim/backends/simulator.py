@@ -8,9 +8,26 @@ from itertools import count
 from simpy.core import EmptySchedule
 from simpy.events import NORMAL, EventPriority
 
-from issue_sim.backends.simpy_backend import ABORT, AFTER_END, ARRIVAL, PORT_TIMERS, Alarm, SimpyBackend
+from issue_sim.backends.simpy_backend import (
+    ABORT,
+    AFTER_END,
+    ARRIVAL,
+    PORT_TIMERS,
+    Alarm,
+    SimpyBackend,
+)
 from issue_sim.backends.slowdown import SlowedWork
-from issue_sim.model.script import Effect, Loops, OpScript, RunScript, Script, Stage, Try, Work, as_work
+from issue_sim.model.script import (
+    Effect,
+    Loops,
+    OpScript,
+    RunScript,
+    Script,
+    Stage,
+    Try,
+    Work,
+    as_work,
+)
 from issue_spec import Trace
 from issue_spec.limits import Spend
 from issue_spec.machine import Entry, Labels, Phase, Port, Run, trace_of

@@ -23,6 +23,13 @@ Slots = Annotated[
     list[str] | None,
     Option("--slots", metavar="PORT=N", help="Give a port N slots, or PORT=open. Repeatable."),
 ]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a key, as in ops.test.count=12. Repeatable."),
+]
+Traffic = Annotated[
+    float, Option(metavar="F", help="F times as many runs arrive, in the same pattern.")
+]
 Vary = Annotated[
     list[str] | None,
     Option(

@@ -17,6 +17,8 @@ def plan(
     targets: options.Targets = None,
     vary: options.Vary = None,
     slots: options.Slots = None,
+    settings: options.Set = None,
+    traffic: options.Traffic = 1.0,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every cheaper size, however long it takes.")
     ] = False,
@@ -35,12 +37,14 @@ def plan(
     Without --vary, it sizes every bounded port that --slots does not fix. If no sizes meet the
     targets, it says why and exits 1.
     """
+    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.sizes import parse_ranges, parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file])
     ranges, fixed = parse_ranges(vary or ()), parse_slots(slots or ())
     model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     with computing(workers, dask) as where:
         answer = issue_sim.plan(
             model,

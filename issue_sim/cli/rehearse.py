@@ -21,6 +21,8 @@ def rehearse(
         Option(metavar="N", help="Run N times faster than life. Default: so as to take 10s."),
     ] = None,
     slots: options.Slots = None,
+    settings: options.Set = None,
+    traffic: options.Traffic = 1.0,
     html: options.Html = None,
     trace: options.TraceOut = None,
     as_json: options.Json = False,
@@ -32,6 +34,7 @@ def rehearse(
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
     from issue_sim.backends.rehearsal import check_speed
+    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning import comparison
     from issue_sim.planning.sizes import parse_slots
 
@@ -39,6 +42,7 @@ def rehearse(
     check_page(html)
     check_outputs(html, trace, inputs=[file])
     model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     model = model.with_slots(parse_slots(slots or ()))
     seconds = comparison.simulated_seconds(model, seed) * (replications if model.is_random else 1)
     speed = speed or comparison.usual_speed(seconds)

@@ -14,6 +14,8 @@ from issue_spec import write_traces
 def run(
     file: options.File,
     slots: options.Slots = None,
+    settings: options.Set = None,
+    traffic: options.Traffic = 1.0,
     gains: Annotated[bool, Option(help="Simulate one more slot, and faster ops.")] = True,
     html: options.Html = None,
     trace: options.TraceOut = None,
@@ -27,11 +29,13 @@ def run(
     date_order: options.DateOrder = None,
 ) -> None:
     """Say how long runs take, and what limits them."""
+    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, trace, inputs=[file])
     model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     model = model.with_slots(parse_slots(slots or ()))
     with computing(workers, dask) as where:
         analysis = issue_sim.run(model, gains=gains, seed=seed, replications=replications, **where)

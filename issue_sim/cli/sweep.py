@@ -13,6 +13,8 @@ def sweep(
     vary: options.Vary = None,
     targets: options.Targets = None,
     slots: options.Slots = None,
+    settings: options.Set = None,
+    traffic: options.Traffic = 1.0,
     html: options.Html = None,
     as_json: options.Json = False,
     seed: options.Seed = 0,
@@ -27,12 +29,14 @@ def sweep(
 
     With targets, it exits 1 if no size meets them.
     """
+    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.sizes import parse_ranges, parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file])
     ranges, fixed = parse_ranges(vary or ()), parse_slots(slots or ())
     model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     with computing(workers, dask) as where:
         curve = issue_sim.sweep(
             model,

@@ -8,8 +8,8 @@ from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, exactly, figure
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.measure.formatting import counted, duration
-from issue_sim.model.durations import UNITS
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, is_stream
+from issue_sim.model.durations import UNITS
 
 _FEWEST_FOR_A_SCHEDULE = 4
 _MOST_LISTED = 50

@@ -67,15 +67,14 @@ def _script(run: ObservedRun, origin: int, overheads_ns: Mapping[str, int]) -> R
         [op.port for op in run.ops],
         run.on_fault,
         run.window,
-        run.aborted_ns,
         "abandon" if run.abandoned else "resume",
-        sum(run.suspensions_ns) // max(1, len(run.suspensions_ns)),
     )
     ops: list[OpScript | list[OpScript]] = []
     for op in run.ops:
         works: list[OpScript] = [_work(w, overheads_ns.get(op.port, 0)) for w in op.works or ()]
         ops.append(works if op.terms.fan_out else works[0])
-    return RunScript((run.started_ns or 0) - origin, workload, ops)
+    pause_ns = sum(run.suspensions_ns) // max(1, len(run.suspensions_ns))
+    return RunScript((run.started_ns or 0) - origin, workload, ops, run.aborted_ns, pause_ns)
 
 
 def _work(work: ObservedWork, overhead_ns: int) -> Work:

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Self
 
-from issue_sim.backends.simulator import play_each
+from issue_sim.backends.simulator import play_runs
 from issue_sim.errors import InputError
 from issue_sim.measure.replications import Job, Measurement, Player, measure
 from issue_sim.measure.run_times import BATCHES
@@ -49,7 +49,7 @@ class Experiment:
     effort: float
     workers: Workers
     first: int = 0
-    play: Player = play_each
+    play: Player = play_runs
 
     @classmethod
     def of(cls, model: Model, seed: int, replications: int | None, workers: Workers) -> Self:

@@ -1,21 +1,20 @@
 """One job: play some replications of a model, and keep only sums of what happened."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from issue_sim.measure.detail import Detail, DetailReader
 from issue_sim.measure.run_times import Batches, RunTimes
-from issue_sim.model import Model, draw
+from issue_sim.model import Arrivals, Model, draw
 from issue_sim.model.script import RunScript, Script
 from issue_spec.trace import Trace
 
-Player = Callable[[Script], Iterable[tuple[int, Trace]]]
+Player = Callable[[Script], Iterable[tuple[int, RunScript, Trace]]]
 
 _QUARTERS = 4
 _FEWEST_RUNS_FOR_A_TREND = 40
-_WARM_UP = -2
 _NO_TREND = -1
 
 
@@ -82,19 +81,20 @@ def measure(job: Job) -> Measurement:
     reader = DetailReader(for_pictures=job.for_pictures) if job.in_detail else None
     walls: defaultdict[str | None, list[int]] = defaultdict(list)
     statuses: defaultdict[str | None, list[str]] = defaultdict(list)
+    streams = {each.name: each.arrivals for each in job.model.workloads}
     for replication in job.replications:
-        script = draw(job.model, job.seed, replication)
-        quarters: dict[int, int] = {}
-        runs = _placed(script.runs, job.model, quarters)
-        for index, trace in job.play(script._replace(runs=runs)):
-            quarter = quarters.pop(index)
-            if quarter != _WARM_UP:
+        placed: defaultdict[str | None, list[tuple[int, int]]] = defaultdict(list)
+        for index, run, trace in job.play(draw(job.model, job.seed, replication)):
+            if not run.warmup:
                 walls[trace.name].append(trace.wall_ns)
                 statuses[trace.name].append(trace.status)
-            if quarter >= 0:
-                measurement.quarters[quarter] += trace.wall_ns
+                placed[trace.name].append((index, trace.wall_ns))
             if reader:
-                reader.read(trace, measured=quarter != _WARM_UP)
+                reader.read(trace, measured=not run.warmup)
+        for name, runs in placed.items():
+            for place, (_, wall_ns) in enumerate(sorted(runs)):
+                if (quarter := _quarter(place, streams[name])) != _NO_TREND:
+                    measurement.quarters[quarter] += wall_ns
         if reader:
             reader.end_replication()
     for name in walls:
@@ -104,21 +104,10 @@ def measure(job: Job) -> Measurement:
     return measurement
 
 
-def _placed(
-    runs: Iterable[RunScript], model: Model, quarters: dict[int, int]
-) -> Iterator[RunScript]:
-    """Pass the runs on, noting in `quarters` where in its workload's stream each one lies."""
-    arrivals = {workload.name: workload.arrivals for workload in model.workloads}
-    seen = Counter[str | None]()
-    for index, run in enumerate(runs):
-        stream = arrivals[run.workload.name]
-        place, measured = seen[run.workload.name] - stream.warmup, stream.runs - stream.warmup
-        seen[run.workload.name] += 1
-        if place < 0:
-            quarters[index] = _WARM_UP
-        elif stream.gap_ns and measured >= _FEWEST_RUNS_FOR_A_TREND:
-            quarter = place // (measured // _QUARTERS)
-            quarters[index] = quarter if quarter < _QUARTERS else _NO_TREND
-        else:
-            quarters[index] = _NO_TREND
-        yield run
+def _quarter(place: int, stream: Arrivals) -> int:
+    """Which quarter of a steady stream the measured run with this number lies in."""
+    measured = stream.runs - stream.warmup
+    if not stream.gap_ns or measured < _FEWEST_RUNS_FOR_A_TREND:
+        return _NO_TREND
+    quarter = place // (measured // _QUARTERS)
+    return quarter if quarter < _QUARTERS else _NO_TREND

@@ -98,7 +98,7 @@ def _set(data: dict[str, Any], path: list[str], value: Any, key: str) -> None:
     inner: Any = data
     for depth, step in enumerate(path):
         last = depth == len(path) - 1
-        at: str | int = step
+        at: Any = step
         if isinstance(inner, list):
             if not (step.isdecimal() and len(step) < 10 and int(step) < len(inner)):
                 raise InputError(f"the list has the positions 0 to {len(inner) - 1} only", key)

@@ -15,7 +15,7 @@ from issue_sim.model.distributions import Amount, Whole, is_fixed, mean
 from issue_sim.model.limits import MAX_FACTOR, MAX_OPS_PLAYED, MAX_SLOTS
 from issue_sim.model.script import Slowdown, Stage, Workload
 from issue_sim.model.traffic import multiplied
-from issue_spec.limits import PLAIN, RateLimit, Terms
+from issue_spec.limits import NS_PER_SECOND, PLAIN, RateLimit, Terms
 
 OPEN = "open"
 STAGING = "staging"
@@ -139,7 +139,7 @@ class WorkloadModel:
 
     workload: Workload
     ops: Sequence[OpModel]
-    arrivals: Arrivals = Arrivals()
+    arrivals: Arrivals = field(default_factory=Arrivals)
     abort_at_ns: Whole | None = None
     pause_for_ns: Whole = 0
     scale: Amount = 1.0

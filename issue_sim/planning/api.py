@@ -27,6 +27,7 @@ def run(
     model: Model,
     *,
     slots: Slots | None = None,
+    traffic: float = 1.0,
     gains: bool = True,
     seed: int = 0,
     replications: int | None = None,
@@ -36,13 +37,14 @@ def run(
 ) -> Analysis:
     """How long the model's runs take, where the time goes, and what would shorten them.
 
-    `slots` resizes ports (None: unbounded). `gains=False` skips simulating changes.
+    `slots` resizes ports (None: unbounded), and `traffic` times as many runs arrive.
+    `gains=False` skips simulating changes.
 
     Replications run in this process, in `workers` new ones, or on `executor`, of which `workers`
     then says how many jobs it can run at once. The result is the same in each case. `progress` is
     called with the stage's name and the fraction of it that is done.
     """
-    model = model.with_slots(slots or {})
+    model = model.with_slots(slots or {}).with_traffic(traffic)
     with Workers(executor, workers, progress) as pool:
         experiment = Experiment.of(model, seed, replications, pool)
         demand = Demand.of(experiment)
@@ -59,6 +61,7 @@ def sweep(
     targets: str | Iterable[str] = (),
     *,
     slots: Slots | None = None,
+    traffic: float = 1.0,
     analyse: bool = False,
     seed: int = 0,
     replications: int | None = None,
@@ -71,7 +74,7 @@ def sweep(
     Each point is judged against any `targets`. `analyse` adds an `Analysis` of the best point. The
     other options are those of `run`.
     """
-    model = model.with_slots(slots or {})
+    model = model.with_slots(slots or {}).with_traffic(traffic)
     ranges, parsed = checked_ranges(model, vary, slots or {}), targets_for(model, targets)
     points = count_points(ranges)
     with Workers(executor, workers, progress) as pool:
@@ -88,6 +91,7 @@ def plan(
     vary: Ranges | None = None,
     *,
     slots: Slots | None = None,
+    traffic: float = 1.0,
     neighbours: int = 1,
     exhaustive: bool = False,
     seed: int = 0,
@@ -103,7 +107,7 @@ def plan(
     trying sizes one by one. The other options are those of `run`.
     """
     fixed = slots or {}
-    model = model.with_slots(fixed)
+    model = model.with_slots(fixed).with_traffic(traffic)
     ranges, parsed = bounded(checked_ranges(model, vary or {}, fixed)), targets_for(model, targets)
     if not parsed:
         raise InputError("a plan needs a target, as in --target 'p95<=20m'")

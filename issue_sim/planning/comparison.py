@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from issue_sim.backends.rehearsal import MAX_SPEED, rehearse_script
+from issue_sim.backends.rehearsal import MAX_SPEED, rehearse_runs
 from issue_sim.backends.simulator import play_each
 from issue_sim.measure import formatting
 from issue_sim.measure.demand import Demand
@@ -12,7 +12,7 @@ from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Analysis
 from issue_sim.measure.workers import Progress, Workers
 from issue_sim.model import Model, draw
-from issue_sim.model.script import Script
+from issue_sim.model.script import RunScript, Script
 from issue_sim.planning.analysis import analyse_model
 from issue_spec import Trace
 from issue_spec.limits import NS_PER_SECOND
@@ -53,10 +53,10 @@ def compare(
     """Simulate, and then rehearse one replication after another, in this process."""
     first: list[Trace] = []
 
-    def rehearse(script: Script) -> list[tuple[int, Trace]]:
-        traces = rehearse_script(script, speed)
-        first.extend(() if first else traces)
-        return list(enumerate(traces))
+    def rehearse(script: Script) -> list[tuple[int, RunScript, Trace]]:
+        played = rehearse_runs(script, speed)
+        first.extend(() if first else [trace for _, _, trace in played])
+        return played
 
     experiment = Experiment.of(model, seed, replications, Workers(None, 1, progress))
     demand = Demand.of(experiment)
