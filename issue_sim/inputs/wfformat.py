@@ -1,4 +1,4 @@
-"""WfFormat 1.5, in which the WfCommons project records workflow runs. Other keys are ignored."""
+"""WfFormat 1.5 and 1.6, in which the WfCommons project records workflow runs."""
 
 import math
 import re
@@ -60,6 +60,7 @@ class _Cpu(_Keys):
 
 
 class _Machine(_Keys):
+    node_name: str | None = None
     cpu: _Cpu | None = None
 
 
@@ -159,8 +160,12 @@ def _kind(task: _SpecifiedTask, record: _ExecutedTask) -> str:
 
 
 def _pool_size(machines: Iterable[_Machine], widest: int) -> tuple[int | None, tuple[str, ...]]:
-    counts = [machine.cpu.core_count if machine.cpu else None for machine in machines]
-    cores = math.ceil(sum(filter(None, counts)))
+    by_name: dict[str | int, float] = {}  # A machine that is listed twice counts once.
+    for position, machine in enumerate(machines):
+        name, stated = machine.node_name or position, machine.cpu and machine.cpu.core_count
+        by_name[name] = max(by_name.get(name, 0), stated or 0)
+    counts = by_name.values()
+    cores = math.ceil(sum(counts))
     if not cores:
         return None, (f"No machine states its cores, so the port '{POOL}' is unbounded.",)
     if cores < widest:

@@ -136,3 +136,18 @@ def test_an_input_with_no_stated_size_is_noted(workflow, saved):
     assert read_records(saved()).notes == (
         "Input files with no stated size count as empty: 1, such as 'raw'.",
     )
+
+
+def test_a_machine_that_is_listed_twice_counts_once(saved, workflow):
+    named = [{"nodeName": name, "cpu": {"coreCount": 4}} for name in ("n1", "n2", "n1")]
+    workflow["execution"]["machines"] = [*named, {"nodeName": "n2"}]
+    records = read_records(saved())
+    assert (records.runs[0].pools, records.notes) == ({"cores": 8}, ())
+
+
+def test_version_1_6_adds_metrics_and_more_letters_for_ids(saved, workflow):
+    workflow["specification"]["metrics"] = {"numberOfTasks": 2}
+    workflow["execution"]["metrics"] = {"totalWork": 3.1}
+    for part in workflow.values():
+        next(task for task in part["tasks"] if task["id"] == "a")["id"] = "in:raw/a"
+    assert read_records(saved()).runs[0].tasks[0].deps == ("in:raw/a",)

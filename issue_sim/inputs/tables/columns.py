@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from issue_sim.errors import folded
+from issue_sim.inputs.tables.tools import Tool, tool_of
 from issue_sim.model.durations import UNITS
 
 # Where a table has several of a role's headers, the earlier in this list wins.
 _HEADERS = {
     "name": "task name, task, job name, name, job, step name, step, op, activity, task id, job id,"
     " label, id",
-    # Nextflow's "duration" includes the wait, and its "realtime" does not.
+    "step": "step name, steps name, step",
     "duration": "realtime, duration, task duration, job duration, run duration, run time, elapsed,"
     " elapsed raw, elapsed time, execution time, wall time, time taken",
     "start": "start, started, started at, start time, start date, start at, started on,"
@@ -27,10 +28,13 @@ _HEADERS = {
     " runner labels, labels, tag list, runner group name, runner group, runner, resource,"
     " partition",
     "queued": "queued, queued at, queued time, queued dttm, queued when, queued date, enqueued at,"
-    " submitted, submitted at, submit time, submit, created at, created",
+    " submitted, submitted at, submit time, submit, submission time, created at, created",
+    "eligible": "eligible, eligible at, eligible time",
     "wait": "queued duration, queue duration, queue time, wait, wait time, waiting time",
     "status": "conclusion, state, result, outcome, status",
-    "slots": "pool slots, slots, cores, cpus, core count, alloc cpus, ncpus",
+    "slots": "pool slots, slots, cores, cpus, core count, alloc cpus, ncpus, num cpus, cpu count,"
+    " vcpus, alloc tres",
+    "priority": "priority weight, priority",
     "pool_size": "pool size",
     "input_bytes": "input bytes, bytes read",
     "application": "application, dag id, dag, workflow name, workflow, pipeline name",
@@ -39,14 +43,17 @@ _HEADERS = {
     "id": "id, task id, job id, job id raw",
 }
 HEADERS = {role: headers.split(", ") for role, headers in _HEADERS.items()}
-TIMED = ("duration", "start", "end", "queued", "wait")
+TIMED = ("duration", "start", "end", "queued", "eligible", "wait", "turnaround")
 # Columns that only qualify another one's cells, and so are no role that a flag could name.
 _COMPANIONS = {
     "map_index": ("mapindex",),  # tells Airflow's mapped tasks from retries
+    "asked": ("reqcpus", "reqtres"),  # the claim of a job that was allotted nothing
+    "runner": ("runnername", "runnerid"),  # empty for a GitHub job that never ran
     "start_day": ("startdate", "date"),
     "end_day": ("enddate", "finishdate", "date", "startdate"),
     "queued_day": ("queueddate", "date", "startdate"),
 }
+_OF_A_STEP = ("duration", "start", "end", "status")
 _CLOCK_UNITS = {
     "h:mm:ss": "s",
     "hh:mm:ss": "s",
@@ -72,8 +79,8 @@ def unit_in(text: str) -> int | None:
     return UNITS.get(_CLOCK_UNITS.get(word, word))
 
 
-def recognise(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Column]:
-    """The columns by role. A role takes only the header `chosen` for it, and none for ""."""
+def recognise(headers: Sequence[str], chosen: Mapping[str, str]) -> tuple[Tool, dict[str, Column]]:
+    """The tool, and the columns by role. A role takes only the header `chosen` for it, if any."""
     exact: dict[str, Column] = {}
     untimed: dict[str, Column] = {}
     timed: dict[str, Column] = {}
@@ -92,16 +99,29 @@ def recognise(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Co
         match = exact.get(folded(header)) or untimed.get("".join(_words(header)))
         if match and header:
             columns[role] = match
-    for role, spellings in HEADERS.items():
+    tool = tool_of(untimed.keys(), exact.keys())
+    # Where there is a start to go by, a time that includes the wait is not taken for a duration.
+    has_start = "start" in timed and timed.keys() & {"submit", "complete"}
+    for role in ("turnaround", *HEADERS) if has_start else (*HEADERS, "turnaround"):
         known = timed if role in TIMED else untimed
+        spellings = tool.headers.get(role, []) + HEADERS.get(role, [])
+        if role == "step" and "number" in untimed and untimed.keys() & {"job", "jobname"}:
+            spellings.append("name")  # GitHub's own fields for a step, beside its job's name
+        if role in _OF_A_STEP and "step" in columns:
+            spellings[:0] = [step + each for step in ("step", "steps") for each in spellings]
         found = (known.get(spelling.replace(" ", "")) for spelling in spellings)
         match = next((each for each in found if each and each not in columns.values()), None)
         if match and role not in chosen:
             columns[role] = match
+    for role in columns.keys() & tool.units.keys():
+        unit_ns = columns[role].unit_ns or UNITS[tool.units[role]]
+        columns[role] = columns[role]._replace(unit_ns=unit_ns)
     for companion, keys in _COMPANIONS.items():
         if match := next((untimed[key] for key in keys if key in untimed), None):
             columns[companion] = match
-    return columns
+    if "slots" in chosen:
+        columns.pop("asked", None)
+    return tool, columns
 
 
 def _words(header: str) -> list[str]:

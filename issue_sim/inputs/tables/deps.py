@@ -1,4 +1,4 @@
-"""Which rows of a run wait for which: as the deps column says or, without one, by stage."""
+"""Which rows of a run wait for which: by the deps column or else by stage, and by step."""
 
 import re
 from collections import defaultdict
@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 
 from issue_sim.errors import InputError, folded, unknown
+from issue_sim.inputs.tables.attempts import by_start, follows, is_by_hand, next_attempts
 from issue_sim.inputs.tables.entries import Entry
+from issue_sim.inputs.tables.repeats import JOB_ID
 from issue_sim.inputs.tables.sheet import Row, Sheet, is_blank
 from issue_sim.model.limits import MAX_DEPS
 
@@ -38,9 +40,17 @@ class Linker:
         """The deps of each of a run's `entries`. `rows` also has those that were left out."""
         deps: dict[int, dict[int, None]] = {entry.row.line: {} for entry in entries}
         links = self._stated(rows, deps) if "deps" in self._sheet.columns else self._staged(entries)
-        for line, dep in chain(links, _retries(entries)):
+        for line, dep in chain(links, steps_in_order(entries, self._sheet), self._retries(entries)):
             deps[line][dep] = None
         return deps
+
+    def _retries(self, entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
+        """A retry waits for its failure. A rerun by hand waits for nothing but its own time."""
+        for entry, earlier in next_attempts(entries, self._sheet):
+            if is_by_hand(entry, earlier, self._sheet):
+                entry.eligible_ns = entry.eligible_ns or entry.arrived_ns
+            else:
+                yield entry.row.line, earlier.row.line
 
     def _stated(
         self, rows: Sequence[Row], usable: Mapping[int, object]
@@ -67,7 +77,7 @@ class Linker:
     def _staged(self, entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
         """A task waits for those of the stage before that had ended when it started."""
         stages: dict[str, list[Entry]] = defaultdict(list)
-        for entry in _by_start(entries):
+        for entry in (*by_start(entries), *(e for e in entries if e.ending == "gave up")):
             if "stage" in entry.row.cells:
                 stages[folded(entry.row.cells["stage"])].append(entry)
         for earlier, later in pairwise(stages.values()):
@@ -75,7 +85,7 @@ class Linker:
             self._count(len(earlier) * len(later))
             for entry in later:
                 yield from (
-                    (entry.row.line, dep.row.line) for dep in earlier if _follows(entry, dep)
+                    (entry.row.line, dep.row.line) for dep in earlier if follows(entry, dep)
                 )
 
     def _names(self, row: Row, must_be_known: bool) -> list[str]:
@@ -134,21 +144,14 @@ def _matrix(row: Row) -> str | None:
     return stem if bracket else None
 
 
-def _retries(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
-    """A row that starts after a failed row of the same name has ended is its next attempt."""
-    failed: dict[tuple[str, str | None], Entry] = {}
-    for entry in _by_start(entries):
-        task = entry.row.cells["name"], entry.row.cells.get("map_index")
-        if task in failed and _follows(entry, failed[task]):
-            yield entry.row.line, failed.pop(task).row.line
-        if entry.failed:
-            failed[task] = entry
-
-
-def _by_start(entries: Iterable[Entry]) -> list[Entry]:
-    timed = (entry for entry in entries if entry.started_ns is not None)
-    return sorted(timed, key=lambda entry: (entry.started_ns, entry.ended_ns))
-
-
-def _follows(entry: Entry, earlier: Entry) -> bool:
-    return (earlier.ended_ns or 0) <= (entry.started_ns or 0)
+def steps_in_order(entries: Sequence[Entry], sheet: Sheet) -> Iterator[tuple[int, int]]:
+    """The line of each step that follows another of its job, and that other's line."""
+    has_job_ids = "id" in sheet.columns and JOB_ID.match(sheet.columns["id"].header)
+    jobs: dict[object, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if "step" in (cells := entry.row.cells):
+            jobs[cells["name"], cells.get("id") if has_job_ids else None].append(entry)
+    for steps in jobs.values():
+        timed = by_start(steps)
+        for earlier, later in pairwise(timed if len(timed) == len(steps) else steps):
+            yield later.row.line, earlier.row.line

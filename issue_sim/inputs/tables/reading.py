@@ -1,78 +1,84 @@
 """From a task table's text to recorded runs."""
 
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from unicodedata import normalize
+from typing import NamedTuple
 
-from issue_sim.errors import InputError, folded, quoted
-from issue_sim.inputs.tables.deps import Linker, unbracketed
+from issue_sim.errors import InputError, quoted
+from issue_sim.inputs.tables.deps import Linker, steps_in_order
 from issue_sim.inputs.tables.entries import Entry, EntryReader
-from issue_sim.inputs.tables.sheet import Row, Sheet, read_sheet
+from issue_sim.inputs.tables.naming import pool_names, task_names
+from issue_sim.inputs.tables.priorities import read_priorities
+from issue_sim.inputs.tables.runs import Grouping, RunRows
+from issue_sim.inputs.tables.sheet import Sheet, read_sheet
+from issue_sim.inputs.tables.tools import NEXTFLOW, SLURM
+from issue_sim.inputs.tables.units import settle_durations
 from issue_sim.model.durations import UNITS
 from issue_sim.model.files import ReadOptions
 from issue_sim.model.parts import OPEN
 from issue_sim.model.recorded import RecordedRun, Records, Task, check_graph, occupancy_of
 from issue_spec.machine.graph import Labeller
 
-DEFAULT_POOL = "default"
-
 _MOST_POOLS_NOTED = 5
 
 
+class _ByLine(NamedTuple):
+    """What only the whole table can say about each of its rows."""
+
+    names: Mapping[int, str]
+    pools: Mapping[int, str]
+    priorities: Mapping[int, int]
+
+
 def read_table(text: str, name: str, options: ReadOptions) -> Records:
-    """The runs in a table, in order of their first rows. `name` stands in for missing names."""
+    """The runs in a table. `name` stands in for missing names."""
     sheet = read_sheet(text, options.columns)
     reader = EntryReader(sheet, options)
-    if not reader.entries:
-        raise InputError(f"no row can be used. {'. '.join(map(str, reader.left_out))}")
-    usable = {entry.row.line: entry for entry in reader.entries}
-    pools = _pool_names(reader.entries)
+    entries = reader.entries
+    if all(entry.ending == "gave up" for entry in entries):
+        causes = [*map(str, reader.left_out()), *["No job ever ran"] * bool(entries)]
+        raise InputError(f"no row can be used. {'. '.join(causes)}")
+    notes = settle_durations(sheet, entries, "duration" in options.columns)
+    priorities, priority_notes = read_priorities(sheet, entries, "priority" in options.columns)
+    grouping = Grouping(sheet, entries, name, one_run="run" in options.columns)
+    # A job keeps its runner from step to step, so nothing may pass its next one.
+    highest = max([0, *priorities.values()]) + 1
+    for run in grouping.runs:
+        priorities.update((line, highest) for line, _ in steps_in_order(run.entries, sheet))
+    if _submissions_stand_for_deps(sheet):
+        for entry in entries:
+            entry.eligible_ns = entry.queued_ns
+    by_line = _ByLine(task_names(entries), pool_names(sheet, entries), priorities)
     linker = Linker(sheet)
-    runs = []
-    for rows in _rows_by_run(sheet.rows):
-        if entries := [usable[row.line] for row in rows if row.line in usable]:
-            runs.append(_run(name, entries, linker.link(rows, entries), pools))
-    if not any(entry.dated for entry in reader.entries) and _all_overlap(runs):
+    runs = [_run(name, run, linker.link(run.rows, run.entries), by_line) for run in grouping.runs]
+    if not (grouping.by_arrival or any(entry.dated for entry in entries)) and _all_overlap(runs):
         runs = [replace(run, started_ns=None) for run in runs]
-    notes = (*reader.notes, *_graph_notes(sheet, linker, runs))
-    return Records(tuple(runs), reader.left_out, notes, tuple(_pool_notes(runs)))
+    notes = [*reader.notes(), *notes, *priority_notes, *grouping.notes]
+    if not grouping.by_arrival:
+        notes += _graph_notes(sheet, linker, runs)
+    if sheet.tool is SLURM and not sheet.columns.keys() & {"id", "pool"} and _lists_steps(sheet):
+        notes.append("Without JobID or Partition, srun's steps count as jobs; use sacct -X.")
+    return Records(tuple(runs), tuple(reader.left_out()), tuple(notes), tuple(_pool_notes(runs)))
 
 
-def _rows_by_run(rows: Sequence[Row]) -> list[list[Row]]:
-    runs: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in rows:
-        cells = (row.cells.get(role, "") for role in ("application", "run", "run_attempt"))
-        runs[tuple(" ".join(normalize("NFKC", cell).split()) for cell in cells)].append(row)
-    return list(runs.values())
+def _submissions_stand_for_deps(sheet: Sheet) -> bool:
+    """Nextflow lists no deps, but submits a task only once its inputs are there."""
+    return sheet.tool is NEXTFLOW and "queued" in sheet.columns and "deps" not in sheet.columns
 
 
-def _pool_names(entries: Sequence[Entry]) -> dict[str, str]:
-    """Each cell's pool. Spellings that differ only in case are one pool, under the commonest."""
-    names, by_fold = {}, dict[str, str]()
-    for cell, _ in Counter(entry.row.cells.get("pool", "") for entry in entries).most_common():
-        items = re.sub(r"""['"]""", "", unbracketed(cell)).split(",")
-        name = ",".join(" ".join(item.split()) for item in items) or DEFAULT_POOL
-        names[cell] = by_fold.setdefault(folded(name).rstrip("."), name)
-    return names
+def _lists_steps(sheet: Sheet) -> bool:
+    return any(row.cells.get("name") == "batch" for row in sheet.rows)
 
 
 def _run(
-    table: str,
-    entries: Sequence[Entry],
-    deps: Mapping[int, Mapping[int, None]],
-    pools: Mapping[str, str],
+    table: str, run: RunRows, deps: Mapping[int, Mapping[int, None]], by_line: _ByLine
 ) -> RecordedRun:
-    cells = entries[0].row.cells
-    name = cells.get("run", table)
-    if cells.get("run_attempt", "1") != "1":
-        name += f" (attempt {cells['run_attempt']})"
-    timed = [entry for entry in entries if entry.started_ns is not None]
+    entries, cells = run.entries, run.entries[0].row.cells
+    timed = [entry for entry in entries if entry.arrived_ns is not None]
     if len({entry.dated for entry in timed}) > 1:
         line = next(entry.row.line for entry in timed if not entry.dated)
         raise InputError("this time has no date, and others in its run have", f"line {line}")
-    _check_one_day(timed, deps)
+    _check_one_day([entry for entry in timed if entry.started_ns is not None], deps)
     times = [t for e in timed for t in (e.queued_ns, e.started_ns, e.ended_ns) if t is not None]
     origin = min(times, default=0)
 
@@ -80,31 +86,35 @@ def _run(
         return None if time is None else time - origin
 
     labeller = Labeller()
-    labels = {entry.row.line: labeller.take(entry.row.cells["name"]) for entry in entries}
+    labels = {entry.row.line: labeller.take(by_line.names[entry.row.line]) for entry in entries}
     tasks = [
         Task(
-            labels[entry.row.line],
-            tuple(labels[line] for line in deps[entry.row.line]),
-            pools[entry.row.cells.get("pool", "")],
+            labels[line],
+            tuple(labels[dep] for dep in deps[line]),
+            by_line.pools[line],
             entry.duration_ns,
             entry.claim,
             input_bytes=entry.input_bytes,
             queued_ns=since_origin(entry.queued_ns),
             started_ns=since_origin(entry.started_ns),
             ended_ns=since_origin(entry.ended_ns),
-            kind=entry.row.cells["name"],
-            ending="failed" if entry.failed else "finished",
+            kind=by_line.names[line],
+            ending=entry.ending,
+            priority=by_line.priorities.get(line, 0),
+            eligible_ns=since_origin(entry.eligible_ns),
         )
-        for entry in entries
+        for line, entry in zip(labels, entries, strict=True)
     ]
-    check_graph(tasks, f"run {quoted(name)}" if "run" in cells else None)
+    if any(deps.values()):
+        check_graph(tasks, f"run {quoted(run.name)}" if "run" in cells else None)
     sizes: dict[str, int | None] = {}
     for task, entry in zip(tasks, entries, strict=True):
         stated = max(sizes.get(task.pool) or 0, entry.pool_size or 0)
         sizes[task.pool] = stated if stated and task.pool != OPEN else None
-    makespan_ns = max(times) - origin if len(timed) == len(entries) else None
+    all_ran = all(entry.started_ns is not None for entry in entries)
+    makespan_ns = max(times) - origin if all_ran else None
     application = cells.get("application", table)
-    return RecordedRun(name, application, tasks, sizes, makespan_ns, origin if timed else None)
+    return RecordedRun(run.name, application, tasks, sizes, makespan_ns, origin if timed else None)
 
 
 def _check_one_day(timed: Sequence[Entry], deps: Mapping[int, Mapping[int, None]]) -> None:
@@ -126,8 +136,14 @@ def _all_overlap(runs: Sequence[RecordedRun]) -> bool:
 def _graph_notes(sheet: Sheet, linker: Linker, runs: Sequence[RecordedRun]) -> Iterator[str]:
     if linker.by_stage:
         yield "There is no deps column, so tasks wait for the stage before theirs."
+    elif _submissions_stand_for_deps(sheet):
+        yield (
+            "Nextflow lists no deps, so each task is held until it was submitted. A delay or a gain"
+            " does not pass to later tasks, and other sizes may differ more than is shown."
+        )
     elif "deps" not in sheet.columns and any(len(run.tasks) > 1 for run in runs):
-        yield "With no deps column, no task waits for another; --column deps=HEADER names one."
+        task = "job" if "step" in sheet.columns else "task"
+        yield f"With no deps column, no {task} waits for another; --column deps=HEADER names one."
     if linker.absent:
         yield (
             f"Deps on tasks that their run lacks were ignored: {len(linker.absent):,},"

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 
 from issue_sim.inputs.tables.sheet import Sheet
+from issue_sim.inputs.tables.tools import SLURM
 
 CARRIED_OVER = "carried over from an earlier attempt of the run"
 
-_JOB_ID = re.compile(r"job[\W_]?id", re.IGNORECASE)
+JOB_ID = re.compile(r"job[\W_]?id", re.IGNORECASE)
 
 
 def repeats(sheet: Sheet) -> Iterator[tuple[int, str]]:
@@ -18,9 +19,16 @@ def repeats(sheet: Sheet) -> Iterator[tuple[int, str]]:
 
 
 def _steps(sheet: Sheet) -> Iterator[int]:
-    """Slurm lists job 7, and then its steps as 7.batch, 7.extern and 7.0."""
+    """Slurm lists job 7, then its steps as 7.batch, 7.extern and 7.0, with no partition."""
+    if sheet.tool is SLURM:
+        partitioned = any("pool" in row.cells for row in sheet.rows)
+        for row in sheet.rows:
+            own_id = "." not in row.cells.get("id", ".")
+            named = row.cells.get("name") in ("batch", "extern")
+            if not (own_id or "pool" in row.cells) and (named or partitioned):
+                yield row.line
     for role, column in sheet.columns.items():
-        if _JOB_ID.match(column.header):
+        if JOB_ID.match(column.header):
             ids = {row.cells.get(role) for row in sheet.rows}
             for row in sheet.rows:
                 job, point, _ = row.cells.get(role, "").partition(".")
@@ -43,6 +51,6 @@ def _carried_over(sheet: Sheet) -> Iterator[int]:
     rows = (row for row in sheet.rows if row.cells.keys() >= {"run_attempt", "start"})
     first_attempts: dict[tuple[str | None, ...], str] = {}
     for row in sorted(rows, key=lambda row: row.cells["run_attempt"].zfill(9)):
-        job = tuple(map(row.cells.get, ("application", "run", "name", "start", "end")))
+        job = tuple(map(row.cells.get, ("application", "run", "name", "step", "start", "end")))
         if first_attempts.setdefault(job, row.cells["run_attempt"]) != row.cells["run_attempt"]:
             yield row.line

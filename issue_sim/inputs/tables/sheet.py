@@ -6,11 +6,13 @@ import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from issue_sim.errors import InputError, folded, listed, quoted, unknown
 from issue_sim.inputs.tables.columns import HEADERS, TIMED, Column, recognise, unit_in
+from issue_sim.inputs.tables.tools import SLURM, Tool
+from issue_sim.model.durations import UNITS
 from issue_sim.model.limits import MAX_CELL_CHARACTERS, MAX_OPS, MAX_TITLE_ROWS
 
 _SEPARATORS = ",;\t|"
@@ -18,10 +20,12 @@ _HEAD_CHARACTERS = 100_000
 _BLANKS = frozenset(["-", "\N{EM DASH}", "n/a", "#n/a", "na", "nan", "nat", "null", "none", "\\n"])
 _BLANKS |= {"<null>", "[null]", "0001-01-01t00:00:00z"}  # the last is Go's time that never was
 _FILLER = " \t\n\N{NO-BREAK SPACE}-`"  # all that an empty row, a rule or a code fence holds
-_OPTIONAL_NUMBERS = {"queued", "wait", "slots", "pool_size", "input_bytes"}
+_OPTIONAL_NUMBERS = {"queued", "eligible", "wait", "slots", "pool_size", "input_bytes"}
 _DIGIT = re.compile(r"\d")
 _TIME_PART = re.compile(r"(?:^|[ T])[0-9]{1,2}:[0-9]{2}")
 TIME_OF_DAY = re.compile(r"[0-9]{1,2}(?::[0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?", re.IGNORECASE)
+MOMENTS = ("start", "end", "queued", "eligible")
+_SPACED_RULE = re.compile(r" *-+(?: +-+)+ *")
 _NAMING_ROLES = ("name", "deps")
 
 
@@ -39,6 +43,7 @@ class Sheet(NamedTuple):
     separator: str
     columns: dict[str, Column]
     rows: list[Row]
+    tool: Tool
 
     def place(self, row: Row, role: str) -> str:
         """Where a cell is, for an error."""
@@ -49,6 +54,7 @@ class _Header(NamedTuple):
     separator: str
     above: int  # how many rows stand above it
     cells: list[str]
+    tool: Tool
     columns: dict[str, Column]
 
 
@@ -57,6 +63,8 @@ def read_sheet(text: str, chosen: Mapping[str, str]) -> Sheet:
     for role in chosen:
         if role not in HEADERS:
             raise InputError(unknown("role", role, HEADERS), "--column")
+    if _is_sacct_for_the_eye(text[:_HEAD_CHARACTERS]):
+        raise InputError("sacct's fixed-width output cuts its cells short; export it with sacct -P")
     header = max(_possible_headers(text[:_HEAD_CHARACTERS], chosen), key=_merit, default=None)
     if header is None:
         raise InputError(f"there is no header in the first {MAX_TITLE_ROWS} rows")
@@ -77,7 +85,17 @@ def read_sheet(text: str, chosen: Mapping[str, str]) -> Sheet:
         if not any(_DIGIT.search(row.cells.get(role, "")) for row in rows):
             for row in rows:
                 row.cells.pop(role, None)
-    return Sheet(header.separator, columns, rows)
+    if not any(row.cells.get("runner", "0") != "0" for row in rows):
+        columns.pop("runner", None)
+    return Sheet(header.separator, columns, rows, header.tool)
+
+
+def _is_sacct_for_the_eye(head: str) -> bool:
+    """Whether names of its fields, set apart by spaces, stand over a rule of dashes."""
+    return any(
+        {"JobID", "JobIDRaw", "JobName"} & set(line.split()) and _SPACED_RULE.fullmatch(below)
+        for line, below in pairwise(head.splitlines()[:MAX_TITLE_ROWS])
+    )
 
 
 def _possible_headers(head: str, chosen: Mapping[str, str]) -> Iterator[_Header]:
@@ -90,7 +108,7 @@ def _possible_headers(head: str, chosen: Mapping[str, str]) -> Iterator[_Header]
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells:
-                    yield _Header(separator, above, cells, recognise(cells, chosen))
+                    yield _Header(separator, above, cells, *recognise(cells, chosen))
 
 
 def _is_timed(columns: Mapping[str, Column]) -> bool:
@@ -161,12 +179,14 @@ def _row(line: int, written: list[str], header: _Header) -> Row:
         written[0].strip() == header.cells[0]
         and list(map(str.strip, written[:width])) == header.cells
     ):
-        flaw = "the header again"
+        return Row(line, {}, "the header again")
     cells = {}
     for role, column in header.columns.items():
         cell = written[column.position].strip() if column.position < len(written) else ""
         if cell and (role in _NAMING_ROLES or not is_blank(cell)):
             cells[role] = cell
+    if header.tool is SLURM:
+        _respell_slurm(cells, header.columns.get("duration"))
     for role in ("start", "end", "queued"):
         date = cells.pop(f"{role}_day", None)
         if date and TIME_OF_DAY.fullmatch(cells.get(role, "")):
@@ -174,6 +194,15 @@ def _row(line: int, written: list[str], header: _Header) -> Row:
             if _DIGIT.search(day):
                 cells[role] = f"{day} {cells[role]}"
     return Row(line, cells, flaw)
+
+
+def _respell_slurm(cells: dict[str, str], duration: Column | None) -> None:
+    """A time that has not come is "Unknown", and an elapsed time is [DD-[HH:]]MM:SS."""
+    for role in MOMENTS:
+        if cells.get(role, "").casefold() == "unknown":
+            del cells[role]
+    if cells.get("duration", "").count(":") == 1 and duration and duration.unit_ns == UNITS["s"]:
+        cells["duration"] = f"0:{cells['duration']}"
 
 
 def is_blank(cell: str) -> bool:

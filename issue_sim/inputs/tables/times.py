@@ -13,12 +13,11 @@ import dateutil.parser
 
 from issue_sim.errors import InputError, quoted
 from issue_sim.inputs.tables.numbers import LONGEST_CELL, Ambiguous, Numbers
-from issue_sim.inputs.tables.sheet import TIME_OF_DAY, Row, Sheet
+from issue_sim.inputs.tables.sheet import MOMENTS, TIME_OF_DAY, Row, Sheet
 from issue_sim.model.durations import UNITS
 from issue_sim.model.files import DateOrder
 from issue_sim.model.recorded import unix_ns
 
-_ROLES = ("start", "end", "queued")
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]*)?(?:[eE]\+?[0-9]{1,2})?")
 _NUMERIC_DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?![0-9])")
 _COMPACT = re.compile(r"(?:19|20)[0-9]{2}[01][0-9][0-3][0-9](?:T?[0-9]{6}|$)(?![0-9])")
@@ -102,7 +101,7 @@ class Times:
 
     def _cells(self) -> Iterator[tuple[Row, str]]:
         for row in self._sheet.rows:
-            for role in _ROLES:
+            for role in MOMENTS:
                 cell = unicodedata.normalize("NFKC", row.cells.get(role, ""))
                 if cell and not row.flaw and len(cell) <= LONGEST_CELL:
                     yield row, cell
