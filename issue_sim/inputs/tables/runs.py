@@ -57,7 +57,8 @@ class Grouping:
 
     def _stated(self, entries: Sequence[Entry], table: str) -> list[RunRows]:
         usable = {entry.row.line: entry for entry in entries}
-        runs, reruns = [], []
+        runs: list[RunRows] = []
+        reruns: list[int] = []
         for rows in _rows_by_run(self._sheet.rows):
             if not (own := [usable[row.line] for row in rows if row.line in usable]):
                 continue
