@@ -3,6 +3,7 @@
 This needs the extra `conformance`. The guide is docs/conformance.md.
 """
 
+from issue_sim.conformance.async_backend import AsyncBackend
 from issue_sim.conformance.cases import play_case, write_cases
 from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
 from issue_sim.conformance.reference.steps import (
@@ -22,6 +23,7 @@ from issue_sim.conformance.reference.steps import (
     Resume,
     Start,
     Step,
+    Together,
 )
 from issue_sim.conformance.rules import Rules
 
@@ -38,6 +40,7 @@ __all__ = [
     "AddPort",
     "Advance",
     "Answer",
+    "AsyncBackend",
     "Backend",
     "ConformanceMachine",
     "Correct",
@@ -54,6 +57,7 @@ __all__ = [
     "Rules",
     "Start",
     "Step",
+    "Together",
     "graphs",
     "play_case",
     "ports",

@@ -8,15 +8,28 @@ from random import Random
 from typing import Any
 
 from issue_sim.conformance.choices import Chooser
-from issue_sim.conformance.lockstep import Lockstep
+from issue_sim.conformance.lockstep import Divergence, Lockstep
 from issue_sim.conformance.moves import MOVES
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.rules import ANY_ORDER, Rules
+from issue_sim.conformance.shrinking import smallest
 
 FORMAT = 1
 
 
 def play_case(lockstep: Lockstep, seed: int, moves: int = 40) -> None:
-    """Make up to so many random moves, then finish. The seed and the rules decide them all."""
+    """Make up to so many random moves, then finish. The seed and the rules decide them all.
+
+    A case that diverges is shrunk, on fresh back ends, and the smallest one is what is raised.
+    """
+    try:
+        _play(lockstep, seed, moves)
+    except Divergence as found:
+        shrunk = smallest(lockstep, found).divergence
+        shrunk.add_note(f"Found with seed {seed}, at step {len(lockstep.transcript)}.")
+        raise shrunk from None
+
+
+def _play(lockstep: Lockstep, seed: int, moves: int) -> None:
     random, judge = Random(seed), lockstep.judge
     chooser = Chooser(random.choice, lockstep.rules)
     urn = [
@@ -38,6 +51,10 @@ def write_cases(
     """Write a JSON Lines file: a case a line, as steps with the events that each must cause."""
     if count < 1:
         raise ValueError(f"count is 1 or more, not {count}")
+    if rules & ANY_ORDER:
+        raise ValueError(
+            "Rules.SAFETY expects no events in particular, so it has no cases to write"
+        )
     lines = [json.dumps(_case(each, rules)) + "\n" for each in range(seed, seed + count)]
     Path(path).write_text("".join(lines), encoding="utf-8")
 

@@ -70,7 +70,7 @@ class Chooser:
         )
 
     def graph(self, ports: Sequence[str]) -> tuple[OpPlan, ...]:
-        """Ops need only earlier ones, but are listed in any order (G3)."""
+        """Ops need only earlier ones, but are listed in any order (G3). A dep may repeat."""
         listed: list[OpPlan] = []
         for count, label in enumerate(LABELS):
             if count and not self.pick((False, *[True] * 5)):
@@ -81,7 +81,7 @@ class Chooser:
 
     def op(self, label: str, earlier: Sequence[str], ports: Sequence[str]) -> OpPlan:
         wanted = self.pick((0, 0, 1, 1, 2, 3)) if earlier else 0
-        deps = tuple(dict.fromkeys(self.pick(earlier) for _ in range(wanted)))
+        deps = tuple(self.pick(earlier) for _ in range(wanted))
         attempts = self.under(Rules.RETRIES, (1, 1, 2, 3))
         return OpPlan(
             label,

@@ -3,23 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
+from issue_sim.conformance.explaining import differences, story
 from issue_sim.conformance.moves import fill_ports, wind_down
 from issue_sim.conformance.reference.judge import Judge
-from issue_sim.conformance.reference.steps import Event, Step
+from issue_sim.conformance.reference.safety import SafetyJudge
+from issue_sim.conformance.reference.steps import Event, Step, Together
 from issue_sim.conformance.refusals import objections
-from issue_sim.conformance.rules import Rules
-
-_ORDER_OF_KIND = {
-    "issued": "issues",
-    **dict.fromkeys(("retired", "faulted", "squashed"), "settlements"),
-    **dict.fromkeys(("prepare", "commit", "compensate"), "journal"),
-}
+from issue_sim.conformance.rules import ANY_ORDER, Rules
 
 
 class Backend(Protocol):
-    """A scheduler under test, with work and participants that wait for the kit's steps."""
+    """A scheduler under test, with work and participants that wait for the kit's steps.
+
+    Under `Rules.SAFETY`, one that also has `take_together(finishes)` is given work that ends in
+    the same tick.
+    """
 
     def take(self, step: Step) -> Iterable[Event]:
         """Carry out the step, let everything happen that then can, and tell what was seen."""
@@ -29,15 +29,22 @@ class Backend(Protocol):
 
 
 class Divergence(AssertionError):
-    """A back end did not do what the rules say. The message lists the steps that led there."""
+    """A back end broke `rule`. The message lists the steps that led there."""
+
+    def __init__(self, *message: object, rule: str = "") -> None:
+        super().__init__(*message)
+        self.rule = rule
 
 
 class Lockstep:
     """One case. As a context manager it makes the back ends, and closes them."""
 
     def __init__(self, *backends: Callable[[], Backend], rules: Rules = Rules.ALL) -> None:
-        self.rules = rules
-        self.judge = Judge()
+        if rules & ANY_ORDER and rules not in ANY_ORDER:
+            raise ValueError("Rules.SAFETY and Rules.FAIL_FAST go with no other member of Rules")
+        if rules & ANY_ORDER and len(backends) != 1:
+            raise ValueError("Rules.SAFETY takes one back end, since the steps follow its order")
+        self.rules, self.makers = rules, backends
         self.transcript: list[tuple[Step, list[Event]]] = []
         self.in_step = True
         self.backends: list[Backend] = []
@@ -46,6 +53,10 @@ class Lockstep:
                 self.backends.append(make())
                 stack.callback(self.backends[-1].close)
             self.close = stack.pop_all().close
+        self.judge = Judge()
+        if rules & ANY_ORDER:
+            same_tick = hasattr(self.backends[0], "take_together")
+            self.judge = SafetyJudge(Rules.FAIL_FAST in rules, same_tick)
 
     def __enter__(self) -> Self:
         return self
@@ -59,22 +70,21 @@ class Lockstep:
         return self.judge.world.reached
 
     def take(self, step: Step) -> list[Event]:
-        """Give everyone the step, and return what the rules expect. Raises `Divergence`."""
+        """Give everyone the step, and return the events that it led to. Raises `Divergence`."""
         for objection in objections(self.judge, step):
             raise ValueError(f"{step} cannot come next: {objection}")
-        expected = self._comparable(self.judge.take(step))
-        self.transcript.append((step, expected))
+        events = self._comparable(self.judge.take(step))
+        self.transcript.append((step, events))
         self.in_step = False
         for backend in self.backends:
-            try:
-                seen = self._comparable(backend.take(step))
-            except Exception as error:
-                error.add_note(self._story())
-                raise
-            if seen != expected and _orders(seen) != _orders(expected):
-                raise Divergence(self._explain(type(backend).__name__, expected, seen))
+            name, seen = type(backend).__name__, self._seen(backend, step)
+            if isinstance(self.judge, SafetyJudge):
+                events += seen
+                self._check_safety(self.judge, name, seen)
+            else:
+                self._compare(name, events, self._comparable(seen))
         self.in_step = True
-        return expected
+        return events
 
     def finish(self) -> None:
         """Bring every run to its end, then show that all slots are free."""
@@ -82,43 +92,34 @@ class Lockstep:
             for step in ending(self.judge):
                 self.take(step)
 
-    def _comparable(self, events: Iterable[Event]) -> list[Event]:
+    def _seen(self, backend: Any, step: Step) -> list[Event]:
+        try:
+            if isinstance(step, Together):
+                return list(backend.take_together(step.finishes))
+            return list(backend.take(step))
+        except Exception as error:
+            error.add_note(self._story())
+            raise
+
+    def _comparable(self, events: list[Event]) -> list[Event]:
         if Rules.BLAME in self.rules:
-            return list(events)
+            return events
         return [e if e.kind == "compensate" else e._replace(detail=()) for e in events]
 
-    def _explain(self, name: str, expected: list[Event], seen: list[Event]) -> str:
-        wanted, got = _orders(expected), _orders(seen)
-        lines = [f"{name} diverged from the rules at step {len(self.transcript)}"]
-        for order in wanted | got:
-            if wanted.get(order) != got.get(order):
-                lines.append(f"  {order}, expected: {_tell(wanted.get(order, []))}")
-                lines.append(f"  {order}, but seen: {_tell(got.get(order, []))}")
-        return "\n".join([*lines, self._story()])
+    def _compare(self, name: str, expected: list[Event], seen: list[Event]) -> None:
+        if seen != expected and (found := differences(expected, seen)):
+            heading = f"{name} diverged from the rules at step {len(self.transcript)}"
+            lines = [heading, *[text for _, text in found], self._story()]
+            divergence = Divergence("\n".join(lines), rule=found[0][0])
+            divergence.add_note(f"See the rules for {divergence.rule}, in docs/spec.md.")
+            raise divergence
+
+    def _check_safety(self, judge: SafetyJudge, name: str, seen: list[Event]) -> None:
+        for rule, what in judge.violations(seen):
+            raise Divergence(
+                f"{name} broke the rule that {rule}\n  {what}\n{self._story()}", rule=rule
+            )
 
     def _story(self) -> str:
-        lines = ["The steps, each with what the rules expect:"]
-        for number, (step, events) in enumerate(self.transcript, 1):
-            lines.append(f"{number:3}. {step}")
-            if events:
-                lines.append(f"       -> {_tell(events)}")
-        return "\n".join(lines)
-
-
-def _orders(events: list[Event]) -> dict[str, list[Event]]:
-    """Issues have one order across all runs. The rules fix the other orders within a run only."""
-    orders: dict[str, list[Event]] = {}
-    for event in events:
-        order = _ORDER_OF_KIND.get(event.kind, "status")
-        name = order if order == "issues" else f"{order} of run {event.run}"
-        orders.setdefault(name, []).append(event)
-    return orders
-
-
-def _tell(events: list[Event]) -> str:
-    def one(event: Event) -> str:
-        subject = f"{event.run}/{event.name}" if event.name else f"run {event.run}"
-        detail = f" ({' '.join(event.detail)})" if event.detail else ""
-        return f"{event.kind} {subject}{detail}" + (f" at {event.at}" if event.at else "")
-
-    return ", ".join(map(one, events)) or "nothing"
+        shown = "what was seen" if self.rules & ANY_ORDER else "what the rules expect"
+        return f"The steps, each with {shown}:\n{story(self.transcript)}"

@@ -9,7 +9,8 @@ from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.rules import TIMED, Rules
+from issue_sim.conformance.reference.safety import SafetyJudge
+from issue_sim.conformance.rules import ANY_ORDER, TIMED, Rules
 
 MOST_LIVE_RUNS = 3
 
@@ -46,7 +47,12 @@ def _next_run(judge: Judge) -> list[int]:
 
 
 def _at_work(judge: Judge) -> list[Op]:
-    return [op for run in _live(judge) for op in run.ops if op.at_work]
+    return [op for run in judge.runs.values() for op in run.ops if op.at_work]
+
+
+def _several_at_work(judge: Judge) -> list[list[Op]]:
+    ops = _at_work(judge)
+    return [ops] if isinstance(judge, SafetyJudge) and judge.same_tick and len(ops) > 1 else []
 
 
 def _charged(judge: Judge) -> list[Op]:
@@ -92,6 +98,15 @@ def _effects(chooser: Chooser) -> int:
 
 def _finish(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
     return steps.Finish(op.run, op.label, "returns", _effects(chooser))
+
+
+def _together(chooser: Chooser, judge: Judge, at_work: list[Op]) -> steps.Step:
+    others, finishes = list(at_work), []
+    for _ in range(chooser.pick(range(2, len(others) + 1))):
+        others.remove(op := chooser.pick(others))
+        ending: steps.Ending = "fails" if chooser.pick(SOMETIMES) else "returns"
+        finishes.append(steps.Finish(op.run, op.label, ending))
+    return steps.Together(tuple(finishes))
 
 
 def _pause(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
@@ -151,6 +166,7 @@ MOVES = {
     "start": Move(_next_run, _start, 3),
     "finish": Move(_at_work, _finish, 12),
     "fail": Move(_at_work, _fail, 5),
+    "together": Move(_several_at_work, _together, 12, ANY_ORDER),
     "pause": Move(_at_work, _pause, 3, Rules.PAUSES),
     "prepare_on_the_spot": Move(_at_work, _prepare_now, 4, Rules.ON_THE_SPOT),
     "correct_charge": Move(_charged, _correct, 2, Rules.RATES),
@@ -199,7 +215,8 @@ def fill_ports(judge: Judge) -> Iterator[steps.Step]:
         for name, port in judge.world.ports.items()
         for slot in range(port.slots or 0)
     ]
-    yield steps.Start(_unused_run(judge), tuple(ops))
+    if ops:
+        yield steps.Start(_unused_run(judge), tuple(ops))
     while judge.clock.timers:
         yield _to_next_timer(judge)
     yield from wind_down(judge)

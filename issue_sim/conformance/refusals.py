@@ -6,11 +6,21 @@ from graphlib import CycleError, TopologicalSorter
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.run import Run
+from issue_sim.conformance.reference.safety import SafetyJudge
 
 
 def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
     """Nothing, if the step can come next."""
+    if isinstance(judge, SafetyJudge) and not _is_plain(step):
+        yield "Rules.SAFETY has only plain ports, ops and endings"
     match step:
+        case steps.Together():
+            if not (isinstance(judge, SafetyJudge) and judge.same_tick):
+                yield "it needs Rules.SAFETY, and a back end that has `take_together`"
+            if len({(each.run, each.op) for each in step.finishes}) < len(step.finishes):
+                yield "an op ends twice"
+            for finish in step.finishes:
+                yield from objections(judge, finish)
         case steps.AddPort():
             if step.port in judge.world.ports:
                 yield f"there is a port {step.port!r} already"
@@ -29,6 +39,18 @@ def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
         yield "a port has 1 or more slots"
     if isinstance(step, steps.Advance | steps.Hold) and step.seconds < 0:
         yield "time cannot go back"
+
+
+def _is_plain(step: steps.Step) -> bool:
+    match step:
+        case steps.AddPort(port, slots):
+            return step == steps.AddPort(port, slots)
+        case steps.Start(run, ops):
+            plain = tuple(steps.OpPlan(op.label, op.port, op.deps) for op in ops)
+            return step == steps.Start(run, plain)
+        case steps.Finish(run, op):
+            return step in (steps.Finish(run, op), steps.Finish(run, op, "fails"))
+    return isinstance(step, steps.Together)
 
 
 def _to_start(judge: Judge, start: steps.Start) -> Iterator[str]:

@@ -8,6 +8,9 @@ class Rules(Flag):
 
     `BASIC` is part of every choice: canonical order, readiness, ports that runs share, first come
     first served, a fault that squashes its dependents, and a run's status.
+
+    `SAFETY` stands in place of all that, for a scheduler with an order of its own. It goes with no
+    other member but `FAIL_FAST`, which includes it and lets a run stop at its first fault.
     """
 
     BASIC = 0
@@ -30,7 +33,10 @@ class Rules(Flag):
         BLAME | WINDOWS | HALT | ABORT | EFFECTS | PAUSES | CLAIMS | RATES | PRIORITIES | RESIZE
         | HOLDS | TIMEOUTS | RETRIES | ON_THE_SPOT | FAN_OUT
     )  # fmt: skip
+    SAFETY = auto()
+    FAIL_FAST = auto()
 
 
+ANY_ORDER = Rules.SAFETY | Rules.FAIL_FAST
 # A back end that follows none of these needs no clock.
 TIMED = Rules.RATES | Rules.HOLDS | Rules.TIMEOUTS | Rules.RETRIES

@@ -1,6 +1,7 @@
 """The Hypothesis state machine: it takes random steps in lockstep, and shrinks what diverges."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from hypothesis import event
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from issue_sim.conformance import strategies
-from issue_sim.conformance.lockstep import Backend, Lockstep
+from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
 from issue_sim.conformance.moves import MOVES, all_goes_well
 from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.shrinking import Case, replay, smallest
 
 
 def _rule(name: str) -> Any:
@@ -21,7 +23,9 @@ def _rule(name: str) -> Any:
 
     def make(machine: "ConformanceMachine", data: st.DataObject) -> None:
         lockstep = machine.lockstep
-        lockstep.take(data.draw(strategies.next_steps(move, lockstep.judge, lockstep.rules)))
+        step = data.draw(strategies.next_steps(move, lockstep.judge, lockstep.rules))
+        with machine._shrinking():
+            lockstep.take(step)
 
     make.__name__ = name
     return precondition(possible)(rule(data=st.data())(make))
@@ -32,12 +36,30 @@ class ConformanceMachine(RuleBasedStateMachine):
 
     backends: ClassVar[Sequence[Callable[[], Backend]]] = ()
     follows: ClassVar[Rules] = Rules.ALL
+    # By rule. Hypothesis meets a divergence many times, and one shrinking serves them all.
+    _smallest: ClassVar[dict[str, Case]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._smallest = {}
 
     def __init__(self) -> None:
         if not self.backends:
             raise TypeError("subclass ConformanceMachine and set `backends = [YourBackend]`")
         super().__init__()
         self.lockstep = Lockstep(*self.backends, rules=self.follows)
+
+    @contextmanager
+    def _shrinking(self) -> Iterator[None]:
+        """Hypothesis alone shrinks badly here, as each draw depends on all the steps before."""
+        try:
+            yield
+        except Divergence as found:
+            known = self._smallest.get(found.rule)
+            failing = replay(self.lockstep, known, found.rule) if known else None
+            failing = failing or smallest(self.lockstep, found)
+            self._smallest[found.rule] = failing.case
+            raise failing.divergence from None
 
     @initialize(data=st.data())
     def add_ports(self, data: st.DataObject) -> None:
@@ -47,6 +69,7 @@ class ConformanceMachine(RuleBasedStateMachine):
     start = _rule("start")
     finish = _rule("finish")
     fail = _rule("fail")
+    together = _rule("together")
     pause = _rule("pause")
     prepare_on_the_spot = _rule("prepare_on_the_spot")
     correct_charge = _rule("correct_charge")
@@ -65,11 +88,12 @@ class ConformanceMachine(RuleBasedStateMachine):
     @rule()
     def head_for_the_commits(self) -> None:
         """Rules are picked evenly, so otherwise nearly every run fails or aborts before them."""
-        for step in all_goes_well(self.lockstep.judge, effects=1):
-            self.lockstep.take(step)
+        with self._shrinking():
+            for step in all_goes_well(self.lockstep.judge, effects=1):
+                self.lockstep.take(step)
 
     def teardown(self) -> None:
-        with self.lockstep:
+        with self.lockstep, self._shrinking():
             if self.lockstep.in_step:
                 self.lockstep.finish()
                 for situation in self.lockstep.reached:

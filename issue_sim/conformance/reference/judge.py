@@ -35,6 +35,15 @@ class Judge:
             self.pass_time(self.clock.now)
         return self.world.events[seen_before:]
 
+    def those(self, *states: str) -> list[Op]:
+        return [op for run in self.runs.values() for op in run.those(*states)]
+
+    def add_run(self, start: steps.Start) -> Run:
+        if any(len(set(plan.deps)) < len(plan.deps) for plan in start.ops):
+            self.world.reached["dep listed twice"] += 1
+        run = self.runs[start.run] = Run(self.world, start, self.conclude)
+        return run
+
     def pass_time(self, until: int) -> None:
         while timer := self.clock.pop_due(until):
             if any(other.due == timer.due for other in self.clock.timers):
@@ -53,26 +62,25 @@ class Judge:
                 port.held_until = max(port.held_until, self.clock.now + step.seconds)
                 self.conclude()
             case steps.Start():
-                run = self.runs[step.run] = Run(world, step, self.conclude)
+                run = self.add_run(step)
                 run.hear_signal()
                 self.conclude(run)
-            case steps.Advance():
-                raise ValueError("time passes between inputs, and is no input itself")
+            case steps.Advance() | steps.Together():
+                raise ValueError(f"{step} is not one input")
             case _:
                 self.tell(self.runs[step.run], step)
                 self.conclude(self.runs[step.run])
 
     def tell(self, run: Run, step: Step) -> None:
-        ops = {op.label: op for op in run.ops}
         match step:
             case steps.Finish() | steps.PrepareNow():
-                _wake(ops[step.op].flow, step)
+                _wake(run.op(step.op).flow, step)
             case steps.Answer():
                 _, op = run.journal.calls[step.key]
                 _wake(run.closing or op.flow, step)
             case steps.Correct():
                 self.world.reached["corrected charge"] += 1
-                op = ops[step.op]
+                op = run.op(step.op)
                 assert op.charge is not None
                 op.charge.spend.update(step.spend)
                 self.world.touch(op.plan.port)

@@ -46,6 +46,16 @@ class Op:
     timed_out: bool = False
     prepare_failed: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.run}/{self.label}"
+
+    def upstream(self) -> list["Op"]:
+        """Its deps, theirs, and so on."""
+        found = list(dict.fromkeys(self.deps))
+        for op in found:
+            found += [dep for dep in dict.fromkeys(op.deps) if dep not in found]
+        return found
+
     @property
     def spend(self) -> dict[str, int]:
         return self.plan.spend if isinstance(self.plan.spend, dict) else {}

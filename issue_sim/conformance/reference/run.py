@@ -25,6 +25,9 @@ class Run:
     def those(self, *states: str) -> list[Op]:
         return [op for op in self.ops if op.state in states]
 
+    def op(self, label: str) -> Op:
+        return next(op for op in self.ops if op.label == label)
+
     def failures(self) -> list[str]:
         """S8."""
         ops = [op.label for op in self.ops if op in self.failed_ops]

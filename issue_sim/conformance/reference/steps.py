@@ -1,6 +1,6 @@
 """What a back end is told (steps) and what it is seen to do (events). Times are whole seconds."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
 Ending = Literal["returns", "fails", "fails_for_good", "raises_abort"]
@@ -53,6 +53,11 @@ class OpPlan(_Brief):
     fan_out: Literal["strict", "tolerant"] | None = None
     items: int | None = 0
 
+    def without(self, label: str, instead: tuple[str, ...] = ()) -> "OpPlan":
+        """This op in a graph that has lost another."""
+        deps = [each for dep in self.deps for each in (instead if dep == label else [dep])]
+        return replace(self, deps=tuple(deps))
+
 
 @dataclass(frozen=True, repr=False)
 class AddPort(_Brief):
@@ -86,6 +91,13 @@ class Finish(_Brief):
     ending: Ending = "returns"
     effects: int = 0
     pauses: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Together(_Brief):
+    """These ops' work ends in one tick, before the scheduler hears of any of them."""
+
+    finishes: tuple[Finish, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,6 +180,7 @@ Step = (
     AddPort
     | Start
     | Finish
+    | Together
     | PrepareNow
     | Correct
     | Answer

@@ -1,0 +1,60 @@
+"""Where two lists of events differ, and the steps that led there, in words."""
+
+from collections.abc import Sequence
+
+from issue_sim.conformance.reference.steps import Event, Step
+
+_ORDER_OF_KIND = {
+    "issued": "issues",
+    **dict.fromkeys(("retired", "faulted", "squashed"), "settlements"),
+    **dict.fromkeys(("prepare", "commit", "compensate"), "journal"),
+}
+_RULES_OF_ORDER = {
+    "issues": "issuing (I1 to I7)",
+    "settlements": "settling (S1 to S5)",
+    "journal": "the journal (J1 to J7)",
+    "status": "the end of a run (S6 to S8)",
+}
+
+
+def differences(expected: list[Event], seen: list[Event]) -> list[tuple[str, str]]:
+    """For each order that differs, the rules that fix it and both versions."""
+    wanted, got = _orders(expected), _orders(seen)
+    return [
+        (
+            _RULES_OF_ORDER[order.split()[0]],
+            f"  {order}, expected: {_tell(wanted.get(order, []))}\n"
+            f"  {order}, but seen: {_tell(got.get(order, []))}",
+        )
+        for order in wanted | got
+        if wanted.get(order) != got.get(order)
+    ]
+
+
+def story(transcript: Sequence[tuple[Step, list[Event]]]) -> str:
+    """Each step as code, with its events."""
+    lines = []
+    for number, (step, events) in enumerate(transcript, 1):
+        lines.append(f"{number:3}. {step}")
+        if events:
+            lines.append(f"       -> {_tell(events)}")
+    return "\n".join(lines)
+
+
+def _orders(events: list[Event]) -> dict[str, list[Event]]:
+    """Issues have one order across all runs. The rules fix the other orders within a run only."""
+    orders: dict[str, list[Event]] = {}
+    for event in events:
+        order = _ORDER_OF_KIND.get(event.kind, "status")
+        name = order if order == "issues" else f"{order} of run {event.run}"
+        orders.setdefault(name, []).append(event)
+    return orders
+
+
+def _tell(events: list[Event]) -> str:
+    def one(event: Event) -> str:
+        subject = f"{event.run}/{event.name}" if event.name else f"run {event.run}"
+        detail = f" ({' '.join(event.detail)})" if event.detail else ""
+        return f"{event.kind} {subject}{detail}" + (f" at {event.at}" if event.at else "")
+
+    return ", ".join(map(one, events)) or "nothing"

@@ -1,0 +1,109 @@
+"""Making a case that diverges smaller, one cut at a time, until no cut leaves it diverging."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Any, NamedTuple
+
+from issue_sim.conformance.lockstep import Divergence, Lockstep
+from issue_sim.conformance.reference.steps import OpPlan, Start, Step
+from issue_sim.conformance.refusals import objections
+
+Case = tuple[Step, ...]
+
+
+class Failing(NamedTuple):
+    """The steps that were taken, and what the last of them raised."""
+
+    case: Case
+    divergence: Divergence
+
+    def size(self) -> tuple[int, int, str]:
+        ops = sum(len(step.ops) for step in self.case if isinstance(step, Start))
+        return ops, len(repr(self.case)), repr(self.case)
+
+
+def replay(like: Lockstep, case: Case, rule: str) -> Failing | None:
+    """Take those of the steps that can be taken, on fresh back ends, and see if `rule` breaks."""
+    with Lockstep(*like.makers, rules=like.rules) as lockstep:
+        try:
+            for step in case:
+                if not any(objections(lockstep.judge, step)):
+                    lockstep.take(step)
+            lockstep.finish()
+        except Divergence as divergence:
+            return Failing(_taken(lockstep), divergence) if divergence.rule == rule else None
+        except Exception:
+            return None  # Another fault of the back end must not hide the one that was found.
+    return None
+
+
+def smallest(lockstep: Lockstep, found: Divergence) -> Failing:
+    """A case that breaks the same rule as `lockstep` just has, and from which nothing can go."""
+    best = replay(lockstep, _taken(lockstep), found.rule)
+    if best is None:
+        found.add_note("The same steps passed when taken again, so they are not shrunk.")
+        return Failing(_taken(lockstep), found)
+    tried = set[str]()
+    while True:
+        before = best
+        # A pass goes on from its last success, since the cuts before it have just been tried.
+        cuts, position = _cuts(best.case), 0
+        while position < len(cuts):
+            key = repr(cuts[position])
+            failing = None if key in tried else replay(lockstep, cuts[position], found.rule)
+            tried.add(key)
+            if failing and failing.size() < best.size():
+                best, cuts = failing, _cuts(failing.case)
+            else:
+                position += 1
+        if best is before:
+            return best
+
+
+def _taken(lockstep: Lockstep) -> Case:
+    return tuple(step for step, _ in lockstep.transcript)
+
+
+def _cuts(case: Case) -> list[Case]:
+    cuts = []
+    for index, start in enumerate(case):
+        if isinstance(start, Start):
+            cuts.append(_with(case, index, ()))
+            cuts += [_with(case, index, [replace(start, ops=ops)]) for ops in _graphs(start.ops)]
+    cuts += _simpler(case)
+    return [cut for cut in cuts if all(step.ops for step in cut if isinstance(step, Start))]
+
+
+def _graphs(ops: tuple[OpPlan, ...]) -> Iterator[tuple[OpPlan, ...]]:
+    """Without one op, whose dependents may take over its deps, and which others may replace."""
+    for gone in ops:
+        rest = [op for op in ops if op is not gone]
+        for instead in dict.fromkeys([(), gone.deps]):
+            yield tuple(op.without(gone.label, instead) for op in rest)
+        for heir in rest:
+            renamed = [replace(op, label=gone.label) if op is heir else op for op in rest]
+            yield tuple(op.without(gone.label).without(heir.label, (gone.label,)) for op in renamed)
+            yield tuple(replace(op.without(gone.label), port=heir.port) for op in rest)
+
+
+def _simpler(value: Any) -> Iterator[Any]:
+    """The value with one item left out, one field at its default, or one number lower."""
+    if isinstance(value, tuple):
+        for index in range(len(value)):
+            yield _with(value, index, ())
+        for index, item in enumerate(value):
+            yield from (_with(value, index, [simpler]) for simpler in _simpler(item))
+    elif is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            given = getattr(value, field.name)
+            if given == field.default or field.name == "run":
+                continue
+            plainest = [] if field.default is MISSING else [field.default]
+            for simpler in [*plainest, *_simpler(given)]:
+                yield replace(value, **{field.name: simpler})
+    elif isinstance(value, int) and value > 1:
+        yield value - 1
+
+
+def _with(items: tuple[Any, ...], index: int, instead: Sequence[Any]) -> tuple[Any, ...]:
+    return (*items[:index], *instead, *items[index + 1 :])
