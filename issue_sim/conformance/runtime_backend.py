@@ -195,6 +195,8 @@ class RuntimeBackend:
                 self._follow(run, run.retire())
             case steps.Advance():
                 pass
+            case steps.Together():
+                raise ValueError(f"{step} is for a back end that has `take_together`")
             case _:
                 self._tell(self.runs[step.run], step)
         await self._rest(step.seconds if isinstance(step, steps.Advance) else 0)

@@ -81,6 +81,8 @@ class SimulatorBackend(SimpyBackend):
             case steps.Start():
                 owner = self.owners[step.run] = _Owner(step, self.ports)
                 self.scheduler.start(owner.run, self.now, owner.aborted)
+            case steps.Together():
+                raise ValueError(f"{step} is for a back end that has `take_together`")
             case _:
                 self._tell(self.owners[step.run], step)
         self.act()

@@ -119,21 +119,21 @@ IN_THE_SIMULATOR = [the_simulator_drops_a_completion, the_simulator_starts_seria
 
 def the_runtime_drops_a_completion(wrap):
     """A run's third op returns, and the spec is not told."""
-    dropped = []
+    dropped, closing = defaultdict(list), set()
 
     @wrap(Attempt, "_retire")
     def _(sound, attempt, value):
-        if len(attempt.run.spec.settled) == 2:
-            dropped.append(partial(sound, attempt, value))
+        if len(attempt.run.spec.settled) == 2 and asyncio.get_running_loop() not in closing:
+            dropped[asyncio.get_running_loop()].append(partial(sound, attempt, value))
         else:
             sound(attempt, value)
 
     # Once the case is over it is told after all, or the run's task could never end.
     @wrap(RuntimeBackend, "close")
     def _(sound, backend):
-        for tell in dropped:
+        closing.add(backend.loop)
+        for tell in dropped.pop(backend.loop, ()):
             backend.loop.call_soon(tell)
-        dropped.clear()
         sound(backend)
 
 

@@ -14,6 +14,7 @@ COMMON = {
     "contention between runs",
     "full window",
     "tie",
+    "dep listed twice",
     "abort during queued",
     "abort during running",
     "abort during commit",
