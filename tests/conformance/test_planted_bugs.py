@@ -13,8 +13,9 @@ import pytest
 from issue_runtime.engine.attempt import Attempt
 from issue_sim.backends.simpy_backend import SimpyBackend
 from issue_sim.backends.simulator import play
-from issue_sim.conformance import AddPort, Divergence, Finish, Lockstep, OpPlan, Start
+from issue_sim.conformance import AddPort, Divergence, Finish, Lockstep, OpPlan, Start, cases
 from issue_sim.conformance.runtime_backend import RuntimeBackend
+from issue_sim.conformance.shrinking import Failing
 from issue_sim.conformance.simulator_backend import SimulatorBackend
 from issue_spec.machine import (
     Act,
@@ -30,6 +31,12 @@ from tests.conformance.campaigns import stepped_case
 from tests.conformance.scripts import assert_as_judged, random_scenario, script_of
 
 SEEDS = range(100)
+
+
+@pytest.fixture(autouse=True)
+def unshrunk(monkeypatch):
+    """Some of these bugs leave tasks behind in cases that only shrinking would try."""
+    monkeypatch.setattr(cases, "smallest", lambda lockstep, found: Failing((), found))
 
 
 @pytest.fixture
@@ -119,21 +126,21 @@ IN_THE_SIMULATOR = [the_simulator_drops_a_completion, the_simulator_starts_seria
 
 def the_runtime_drops_a_completion(wrap):
     """A run's third op returns, and the spec is not told."""
-    dropped, closing = defaultdict(list), set()
+    dropped = []
 
     @wrap(Attempt, "_retire")
     def _(sound, attempt, value):
-        if len(attempt.run.spec.settled) == 2 and asyncio.get_running_loop() not in closing:
-            dropped[asyncio.get_running_loop()].append(partial(sound, attempt, value))
+        if len(attempt.run.spec.settled) == 2:
+            dropped.append(partial(sound, attempt, value))
         else:
             sound(attempt, value)
 
     # Once the case is over it is told after all, or the run's task could never end.
     @wrap(RuntimeBackend, "close")
     def _(sound, backend):
-        closing.add(backend.loop)
-        for tell in dropped.pop(backend.loop, ()):
+        for tell in dropped:
             backend.loop.call_soon(tell)
+        dropped.clear()
         sound(backend)
 
 
