@@ -5,8 +5,10 @@ import os
 import sys
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import BinaryIO
 
@@ -18,8 +20,12 @@ if sys.platform != "win32":
     import fcntl
 
 MOST_WAITING = 100_000
+FAR_BEHIND = 1000
 _BATCH = 100
+_TURN = 0.05
 _LINGER = 0.05
+
+_Line = str | Callable[[], str]
 
 
 class RecordingFailed(IssueError):
@@ -75,17 +81,27 @@ class _TraceFile:
     def reset(self) -> None:
         """Also after a fork: the waiting traces are the parent's to write."""
         self._changed = threading.Condition()
-        self._waiting: deque[tuple[Trace, str | None]] = deque()
+        self._waiting: deque[_Line] = deque()
         self._done = 0
         self._writing = False
         self._lost = 0
         self._error: Exception | None = None
 
     def add(self, trace: Trace, name: str | None) -> None:
+        """A busy loop starves a thread of the interpreter lock, and so may leave it far behind.
+
+        Then the caller makes its own line, and now and then gives the thread a turn. The turn is
+        short, so that a disk that hangs does not stop the service.
+        """
+        make_line = partial(_line, trace, name)
+        behind = len(self._waiting) >= FAR_BEHIND
+        line = make_line() if behind else make_line
         with self._changed:
             if len(self._waiting) >= MOST_WAITING:
                 raise RecordingFailed(f"{self._path}: {MOST_WAITING:,} runs wait to be written")
-            self._waiting.append((trace, name))
+            if behind and (self._done + len(self._waiting)) % _BATCH == 0:
+                self._changed.wait_for(lambda: len(self._waiting) < FAR_BEHIND, _TURN)
+            self._waiting.append(line)
             self._changed.notify_all()
             if self._writing:
                 return
@@ -122,10 +138,10 @@ class _TraceFile:
                 self._done += len(batch)
                 self._changed.notify_all()
 
-    def _write(self, batch: list[tuple[Trace, str | None]]) -> None:
+    def _write(self, batch: list[_Line]) -> None:
         try:
-            traces = (replace(trace, name=name) if name else trace for trace, name in batch)
-            _append(self._path, "".join(map(trace_line, traces)).encode())
+            lines = (line if isinstance(line, str) else line() for line in batch)
+            _append(self._path, "".join(lines).encode())
         except Exception as error:
             message = "cannot record to %s: %s; runs lost: %d"
             logging.getLogger("issue_runtime").error(message, self._path, error, len(batch))
@@ -134,14 +150,19 @@ class _TraceFile:
                 self._error = error
 
 
+def _line(trace: Trace, name: str | None) -> str:
+    return trace_line(replace(trace, name=name) if name else trace)
+
+
 def _append(path: str, lines: bytes) -> None:
     """The file is opened anew each time, so it may be moved aside while the service runs."""
-    with open(path, "ab") as file:
+    with open(path, "ab", buffering=0) as file:  # A child forked meanwhile has nothing to flush.
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
         try:
-            file.write(b"\n" + lines if _ends_torn(path, file) else lines)
-            file.flush()
+            unwritten = memoryview(b"\n" + lines if _ends_torn(path, file) else lines)
+            while unwritten:
+                unwritten = unwritten[file.write(unwritten) :]
         finally:
             if sys.platform != "win32":  # Closing would leave the lock with a child forked since.
                 fcntl.flock(file, fcntl.LOCK_UN)

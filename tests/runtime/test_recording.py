@@ -67,6 +67,34 @@ async def test_a_backlog_is_bounded(path, slow_disk, monkeypatch):
     assert len(labels(path)) == 2
 
 
+def test_a_loop_that_never_idles_leaves_the_writer_only_so_far_behind(path, monkeypatch):
+    monkeypatch.setattr(recording, "FAR_BEHIND", 100)
+    monkeypatch.setattr(recording, "MOST_WAITING", 300)
+    monkeypatch.setattr(recording, "_TURN", 60)  # However busy the machine is.
+    recorder, interval = issue.record_to(path), sys.getswitchinterval()
+    sys.setswitchinterval(60)  # The writer gets the interpreter only when it is given it.
+    try:
+        for _ in range(1000):
+            graph = {"a": issue.op(lambda ctx: None, port=issue.OPEN)}
+            assert not issue.maybe.retire(graph, observers=[recorder]).observer_failures
+    finally:
+        sys.setswitchinterval(interval)
+    recorder.flush()
+    assert path.read_text().count("\n") == 1000
+
+
+async def test_a_disk_that_hangs_stops_no_run_however_far_behind_it_is(
+    path, slow_disk, monkeypatch
+):
+    monkeypatch.setattr(recording, "FAR_BEHIND", 1)
+    recorder = issue.record_to(path)
+    for number in range(150):
+        await run(recorder, label=str(number))
+    slow_disk.set()
+    recorder.flush()
+    assert labels(path) == list(map(str, range(150)))
+
+
 async def test_a_run_that_paused_is_recorded_once_and_whole(path):
     recorder = issue.record_to(path)
     await issue.resume((await run(recorder, work=lambda ctx: ctx.pause())).suspension)
@@ -142,3 +170,30 @@ if child:
 def test_processes_share_a_file_and_lose_nothing_at_exit(path):
     subprocess.run([sys.executable, "-c", SERVICE, path], check=True, timeout=120)
     assert sorted(labels(path)) == ["at exit", "before", *["child"] * 200, *["parent"] * 200]
+
+
+FORKS_IN_MID_WRITE = """
+import os, sys, threading, issue_runtime as issue
+from issue_runtime import recording
+
+def run(label):
+    issue.maybe.retire({label: issue.op(lambda ctx: None, port=issue.OPEN)}, observers=[recorder])
+
+def ends_torn(*_):
+    locked.set()
+    return not forked.wait()
+
+recorder, locked, forked = issue.record_to(sys.argv[1]), threading.Event(), threading.Event()
+recording._ends_torn = ends_torn
+run("parent")
+locked.wait()
+child = os.fork()
+forked.set()
+os.waitpid(child, 0) if child else run("child")
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_while_the_file_is_locked_neither_hangs_nor_writes_twice(path):
+    subprocess.run([sys.executable, "-c", FORKS_IN_MID_WRITE, path], check=True, timeout=60)
+    assert labels(path) == ["parent", "child"]
