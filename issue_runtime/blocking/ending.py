@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -10,34 +10,42 @@ from issue_runtime.drivers.loops import Loop, call_from_any_thread, running_loop
 from issue_runtime.drivers.shielding import wait_out
 from issue_spec import IssueError
 
-T = TypeVar("T")
-
 _under_way: dict[Future[Any], Loop] = {}
 
 
 class WorkerDied(IssueError):
-    """The thread or process that ran an op's work ended before the work did."""
+    """The thread, process or executor that had an op's work ended before the work did."""
 
 
-async def result_of(
-    future: Future[T], may_withdraw: bool, too_late: Callable[[T], object] | None
-) -> T:
-    """The future's result. A cancellation goes on only once the work is over.
+class Started(NamedTuple):
+    """Work outside the loop. `withdraw` has the future cancelled unless the work is running."""
 
-    With `may_withdraw`, the future's own `cancel` is trusted for work that has not begun.
+    future: Future[Any]
+    withdraw: Callable[[], object] | None = None
+
+
+async def result_of(work: Started, too_late: Callable[[Any], object] | None) -> Any:
+    """The work's result. A cancellation goes on only once the work is over.
+
     `too_late` is given a result that the cancellation takes the place of.
     """
+    future, withdraw = work
     ended, loop = anyio.Event(), running_loop()
     future.add_done_callback(lambda _: call_from_any_thread(loop, ended.set))
     _under_way[future] = loop
     try:
-        await wait_out(ended, future.cancel if may_withdraw else None)
+        await wait_out(ended, withdraw)
     except BaseException:
         if too_late and future.done() and not future.cancelled() and future.exception() is None:
             too_late(future.result())
         raise
     finally:
         del _under_way[future]
+    if future.cancelled():
+        raise WorkerDied(
+            "the executor dropped the work: it was shut down, or its Dask client was closed or "
+            "lost its scheduler"
+        )
     error = future.exception()
     if isinstance(error, SystemExit | KeyboardInterrupt):  # It was the worker's, and is not ours.
         raise WorkerDied(f"the work was ended by {error!r}") from error

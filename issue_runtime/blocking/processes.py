@@ -1,78 +1,113 @@
-"""Worker processes, each with one call at a time, so that a death faults one op only."""
+"""Worker processes, each with one call at a time, so that a death faults one op only.
 
+`anyio.to_process` would not keep L5: asyncio's own cancellation kills its worker in mid-call. It
+also discards what the work prints, hides why a worker died, and starts new workers for each loop.
+"""
+
+import multiprocessing
 import os
 import pickle
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
+from threading import RLock
 from typing import Any
 
 from issue_runtime.blocking.ending import WorkerDied
+from issue_runtime.blocking.remote_errors import PackedError, pack, unpack
 
 MOST_IDLE = os.cpu_count() or 1
 
 
-class RemoteTraceback(Exception):
-    """Where an error was raised in its worker, as text."""
-
-
 class _Worker:
     def __init__(self) -> None:
-        spawn = get_context("spawn")  # A fork would copy the loop, and locks that threads hold.
-        self.pipe, far_end = spawn.Pipe()
-        self.process = spawn.Process(target=_serve, args=(far_end,), name="issue")
-        self.process.start()
-        far_end.close()
+        # A fork would copy the loop, and locks that threads hold.
+        spawn = multiprocessing.get_context("spawn")
+        with _no_fork:
+            self.pipe, far_end = spawn.Pipe()
+            self.process = spawn.Process(target=_serve, args=(far_end,), name="issue")
+            with far_end:
+                self.process.start()
+            _workers.add(self)
         # At exit this runs before `multiprocessing` waits for its children.
         self._hang_up = Finalize(self, self.pipe.close, exitpriority=0)
 
+    def accepts(self, request: object) -> bool:
+        """Hand the call over. If the worker does not confirm that, the work has not begun."""
+        try:
+            self.pipe.send(request)
+            self.pipe.recv_bytes()
+        except (EOFError, OSError):
+            return False
+        return True
+
     def dismiss(self) -> int | None:
-        self._hang_up()
+        with _no_fork:
+            self._hang_up()
         self.process.join()
+        _workers.discard(self)
         return self.process.exitcode
 
 
+_workers: set[_Worker] = set()
 _idle: list[_Worker] = []
+_no_fork = RLock()  # So that a forked child knows of every pipe that it has a copy of.
+
+
+def _forget_workers() -> None:
+    """In a forked child, whose copies of the pipes would keep the parent's workers from ending."""
+    global _no_fork
+    for worker in _workers:
+        worker.pipe.close()
+        # Else the child tries to join it at exit. There is no public way to disown a process.
+        getattr(multiprocessing.process, "_children", set()).discard(worker.process)
+    _workers.clear()
+    _idle.clear()
+    _no_fork = RLock()
+
+
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(
+        before=lambda: _no_fork.acquire(),
+        after_in_parent=lambda: _no_fork.release(),
+        after_in_child=_forget_workers,
+    )
 
 
 def call_in_process(call: Callable[[], Any], name: str) -> Any:
     """Make the call in an idle worker or a new one, and block until it has ended."""
     advice = "define it at the top of a module, and pass it plain data"
-    request = _pickled(call, f"{name} or its arguments", advice)
-    worker = _hire()
+    pickled = _pickled(call, f"{name} or its arguments", advice)
+    worker = _hand_over((name, sys.path, os.getcwd(), pickled))
     try:
-        worker.pipe.send((name, sys.path, os.getcwd(), request))
-        reply, where = worker.pipe.recv()
+        reply = worker.pipe.recv()
     except (EOFError, OSError):
         raise WorkerDied(f"the process that ran {name} {_fate(worker.dismiss())}") from None
     if len(_idle) < MOST_IDLE:
         _idle.append(worker)
     else:
         worker.dismiss()
-    cause = None if where is None else RemoteTraceback(f"\n{where}")
+    if isinstance(reply, PackedError):
+        raise unpack(reply)
     try:
-        answer = pickle.loads(reply)
+        return pickle.loads(reply)
     except Exception as error:
-        message = f"what {name} {'raised' if where else 'returned'} cannot be unpickled: {error}"
-        raise pickle.UnpicklingError(message) from cause or error
-    if cause is not None:
-        raise answer from cause
-    return answer
+        message = f"what {name} returned cannot be unpickled: {error}"
+        raise pickle.UnpicklingError(message) from error
 
 
-def _hire() -> _Worker:
+def _hand_over(request: object) -> _Worker:
+    """Workers that died idle are replaced. If a new one dies too, the caller finds it dead."""
     with suppress(IndexError):
-        while not (worker := _idle.pop()).process.is_alive():
+        while not (worker := _idle.pop()).accepts(request):
             worker.dismiss()
         return worker
-    return _Worker()
+    worker = _Worker()
+    worker.accepts(request)
+    return worker
 
 
 def _fate(exit_code: int | None) -> str:
@@ -96,20 +131,19 @@ def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, OSError):
         while True:
-            pipe.send(_answer(*pipe.recv()))
+            request = pipe.recv()
+            pipe.send_bytes(b"accepted")
+            pipe.send(_answer(*request))
+            del request  # An idle worker holds no arguments.
 
 
-def _answer(name: str, path: list[str], folder: str, request: bytes) -> tuple[bytes, str | None]:
+def _answer(name: str, path: list[str], folder: str, request: bytes) -> bytes | PackedError:
     try:
         sys.path[:] = path
         os.chdir(folder)
-        return _pickled(_call(request, name), f"what {name} returned", "return plain data"), None
+        return _pickled(_call(request, name), f"what {name} returned", "return plain data")
     except BaseException as error:
-        where = traceback.format_exc()
-        try:
-            return _pickled(error, f"{error!r}, which {name} raised,", "see its cause"), where
-        except pickle.PicklingError as stand_in:
-            return pickle.dumps(stand_in), where
+        return pack(error)
 
 
 def _call(request: bytes, name: str) -> object:

@@ -2,16 +2,16 @@
 
 import sys
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextvars import copy_context
 from functools import partial
 from inspect import iscoroutinefunction
 from threading import Thread
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
-from uuid import uuid4
 
 from issue_runtime.api.contexts import Context, EffectContext
-from issue_runtime.blocking.ending import result_of
+from issue_runtime.blocking.ending import Started, result_of
+from issue_runtime.blocking.executors import submit
 from issue_runtime.blocking.processes import call_in_process
 from issue_runtime.drivers.loops import running_loop
 from issue_runtime.ops import work_name
@@ -28,9 +28,8 @@ class BlockingWork:
     def __init__(
         self,
         fn: Callable[..., Any],
-        start: Callable[[Callable[[], Any]], Future[Any]],
+        start: Callable[[Callable[[], Any]], Started],
         context: bool = False,
-        may_withdraw: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"expected a function, not {fn!r}; pass it without calling it")
@@ -39,8 +38,7 @@ class BlockingWork:
             raise TypeError(
                 f"{self.__name__} is async, so it does not block; give it to op as it is"
             )
-        self._fn, self._start = fn, start
-        self._context, self._may_withdraw = context, may_withdraw
+        self._fn, self._start, self._context = fn, start, context
 
     async def __call__(self, ctx: _AnyContext, /, *args: Any, **named: Any) -> Any:
         return await self.perform(None, ctx, *args, **named)
@@ -57,7 +55,7 @@ class BlockingWork:
         call = partial(self._fn, *((ctx, *args) if self._context else args), **named)
         if hold := getattr(running_loop(), "hold_blocking_work", None):  # As `explore` does.
             await hold()
-        return await result_of(self._start(call), self._may_withdraw, too_late)
+        return await result_of(self._start(call), too_late)
 
 
 @overload
@@ -91,28 +89,12 @@ def on_executor(
             f"expected a concurrent.futures.Executor first, not {executor!r}; "
             "a Dask client gives one by get_executor()"
         )
-    # Others, Dask's among them, may report work as cancelled while it goes on.
-    may_withdraw = isinstance(executor, ThreadPoolExecutor | ProcessPoolExecutor)
-    return BlockingWork(
-        fn, lambda call: executor.submit(_Submission(call)), may_withdraw=may_withdraw
-    )
+    return BlockingWork(fn, partial(submit, executor))
 
 
-class _Submission:
-    """One call, sealed and unlike any other: Dask merges equal calls, and reads their arguments."""
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.call = call
-        self.__name__ = work_name(call)
-        self.nonce = uuid4().hex
-
-    def __call__(self) -> Any:
-        return self.call()
-
-
-def _start_thread(call: Callable[[], T]) -> Future[T]:
+def _start_thread(call: Callable[[], Any]) -> Started:
     """A thread for each call, since a pool's size would be a bound that no port shows."""
-    future: Future[T] = Future()
+    future: Future[Any] = Future()
 
     def run() -> None:
         if sniffio := sys.modules.get("sniffio"):  # The copied context says that a loop runs here.
@@ -123,4 +105,4 @@ def _start_thread(call: Callable[[], T]) -> Future[T]:
             future.set_exception(error)
 
     Thread(target=copy_context().run, args=(run,), name="issue").start()
-    return future
+    return Started(future)

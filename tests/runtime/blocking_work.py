@@ -13,6 +13,31 @@ class TwoPartError(Exception):
         super().__init__(f"{one} {other}")
 
 
+class StatusError(ConnectionError):
+    """As HTTP clients raise: pickle calls it with its message, which it takes for the status."""
+
+    def __init__(self, status, response=None):
+        super().__init__(f"status {status}")
+        self.status = status
+        if response:
+            self.response = response
+
+
+def raise_a_status(with_response=False):
+    raise StatusError(503, threading.Lock() if with_response else None)
+
+
+def raise_a_local():
+    class Local(KeyError):
+        pass
+
+    raise Local("gone")
+
+
+def raise_a_group():
+    raise ExceptionGroup("both", [TwoPartError(1, 2), KeyError("k")])
+
+
 def describe(value, *, key=None):
     return os.getpid(), value, key
 

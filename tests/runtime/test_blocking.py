@@ -155,8 +155,6 @@ async def test_an_error_in_a_process_comes_with_its_traceback():
     [
         (lambda: 1, pickle.PicklingError, "define it at the top of a module"),
         (work.return_a_lock, pickle.PicklingError, "what return_a_lock returned cannot be pickled"),
-        (work.raise_a_lock, pickle.PicklingError, "which raise_a_lock raised"),
-        (work.raise_two_parts, pickle.UnpicklingError, "what raise_two_parts raised"),
         (work.leave, issue.WorkerDied, "SystemExit(3)"),
         (work.vanish, issue.WorkerDied, "ran vanish died with exit code 3"),
     ],
@@ -165,6 +163,65 @@ async def test_a_process_that_cannot_answer_faults_its_op_clearly(function, kind
     error = (await settle(in_process(function))).error
     assert isinstance(error, kind)
     assert message in str(error)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "name", "message"),
+    [
+        (work.raise_a_lock, ValueError, "ValueError", "<unlocked _thread.lock"),
+        (work.raise_two_parts, work.TwoPartError, "TwoPartError", "1 2"),
+        (work.raise_a_status, work.StatusError, "StatusError", "status 503"),
+        (work.raise_a_local, KeyError, "Local", "'gone'"),
+        (work.raise_a_group, ExceptionGroup, "ExceptionGroup", "both (2 sub-exceptions)"),
+    ],
+)
+async def test_an_error_that_pickle_cannot_carry_keeps_its_type_message_and_traceback(
+    function, kind, name, message
+):
+    error = (await settle(in_process(function))).error
+    assert (isinstance(error, kind), type(error).__name__) == (True, name)
+    assert str(error).startswith(message)
+    assert f"in {function.__name__}" in str(error.__cause__)
+
+
+async def test_such_an_error_is_retried_and_keeps_the_parts_that_can_travel():
+    retry = issue.Retry(2, backoff=0.001, on=ConnectionError)
+    settled = await settle(in_process(work.raise_a_status), True, retry=retry)
+    assert (vars(settled.error), settled.timing.backoff > 0) == ({"status": 503}, True)
+    group = (await settle(in_process(work.raise_a_group))).error
+    assert list(map(str, group.subgroup(work.TwoPartError).exceptions)) == ["1 2"]
+
+
+async def test_a_worker_killed_just_as_a_call_reaches_it_is_replaced():
+    pid = (await settle(in_process(os.getpid))).value
+    os.kill(pid, signal.SIGSTOP)  # It seems alive, and takes nothing.
+    call = asyncio.create_task(settle(in_process(os.getpid)))
+    await asyncio.sleep(0.05)
+    os.kill(pid, signal.SIGKILL)
+    assert (await call).unwrap() != pid
+
+
+FORKS = """
+import asyncio, os, sys, issue_runtime as issue
+
+def parent_of_worker():
+    op = issue.op(issue.in_process(os.getppid), port=issue.OPEN)
+    return asyncio.run(issue.retire({"op": op}))["op"].unwrap()
+
+parent_of_worker()
+read, write = os.pipe()
+if not os.fork():
+    os.close(write)
+    os.read(read, 1)  # The parent exits first, which it must be able to.
+    print(parent_of_worker() == os.getpid())
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_has_workers_of_its_own_and_holds_up_none_of_its_parents():
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKS]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("True\n", "")
 
 
 async def test_a_killed_process_faults_its_own_op_only(tmp_path):
@@ -211,6 +268,18 @@ async def test_work_that_a_pool_has_not_begun_is_withdrawn_by_a_timeout(tmp_path
     assert isinstance(late.error, TimeoutError)
     assert not (tmp_path / "tally").exists()
     assert "after shutdown" in str((await settle(on_executor(pool, int))).error)
+
+
+async def test_work_that_a_pool_drops_faults_with_the_cause(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work.wait_for_file, tmp_path / "gate")
+        dropped = asyncio.create_task(settle(on_executor(pool, int)))
+        await until((tmp_path / "gate.began").exists)
+        await asyncio.sleep(0.02)
+        pool.shutdown(wait=False, cancel_futures=True)
+        (tmp_path / "gate").touch()
+    error = (await dropped).error
+    assert (type(error), "shut down" in str(error)) == (issue.WorkerDied, True)
 
 
 def test_misuse_says_what_to_do():

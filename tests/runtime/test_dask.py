@@ -9,13 +9,15 @@ import pytest
 from distributed import Client, KilledWorker, LocalCluster
 
 import issue_runtime as issue
+from issue_runtime.blocking import executors
 from tests.runtime import blocking_work as work
 
 LOOPBACK = "127.0.0.1:0"
 
 
 @pytest.fixture
-def executor():
+def client(monkeypatch):
+    monkeypatch.setattr(executors, "DASK_POLL", 0.02)
     with (
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
         LocalCluster(
@@ -28,10 +30,11 @@ def executor():
         ) as cluster,
         Client(cluster) as client,
     ):
-        yield client.get_executor()  # Without pure=False, which we must not need.
+        yield client
 
 
-def test_work_on_a_cluster(executor, tmp_path):
+def test_work_on_a_cluster(client, tmp_path):
+    executor = client.get_executor()  # Without pure=False, which we must not need.
     port = issue.Port(2)
 
     def given(value):
@@ -61,7 +64,7 @@ def test_work_on_a_cluster(executor, tmp_path):
         late = asyncio.create_task(settle(work.wait_for_file, gate, timeout=0.01))
         while not (tmp_path / "gate.began").exists():
             await asyncio.sleep(0.005)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0.2)
         in_use = slots_in_use()
         gate.touch()
         assert (in_use, type((await late).error)) == (1, TimeoutError)
@@ -72,8 +75,26 @@ def test_work_on_a_cluster(executor, tmp_path):
         assert isinstance((await settle(work.die)).error, KilledWorker)
         assert (await settle(work.divide, 4)).value == 0.25
 
+    async def with_no_worker_left_a_timeout_or_a_cancel_ends_the_op():
+        client.cluster.scale(0)
+        while client.nthreads():
+            await asyncio.sleep(0.01)
+        assert isinstance((await settle(work.divide, 4, timeout=0.01)).error, TimeoutError)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(settle(work.divide, 4), 0.05)
+
+    async def a_closed_client_is_named():
+        waiting = asyncio.create_task(settle(work.divide, 4))
+        await asyncio.sleep(0.05)
+        client.close()
+        error = (await waiting).error
+        assert (type(error), "client was closed" in str(error)) == (issue.WorkerDied, True)
+        assert "closed" in str((await settle(work.divide, 4)).error)
+
     asyncio.run(values_arrive_untouched())
     asyncio.run(equal_calls_are_not_merged())
     asyncio.run(a_timeout_waits_for_the_real_end())
     asyncio.run(failures_fault_the_op())
+    asyncio.run(with_no_worker_left_a_timeout_or_a_cancel_ends_the_op())
+    asyncio.run(a_closed_client_is_named())
     assert slots_in_use() == 0
