@@ -6,6 +6,7 @@ A command's module imports what is slow to load inside its function, so that `--
 import sys
 import warnings
 from collections.abc import Callable
+from errno import ENOSPC
 from functools import wraps
 
 import typer
@@ -58,7 +59,9 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             raise  # The reader has gone, as after `| head`. Typer ends quietly.
         except OSError as error:
-            complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            # A failed write names its file, unless it was a print.
+            file = error.filename or ("standard output" if error.errno == ENOSPC else None)
+            complain(f"{file}: {error.strerror}" if file else str(error))
             raise typer.Exit(BAD_INPUT) from None
         except KeyboardInterrupt:
             warn("interrupted")

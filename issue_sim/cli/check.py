@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 BROKEN_LAW = 1
 MOST_SHOWN = 50
+
+Findings = list[tuple["Recording", Violation]]
 
 
 def check(
@@ -32,6 +34,14 @@ def check(
             show_default=False,
         ),
     ] = None,
+    one_clock: Annotated[
+        bool,
+        Option(
+            "--one-clock",
+            help="Each simulated file has one clock. "
+            "Default: runs that clash are judged apart where time starts again between them.",
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Say which scheduling laws recorded runs break."""
@@ -43,9 +53,12 @@ def check(
         warn(str(line.message))
     if complete is None and torn_lines:
         complete = False
-    found = _judge(traces, complete)
-    if complete is None:
-        complete = all(each.trace.clock == "virtual" for each in traces)
+    by_clock = defaultdict(list)
+    for each in traces:
+        by_clock[each.clock].append(each)
+    verdicts = [_judge(together, complete, one_clock) for together in by_clock.values()]
+    found = [finding for verdict in verdicts for finding in verdict.found]
+    complete = all(verdict.complete for verdict in verdicts)
     if as_json:
         violations = [_to_dict(*each) for each in found]
         print_json({"runs": len(traces), "complete": complete, "violations": violations})
@@ -55,18 +68,40 @@ def check(
         raise Exit(BROKEN_LAW)
 
 
-def _judge(
-    recordings: list["Recording"], complete: bool | None
-) -> list[tuple["Recording", Violation]]:
-    """Runs of one file that overfill a port are a finding here, and no sign of a second clock."""
-    by_clock = defaultdict(list)
-    for each in recordings:
-        by_clock[each.clock].append(each)
-    return [
-        (together[violation.run], violation)
-        for together in by_clock.values()
-        for violation in check_traces((each.trace for each in together), complete=complete)
+class _Verdict(NamedTuple):
+    found: Findings
+    complete: bool
+
+
+def _judge(together: list["Recording"], complete: bool | None, one_clock: bool) -> _Verdict:
+    """Runs are taken to share a clock unless they clash, and clash less when taken apart."""
+    from issue_sim.inputs.traces import split_where_time_restarts
+
+    virtual = together[0].trace.clock == "virtual"
+    whole = _check([together], virtual if complete is None else complete)
+    if one_clock or not virtual or not whole.found:
+        return whole
+    parts = split_where_time_restarts(together)
+    apart = _check(parts, complete=False)
+    if len(apart.found) >= len(_check([together], complete=False).found):
+        return whole
+    warn(
+        f"{together[0].file}: its runs clash, and time starts again at run {parts[1][0].number}. "
+        f"It is taken to hold several virtual clocks, and judged in {len(parts)} parts. "
+        "If it holds one, add --one-clock."
+    )
+    strict = apart if complete is False else _check(parts, complete=True)
+    # A clock that was cut in two shows waits for runs that are in the other part.
+    return strict if complete or strict.found == apart.found else apart
+
+
+def _check(parts: list[list["Recording"]], complete: bool) -> _Verdict:
+    found = [
+        (part[violation.run], violation)
+        for part in parts
+        for violation in check_traces((each.trace for each in part), complete=complete)
     ]
+    return _Verdict(found, complete)
 
 
 def _to_dict(source: "Recording", violation: Violation) -> dict[str, object]:
@@ -80,7 +115,7 @@ def _to_dict(source: "Recording", violation: Violation) -> dict[str, object]:
     }
 
 
-def _print(found: list[tuple["Recording", Violation]], runs: int, complete: bool) -> None:
+def _print(found: Findings, runs: int, complete: bool) -> None:
     for source, violation in found[:MOST_SHOWN]:
         say(f"{source.file}, run {source.number}: {violation}")
     if len(found) > MOST_SHOWN:

@@ -7,13 +7,13 @@ may even hold several.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from issue_sim.errors import InputError
 from issue_sim.model.occupancy import Occupancy
-from issue_spec import Trace
+from issue_spec import Trace, check_traces
 from issue_spec.trace_file import iter_traces
 
 _SLACK = 0.01  # The clocks of two event loops disagree a little.
@@ -53,6 +53,25 @@ def as_recordings(traces: Iterable[Trace]) -> Iterator[Recording]:
 def on_one_clock(recordings: Iterable[Recording]) -> Iterator[Recording]:
     """Each run once, with virtual clocks laid end to end. Only runs that paused change order."""
     return _latest_of_each(_end_to_end(recordings))
+
+
+def split_where_time_restarts(of_file: Sequence[Recording]) -> list[list[Recording]]:
+    """One file's virtual runs, cut wherever a new clock may begin. A clock may be cut too often.
+
+    Runs are written in order of their starts or of their ends, so a step back in both is a sign.
+    So is a run that starts when a clock does, and never waited for another.
+    """
+    parts = [[of_file[0]]]
+    for (last, *_), each in pairwise(of_file):
+        run = each.trace
+        ends_earlier = run.started_ns + run.wall_ns < last.started_ns + last.wall_ns
+        starts_afresh = run.started_ns in (0, of_file[0].trace.started_ns)
+        if run.started_ns <= last.started_ns and (
+            ends_earlier or (starts_afresh and not check_traces([run], complete=True))
+        ):
+            parts.append([])
+        parts[-1].append(each)
+    return parts
 
 
 def overfill(traces: Iterable[Trace]) -> bool:

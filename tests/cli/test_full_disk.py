@@ -1,6 +1,8 @@
 """A write that fails half way names its file, and leaves the old one as it was."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,3 +31,12 @@ def test_the_error_names_the_file(command, model, arguments):
     assert message.endswith("issue-sim: error: out: File too large\n")
     assert sorted(os.listdir()) == ["model.toml", "out", "runs.jsonl"]
     assert Path("out").read_text() == "old"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_so_does_a_print(command, model):
+    command("run", model, "--no-gains", "--trace", "runs.jsonl")
+    call = [sys.executable, "-c", "from issue_sim.cli import main; main()", "check", "runs.jsonl"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(call, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.stderr.startswith("issue-sim: error: standard output: No space left on device")

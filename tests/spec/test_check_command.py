@@ -1,11 +1,13 @@
 """`issue-sim check`, and what the commands that read traces make of doctored ones."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+import issue_runtime as issue
 from issue_sim import load, simulate
 from issue_sim.cli.app import app
 from issue_spec import write_traces
@@ -70,6 +72,42 @@ def test_simulations_are_judged_apart_though_they_all_start_at_zero():
     for seed in (1, 2):
         write_traces(f"{seed}.jsonl", simulate(load(ROOT / "models/release.toml"), seed))
     assert command("check", "1.jsonl", "2.jsonl").output.startswith("No violations")
+
+
+@pytest.mark.parametrize("arrivals", [False, True])
+def test_simulations_in_one_file_raise_no_false_alarm(arrivals):
+    text = 'ports.p.slots = 2\nops.a.port = "p"\nops.a.count = 3\n'
+    text += 'ops.a.duration = { dist = "exponential", mean = 2 }\n'
+    Path("model.toml").write_text(text + 'arrivals = { rate = "900/h", runs = 20 }' * arrivals)
+    write_traces(
+        "all.jsonl", [run for seed in range(3) for run in simulate(load("model.toml"), seed)]
+    )
+    result = command("check", "all.jsonl", "--json")
+    assert json.loads(result.stdout)["complete"]
+    assert "several virtual clocks, and judged in 3 parts" in result.stderr
+    assert "slots in use" in command("check", "all.jsonl", "--one-clock", exits=1).output
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_bursts_recorded_by_two_tests_raise_no_false_alarm(slots):
+    recorder = issue.record_to("runs.jsonl")
+
+    async def burst():
+        port = issue.Port(slots, name="p")
+        graphs = [{"a": issue.op(lambda ctx: asyncio.sleep(1), port=port)} for _ in range(3)]
+        await asyncio.gather(*(issue.retire(graph, observers=[recorder]) for graph in graphs))
+
+    for _ in range(2):
+        issue.testing.run(burst)
+    recorder.flush()
+    assert "No violations in 6 runs." in command("check", "runs.jsonl").output
+
+
+def test_a_second_clock_hides_no_true_violation():
+    first, second = two_runs()
+    save("runs.jsonl", first, second, first, edited(second, visit("b", issued=500_000_000)))
+    found = json.loads(command("check", "runs.jsonl", "--json", exits=1).stdout)
+    assert [(each["run"], each["rule"]) for each in found["violations"]] == [(4, "I3")]
 
 
 def test_a_free_slot_counts_only_if_no_run_is_missing():
