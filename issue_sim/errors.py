@@ -3,7 +3,8 @@
 import difflib
 import json
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from os import PathLike
 
@@ -31,6 +32,15 @@ class InputError(IssueError):
     def in_file(self, file: str | PathLike[str] | None) -> "InputError":
         """The same error, naming `file` unless it names one already."""
         return InputError(self.cause, self.place, self.file or file)
+
+
+@contextmanager
+def naming(file: str | PathLike[str]) -> Iterator[None]:
+    """Make an `InputError` name `file`, unless it names one already."""
+    try:
+        yield
+    except InputError as error:
+        raise error.in_file(file) from None
 
 
 def quoted(value: object) -> str:

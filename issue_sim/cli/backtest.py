@@ -19,9 +19,12 @@ def backtest(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Predict each recorded run from the others."""
-    result = issue_sim.backtest(records, **options.read_options(encoding, columns, date_order))
+    result = issue_sim.backtest(
+        records, **options.read_options(encoding, columns, date_order, workflow)
+    )
     if as_json:
         print_json(result.to_dict())
     else:

@@ -20,7 +20,7 @@ Records = Annotated[
     list[Path],
     Argument(
         metavar="RECORDS...",
-        help="Trace files, WfFormat instances or CSV task tables, all of one application.",
+        help="Traces, task tables, WfFormat instances, or records of ninja, dbt or GitHub.",
     ),
 ]
 
@@ -40,14 +40,15 @@ def fit(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Make a model from recorded runs."""
     suffix = output.suffix.lower()
-    check_outputs(output, inputs=records)
+    check_outputs(output, inputs=[*records, workflow])
     _refuse_to_replace(output, force)
     if suffix not in (".toml", ".json", ""):
         raise InputError("a model's name ends in .toml, or in .json", file=output)
-    read = options.read_options(encoding, columns, date_order)
+    read = options.read_options(encoding, columns, date_order, workflow)
     fitted = issue_sim.fit(records, every_op=every_op, seed=seed, replications=replications, **read)
     with atomic_write(output) as file:
         text = json.dumps(fitted.keys, indent=2) + "\n" if suffix == ".json" else fitted.toml

@@ -10,7 +10,8 @@ from issue_sim.errors import InputError, quoted
 File = Annotated[
     Path,
     Argument(
-        metavar="FILE", help="A model (TOML or JSON), a WfFormat instance or a CSV task table."
+        metavar="FILE",
+        help="A model, a task table, a WfFormat instance, or the record of ninja, dbt or GitHub.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, with times in seconds, and no more.")]
@@ -70,6 +71,9 @@ Columns = Annotated[
 DateOrder = Annotated[
     str | None, Option(metavar="dmy|mdy|ymd", help="How a task table writes a date like 01/02/03.")
 ]
+Workflow = Annotated[
+    Path | None, Option(metavar="FILE", help="The YAML that GitHub Actions jobs were run from.")
+]
 
 
 class Reading(TypedDict):
@@ -78,12 +82,13 @@ class Reading(TypedDict):
     encoding: str | None
     columns: dict[str, str]
     date_order: str | None
+    workflow: Path | None
 
 
 def read_options(
-    encoding: str | None, columns: list[str] | None, date_order: str | None
+    encoding: str | None, columns: list[str] | None, date_order: str | None, workflow: Path | None
 ) -> Reading:
-    """What `--encoding`, `--column` and `--date-order` say about a file."""
+    """What `--encoding`, `--column`, `--date-order` and `--workflow` say about a file."""
     headers: dict[str, str] = {}
     for text in columns or ():
         role, equals, header = (part.strip() for part in text.partition("="))
@@ -91,4 +96,4 @@ def read_options(
             raise InputError("write ROLE=HEADER, as in name=Job", f"--column {quoted(text)}")
         if headers.setdefault(role.casefold(), header) != header:
             raise InputError(f"the role {quoted(role)} is given twice", "--column")
-    return Reading(encoding=encoding, columns=headers, date_order=date_order)
+    return Reading(encoding=encoding, columns=headers, date_order=date_order, workflow=workflow)

@@ -26,9 +26,9 @@ def require_extra(extra: str, option: str) -> None:
         )
 
 
-def check_outputs(*outputs: Path | None, inputs: Iterable[Path]) -> None:
+def check_outputs(*outputs: Path | None, inputs: Iterable[Path | None]) -> None:
     """Refuse outputs that cannot be written, or that would replace an input or each other."""
-    taken = {os.path.realpath(path): "an input" for path in inputs}
+    taken = {os.path.realpath(path): "an input" for path in inputs if path}
     for output in filter(None, outputs):
         real = Path(os.path.realpath(output))
         if str(real) in taken:

@@ -31,6 +31,7 @@ def plan(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Find the cheapest slots that meet the targets.
 
@@ -41,9 +42,9 @@ def plan(
     from issue_sim.planning.sizes import parse_ranges, parse_slots
 
     check_page(html)
-    check_outputs(html, inputs=[file])
+    check_outputs(html, inputs=[file, workflow])
     ranges, fixed = parse_ranges(vary or ()), parse_slots(slots or ())
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
     model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     with computing(workers, dask) as where:
         answer = issue_sim.plan(

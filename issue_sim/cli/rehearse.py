@@ -31,6 +31,7 @@ def rehearse(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
     from issue_sim.backends.rehearsal import check_speed
@@ -40,8 +41,8 @@ def rehearse(
 
     check_speed(speed)
     check_page(html)
-    check_outputs(html, trace, inputs=[file])
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    check_outputs(html, trace, inputs=[file, workflow])
+    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
     model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     model = model.with_slots(parse_slots(slots or ()))
     seconds = comparison.simulated_seconds(model, seed) * (replications if model.is_random else 1)

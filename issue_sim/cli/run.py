@@ -27,14 +27,15 @@ def run(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Say how long runs take, and what limits them."""
     from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
-    check_outputs(html, trace, inputs=[file])
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    check_outputs(html, trace, inputs=[file, workflow])
+    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
     model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     model = model.with_slots(parse_slots(slots or ()))
     with computing(workers, dask) as where:

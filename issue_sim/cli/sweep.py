@@ -24,6 +24,7 @@ def sweep(
     encoding: options.Encoding = None,
     columns: options.Columns = None,
     date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
 ) -> None:
     """Give the run times at each of several port sizes.
 
@@ -33,9 +34,9 @@ def sweep(
     from issue_sim.planning.sizes import parse_ranges, parse_slots
 
     check_page(html)
-    check_outputs(html, inputs=[file])
+    check_outputs(html, inputs=[file, workflow])
     ranges, fixed = parse_ranges(vary or ()), parse_slots(slots or ())
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order))
+    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
     model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     with computing(workers, dask) as where:
         curve = issue_sim.sweep(

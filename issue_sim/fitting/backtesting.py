@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 
 from issue_sim.errors import InputError
 from issue_sim.fitting.from_traces import observed_in_traces
@@ -28,12 +29,13 @@ def backtest(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
     date_order: str | None = None,
+    workflow: str | PathLike[str] | None = None,
 ) -> Backtest:
     """Play each run's own task times, with overheads that were fitted to the other runs.
 
     `records` are traces, or the paths of trace files, WfFormat instances or task tables.
     """
-    history = read_history(records, ReadOptions.of(encoding, columns, date_order))
+    history = read_history(records, ReadOptions.of(encoding, columns, date_order, workflow))
     notes = history.notes
     if history.traces:
         observed = observed_in_traces(history.traces, notes)

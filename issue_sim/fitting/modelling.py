@@ -1,6 +1,7 @@
 """From recorded runs to a model file."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 
 from issue_sim.errors import InputError
 from issue_sim.fitting.agreement import agreement_of
@@ -26,6 +27,7 @@ def fit(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
     date_order: str | None = None,
+    workflow: str | PathLike[str] | None = None,
 ) -> Fit:
     """A model of recorded runs: traces, or the paths of trace files, instances or task tables.
 
@@ -33,7 +35,7 @@ def fit(
     simulation that is set beside the records, and the rest are as for `load`.
     Raises `InputError` or `TraceError`.
     """
-    history = read_history(records, ReadOptions.of(encoding, columns, date_order))
+    history = read_history(records, ReadOptions.of(encoding, columns, date_order, workflow))
     notes = history.notes
     evidence = evidence_in(history)
     staged = bool(evidence.overheads.staging_ns_per_gb)

@@ -1,14 +1,21 @@
 """Any input file, to a model or to recorded runs."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from issue_sim.errors import InputError
+from issue_sim.errors import InputError, naming
+from issue_sim.inputs.engines.dbt import is_dbt, read_dbt
+from issue_sim.inputs.engines.github import read_github
+from issue_sim.inputs.engines.github_jobs import ApiJob, holds_jobs, jobs_in_folder, jobs_in_text
+from issue_sim.inputs.engines.github_workflow import Workflow
+from issue_sim.inputs.engines.ninja import read_ninja
+from issue_sim.inputs.engines.ninja_log import HEADER as NINJA_HEADER
 from issue_sim.inputs.tables import read_table
 from issue_sim.inputs.wfformat import is_wfformat, read_wfformat
 from issue_sim.model.building import from_dict
@@ -19,6 +26,11 @@ from issue_sim.model.recorded import Records, replay
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _TRACE_SUFFIXES = (".jsonl", ".ndjson")
 _SHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+_RECORD_NAMES = (".ninja_log", "run_results.json")
+_ONLY_GRAPHS = {
+    ".ninja": "a build file has no times; name the .ninja_log beside it",
+    **dict.fromkeys((".yml", ".yaml"), "a model is TOML or JSON; a workflow goes after --workflow"),
+}
 _TRACE_LINE = re.compile(rb'\{[^\n]*"wall_ns"\s*:\s*\d')
 _TRACE_HEAD_BYTES = 4_096
 
@@ -29,14 +41,16 @@ def load(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
     date_order: str | None = None,
+    workflow: str | PathLike[str] | None = None,
 ) -> Model:
-    """Read a model, or the replay of a WfFormat instance or a task table.
+    """Read a model, or the replay of what another engine recorded.
 
     For a table, `columns` maps roles to headers, and `date_order` is "dmy", "mdy" or "ymd".
+    For GitHub Actions jobs, `workflow` is the YAML file that they were run from.
     Raises `InputError`, which names the file, the place and the cause.
     """
-    options = ReadOptions.of(encoding, columns, date_order)
-    with _naming(path):
+    options = ReadOptions.of(encoding, columns, date_order, workflow)
+    with naming(path):
         content = _read(Path(path), options)
         if isinstance(content, Records):
             return replay(content)
@@ -45,49 +59,65 @@ def load(
 
 
 def read_records(path: str | PathLike[str], options: ReadOptions | None = None) -> Records:
-    """Read the runs in a WfFormat instance or a task table. Raises `InputError`."""
-    with _naming(path):
+    """Read the runs that another engine recorded. Raises `InputError`."""
+    with naming(path):
         content = _read(Path(path), options or ReadOptions())
         if not isinstance(content, Records):
-            raise InputError("expected recorded runs: traces, a WfFormat instance or a task table")
+            raise InputError(
+                "expected recorded runs: traces, a WfFormat instance or a task table,"
+                " or the record of ninja, dbt or GitHub Actions"
+            )
         return content
 
 
 def holds_traces(path: str | PathLike[str]) -> bool:
     """Whether this is a file for `issue_spec.read_traces` and not for `read_records`."""
     path = Path(path)
-    if path.suffix.lower() in _TRACE_SUFFIXES:
-        return True
-    try:
-        if path.suffix.lower() == ".toml" or not path.is_file():  # a pipe can be read only once
-            return False
-        with path.open("rb") as file:
-            return bool(_TRACE_LINE.search(file.read(_TRACE_HEAD_BYTES)))
-    except OSError:
-        return False
-
-
-@contextmanager
-def _naming(path: str | PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise error.in_file(path) from None
+    suffix, head = path.suffix.lower(), b""
+    with suppress(OSError):
+        if suffix != ".toml" and path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                head = file.read(_TRACE_HEAD_BYTES)
+    if suffix in _TRACE_SUFFIXES:
+        return not holds_jobs(head.decode("utf-8-sig", "replace"))
+    return bool(_TRACE_LINE.search(head))
 
 
 def _read(path: Path, options: ReadOptions) -> Records | Any:
     """Recorded runs, or the plain data of what should be a model."""
+    if os.path.isdir(path):
+        record = next((path / name for name in _RECORD_NAMES if (path / name).is_file()), None)
+        if record is None:
+            return _read_github(*jobs_in_folder(path, options.encoding), options)
+        with naming(record):
+            return _read(record, options)
     suffix = path.suffix.lower()
     if suffix in _SHEET_SUFFIXES:
         raise InputError("a workbook cannot be read; save the sheet as CSV UTF-8")
     if holds_traces(path):
         raise InputError("this is a file of traces: 'report' analyses it and 'fit' makes a model")
     text = read_text(path, options.encoding)
+    if NINJA_HEADER.match(text) or path.name.endswith(".ninja_log"):
+        return read_ninja(text, path, options.encoding)
+    if suffix != ".toml" and holds_jobs(text):
+        return _read_github(*jobs_in_text(text), options)
     if suffix in _TABLE_SUFFIXES:
         return read_table(text, path.stem, options)
     if suffix == ".json" or (suffix != ".toml" and re.match(r"\s*\{", text)):
         data = parse_json(text)
+        if is_dbt(data):
+            return read_dbt(data, path, options.encoding)
         return read_wfformat(data, path.name) if is_wfformat(data) else data
     if suffix not in (".toml", ""):
-        raise InputError("expected a name that ends in .toml, .json, .csv or .tsv")
+        usual = "expected a name that ends in .toml, .json, .csv or .tsv"
+        raise InputError(_ONLY_GRAPHS.get(suffix, usual))
     return parse_toml(text)
+
+
+def _read_github(jobs: list[ApiJob], notes: list[str], options: ReadOptions) -> Records:
+    if options.workflow is None:
+        raise InputError(
+            "GitHub's jobs do not say what each needs; name their workflow file,"
+            " as in --workflow .github/workflows/ci.yml"
+        )
+    return read_github(jobs, Workflow(options.workflow, options.encoding), notes)

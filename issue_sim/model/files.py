@@ -4,9 +4,11 @@ import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 
 _ENCODING_ADVICE = "save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16"
 _TOO_MANY_DIGITS = "a number has too many digits"
+_NO_SPACE = re.compile(r"\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Strings of JSON's one kind and TOML's four, comments, and all else that is no bracket.
 _NO_BRACKETS = re.compile(
@@ -32,20 +35,26 @@ class ReadOptions:
 
     `--encoding NAME` holds for any file. For task tables, `--column ROLE=HEADER` names a column
     (`columns` maps role to header), and `--date-order dmy|mdy|ymd` settles dates like 01/02/2024.
+    `--workflow FILE` has the graph of GitHub Actions jobs.
     """
 
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     date_order: DateOrder | None = None
+    workflow: Path | None = None
 
     @classmethod
     def of(
-        cls, encoding: str | None, columns: Mapping[str, str] | None, date_order: str | None
+        cls,
+        encoding: str | None,
+        columns: Mapping[str, str] | None,
+        date_order: str | None,
+        workflow: str | PathLike[str] | None = None,
     ) -> "ReadOptions":
         """The options as a user gives them."""
         match date_order and date_order.casefold():
             case None | "dmy" | "mdy" | "ymd" as order:
-                return cls(encoding, columns or {}, order)
+                return cls(encoding, columns or {}, order, Path(workflow) if workflow else None)
         raise InputError(f"{quoted(date_order)} is not dmy, mdy or ymd", "--date-order")
 
 
@@ -90,9 +99,25 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 def parse_json(text: str) -> Any:
     """The data in a JSON document. A repeated key is refused, since one value would be lost."""
+    with _reading_json(text):
+        return json.loads(text, object_pairs_hook=_checked_object)
+
+
+def parse_json_values(text: str) -> list[Any]:
+    """As `parse_json`, for documents that follow one another."""
+    decoder, values, at = json.JSONDecoder(object_pairs_hook=_checked_object), [], 0
+    with _reading_json(text):
+        while start := _NO_SPACE.search(text, at):
+            value, at = decoder.raw_decode(text, start.start())
+            values.append(value)
+    return values
+
+
+@contextmanager
+def _reading_json(text: str) -> Iterator[None]:
     _check_nesting(text)
     try:
-        return json.loads(text, object_pairs_hook=_checked_object)
+        yield
     except json.JSONDecodeError as error:
         before, after = text[: error.pos].rstrip(), text[error.pos :]
         if after.startswith(("//", "/*", "#")):

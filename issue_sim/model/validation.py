@@ -119,6 +119,8 @@ def _in_words(kind: inspect.Type) -> str | None:
             return noun + "".join(f" {word} {n:,.10g}" for word, n in bounds if n is not None)
         case inspect.StrType():
             return "a name" if kind.min_length else "text"
+        case inspect.DateTimeType():
+            return "a date such as 2025-03-01T09:30:00Z"
         case inspect.BoolType():
             return "true or false"
         case inspect.LiteralType():

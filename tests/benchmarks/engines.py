@@ -1,0 +1,101 @@
+"""Record the real ninja and dbt at one size, and predict half, twice and four times that size.
+
+    python -m tests.benchmarks.engines FOLDER --ninja PATH [--ninja PATH] --dbt PATH [--cores]
+
+Recordings are kept in FOLDER, and those that are there are not made again. With `--cores` the
+steps are a real compile, or queries that compute, and do not sleep.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import issue_sim
+from tests.engines.projects import write_dbt_project, write_ninja_project
+
+DBT_OPTIONS = ["build", "--quiet", "--no-send-anonymous-usage-stats", "--profiles-dir", "."]
+C_FUNCTION = (
+    "double f{n}(double *a, int k) {{ double s = 0; for (int i = 0; i < k; i++)"
+    " for (int j = 0; j < {n} + 9; j++) s += a[i] * a[j] / (i + j + {n}); return s; }}\n"
+)
+
+
+def write_compile(folder, seed):
+    units = range(24)
+    text = "rule cc\n  command = cc -O3 -c $in -o $out\nrule ar\n  command = ar rc $out $in\n"
+    for unit in units:
+        functions = range(15 + (7 * unit + seed) % 30)
+        (folder / f"{unit}.c").write_text("".join(C_FUNCTION.format(n=n) for n in functions))
+        text += f"build {unit}.o: cc {unit}.c\n"
+    text += f"build all.a: ar {' '.join(f'{unit}.o' for unit in units)}\n"
+    (folder / "build.ninja").write_text(text)
+
+
+def write_queries(folder, seed):
+    write_dbt_project(folder, seed, layers=0)
+    for n in range(16):
+        rows = 10**7 * (2 + (n + seed) % 3)
+        (folder / "models" / f"m{n}.sql").write_text(
+            f"{{{{ config(materialized='table') }}}}\n"
+            f"select sum(hash(range)) as n from range({rows})\n"
+        )
+
+
+def record(folder, program, write, seed, size):
+    """The file that the engine leaves, and the machine's load as it ended."""
+    is_dbt = program.name == "dbt"
+    path = folder / ("target/run_results.json" if is_dbt else ".ninja_log")
+    if not (folder / "load").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        write(folder, seed)
+        options = [*DBT_OPTIONS, "--threads"] if is_dbt else ["-j"]
+        subprocess.run([program, *options, str(size)], cwd=folder, check=True, capture_output=True)
+        (folder / "load").write_text(f"{os.getloadavg()[0]:.1f}")
+    return path, float((folder / "load").read_text())
+
+
+def error(model, port, size, real):
+    predicted = issue_sim.run(model.with_slots({port: size}), gains=False, workers=1).wall.mean
+    return f"{predicted:.2f} s ({predicted / real - 1:+.1%})"
+
+
+def compare(folder, program, write, seed, recorded_size):
+    port = "threads" if program.name == "dbt" else "jobs"
+    sizes = [recorded_size // 2, recorded_size, recorded_size * 2, recorded_size * 4]
+    runs = {size: record(folder / str(size), program, write, seed, size) for size in sizes}
+    path = runs[recorded_size][0]
+    replay, fitted = issue_sim.load(path), issue_sim.fit(path).model
+    for size, (path, load) in runs.items():
+        real = issue_sim.load(path).replay.mean_recorded_ns / 1e9
+        others = issue_sim.fit([runs[other][0] for other in sizes if other != size]).model
+        cells = [error(model, port, size, real) for model in (replay, fitted, others)]
+        print(folder.name, size, f"{real:.2f} s", *cells, load, sep=" | ", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--ninja", type=Path, action="append", default=[])
+    parser.add_argument("--dbt", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--cores", action="store_true")
+    given = parser.parse_args()
+    cases = []
+    for ninja in given.ninja:
+        version = subprocess.check_output([ninja, "--version"], text=True).strip()
+        write = write_compile if given.cores else write_ninja_project
+        cases.append((f"ninja-{version}", ninja, write))
+    if given.dbt:
+        cases.append(("dbt", given.dbt, write_queries if given.cores else write_dbt_project))
+    print("project | size | real | replay | fitted | fitted to the other three | load")
+    for name, program, write in cases:
+        for seed in given.seeds:
+            folder = given.folder / f"{name}-{'cores' if given.cores else 'sleep'}-{seed}"
+            compare(folder, program, write, seed, 2 if given.cores else 4)
+
+
+if __name__ == "__main__":
+    main()
