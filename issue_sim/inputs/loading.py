@@ -27,10 +27,6 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _TRACE_SUFFIXES = (".jsonl", ".ndjson")
 _SHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _RECORD_NAMES = (".ninja_log", "run_results.json")
-_ONLY_GRAPHS = {
-    ".ninja": "a build file has no times; name the .ninja_log beside it",
-    **dict.fromkeys((".yml", ".yaml"), "a model is TOML or JSON; a workflow goes after --workflow"),
-}
 _TRACE_LINE = re.compile(rb'\{[^\n]*"wall_ns"\s*:\s*\d')
 _TRACE_HEAD_BYTES = 4_096
 
@@ -108,9 +104,11 @@ def _read(path: Path, options: ReadOptions) -> Records | Any:
         if is_dbt(data):
             return read_dbt(data, path, options.encoding)
         return read_wfformat(data, path.name) if is_wfformat(data) else data
+    if suffix == ".ninja":
+        raise InputError("a build file has no times; name the .ninja_log beside it")
     if suffix not in (".toml", ""):
-        usual = "expected a name that ends in .toml, .json, .csv or .tsv"
-        raise InputError(_ONLY_GRAPHS.get(suffix, usual))
+        hint = "; a workflow goes after --workflow" if suffix in (".yml", ".yaml") else ""
+        raise InputError(f"expected a name that ends in .toml, .json, .csv or .tsv{hint}")
     return parse_toml(text)
 
 

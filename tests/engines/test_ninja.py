@@ -16,14 +16,14 @@ RULE = "rule cc\n  command = touch $out\n"
 def project(tmp_path):
     """Each build is a list of (output, start, end) in seconds. They begin an hour apart."""
 
-    def write(graph, *builds, version=5, shuffled=0):
+    def write(graph, *builds, version=5, shuffled=0, seed=0):
         lines = []
         for number, build in enumerate(builds):
             for output, start, end, *dated in sorted(build, key=lambda step: step[2]):
                 now = 1_700_000_000.5 + 3600 * number + (end if version == 5 else start)
                 file_time = round((dated[0] if dated else now) * SECOND)
                 lines.append(f"{start * 1000}\t{end * 1000}\t{file_time}\t{output}\tabc\n")
-        lines[:shuffled] = Random(0).sample(lines[:shuffled], shuffled)
+        lines[:shuffled] = Random(seed).sample(lines[:shuffled], shuffled)
         (tmp_path / "build.ninja").write_text(RULE + graph)
         (tmp_path / ".ninja_log").write_text(f"# ninja log v{version}\n" + "".join(lines))
         return tmp_path / ".ninja_log"
@@ -142,9 +142,11 @@ def test_a_copy_with_an_old_time_begins_no_build(project):
     assert len(records_of(log).runs) == 1
 
 
-def test_a_rewritten_log_of_one_build_is_that_build(project):
+@pytest.mark.parametrize("seed", range(8))
+def test_a_rewritten_log_of_one_build_is_that_build(project, seed):
     names = [f"o{n}" for n in range(40)]
-    runs = records_of(project(steps(*names), in_turn(*names), in_turn("o3"), shuffled=40)).runs
+    log = project(steps(*names), in_turn(*names), in_turn("o3"), shuffled=40, seed=seed)
+    runs = records_of(log).runs
     assert [(len(run.tasks), run.makespan_ns) for run in runs] == [(40, 40 * SECOND), (1, SECOND)]
 
 

@@ -66,7 +66,7 @@ def jobs_in_folder(folder: Path, encoding: str | None) -> tuple[list[ApiJob], li
                 others.append(path.name)
     if not pages:
         raise InputError(
-            "this folder has no .ninja_log, no run_results.json and no JSON file of GitHub's jobs"
+            "cannot be read: this folder has no .ninja_log, run_results.json or GitHub jobs as JSON"
         )
     return _gathered(pages, list(counted("Files that hold no jobs, and were passed over", others)))
 

@@ -55,9 +55,8 @@ def read_log(text: str) -> Log:
             unreadable.append(number)
     if not lines:
         raise InputError("no step is recorded: a line has five fields with tabs between them")
-    builds = list(_split(lines, version))
-    if rewritten := _rewritten(builds):
-        builds[:rewritten] = [[line for build in builds[:rewritten] for line in build]]
+    rewritten = _rewritten(lines, version)
+    builds = list(filter(None, [lines[:rewritten], *_split(lines[rewritten:], version)]))
     left_out = LeftOut("cut short or damaged", tuple(unreadable))
     return Log(version, builds, bool(rewritten), (left_out,) if unreadable else ())
 
@@ -89,19 +88,24 @@ def _split(lines: Sequence[Line], version: int) -> Iterator[list[Line]]:
     yield list(build.values())
 
 
-def _rewritten(pieces: Sequence[Sequence[Line]]) -> int:
-    """How many of the first pieces are no builds: they repeat nothing, and are out of order."""
+def _rewritten(lines: Sequence[Line], version: int) -> int:
+    """How many of the first lines were rewritten: they repeat no output, and are out of order."""
     outputs: set[str] = set()
-    count = newest_before = 0
-    for index, piece in enumerate(pieces):
+    count = newest_before = newest_rewritten = 0
+    for piece in _split(lines, version):
         if not outputs.isdisjoint(line.output for line in piece):
             break
-        outputs.update(line.output for line in piece)
         newest = max(line.file_time for line in piece)
-        began = max(line.file_time - line.started_ns for line in piece)  # at the latest
-        too_early = newest <= newest_before or began + _error_ns(newest) < newest_before
         # A step that leaves no file, such as `install`, may have no file time.
-        if index and too_early and (newest or not newest_before):
-            count = index + 1
+        if outputs and newest <= newest_before and (newest or not newest_before):
+            count, newest_rewritten = len(outputs) + len(piece), newest_before
+        outputs.update(line.output for line in piece)
         newest_before = max(newest, newest_before)
-    return count
+    # The last few may be in order by chance. Their build began before those others had ended.
+    outputs = {line.output for line in lines[:count]}
+    for line in lines[count:] if count else ():
+        began = line.file_time - line.started_ns  # at the latest
+        if line.output in outputs or not 0 < began < newest_rewritten - _error_ns(line.file_time):
+            break
+        outputs.add(line.output)
+    return len(outputs)
