@@ -10,11 +10,13 @@ import argparse
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import issue_sim
 from tests.engines.projects import write_dbt_project, write_ninja_project
 
+REPLICATIONS = 30
 DBT_OPTIONS = ["build", "--quiet", "--no-send-anonymous-usage-stats", "--profiles-dir", "."]
 C_FUNCTION = (
     "double f{n}(double *a, int k) {{ double s = 0; for (int i = 0; i < k; i++)"
@@ -36,7 +38,7 @@ def write_compile(folder, seed):
 def write_queries(folder, seed):
     write_dbt_project(folder, seed, layers=0)
     for n in range(16):
-        rows = 10**7 * (2 + (n + seed) % 3)
+        rows = 2 * 10**7 * (2 + (n + seed) % 3)
         (folder / "models" / f"m{n}.sql").write_text(
             f"{{{{ config(materialized='table') }}}}\n"
             f"select sum(hash(range)) as n from range({rows})\n"
@@ -57,8 +59,13 @@ def record(folder, program, write, seed, size):
     return path, float((folder / "load").read_text())
 
 
+def fit(records):
+    return issue_sim.fit(records, replications=1).model
+
+
 def error(model, port, size, real):
-    predicted = issue_sim.run(model.with_slots({port: size}), gains=False, workers=1).wall.mean
+    sized = model.with_slots({port: size})
+    predicted = issue_sim.run(sized, gains=False, replications=REPLICATIONS, workers=1).wall.mean
     return f"{predicted:.2f} s ({predicted / real - 1:+.1%})"
 
 
@@ -67,10 +74,10 @@ def compare(folder, program, write, seed, recorded_size):
     sizes = [recorded_size // 2, recorded_size, recorded_size * 2, recorded_size * 4]
     runs = {size: record(folder / str(size), program, write, seed, size) for size in sizes}
     path = runs[recorded_size][0]
-    replay, fitted = issue_sim.load(path), issue_sim.fit(path).model
+    replay, fitted = issue_sim.load(path), fit(path)
     for size, (path, load) in runs.items():
         real = issue_sim.load(path).replay.mean_recorded_ns / 1e9
-        others = issue_sim.fit([runs[other][0] for other in sizes if other != size]).model
+        others = fit([runs[other][0] for other in sizes if other != size])
         cells = [error(model, port, size, real) for model in (replay, fitted, others)]
         print(folder.name, size, f"{real:.2f} s", *cells, load, sep=" | ", flush=True)
 
@@ -86,15 +93,17 @@ def main():
     cases = []
     for ninja in given.ninja:
         version = subprocess.check_output([ninja, "--version"], text=True).strip()
-        write = write_compile if given.cores else write_ninja_project
-        cases.append((f"ninja-{version}", ninja, write))
-    if given.dbt:
-        cases.append(("dbt", given.dbt, write_queries if given.cores else write_dbt_project))
+        sleeping = {"sleep": partial(write_ninja_project, pool=False), "pool": write_ninja_project}
+        for kind, write in ({"cores": write_compile} if given.cores else sleeping).items():
+            cases.append((f"ninja-{version}-{kind}", ninja, write))
+    if given.dbt and given.cores:
+        cases.append(("dbt-cores", given.dbt, write_queries))
+    elif given.dbt:
+        cases.append(("dbt-sleep", given.dbt, write_dbt_project))
     print("project | size | real | replay | fitted | fitted to the other three | load")
     for name, program, write in cases:
         for seed in given.seeds:
-            folder = given.folder / f"{name}-{'cores' if given.cores else 'sleep'}-{seed}"
-            compare(folder, program, write, seed, 2 if given.cores else 4)
+            compare(given.folder / f"{name}-{seed}", program, write, seed, 2 if given.cores else 4)
 
 
 if __name__ == "__main__":

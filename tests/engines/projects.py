@@ -3,8 +3,8 @@
 from random import Random
 
 
-def write_ninja_project(folder, seed, libraries=8, seconds=0.5):
-    """Libraries with generated headers, some on top of others, and programs that link in a pool."""
+def write_ninja_project(folder, seed, libraries=8, seconds=0.5, pool=True):
+    """Libraries with generated headers, some on top of others, and programs that link."""
     random = Random(seed)
 
     def build(statement, factor=1):
@@ -14,7 +14,7 @@ def write_ninja_project(folder, seed, libraries=8, seconds=0.5):
     top = "pool links\n  depth = 2\n"
     for rule in ("generate", "compile", "archive", "link"):
         top += f"rule {rule}\n  command = sleep $nap && touch $out\n"
-    top += "  pool = links\n"
+    top += "  pool = links\n" if pool else ""
     for n in range(libraries):
         tool = f"| bin{random.randrange(n)}" if n and random.random() < 0.3 else ""
         text = f"dir = lib{n}\n" + build(f"$dir/api.h $dir/api.c: generate {tool}")

@@ -27,10 +27,9 @@ def read_ninja(text: str, path: Path, encoding: str | None) -> Records:
         stranger = next(line for line in log.builds[-1] if line.output not in graph.steps)
         cause = f"it does not belong to {path}, whose last build made {quoted(stranger.output)}"
         raise InputError(cause, file=graph.path)
-    application = graph.path.resolve().parent.name or "ninja"
     with naming(graph.path):
         runs = [
-            _run(f"{path.resolve().parent.name} #{number}", application, build, graph, log.version)
+            _run(f"{path.resolve().parent.name} #{number}", build, graph, log.version)
             for number, build in enumerate(builds, 1)
             if build
         ]
@@ -62,7 +61,7 @@ def _build_file(log: Path, encoding: str | None) -> BuildFile:
 
 
 def _run(
-    name: str, application: str, lines: Sequence[Line], graph: BuildFile, version: int
+    name: str, lines: Sequence[Line], graph: BuildFile, version: int
 ) -> RecordedRun:
     origin = min(line.started_ns for line in lines)
     ran = {graph.steps[line.output]: line for line in lines}
@@ -91,7 +90,7 @@ def _run(
     joined = graphs.linked(tasks, graph.deps_of)
     pools |= {task.pool: None for task in joined}
     makespan_ns = max(line.ended_ns for line in lines) - origin
-    return RecordedRun(name, application, joined, pools, makespan_ns)
+    return RecordedRun(name, "ninja", joined, pools, makespan_ns)
 
 
 def _order_of_service(steps: Sequence[Step], graph: BuildFile, version: int) -> list[Step]:
