@@ -30,7 +30,7 @@ def write_ninja_project(folder, seed, libraries=8, seconds=0.5, pool=True):
     (folder / "build.ninja").write_text(top)
 
 
-def write_dbt_project(folder, seed, width=8, layers=4, seconds=2.0):
+def write_dbt_project(folder, seed, width=8, layers=4, seconds=6.0):
     """Layers of models on DuckDB. Some are ephemeral, and some have a test."""
     random = Random(seed)
     (folder / "models").mkdir()

@@ -137,6 +137,12 @@ def test_each_build_is_a_run(project, second, version):
     assert "holds 2 builds" in notes_of(log)
 
 
+def test_a_build_after_a_short_one_that_left_no_file_is_told_by_the_graph(project):
+    graph = "build a: cc\nbuild all: phony a\nbuild install: cc all\n"
+    runs = records_of(project(graph, [("install", 0, 1, 0)], [("a", 0, 5)])).runs
+    assert [run.makespan_ns for run in runs] == [SECOND, 5 * SECOND]
+
+
 def test_a_copy_with_an_old_time_begins_no_build(project):
     log = project(steps(*"abc"), [("a", 0, 1, 1_600_000_000), ("b", 1, 2), ("c", 2, 3)])
     assert len(records_of(log).runs) == 1

@@ -27,6 +27,8 @@ def read_ninja(text: str, path: Path, encoding: str | None) -> Records:
         stranger = next(line for line in log.builds[-1] if line.output not in graph.steps)
         cause = f"it does not belong to {path}, whose last build made {quoted(stranger.output)}"
         raise InputError(cause, file=graph.path)
+    kept = int(log.rewritten)
+    builds[kept:] = [part for build in builds[kept:] for part in _told_apart(build, graph)]
     with naming(graph.path):
         runs = [
             _run(f"{path.resolve().parent.name} #{number}", build, graph, log.version)
@@ -60,9 +62,24 @@ def _build_file(log: Path, encoding: str | None) -> BuildFile:
     raise InputError(f"the graph is in {BUILD_FILE}, and there is none beside the log: {beside}")
 
 
-def _run(
-    name: str, lines: Sequence[Line], graph: BuildFile, version: int
-) -> RecordedRun:
+def _told_apart(lines: Sequence[Line], graph: BuildFile) -> Iterator[list[Line]]:
+    """Where the log alone shows no new build, a step that an earlier one needed does."""
+    build: list[Line] = []
+    upstream: set[Step] = set()
+    for line in lines:
+        if (step := graph.steps[line.output]) in upstream:
+            yield build
+            build, upstream = [], set()
+        build.append(line)
+        unseen = [step]
+        while unseen:
+            deps = set(graph.deps_of(unseen.pop())) - upstream
+            upstream |= deps
+            unseen += deps
+    yield build
+
+
+def _run(name: str, lines: Sequence[Line], graph: BuildFile, version: int) -> RecordedRun:
     origin = min(line.started_ns for line in lines)
     ran = {graph.steps[line.output]: line for line in lines}
     needed = graphs.deps_first(ran, graph.deps_of)

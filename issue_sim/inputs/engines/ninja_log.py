@@ -96,16 +96,21 @@ def _rewritten(lines: Sequence[Line], version: int) -> int:
         if not outputs.isdisjoint(line.output for line in piece):
             break
         newest = max(line.file_time for line in piece)
+        too_early = newest <= newest_before or all(_began_before(x, newest_before) for x in piece)
         # A step that leaves no file, such as `install`, may have no file time.
-        if outputs and newest <= newest_before and (newest or not newest_before):
-            count, newest_rewritten = len(outputs) + len(piece), newest_before
+        if outputs and too_early and (newest or not newest_before):
+            count, newest_rewritten = len(outputs) + len(piece), max(newest, newest_before)
         outputs.update(line.output for line in piece)
         newest_before = max(newest, newest_before)
     # The last few may be in order by chance. Their build began before those others had ended.
     outputs = {line.output for line in lines[:count]}
     for line in lines[count:] if count else ():
-        began = line.file_time - line.started_ns  # at the latest
-        if line.output in outputs or not 0 < began < newest_rewritten - _error_ns(line.file_time):
+        if line.output in outputs or not (line.file_time and _began_before(line, newest_rewritten)):
             break
         outputs.add(line.output)
     return len(outputs)
+
+
+def _began_before(line: Line, file_time: int) -> bool:
+    """Whether the build of this line was under way by then."""
+    return line.file_time - line.started_ns + _error_ns(line.file_time) < file_time
