@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import escape
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -22,6 +23,7 @@ _EXPRESSION = re.compile(r"\$\{\{(.{0,1000}?)\}\}", re.DOTALL)
 _MOST_CHARACTERS = 2**21
 _MOST_LEVELS = 10  # GitHub's own limit on workflows that call workflows
 _MOST_CUTS = 20
+_MOST_VALUES = 10_000  # of a matrix; aliases can make a short file stand for billions
 
 
 class _Strategy(Struct, rename="kebab"):
@@ -140,23 +142,21 @@ def _fit(name: str, template: str, job: Job) -> int | None:
     if not (with_values or fnmatchcase(name, pattern)):
         return None
     keys = re.findall(r"matrix\.([\w-]+)", " ".join(expressions))
-    values = _matrix_values(job.strategy.matrix)
-    if with_values and not keys:
-        keys = list(values)
-    found = (max((len(v) for v in values.get(key, ()) if v in name), default=0) for key in keys)
-    return sum(map(len, texts)) + sum(found) + (name == template) * len(name)
+    found: dict[str, int] = {}
+    for key, value in islice(_matrix_values(job.strategy.matrix), _MOST_VALUES):
+        if (key in keys if keys else with_values) and isinstance(value, str) and value in name:
+            found[key] = max(found.get(key, 0), len(value))
+    return sum(map(len, texts)) + sum(found.values()) + (name == template) * len(name)
 
 
-def _matrix_values(matrix: Any) -> dict[str, list[str]]:
-    """The plain values of each key, as far as the file spells them out."""
-    values: dict[str, list[str]] = {}
+def _matrix_values(matrix: Any) -> Iterator[tuple[str, Any]]:
+    """Each key with each of its values, as far as the file spells them out."""
     for key, items in matrix.items() if isinstance(matrix, dict) else ():
         for item in items if isinstance(items, list) and key != "exclude" else ():
             added = key == "include" and isinstance(item, dict)
             for name, value in item.items() if added else [(key, item)]:
-                parts = value.values() if isinstance(value, dict) else [value]
-                values.setdefault(name, []).extend(part for part in parts if isinstance(part, str))
-    return values
+                for part in value.values() if isinstance(value, dict) else [value]:
+                    yield name, part
 
 
 def _parse_yaml(text: str) -> Any:
