@@ -303,6 +303,12 @@ def test_the_steps_of_a_job_run_in_turn_and_keep_their_runner(read, header):
     assert sorted(minutes(records, default=1)) == [3, 12]
 
 
+def test_steps_beside_their_jobs_own_row_count_once(read):
+    header = "run_id,run_started_at,job_name,step_name,minutes"
+    records = read(dated(header, "1,@01:00,test,,9", "1,@01:00,test,Pytest,8", "2,@01:05,test,,9"))
+    assert minutes(records, default=1) == [9, 13]
+
+
 @pytest.mark.parametrize("header", ["priority", "priority_weight"])
 def test_the_higher_priority_goes_first(read, header):
     text = f"job,minutes,deps,pool,{header}\na,5,,p,-1\nb,1,,p,3\nc,5,b,q,\n"
@@ -310,8 +316,16 @@ def test_the_higher_priority_goes_first(read, header):
     assert minutes(read(text, columns={"priority": ""}), p=1) == [11]
 
 
-def test_priorities_in_words_cost_no_row(read):
-    text = "job,minutes,priority\na,5,1\nb,1,P2\n"
+def test_a_priority_in_any_spelling(read):
+    text = 'job,minutes,priority\na,5,"1,200"\nb,1,-2.0\nc,1,1 300\nd,1,4.29E+03'
+    assert [task.priority for task in tasks(read(text))] == [1200, -2, 1300, 4290]
+    ranked = tasks(read(text.replace("E+03", "E+09")))  # too large for a model
+    assert [task.priority for task in ranked] == [1, -1, 2, 3]
+
+
+@pytest.mark.parametrize("cell", ["P2", "0.5"])
+def test_priorities_that_are_no_whole_numbers_cost_no_row(read, cell):
+    text = f"job,minutes,priority\na,5,1\nb,1,{cell}\n"
     assert [task.priority for task in tasks(read(text))] == [0, 0]
     assert noted(read(text), "Priorities were ignored")
     with pytest.raises(InputError, match="line 3, column 'priority'"):
@@ -342,3 +356,15 @@ def test_the_work_that_was_left_out_is_stated(read):
 def test_a_shared_case_takes_its_known_time(shared, name, slots, wall):
     [trace] = play(draw(issue_sim.load(shared / "cases" / name).with_slots(slots)))
     assert trace.wall_ns == wall * 10**9
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "slots"),
+    [
+        ("cancelled-in-queue.csv", "p95<=25m", {"linux": 5}),
+        ("daily-peak.csv", "p95<=25m", {"linux": 6}),
+        ("sacct-no-run-column.csv", "p95<=1h", {"short": 1}),
+    ],
+)
+def test_a_shared_case_gets_its_known_size(shared, name, target, slots):
+    assert issue_sim.plan(issue_sim.load(shared / "cases" / name), target).slots == slots

@@ -28,7 +28,8 @@ _HEADERS = {
     " runner labels, labels, tag list, runner group name, runner group, runner, resource,"
     " partition",
     "queued": "queued, queued at, queued time, queued dttm, queued when, queued date, enqueued at,"
-    " submitted, submitted at, submit time, submit, submission time, created at, created",
+    " submitted, submitted at, submit time, submit, submission time, created at, created,"
+    " run started at",
     "eligible": "eligible, eligible at, eligible time",
     "wait": "queued duration, queue duration, queue time, wait, wait time, waiting time",
     "status": "conclusion, state, result, outcome, status",

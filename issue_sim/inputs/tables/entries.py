@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 from issue_sim.errors import InputError, quoted
@@ -75,6 +76,9 @@ class EntryReader:
         self._sheet = sheet
         self._numbers = Numbers(sheet)
         self._times = Times(sheet, self._numbers, options.date_order)
+        # Nearby rows repeat their times and durations, and parsing those is most of the work.
+        self._parse_moment = lru_cache(1024)(self._times.moment)
+        self._parse_duration = lru_cache(1024)(self._numbers.duration_ns)
         self._has_runs = any("run" in row.cells for row in sheet.rows)
         self._repeats = dict(repeats(sheet))
         self._remarks: dict[str, list[int]] = defaultdict(list)
@@ -133,10 +137,11 @@ class EntryReader:
         ran = status == "skipped" and self._sheet.tool is AIRFLOW and self._work_ns(row)
         if status in statuses.NOT_WANTED and not ran:
             raise _Unusable(f"the status is {status}", is_work=bool(self._work_ns(row)))
+        title = cells.get("name") or cells.get("id") or cells.get("run", "")
+        if title.casefold().rstrip(":") in _TOTALS and not cells.keys() & {"deps", "start"}:
+            raise _Unusable("a row of totals", is_work=False)
         if "name" not in cells or (is_blank(cells["name"]) and len(cells) == 1):
             raise _Unusable("no name")
-        if cells["name"].casefold().rstrip(":") in _TOTALS and not cells.keys() & {"deps", "start"}:
-            raise _Unusable("a row of totals", is_work=False)
         if self._has_runs and "run" not in cells:
             raise _Unusable("no run")
 
@@ -221,6 +226,7 @@ class EntryReader:
                 self._remarks[_DEFERRED].append(row.line)
                 entry.eligible_ns = entry.started_ns = queued.ns
                 entry.duration_ns, entry.spanned = ended_ns - queued.ns, False
+                row.cells.pop("duration", None)  # It includes the deferral, in whatever unit.
         elif queued and entry.dated:
             entry.queued_ns = started_ns - queued.ns
         self._set_eligible(entry)
@@ -256,10 +262,10 @@ class EntryReader:
             return None
 
     def _moment(self, row: Row, role: str) -> Moment | None:
-        return self._read(row, role, self._times.moment)
+        return self._read(row, role, self._parse_moment)
 
     def _duration_ns(self, row: Row, role: str) -> int | None:
-        return self._read(row, role, self._numbers.duration_ns)
+        return self._read(row, role, self._parse_duration)
 
     def _whole(self, row: Row, role: str, most: int) -> int | None:
         return self._read(row, role, lambda cell, _: self._numbers.whole(cell, most))

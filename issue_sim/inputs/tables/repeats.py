@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
-from issue_sim.inputs.tables.sheet import Sheet
+from issue_sim.inputs.tables.sheet import Row, Sheet
 from issue_sim.inputs.tables.tools import SLURM
 
 CARRIED_OVER = "carried over from an earlier attempt of the run"
@@ -13,12 +14,13 @@ JOB_ID = re.compile(r"job[\W_]?id", re.IGNORECASE)
 
 def repeats(sheet: Sheet) -> Iterator[tuple[int, str]]:
     """The line of each such row, and the reason."""
-    yield from ((line, "a step of a job that has its own row") for line in _steps(sheet))
+    steps = chain(_numbered_steps(sheet), _named_steps(sheet))
+    yield from ((line, "a step of a job that has its own row") for line in steps)
     yield from ((line, CARRIED_OVER) for line in _carried_over(sheet))
     yield from ((line, "the same job again") for line in _listed_twice(sheet))
 
 
-def _steps(sheet: Sheet) -> Iterator[int]:
+def _numbered_steps(sheet: Sheet) -> Iterator[int]:
     """Slurm lists job 7, then its steps as 7.batch, 7.extern and 7.0, with no partition."""
     if sheet.tool is SLURM:
         partitioned = any("pool" in row.cells for row in sheet.rows)
@@ -34,6 +36,17 @@ def _steps(sheet: Sheet) -> Iterator[int]:
                 job, point, _ = row.cells.get(role, "").partition(".")
                 if point and job in ids:
                     yield row.line
+
+
+def _named_steps(sheet: Sheet) -> Iterator[int]:
+    """In a table of steps, a row that names none is for the whole job."""
+
+    def job(row: Row) -> tuple[str | None, ...]:
+        return tuple(map(row.cells.get, ("application", "run", "run_attempt", "name")))
+
+    if "step" in sheet.columns:
+        whole = {job(row) for row in sheet.rows if "step" not in row.cells}
+        yield from (row.line for row in sheet.rows if "step" in row.cells and job(row) in whole)
 
 
 def _listed_twice(sheet: Sheet) -> Iterator[int]:

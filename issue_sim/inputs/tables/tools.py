@@ -14,7 +14,7 @@ class Tool(NamedTuple):
 
 UNKNOWN = Tool("")
 SLURM = Tool("Slurm", units={"duration": "s"})
-AIRFLOW = Tool("Airflow", units={"duration": "s"})
+AIRFLOW = Tool("Airflow")
 # Its "duration" runs from "submit". Numbers are bare only with `trace.raw`.
 NEXTFLOW = Tool("Nextflow", {"turnaround": ["duration"]}, {"duration": "ms", "turnaround": "ms"})
 JENKINS = Tool("Jenkins", {"start": ["timestamp"], "run": ["number"]}, {"duration": "ms"})
