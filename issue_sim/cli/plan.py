@@ -22,6 +22,9 @@ def plan(
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every cheaper size, however long it takes.")
     ] = False,
+    effort: Annotated[
+        float, Option(metavar="F", help="Spend up to F times the usual work on a close call.")
+    ] = 1.0,
     html: options.Html = None,
     as_json: options.Json = False,
     seed: options.Seed = 0,
@@ -54,6 +57,7 @@ def plan(
             slots=fixed,
             neighbours=_NEIGHBOURS_FOR_A_CURVE if html else 1,
             exhaustive=exhaustive,
+            effort=effort,
             seed=seed,
             replications=replications,
             **where,

@@ -3,40 +3,76 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import floor
+from math import floor, sqrt
 from typing import Self
 
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
 from issue_sim.model import Model
+from issue_sim.model.limits import MAX_SLOTS
+from issue_sim.model.parts import PortModel
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 
-_SAMPLE_EFFORT = 100_000
+_LEAST_SAMPLE, _MOST_SAMPLE = 10_000, 100_000  # in ops
 # With anything random a queue has no steady state at a load of exactly 1, and a load that was
 # itself sampled cannot be told from 1 when it is this near.
 _FULL_IF_RANDOM = 0.99
 _FULL = 1 + 1e-9
 
 
+def unbounded(port: PortModel) -> PortModel:
+    """The port with nothing but its overhead and its price."""
+    return PortModel(price=port.price, overhead_ns=port.overhead_ns, built_in=port.built_in)
+
+
 def without_limits(model: Model) -> Model:
-    """The model with no port that bounds anything."""
-    ports = {name: replace(port, slots=None, rates=()) for name, port in model.ports.items()}
+    """The model with no port that bounds or slows anything."""
+    ports = {name: unbounded(port) for name, port in model.ports.items()}
     return replace(model, ports=ports)
 
 
-def sample_without_limits(experiment: Experiment) -> Measurement:
-    """A few replications in which nothing waits, so that no queue hides or sheds any work."""
-    model = without_limits(experiment.model)
-    return experiment.within(_SAMPLE_EFFORT, fewest=1).measure("Sizing up", model, in_detail=True)
+def sample_without_limits(experiment: Experiment, wanted_error: float = 0.005) -> Measurement:
+    """Replications in which nothing waits, so that no queue hides or sheds any work.
+
+    There are as many as it takes to know the work of steady streams to that relative error.
+    """
+    model, sample = without_limits(experiment.model), Measurement()
+    most = experiment.within(_MOST_SAMPLE, fewest=1).replications
+    wanted = experiment.within(_LEAST_SAMPLE, fewest=1).replications
+    while sample.replications < wanted:
+        experiment.workers.progress("Sizing up", sample.replications / wanted)
+        experiment.extend(sample, model, wanted, in_detail=True)
+        if (error := _error_of_work(model, sample)) > wanted_error:
+            wanted = min(most, floor(wanted * (error / wanted_error) ** 2) + 1)
+    return sample
+
+
+def _error_of_work(model: Model, sample: Measurement) -> float:
+    """The largest relative standard error of a stream's work on a port."""
+    streams = {each.name for each in model.workloads if each.arrivals.per_second}
+    work: dict[tuple[str | None, str], int] = defaultdict(int)
+    for key, totals in sample.detail.ops.items():
+        if key.workload in streams:
+            work[key.workload, key.port] += totals.slot_ns
+    variances = (
+        sample.detail.work_squares[where] / total**2 - 1 / sample.count(where[0])
+        for where, total in work.items()
+        if total
+    )
+    return sqrt(max([0, *variances]))
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What steady streams of runs ask of each port: slots kept busy, and units per second."""
+    """What steady streams of runs ask of each port: slots kept busy, and units per second.
+
+    `per_run` has the demand of each workload if one of its runs arrived a second.
+    """
 
     busy: Mapping[str, float] = field(default_factory=dict)
     spent: Mapping[tuple[str, str | None], float] = field(default_factory=dict)
     full: float = _FULL
+    per_run: Mapping[str | None, "Demand"] = field(default_factory=dict)
 
     @classmethod
     def of(cls, experiment: Experiment, sample: Measurement | None = None) -> Self:
@@ -45,8 +81,12 @@ class Demand:
         rates = {each.name: rate for each in model.workloads if (rate := each.arrivals.per_second)}
         if not rates:
             return cls()
-        demand = cls.at_rates(rates, sample or sample_without_limits(experiment))
-        return replace(demand, full=_FULL_IF_RANDOM if model.is_random else _FULL)
+        sample = sample or sample_without_limits(experiment)
+        return replace(
+            cls.at_rates(rates, sample),
+            full=_FULL_IF_RANDOM if model.is_random else _FULL,
+            per_run={name: cls.at_rates({name: 1}, sample) for name in rates},
+        )
 
     @classmethod
     def at_rates(cls, runs_per_second: Mapping[str | None, float], seen: Measurement) -> Self:
@@ -61,9 +101,12 @@ class Demand:
                     spent[key.port, unit] += weight * amount
         return cls(dict(busy), dict(spent))
 
-    def on_slots(self, port: str, slots: int | None) -> float | None:
-        """The offered load, as a fraction of what `slots` can serve."""
-        return self.busy[port] / slots if slots and port in self.busy else None
+    def on_slots(self, name: str, port: PortModel) -> float | None:
+        """The offered load, as a fraction of what the port's slots serve when all are in use."""
+        if name not in self.busy or not (port.slots or port.slowdown):
+            return None
+        slots = port.slots or MAX_SLOTS
+        return self.busy[name] * (port.slowdown.at(slots) if port.slowdown else 1) / slots
 
     def on_rate(self, port: str, rate: RateLimit) -> float | None:
         """The offered load, as a fraction of what `rate` lets through."""
@@ -71,21 +114,23 @@ class Demand:
             return None
         return self.spent.get((port, rate.unit), 0) * rate.per_ns / NS_PER_SECOND / rate.limit
 
-    def fewest_slots(self, port: str) -> int:
-        """The smallest size that keeps up."""
-        return floor(self.busy.get(port, 0) / self.full) + 1
+    def load(self, name: str, port: PortModel) -> float:
+        """The heaviest load on the port's slots and rates. Under a pattern, it is the mean."""
+        loads = [self.on_slots(name, port), *(self.on_rate(name, rate) for rate in port.rates)]
+        return max(load or 0 for load in loads)
 
-    def overloads(self, port: str, slots: int | None, rates: tuple[RateLimit, ...]) -> bool:
-        """Whether work arrives faster than these slots or rates can serve it."""
-        return self._heaviest(port, slots, rates) >= self.full
+    def fewest_slots(self, name: str, port: PortModel) -> int:
+        """No smaller size keeps up. With a slowdown, this one need not."""
+        fastest = min(port.slowdown.factors) if port.slowdown else 1
+        return floor(self.busy.get(name, 0) * fastest / self.full) + 1
+
+    def overloads(self, name: str, port: PortModel) -> bool:
+        """Whether work arrives faster than the port can serve it."""
+        return self.load(name, port) >= self.full
 
     def exceeds(self, model: Model) -> bool:
         """Whether it overloads some port of the model."""
-        return any(self.overloads(name, p.slots, p.rates) for name, p in model.ports.items())
-
-    def _heaviest(self, port: str, slots: int | None, rates: tuple[RateLimit, ...]) -> float:
-        loads = [self.on_slots(port, slots), *(self.on_rate(port, rate) for rate in rates)]
-        return max(load or 0 for load in loads)
+        return any(map(self.overloads, model.ports, model.ports.values()))
 
     def overloaded_ports(self, model: Model, measurement: Measurement) -> list[str]:
         """The ports that cannot keep up.
@@ -93,9 +138,9 @@ class Demand:
         Wide claims and large spends do not pack perfectly, so their port can fall behind at a load
         between a half and 1. That shows as run times which keep growing.
         """
-        loads = {name: self._heaviest(name, p.slots, p.rates) for name, p in model.ports.items()}
+        loads = {name: self.load(name, port) for name, port in model.ports.items()}
         overloaded = [name for name, load in loads.items() if load >= self.full]
-        if overloaded or not measurement.keeps_growing():
+        if overloaded or not measurement.trend.keeps_growing():
             return overloaded
         lumpy = [
             name

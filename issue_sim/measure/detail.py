@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
+from issue_sim.measure.periods import ByTime, Period
 from issue_sim.measure.port_log import PortLog, PortTotals, load_curve
 from issue_sim.measure.results import Example, LoadCurve
-from issue_sim.measure.run_times import rank
+from issue_sim.measure.run_times import RunTimes, rank
 from issue_spec.analysis import critical_path, visits
 from issue_spec.limits import Spend
 from issue_spec.trace import Attempt, OpTrace, Trace
@@ -54,10 +55,17 @@ class OpTotals:
 
 @dataclass
 class Detail:
-    """Sums over any number of replications, with the pictures' material from the first."""
+    """Sums over any number of replications, with the pictures' material from the first.
+
+    `work_squares` sums, by workload and port, the square of each run's slot-nanoseconds.
+    """
 
     ops: defaultdict[OpKey, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
     ports: defaultdict[str, PortTotals] = field(default_factory=lambda: defaultdict(PortTotals))
+    work_squares: defaultdict[tuple[str | None, str], float] = field(
+        default_factory=lambda: defaultdict(float)
+    )
+    by_time: ByTime = field(default_factory=ByTime)
     measured_ns: float = 0.0
     journal_ns: int = 0
     examples: tuple[Example, ...] = ()
@@ -68,6 +76,9 @@ class Detail:
             self.ops[key].add(op)
         for name, port in other.ports.items():
             self.ports[name].add(port)
+        for where, squares in other.work_squares.items():
+            self.work_squares[where] += squares
+        self.by_time.add(other.by_time)
         self.measured_ns += other.measured_ns
         self.journal_ns += other.journal_ns
         self.examples = self.examples or other.examples
@@ -77,7 +88,8 @@ class Detail:
 class DetailReader:
     """Reads the traces of one replication after another into a `Detail`."""
 
-    def __init__(self, *, for_pictures: bool) -> None:
+    def __init__(self, *, for_pictures: bool, period: Period | None = None) -> None:
+        self._period = period
         self._detail = Detail()
         self._for_pictures = for_pictures
         self._samples: dict[str | None, _Sample] = {}
@@ -85,7 +97,8 @@ class DetailReader:
 
     def _begin_replication(self) -> None:
         self._logs: defaultdict[tuple[str, str | None], PortLog] = defaultdict(PortLog)
-        self._origin_ns: int | None = None
+        self._origin_ns: int | None = 0 if self._period else None
+        self._walls_by_step: defaultdict[int, list[int]] = defaultdict(list)
         self._begin_ns, self._end_ns = inf, -inf
 
     def read(self, trace: Trace, measured: bool = True, origin: str = "") -> None:
@@ -97,24 +110,31 @@ class DetailReader:
         logs = {name: self._logs[name, port.id] for name, port in trace.ports.items()}
         for name, log in logs.items():
             log.meet(trace.ports[name], start_ns, end_ns)
+        work = dict.fromkeys(logs, 0)
         for label, op in trace.ops.items():
             attempts, log = visits(op), logs[op.port]
             for attempt in attempts:
                 log.visit(attempt, start_ns, op.slots, _spent(op, attempt), measured)
             if measured and (attempts or op.refused):
                 log.ops += bool(attempts)
-                _count_op(self._totals(trace, label), op, attempts)
+                work[op.port] += _count_op(self._totals(trace, label), op, attempts)
         if measured:
             self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
             self._count_run(trace, origin)
+            for name, slot_ns in work.items():
+                self._detail.work_squares[trace.name, name] += slot_ns**2
 
     def _totals(self, trace: Trace, label: str) -> OpTotals:
         op = trace.ops[label]
         return self._detail.ops[OpKey(trace.name, op.parent or label, op.port)]
 
     def _count_run(self, trace: Trace, origin: str) -> None:
-        previous = None
-        for step in critical_path(trace):
+        previous, path = None, critical_path(trace)
+        if self._period:
+            when = self._period.step_at(trace.started_ns)
+            self._walls_by_step[when].append(trace.wall_ns)
+            self._detail.by_time.waits[when] += sum(step.timing.queue for step in path)
+        for step in path:
             totals = self._totals(trace, step.label)
             totals.critical_runs += totals is not previous  # A child comes just before its fan-out.
             totals.path_run += step.timing.run
@@ -134,7 +154,12 @@ class DetailReader:
                 self._samples[trace.name].offer(Example("", trace, origin))
 
     def end_replication(self) -> None:
-        """Add up the ports, from the first measured run's arrival to the last one's end."""
+        """Add up the ports, over whole periods or else from the first measured run to the last."""
+        if self._period:
+            self._begin_ns, self._end_ns = self._period.begin_ns, self._period.end_ns
+        times = self._detail.by_time.times
+        for step, walls in self._walls_by_step.items():
+            times[step] = times.get(step, RunTimes()) + RunTimes.of(walls, ["ended"] * len(walls))
         detail, window = self._detail, (float(self._begin_ns), float(self._end_ns))
         detail.measured_ns += self._end_ns - self._begin_ns
         namesakes = defaultdict(list)
@@ -168,7 +193,9 @@ def _spent(op: OpTrace, attempt: Attempt) -> Spend | None:
     return spend
 
 
-def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> None:
+def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> int:
+    """Add the op to the totals, and return its slot-nanoseconds."""
+    before = totals.slot_ns
     totals.ops += 1
     totals.refused += op.refused
     for attempt in attempts:
@@ -182,6 +209,7 @@ def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> N
         totals.spent[None] = totals.spent.get(None, 0) + 1
         if spend := _spent(op, attempt):
             totals.spend(spend.items())
+    return totals.slot_ns - before
 
 
 class _Sample:

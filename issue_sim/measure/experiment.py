@@ -3,14 +3,14 @@
 Effort is counted in ops and never in seconds, so the same call always does the same work.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Self
 
 from issue_sim.backends.simulator import play_runs
 from issue_sim.errors import InputError
-from issue_sim.measure.replications import Job, Measurement, Player, measure
+from issue_sim.measure.replications import Drawn, Job, Measurement, Player, measure
 from issue_sim.measure.run_times import BATCHES
 from issue_sim.measure.workers import Workers
 from issue_sim.model import Model
@@ -23,6 +23,8 @@ _RUN_EFFORT = 5
 _REPLICATION_EFFORT = 60
 _JOB_EFFORT = 50_000
 _DEFAULT_EFFORT = 300_000
+_USUAL_REPLICATIONS = 20
+_KEPT_DRAWN = 400_000
 
 
 def effort_of(model: Model) -> float:
@@ -41,14 +43,14 @@ def measured_runs(model: Model, workload: str | None = None) -> int:
 
 @dataclass(frozen=True)
 class Experiment:
-    """`replications` of `model` from `seed`, numbered from `first`."""
+    """`replications` of `model` from `seed`."""
 
     model: Model
     seed: int
     replications: int
     effort: float
     workers: Workers
-    first: int = 0
+    drawn: Drawn
     play: Player = play_runs
 
     @classmethod
@@ -65,18 +67,19 @@ class Experiment:
             fewest = (
                 2 * FEWEST_REPLICATIONS if effort < _DEFAULT_EFFORT / 4 else FEWEST_REPLICATIONS
             )
-            most = max(BATCHES, 1_000 // measured_runs(model))
+            most = max(_USUAL_REPLICATIONS, 1_000 // measured_runs(model))
             replications = max(fewest, min(most, int(_DEFAULT_EFFORT / effort)))
-        return cls(model, seed, replications, effort, workers)
+        return cls(model, seed, replications, effort, workers, Drawn())
 
     def within(self, effort: float, fewest: int = FEWEST_REPLICATIONS) -> Self:
         """The first of these replications: as many as `effort` pays for, but `fewest` or more."""
         affordable = max(fewest, int(effort / self.effort))
         return replace(self, replications=min(self.replications, affordable))
 
-    def fresh(self) -> Self:
-        """As many replications again, sharing no draw with these."""
-        return replace(self, first=self.first + self.replications)
+    def drawing_once(self) -> Self:
+        """For measuring many sizes: it keeps as many replications as fit in a little memory."""
+        kept = int(_KEPT_DRAWN / self.effort) if self.model.is_random else 0
+        return replace(self, drawn=Drawn(kept))
 
     def measure(self, stage: str, model: Model, *, in_detail: bool = False) -> Measurement:
         """One variant of the model."""
@@ -84,54 +87,61 @@ class Experiment:
         return measurement
 
     def measure_all(
-        self, stage: str, models: Sequence[Model], *, in_detail: bool = False
+        self,
+        stage: str | None,
+        models: Sequence[Model],
+        numbers: Sequence[int] | None = None,
+        *,
+        in_detail: bool = False,
     ) -> Iterator[Measurement]:
-        """Each of the variants, in order."""
-        done, total = 0, len(models) * self.replications
-        self.workers.progress(stage, 0)
-        results = self.workers.map(measure, self._jobs(models, in_detail, set()), ahead=2)
-        with closing(results):
+        """Each of the variants in order, on all replications or on those with these `numbers`.
+
+        Progress is reported if the `stage` has a name.
+        """
+        numbers = range(self.replications) if numbers is None else numbers
+        jobs = (job for model in models for job in self._jobs(model, numbers, in_detail))
+        done, total = 0, len(models) * len(numbers)
+        if stage:
+            self.workers.progress(stage, 0)
+        with closing(self.workers.map(measure, jobs, ahead=2)) as results:
             measurement = Measurement()
             for _, part in results:
                 measurement.add(part)
                 done += part.replications
-                self.workers.progress(stage, done / total)
-                if measurement.replications == self.replications:
+                if stage:
+                    self.workers.progress(stage, done / total)
+                if measurement.replications == len(numbers):
                     yield measurement
                     measurement = Measurement()
 
-    def screen(
-        self, models: Iterable[Model], hopeless: Callable[[Measurement], bool]
-    ) -> Generator[tuple[Model, Measurement], None, None]:
-        """Each variant in order, measured in full or until what it shows is `hopeless`."""
-        dropped: set[int] = set()
-        results = self.workers.map(measure, self._jobs(models, False, dropped), ahead=1)
-        with closing(results):
-            measurement = Measurement()
-            for job, part in results:
-                if job.variant in dropped:
-                    continue
-                measurement.add(part)
-                if measurement.replications == self.replications or hopeless(measurement):
-                    dropped.add(job.variant)
-                    yield job.model, measurement
-                    measurement = Measurement()
+    def extend(
+        self, so_far: Measurement, model: Model, replications: int, *, in_detail: bool = False
+    ) -> None:
+        """Play on until so many replications have been measured."""
+        numbers = range(so_far.replications, replications)
+        for more in self.measure_all(None, [model], numbers, in_detail=in_detail):
+            so_far.add(more)
 
-    def _jobs(self, models: Iterable[Model], in_detail: bool, dropped: set[int]) -> Iterator[Job]:
-        for variant, model in enumerate(models):
-            for batch, replications in self._shares():
-                if variant in dropped:
-                    break
-                pictures = in_detail and replications.start == self.first
+    def _jobs(self, model: Model, numbers: Sequence[int], in_detail: bool) -> Iterator[Job]:
+        """The replications cut into jobs, in a way that the number of workers has no part in."""
+        drawn = self.drawn if _draw_alike(model, self.model) else Drawn()
+        size = max(1, int(_JOB_EFFORT / self.effort))
+        for first in range(min(BATCHES, len(numbers))):
+            batch = numbers[first::BATCHES]
+            for start in range(0, len(batch), size):
+                part, pictures = batch[start : start + size], in_detail and first == start == 0
                 yield Job(
-                    variant, batch, model, self.seed, replications, self.play, in_detail, pictures
+                    batch[0] % BATCHES,
+                    model,
+                    self.seed,
+                    part,
+                    drawn,
+                    self.play,
+                    in_detail,
+                    pictures,
                 )
 
-    def _shares(self) -> Iterator[tuple[int, range]]:
-        """The replications cut into jobs, in a way that the number of workers has no part in."""
-        batches = min(BATCHES, self.replications)
-        size = max(1, int(_JOB_EFFORT / self.effort))
-        for batch in range(batches):
-            begin, end = (self.first + n * self.replications // batches for n in (batch, batch + 1))
-            for start in range(begin, end, size):
-                yield batch, range(start, min(start + size, end))
+
+def _draw_alike(one: Model, other: Model) -> bool:
+    overheads = ([port.overhead_ns for port in each.ports.values()] for each in (one, other))
+    return one.workloads is other.workloads and next(overheads) == next(overheads)

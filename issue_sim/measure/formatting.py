@@ -123,3 +123,10 @@ def likelihood(chance: float | None) -> str:
     if chance is None:
         return ""
     return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+
+
+def choice(slots: Mapping[str, int | None], settings: Mapping[str, object]) -> str:
+    """`12 slots on linux with window=64`."""
+    keys = [f"{key}={value}" for key, value in settings.items()]
+    parts = [sizes(slots) if slots else "", listed(keys) if keys else ""]
+    return " with ".join(filter(None, parts))

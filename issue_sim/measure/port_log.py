@@ -8,8 +8,8 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
+from issue_sim.measure.estimates import Floats
 from issue_sim.measure.results import LoadCurve
-from issue_sim.measure.run_times import Floats
 from issue_spec.limits import NS_PER_SECOND, RateLimit, Spend
 from issue_spec.trace import Attempt, PortTrace
 
@@ -117,7 +117,7 @@ class PortLog:
         )
         charges = {rate: self._charges(rate, claims) for rate in self._rates}
         for rate, charge in charges.items():
-            totals.rates[rate].charged = float(charge[left >= begin_ns].sum())
+            totals.rates[rate].charged = float(charge[(left >= begin_ns) & (left <= end_ns)].sum())
             totals.rates[rate].allowed = rate.limit * ((end_ns - begin_ns) // rate.per_ns + 1)
         totals.slot_wait_ns = totals.wait_ns
         if totals.wait_ns and (charges or self._ever_held) and claims.any():

@@ -1,31 +1,50 @@
 """One job: play some replications of a model, and keep only sums of what happened."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from issue_sim.measure.detail import Detail, DetailReader
+from issue_sim.measure.estimates import Control
+from issue_sim.measure.periods import Period
 from issue_sim.measure.run_times import Batches, RunTimes
-from issue_sim.model import Arrivals, Model, draw
+from issue_sim.measure.trend import Trend, stages_of
+from issue_sim.model import Model, draw
+from issue_sim.model.draws import port_scripts
 from issue_sim.model.script import RunScript, Script
 from issue_spec.trace import Trace
 
 Player = Callable[[Script], Iterable[tuple[int, RunScript, Trace]]]
 
-_QUARTERS = 4
-_FEWEST_RUNS_FOR_A_TREND = 40
-_NO_TREND = -1
+
+class Drawn:
+    """The runs of the first replications, so that all sizes play them from one drawing."""
+
+    def __init__(self, most: int = 0) -> None:
+        self._most = most
+        self._runs: dict[int, list[RunScript]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Drawn, ()  # Another process draws them sooner than it could be sent them.
+
+    def script(self, model: Model, seed: int, replication: int) -> Script:
+        """The replication. All calls give the same seed, and models that draw alike."""
+        if replication >= self._most:
+            return draw(model, seed, replication)
+        if replication not in self._runs:
+            self._runs[replication] = list(draw(model, seed, replication).runs)
+        return Script(port_scripts(model), self._runs[replication])
 
 
 class Job(NamedTuple):
-    """Replications of one `variant` of a model, which all count toward one `batch`."""
+    """Replications of a model, which all count toward one `batch`."""
 
-    variant: int
     batch: int
     model: Model
     seed: int
-    replications: range
+    replications: Sequence[int]
+    drawn: Drawn
     play: Player
     in_detail: bool
     for_pictures: bool
@@ -33,14 +52,11 @@ class Job(NamedTuple):
 
 @dataclass
 class Measurement:
-    """What some replications showed: each workload's run times by batch and, if read, the detail.
-
-    `quarters` sums the run times of steady streams by the quarter of the stream that they came in.
-    """
+    """What some replications showed: each workload's run times by batch, and any detail read."""
 
     replications: int = 0
     times: dict[str | None, dict[int, RunTimes]] = field(default_factory=dict)
-    quarters: list[int] = field(default_factory=lambda: [0] * _QUARTERS)
+    trend: Trend = field(default_factory=Trend)
     detail: Detail = field(default_factory=Detail)
 
     def add(self, other: "Measurement") -> None:
@@ -49,52 +65,44 @@ class Measurement:
             ours = self.times.setdefault(workload, {})
             for batch, times in batches.items():
                 ours[batch] = ours[batch] + times if batch in ours else times
-        self.quarters = [a + b for a, b in zip(self.quarters, other.quarters, strict=True)]
+        self.trend.add(other.trend)
         self.detail.add(other.detail)
 
-    def of(self, workload: str | None = None) -> Batches:
+    def of(self, workload: str | None = None, control: Control | None = None) -> Batches:
         """The run times of the workload with this name, or of all."""
         by_batch = defaultdict(list)
         for batches in self.times.values() if workload is None else [self.times[workload]]:
             for batch, times in batches.items():
                 by_batch[batch].append(times)
-        return Batches([RunTimes.pooled(by_batch[batch]) for batch in sorted(by_batch)])
+        parts = [by_batch[batch] for batch in sorted(by_batch)]
+        if control is not None and len(control.excess) != len(parts):
+            control = None
+        return Batches([RunTimes.pooled(each) if each[1:] else each[0] for each in parts], control)
 
     def count(self, workload: str | None) -> int:
         """The number of runs that bear exactly this name."""
         return sum(times.count for times in self.times[workload].values())
 
-    def rises(self, factor: float) -> bool:
-        """Whether run times grew from each quarter to the next, by `factor` in all."""
-        first, second, third, last = self.quarters
-        return first < second < third < last and last >= factor * first
-
-    def keeps_growing(self) -> bool:
-        """Whether they rose steeply and without slowing, as behind a queue that grows for ever."""
-        first, second, third, last = self.quarters
-        return self.rises(2.5) and last - third >= 0.7 * (second - first)
-
 
 def measure(job: Job) -> Measurement:
     """Play the job's replications. Unless it asks for detail, only the head of a trace is read."""
     measurement = Measurement(len(job.replications))
-    reader = DetailReader(for_pictures=job.for_pictures) if job.in_detail else None
+    reader = None
+    if job.in_detail:
+        reader = DetailReader(for_pictures=job.for_pictures, period=Period.of(job.model))
+    stages = stages_of(job.model)
     walls: defaultdict[str | None, list[int]] = defaultdict(list)
     statuses: defaultdict[str | None, list[str]] = defaultdict(list)
-    streams = {each.name: each.arrivals for each in job.model.workloads}
     for replication in job.replications:
-        placed: defaultdict[str | None, list[tuple[int, int]]] = defaultdict(list)
-        for index, run, trace in job.play(draw(job.model, job.seed, replication)):
-            if not run.warmup:
-                walls[trace.name].append(trace.wall_ns)
-                statuses[trace.name].append(trace.status)
-                placed[trace.name].append((index, trace.wall_ns))
+        for _, run, trace in job.play(job.drawn.script(job.model, job.seed, replication)):
             if reader:
                 reader.read(trace, measured=not run.warmup)
-        for name, runs in placed.items():
-            for place, (_, wall_ns) in enumerate(sorted(runs)):
-                if (quarter := _quarter(place, streams[name])) != _NO_TREND:
-                    measurement.quarters[quarter] += wall_ns
+            if run.warmup:
+                continue
+            walls[trace.name].append(trace.wall_ns)
+            statuses[trace.name].append(trace.status)
+            if trace.name in stages:
+                measurement.trend.count(stages[trace.name], trace.started_ns, trace.wall_ns)
         if reader:
             reader.end_replication()
     for name in walls:
@@ -102,12 +110,3 @@ def measure(job: Job) -> Measurement:
     if reader:
         measurement.detail = reader.result()
     return measurement
-
-
-def _quarter(place: int, stream: Arrivals) -> int:
-    """Which quarter of a steady stream the measured run with this number lies in."""
-    measured = stream.runs - stream.warmup
-    if not stream.gap_ns or measured < _FEWEST_RUNS_FOR_A_TREND:
-        return _NO_TREND
-    quarter = place // (measured // _QUARTERS)
-    return quarter if quarter < _QUARTERS else _NO_TREND

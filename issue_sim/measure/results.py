@@ -175,7 +175,7 @@ class Analysis:
     filled when there are several. `ops` is ranked by `on_path`. `examples` and `load` come from the
     first replications. `histograms` has each of the `workloads` and, under None, all runs.
     `recorded` is the real time of a replayed run. `random` is false if every seed gives the same.
-    `by_time` is filled when arrivals follow a repeating pattern. `notes` are caveats.
+    `by_time` is filled when arrivals repeat over a `period`. `notes` are caveats.
     """
 
     name: str
@@ -197,6 +197,7 @@ class Analysis:
     recorded: float | None = None
     journal_time: float = 0.0
     random: bool = True
+    period: float | None = None
     by_time: tuple[TimeOfPeriod, ...] = ()
     histograms: Mapping[str | None, Histogram] = field(
         default_factory=dict, repr=False, metadata=_FOR_PICTURES

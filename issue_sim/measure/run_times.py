@@ -5,27 +5,27 @@ differ. There are at most `BATCHES`, however many replications are played.
 """
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache
-from math import cbrt, inf, sqrt
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf, log, sqrt
 from typing import Self, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
+from issue_sim.measure.estimates import Control, Estimate, Floats, ratio
 from issue_sim.measure.results import Histogram, Interval, Runs, Wall
 from issue_spec.limits import NS_PER_SECOND
 from issue_spec.trace import RunStatus
 
-Floats = NDArray[np.float64]
-
-BATCHES = 20
+BATCHES = 32
+PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 # Past this many different times in a batch, they are rounded by at most one part in 4,096.
 MOST_EXACT_TIMES = 20_000
 _ROUNDED_BITS = 12
 _FEWEST_BEYOND = 4
-_NORMAL = 1.96
+# A tail is bounded from above only by several separate jams: see `Batches._highest`.
+_FEWEST_BATCHES_BEYOND = 5
+_FEWEST_JAMS, _MANY_JAMS = 1.5, 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunTimes:
     runs: Floats = field(default_factory=lambda: np.zeros(0))
     succeeded: Floats = field(default_factory=lambda: np.zeros(0))
     total_ns: int = 0
-    statuses: Counter[str] = field(default_factory=Counter)
+    statuses: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, walls_ns: Sequence[int], statuses: Sequence[str]) -> Self:
@@ -54,8 +54,17 @@ class RunTimes:
             np.concatenate([part.runs for part in parts]),
             np.concatenate([part.succeeded for part in parts]),
         )
-        statuses = sum((part.statuses for part in parts), Counter[str]())
+        statuses: dict[str, float] = {}
+        for part in parts:
+            for status, runs in part.statuses.items():
+                statuses[status] = statuses.get(status, 0) + runs
         return cls(*grouped, sum(part.total_ns for part in parts), statuses)
+
+    def weighted(self, weight: float) -> "RunTimes":
+        """The same runs, each of which counts for `weight`."""
+        statuses = {status: runs * weight for status, runs in self.statuses.items()}
+        runs, succeeded = self.runs * weight, self.succeeded * weight
+        return RunTimes(self.seconds, runs, succeeded, round(self.total_ns * weight), statuses)
 
     def __add__(self, other: "RunTimes") -> "RunTimes":
         both = RunTimes.pooled([self, other])
@@ -67,11 +76,11 @@ class RunTimes:
 
     @property
     def count(self) -> int:
-        return self.statuses.total()
+        return round(sum(self.statuses.values()))
 
     @property
-    def unsuccessful(self) -> int:
-        return self.count - self.statuses["succeeded"]
+    def unsuccessful(self) -> float:
+        return sum(runs for status, runs in self.statuses.items() if status != "succeeded")
 
     @property
     def mean(self) -> float:
@@ -84,7 +93,7 @@ class RunTimes:
     def quantile(self, share: float, *, misses: bool = False) -> float:
         """The least time within which `share` of the runs ended or, with `misses`, succeeded."""
         so_far = np.cumsum(self.succeeded if misses else self.runs)
-        place = np.searchsorted(so_far, rank(share, self.count))
+        place = np.searchsorted(so_far, max(share * self.count * (1 - 1e-11), 1e-9))
         return float(self.seconds[place]) if place < len(so_far) else inf
 
     def histogram(self, bins: int = 60) -> Histogram:
@@ -95,7 +104,7 @@ class RunTimes:
             return Histogram((float(max(low - half, 0)), float(high + half)), (self.count,))
         bins = min(bins, max(10, round(2 * sqrt(self.count))))
         counts, edges = np.histogram(self.seconds, bins, weights=self.runs)
-        return Histogram(tuple(edges.tolist()), tuple(map(int, counts)))
+        return Histogram(tuple(edges.tolist()), tuple(map(round, counts.tolist())))
 
 
 def _grouped(seconds: Floats, runs: Floats, succeeded: Floats) -> tuple[Floats, Floats, Floats]:
@@ -109,82 +118,115 @@ def rank(share: float, count: int) -> int:
     return max(1, int(np.ceil(round(share * count, 6))))
 
 
-@cache
-def _student(batches: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(batches - 1, 0.975))
-
-
-def _margins(totals: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
-    """How far below and above the ratio of all totals to all counts its true value may lie.
-
-    This is Student's interval, widened on the side to which the batches are skewed (Hall's cubic
-    transformation). A queue has rare long jams, and a sample that missed them looks too sure.
-    """
-    batches, runs = len(counts), sum(counts)
-    residuals = np.array(totals) - sum(totals) / runs * np.array(counts)
-    spread = float(np.std(residuals, ddof=1))
-    if not spread:
-        return 0.0, 0.0
-    student = _student(batches)
-    skew = float(np.mean((residuals / spread) ** 3)) / (6 * sqrt(batches))
-    lean = abs(skew)
-    far = (1 - cbrt(1 - 6 * lean * (student + lean))) / (2 * lean) if lean > 1e-6 else student
-    error = spread * sqrt(batches) / runs
-    return (student * error, far * error) if skew > 0 else (far * error, student * error)
-
-
-def mean_interval(totals: Sequence[float], counts: Sequence[int]) -> Interval | None:
-    """The interval for a mean, from each batch's total and its number of runs."""
-    if len(counts) < 2:
-        return None
-    mean, (below, above) = sum(totals) / sum(counts), _margins(totals, counts)
-    return mean - below, mean + above
+def with_width(interval: Interval) -> Interval | None:
+    """The interval, unless it is a point: replications that all agree give no confidence."""
+    low, high = interval
+    return interval if high - low > abs(low) * 1e-9 else None
 
 
 class Batches:
-    """Independent batches of run times, and the figures of them all."""
+    """Independent batches of run times, and the figures of them all.
 
-    def __init__(self, batches: Sequence[RunTimes]) -> None:
-        self.batches = [batch for batch in batches if batch.count]
-        self.all = RunTimes.pooled(self.batches)
-        self._counts = [batch.count for batch in self.batches]
+    With a `control` for each batch, `all` weighs them so as to be as busy as the long run is.
+    """
+
+    def __init__(self, batches: Sequence[RunTimes], control: Control | None = None) -> None:
+        self.batches = batches
+        self._counts = [batch.count for batch in batches]
+        self._control = control
+        if control is not None:
+            weights = control.weights()
+            weights *= sum(self._counts) / (weights @ self._counts)
+            batches = list(map(RunTimes.weighted, batches, weights.tolist()))
+        self.all = RunTimes.pooled(batches)
+
+    @property
+    def several(self) -> bool:
+        """Whether there are enough batches for an estimate."""
+        return len(self.batches) > 1
+
+    def mean(self) -> Estimate:
+        """The mean run time."""
+        totals = [batch.total_ns / NS_PER_SECOND for batch in self.batches]
+        return ratio(totals, self._counts, self._control)
+
+    def beyond(self, limit: float, near: float, *, misses: bool) -> Estimate:
+        """The share of runs that are not within `limit`, which is to be compared with `near`."""
+        return self.share(self._beyond(limit, misses), near)
+
+    def share(self, runs: Sequence[float], near: float) -> Estimate:
+        """The share that so many runs of each batch make."""
+        estimate = ratio(runs, self._counts, self._control)
+        # Batches that happen to agree are no evidence of more precision than independent runs give.
+        least = sqrt(near * (1 - near) / self.all.count)
+        return replace(estimate, least=least)
+
+    def _beyond(self, limit: float, misses: bool) -> list[float]:
+        pairs = zip(self.batches, self._counts, strict=True)
+        return [count - batch.within(limit, misses=misses) for batch, count in pairs]
 
     def mean_interval(self) -> Interval | None:
-        totals = [batch.total_ns / NS_PER_SECOND for batch in self.batches]
-        interval = mean_interval(totals, self._counts)
-        return interval and (max(interval[0], 0.0), interval[1])
+        if not self.several:
+            return None
+        low, high = self.mean().interval()
+        return with_width((max(low, 0.0), high))
+
+    def has_tail(self, share: float) -> bool:
+        """Whether enough runs lie beyond this quantile to say anything of its error."""
+        return self.all.count * (1 - share) >= _FEWEST_BEYOND
 
     def quantile_interval(self, share: float, *, misses: bool = False) -> Interval | None:
-        """Woodruff's interval: bound the share of runs within the estimate, and map that to times.
-
-        It is None if there are too few runs beyond the estimate to bound it from above.
-        """
-        if len(self.batches) < 2 or self.all.count * (1 - share) < _FEWEST_BEYOND:
+        """Woodruff's: bound the share of runs beyond the estimate, and map that back to times."""
+        if not (self.several and self.has_tail(share)):
             return None
-        estimate = self.all.quantile(share, misses=misses)
-        beyond = [batch.count - batch.within(estimate, misses=misses) for batch in self.batches]
-        # Batches that happen to agree are no evidence of more precision than independent runs give.
-        least = _NORMAL * sqrt(share * (1 - share) / self.all.count)
-        below, above = (max(least, margin) for margin in _margins(beyond, self._counts))
-        low, high = max(share - below, 0.0), min(share + above, 1.0)
-        return self.all.quantile(low, misses=misses), self.all.quantile(high, misses=misses)
+        value = self.all.quantile(share, misses=misses)
+        if value == self.all.quantile(0) == self.all.quantile(1):
+            return None
+        tail = self.beyond(value, 1 - share, misses=misses)
+        return with_width((self._lowest(share, tail, misses), self._highest(share, tail, misses)))
+
+    def _lowest(self, share: float, tail: Estimate, misses: bool) -> float:
+        """One long jam can make up a whole tail, so go down until others are surely beyond too."""
+        margin = tail.value - tail.interval()[0]
+        within = share - margin
+        while within > 0:
+            time = self.all.quantile(within, misses=misses)
+            least, _ = self.beyond(time, 1 - share, misses=misses).interval()
+            if least >= (1 - share) / 2 or time == self.all.quantile(within - margin):
+                return time
+            within -= max(margin, 1 - within) / 4
+        return self.all.quantile(0)
+
+    def _highest(self, share: float, tail: Estimate, misses: bool) -> float:
+        """The longest runs seen are no bound on the truth, so a tail is taken to go on falling.
+
+        If it comes from too few separate jams to tell how fast, there is no upper end.
+        """
+        rest, margin = 1 - share, tail.interval()[1] - tail.value
+        value = self.all.quantile(share, misses=misses)
+        seen = self.all.quantile(min(share + margin, 1 - rest / 4), misses=misses)
+        if 4 * rest >= 1:
+            return seen if margin < rest else inf
+        jams = (rest / max(tail.error, tail.least)) ** 2
+        reached = np.count_nonzero(np.round(self._beyond(value * (1 - 1e-9), misses)))
+        if jams < (_FEWEST_JAMS if reached >= _FEWEST_BATCHES_BEYOND else _MANY_JAMS):
+            return inf
+        fall = (value - self.all.quantile(1 - 4 * rest, misses=misses)) / log(4)
+        return max(seen, value + fall * margin / rest)
 
     def figures(self, *, steady: bool) -> Runs:
         """The run times' mean and percentiles, and the share of runs that ended in each way."""
-        shares = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
         intervals: dict[str, Interval | None] = {}
         if steady:
             intervals["mean"] = self.mean_interval()
-            intervals |= {name: self.quantile_interval(share) for name, share in shares.items()}
+            intervals |= {name: self.quantile_interval(at) for name, at in PERCENTILES.items()}
         wall = Wall(
             mean=self.all.mean,
-            **{name: self.all.quantile(share) for name, share in shares.items()},
+            **{name: self.all.quantile(share) for name, share in PERCENTILES.items()},
             max=self.all.quantile(1),
             intervals={name: interval for name, interval in intervals.items() if interval},
             steady=steady,
         )
-        count = self.all.count
-        ended = {status: self.all.statuses[status] / count for status in get_args(RunStatus)}
-        return Runs(count, wall, ended)
+        statuses, total = self.all.statuses, sum(self.all.statuses.values())
+        ended = {status: statuses.get(status, 0) / total for status in get_args(RunStatus)}
+        return Runs(self.all.count, wall, ended)

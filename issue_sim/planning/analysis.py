@@ -1,19 +1,25 @@
 """From the sums of a measurement to the figures of an `Analysis`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from typing import Literal
 
 from issue_sim.measure.demand import Demand
+from issue_sim.measure.estimates import Control
+from issue_sim.measure.periods import Period
 from issue_sim.measure.port_log import PortTotals, RateTotals
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, OpUse, PortUse, Queue, RateUse, Runs
 from issue_sim.model import Model
+from issue_sim.model.parts import PortModel
 from issue_sim.planning import caveats
 from issue_sim.planning.conclusions import conclude
 from issue_spec.analysis import Timing, critical_path
 from issue_spec.limits import NS_PER_SECOND, RateLimit
+
+# More replications than were read in detail, from which the run times are taken.
+Whole = tuple[Measurement, Control | None]
 
 
 def name_of(model: Model) -> str:
@@ -21,12 +27,14 @@ def name_of(model: Model) -> str:
     return model.name or "model"
 
 
-def by_workload(measurement: Measurement, *, steady: bool) -> dict[str, Runs]:
+def by_workload(
+    measurement: Measurement, control: Control | None, *, steady: bool
+) -> dict[str, Runs]:
     """Each workload's own figures, if there are several."""
     names = sorted(name for name in measurement.times if name is not None)
     if len(measurement.times) < 2:
         return {}
-    return {name: measurement.of(name).figures(steady=steady) for name in names}
+    return {name: measurement.of(name, control).figures(steady=steady) for name in names}
 
 
 def analyse_model(
@@ -35,24 +43,41 @@ def analyse_model(
     demand: Demand,
     seed: int,
     source: Literal["simulated", "rehearsed"] = "simulated",
+    whole: Whole | None = None,
 ) -> Analysis:
     """The analysis of a model's replications, measured in detail."""
     ports = {
         name: measurement.detail.ports.get(name) or _idle(port.slots, port.rates)
         for name, port in model.ports.items()
     }
-    overloaded = demand.overloaded_ports(model, measurement)
-    analysis = analyse(name_of(model), source, measurement, ports, demand, overloaded)
+    played, control = whole = whole or (measurement, None)
+    overloaded = demand.overloaded_ports(model, played)
+    uses = {
+        name: port_use(name, totals, measurement, demand, model.ports[name], name in overloaded)
+        for name, totals in ports.items()
+    }
+    analysis = analyse(name_of(model), source, measurement, uses, whole)
+    if (period := Period.of(model)) and not overloaded:
+        rows = measurement.detail.by_time.rows(period)
+        analysis = replace(analysis, period=period.length_ns / NS_PER_SECOND, by_time=rows)
     notes = (
         *caveats.about_source(model),
+        *caveats.about_chance(model, analysis, played.of(None, control)),
         *caveats.about_sizes(model, [{}]),
-        *caveats.about_streams(model, measurement, overloaded=bool(overloaded)),
+        *caveats.about_load(model, analysis),
+        *caveats.about_streams(model, played, overloaded=bool(overloaded)),
         *caveats.about_claims(model),
         *analysis.notes,
     )
     recorded_ns = model.replay.mean_recorded_ns if model.replay else None
-    recorded = None if recorded_ns is None else recorded_ns / NS_PER_SECOND
-    return replace(analysis, notes=notes, seed=seed, recorded=recorded, random=model.is_random)
+    return replace(
+        analysis,
+        conclusion=conclude(analysis, measurement),
+        notes=notes,
+        seed=seed,
+        recorded=None if recorded_ns is None else recorded_ns / NS_PER_SECOND,
+        random=model.is_random or source == "rehearsed",
+    )
 
 
 def _idle(slots: int | None, rates: tuple[RateLimit, ...]) -> PortTotals:
@@ -65,51 +90,59 @@ def analyse(
     name: str,
     source: Literal["simulated", "rehearsed", "recorded"],
     measurement: Measurement,
-    ports: Mapping[str, PortTotals],
-    demand: Demand,
-    overloaded: Collection[str],
+    ports: Mapping[str, PortUse],
+    whole: Whole | None = None,
 ) -> Analysis:
     """The analysis of any runs that were measured in detail."""
-    detail, figures = measurement.detail, measurement.of().figures(steady=not overloaded)
-    ops, workloads = detail.ops.values(), by_workload(measurement, steady=not overloaded)
+    played, control = whole or (measurement, None)
+    steady = not any(port.overloaded for port in ports.values())
+    figures = played.of(None, control).figures(steady=steady)
+    workloads = by_workload(played, control, steady=steady)
+    detail, runs = measurement.detail, sum(map(measurement.count, measurement.times))
+    ops = detail.ops.values()
     analysis = Analysis(
         name=name,
         source=source,
         conclusion="",
-        replications=measurement.replications,
+        replications=played.replications,
         runs=figures.runs,
         wall=figures.wall,
         shares=figures.shares,
-        overloaded=bool(overloaded),
-        ports={
-            port: _port_use(port, totals, detail.measured_ns, demand, port in overloaded)
-            for port, totals in ports.items()
-        },
+        overloaded=not steady,
+        ports=ports,
         path_time=Timing(
-            held=sum(op.path_held for op in ops) / figures.runs,
-            queue=sum(op.path_queue for op in ops) / figures.runs,
-            run=sum(op.path_run for op in ops) / figures.runs,
-            backoff=sum(op.path_backoff for op in ops) / figures.runs,
+            held=sum(op.path_held for op in ops) / runs,
+            queue=sum(op.path_queue for op in ops) / runs,
+            run=sum(op.path_run for op in ops) / runs,
+            backoff=sum(op.path_backoff for op in ops) / runs,
         ),
-        journal_time=detail.journal_ns / figures.runs / NS_PER_SECOND,
+        journal_time=detail.journal_ns / runs / NS_PER_SECOND,
         critical_path=tuple(critical_path(detail.examples[0].trace)),
         ops=_op_uses(measurement),
         workloads=workloads,
-        notes=tuple(caveats.about_failures(detail, figures.runs)),
-        histograms={name: measurement.of(name).all.histogram() for name in (None, *workloads)},
+        notes=tuple(caveats.about_failures(detail, runs)),
+        histograms={name: played.of(name, control).all.histogram() for name in (None, *workloads)},
         examples=detail.examples,
         load=detail.load,
     )
-    return replace(analysis, conclusion=conclude(analysis, detail))
+    return replace(analysis, conclusion=conclude(analysis, measurement))
 
 
 def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-def _port_use(
-    name: str, totals: PortTotals, measured_ns: float, demand: Demand, overloaded: bool
+def port_use(
+    name: str,
+    totals: PortTotals,
+    measurement: Measurement,
+    demand: Demand,
+    port: PortModel | None,
+    overloaded: bool,
 ) -> PortUse:
+    """The figures of one port. There is an offered load only if it is known as a `port`."""
+    measured_ns = measurement.detail.measured_ns
+
     def per_op(nanoseconds: float) -> float:
         return _ratio(nanoseconds, totals.ops) / NS_PER_SECOND
 
@@ -117,7 +150,7 @@ def _port_use(
     return PortUse(
         slots=totals.slots,
         utilization=_ratio(totals.busy_area, totals.size_area) if bounded else None,
-        offered_load=demand.on_slots(name, totals.slots) if totals.uniform else None,
+        offered_load=demand.on_slots(name, port) if port else None,
         busy=_ratio(totals.busy_area, measured_ns),
         peak=totals.peak,
         waiting=_ratio(totals.queue_area, measured_ns),
@@ -132,7 +165,7 @@ def _port_use(
                 per=rate.per_ns / NS_PER_SECOND,
                 unit=rate.unit,
                 utilization=_ratio(use.charged, use.allowed),
-                offered_load=demand.on_rate(name, rate) if totals.uniform else None,
+                offered_load=demand.on_rate(name, rate) if port else None,
                 wait=per_op(use.wait_ns),
             )
             for rate, use in totals.rates.items()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from dataclasses import replace
 
 from issue_sim.errors import InputError
 from issue_sim.inputs.traces import as_recordings, on_one_clock
@@ -11,9 +12,11 @@ from issue_sim.measure.results import Analysis, Plan, Slots, Sweep
 from issue_sim.measure.workers import Progress, Workers
 from issue_sim.model import Model
 from issue_sim.planning.analysis import analyse_model
+from issue_sim.planning.bottleneck import savings_of
+from issue_sim.planning.conclusions import conclude
 from issue_sim.planning.curve import count_points, sweep_over
 from issue_sim.planning.gains import with_gains
-from issue_sim.planning.planner import bounded, make_plan
+from issue_sim.planning.planner import Options, bounded, make_plan
 from issue_sim.planning.points import Question
 from issue_sim.planning.recorded import analyse_traces
 from issue_sim.planning.sizes import Ranges, checked_ranges
@@ -50,9 +53,11 @@ def run(
         demand = Demand.of(experiment)
         measured = experiment.measure("Simulating", model, in_detail=True)
         analysis = analyse_model(model, measured, demand, seed)
-        if gains and not analysis.overloaded:
-            return with_gains(analysis, experiment, measured)
-        return analysis
+        if analysis.overloaded:
+            return analysis
+        savings = savings_of(experiment, analysis)
+        analysis = replace(analysis, conclusion=conclude(analysis, measured, savings))
+        return with_gains(analysis, experiment, measured) if gains else analysis
 
 
 def sweep(
@@ -79,10 +84,10 @@ def sweep(
     points = count_points(ranges)
     with Workers(executor, workers, progress) as pool:
         experiment = Experiment.of(model, seed, replications, pool)
-        demand = Demand.of(experiment)
         if replications is None:
             experiment = experiment.within(_SWEEP_EFFORT / points)
-        return sweep_over(Question(experiment, demand, parsed), ranges, analyse=analyse)
+        question = Question.of(experiment, parsed, experiment.replications)
+        return sweep_over(question, ranges, analyse=analyse)
 
 
 def plan(
@@ -94,6 +99,7 @@ def plan(
     traffic: float = 1.0,
     neighbours: int = 1,
     exhaustive: bool = False,
+    effort: float = 1.0,
     seed: int = 0,
     replications: int | None = None,
     workers: int | None = None,
@@ -103,8 +109,9 @@ def plan(
     """The cheapest sizes that meet all `targets`, such as `"p95<=20m"`, or why none do.
 
     Without `vary`, it sizes each bounded port that `slots` does not fix. The answer comes with so
-    many `neighbours` on each side. `exhaustive` lifts the bound on the effort that is spent on
-    trying sizes one by one. The other options are those of `run`.
+    many `neighbours` on each side. `exhaustive` tries every cheaper choice. `effort` multiplies
+    the work that a close call may take. Given `replications`, the answer gets twice that many, and
+    no choice more. The other options are those of `run`.
     """
     fixed = slots or {}
     model = model.with_slots(fixed).with_traffic(traffic)
@@ -113,9 +120,10 @@ def plan(
         raise InputError("a plan needs a target, as in --target 'p95<=20m'")
     with Workers(executor, workers, progress) as pool:
         experiment = Experiment.of(model, seed, replications, pool)
-        return make_plan(
-            experiment, parsed, ranges, fixed, neighbours=neighbours, exhaustive=exhaustive
-        )
+        if replications and model.is_random:
+            experiment = replace(experiment, replications=2 * replications)
+        options = Options(neighbours, exhaustive, effort, replications)
+        return make_plan(experiment, parsed, ranges, fixed, options)
 
 
 def report(traces: Iterable[Trace], *, name: str | None = None) -> Analysis:

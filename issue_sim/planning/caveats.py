@@ -1,15 +1,18 @@
 """What a reader should know before trusting a result, a sentence each."""
 
 from collections.abc import Iterator, Sequence
+from math import inf
 
 from issue_sim.measure.detail import Detail
 from issue_sim.measure.formatting import counted, duration, listed, percent
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Slots
+from issue_sim.measure.results import Analysis, Slots
+from issue_sim.measure.run_times import PERCENTILES, Batches
 from issue_sim.model import Model
 from issue_spec.limits import NS_PER_SECOND
 
 _MOST_NAMED = 3
+_NEAR_THE_RECORD = 1.1
 
 
 def about_source(model: Model) -> Iterator[str]:
@@ -32,6 +35,57 @@ def about_source(model: Model) -> Iterator[str]:
         yield f"{str(remark).rstrip('.')}."
 
 
+def about_chance(model: Model, analysis: Analysis, times: Batches) -> Iterator[str]:
+    """Why a figure has no interval, or an open one, and how far a replay is from its record."""
+    wall, replay = analysis.wall, model.replay
+    if replay and replay.mean_recorded_ns and _is_as_recorded(model):
+        error = wall.mean * NS_PER_SECOND / replay.mean_recorded_ns - 1
+        yield (
+            f"At the recorded size the replay is {percent(abs(error))}"
+            f" {'shorter' if error < 0 else 'longer'} than the record."
+        )
+    if not (wall.steady and times.several):
+        return
+    thin = [
+        name
+        for name, share in PERCENTILES.items()
+        if not times.has_tail(share) or wall.intervals.get(name, (0, 0))[1] == inf
+    ]
+    if thin:
+        yield f"Too few slow runs were played to bound the {listed(thin)}: raise --replications."
+
+
+def _is_as_recorded(model: Model) -> bool:
+    ports = (port for port in model.ports.values() if port.recorded_slots)
+    return model.traffic == 1 and all(port.recorded_slots == (port.slots,) * 2 for port in ports)
+
+
+def about_load(model: Model, analysis: Analysis) -> Iterator[str]:
+    """That a fitted model is asked about other traffic, or more work at once, than it saw."""
+    for each in model.workloads:
+        rate, recorded = each.arrivals.per_second, each.arrivals.recorded_rate
+        if not (rate and recorded):
+            continue
+        nearest = min(max(rate, recorded[0]), recorded[1])
+        if nearest and not 1 / _NEAR_THE_RECORD <= rate / nearest <= _NEAR_THE_RECORD:
+            yield (
+                f"This leaves the recorded range: runs{f' of {each.name}' if each.name else ''}"
+                f" arrive {rate / nearest:.2g} times as often as they were recorded to, and their"
+                " work may differ under such a load."
+            )
+    for name, port in model.ports.items():
+        peak = analysis.ports[name].peak
+        # Chance peaks of a port that never fills grow with the runs played, and say little.
+        if peak != port.slots:
+            peak = min(peak, round(2 * analysis.ports[name].busy))
+        if port.recorded_use and peak > port.recorded_use:
+            yield (
+                f"This leaves the recorded range: {name} has {analysis.ports[name].peak:,} slots in"
+                f" use at once, and the record never more than {port.recorded_use:,}. Its work may"
+                " slow down by more than the record could show."
+            )
+
+
 def about_sizes(model: Model, choices: Sequence[Slots]) -> Iterator[str]:
     """That a fitted model is asked about sizes which its records do not cover."""
     for name, port in model.ports.items():
@@ -49,7 +103,7 @@ def about_sizes(model: Model, choices: Sequence[Slots]) -> Iterator[str]:
 
 def about_streams(model: Model, measurement: Measurement, *, overloaded: bool) -> Iterator[str]:
     """That the runs played may not show the steady state."""
-    if not overloaded and measurement.rises(1.5):
+    if not overloaded and measurement.trend.rises(1.5):
         yield (
             "Run times were still rising when the arrivals ended, so the long-run figures are"
             " likely worse. Raise `runs` and `warmup`."
@@ -66,6 +120,12 @@ def about_streams(model: Model, measurement: Measurement, *, overloaded: bool) -
             f" of {long} go on for {duration(spans[long])}. Set `runs` so that both last as"
             " long, if they always share the ports."
         )
+    for each in model.workloads:
+        if users := each.arrivals.concurrent:
+            yield (
+                f"In a closed loop of {users:,}, slow runs{f' of {each.name}' if each.name else ''}"
+                " only make fewer start, so no size is ever overloaded by them."
+            )
     if spans and (finite := [str(w.name) for w in model.workloads if w.name not in spans]):
         others = listed(finite) if len(finite) <= _MOST_NAMED else "several workloads"
         yield f"The offered load leaves out {others}, whose runs do not keep arriving."

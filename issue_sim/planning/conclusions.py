@@ -1,31 +1,58 @@
 """An analysis in words: how long runs take, and what limits them."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 from issue_sim.measure import formatting
-from issue_sim.measure.detail import Detail
 from issue_sim.measure.formatting import duration, percent, shortened, sizes
+from issue_sim.measure.periods import time_of_period
+from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, PortUse, RateUse, Runs
+from issue_spec.limits import NS_PER_SECOND
 
-_WORTH_A_MENTION, _LIMITING = 0.05, 0.3
+_WORTH_A_MENTION, LIMITING = 0.05, 0.3
 _MOST_WORKLOADS_IN_WORDS = 3
 
+# The share of the run time that goes if a limit is lifted, under the words for that limit.
+Savings = Mapping[str, float]
 
-def conclude(analysis: Analysis, detail: Detail) -> str:
-    """Two or three sentences. Under overload they give no run time, since none is steady."""
+
+def conclude(
+    analysis: Analysis, detailed: Measurement, savings: Mapping[str | None, Savings] | None = None
+) -> str:
+    """A few sentences. Under overload they give no run time, since none is steady.
+
+    Of several limits, only `savings` can name the one to blame: runs may wait at another.
+    """
     if analysis.overloaded:
         causes = [overload(name, use) for name, use in analysis.ports.items() if use.overloaded]
         return (
             f"Overloaded: {'; '.join(causes)}. "
             "The queue grows for as long as runs keep arriving, so there is no steady run time."
         )
-    if not 1 < len(analysis.workloads) <= _MOST_WORKLOADS_IN_WORDS:
-        limit = _limit(analysis, detail, None, analysis.wall.mean * analysis.runs)
-        return f"{_how_long(analysis, '')} {limit}".strip()
-    return " ".join(
-        f"{_how_long(runs, f' of {name}')} "
-        + _limit(analysis, detail, name, runs.wall.mean * runs.runs)
-        for name, runs in analysis.workloads.items()
+    groups: dict[str | None, Analysis | Runs] = {None: analysis}
+    if 1 < len(analysis.workloads) <= _MOST_WORKLOADS_IN_WORDS:
+        groups = dict(analysis.workloads.items())
+    sentences = []
+    for name, runs in groups.items():
+        sentences.append(_how_long(runs, f" of {name}" if name else ""))
+        sentences.append(_limit(analysis, detailed, name, savings[name] if savings else None))
+    return " ".join(filter(None, [*sentences, worst_times(analysis)]))
+
+
+def worst_times(analysis: Analysis) -> str:
+    """The stretch of a repeating period in which runs wait longest, if one stands out."""
+    worst = [row for row in analysis.by_time if row.worst]
+    wait = sum(row.wait * row.share for row in worst) / (sum(row.share for row in worst) or 1)
+    if not analysis.period or wait < _WORTH_A_MENTION * analysis.wall.mean or not wait:
+        return ""
+    # The stretch may run over the end of the period.
+    ends = {row.end % analysis.period for row in worst}
+    first = next((row for row in worst if row.begin not in ends), worst[0])
+    end = worst[worst.index(first) - 1].end
+    return (
+        f"Runs wait longest if they arrive from {first.label} to"
+        f" {time_of_period(end, analysis.period)}: {duration(wait)} on average."
     )
 
 
@@ -43,46 +70,66 @@ def _how_long(runs: Analysis | Runs, of_workload: str) -> str:
     )
 
 
-def _limit(analysis: Analysis, detail: Detail, workload: str | None, seconds: float) -> str:
-    """What the critical paths of these runs, which took `seconds` together, were spent on."""
-    work: dict[str, float] = defaultdict(float)
-    waits: dict[str, float] = defaultdict(float)
-    queued = 0.0
-    for key, op in detail.ops.items():
-        if workload in (None, key.workload):
-            work[key.label] += op.path_run
-            queued += op.path_queue
-            waits[waiting_for(key.port, analysis.ports[key.port])] += op.path_queue
-            waits["being held by the window or a pause"] += op.path_held
-            waits["backing off before retries"] += op.path_backoff
-    if workload is None:
-        waits["committing and undoing effects"] += analysis.journal_time * analysis.runs
-    if not seconds or not work:
+def _limit(
+    analysis: Analysis, detailed: Measurement, workload: str | None, savings: Savings | None
+) -> str:
+    """What the critical paths of these runs were spent on, and which limit is to blame."""
+    seconds = detailed.of(workload).all.total_ns / NS_PER_SECOND
+    ops = {k: op for k, op in detailed.detail.ops.items() if workload in (None, k.workload)}
+    if not seconds or not ops:
         return ""
-    (op_label, op_time), (wait, wait_time) = (
-        max(times.items(), key=lambda item: item[1]) for times in (work, waits)
+    work: dict[str, float] = defaultdict(float)
+    waits: dict[str, float] = defaultdict(float, savings or {})
+    for key, op in ops.items():
+        work[key.label] += op.path_run / seconds
+        waits["backing off before retries"] += op.path_backoff / seconds
+        if savings is None:
+            waits[waiting_for(key.port, analysis.ports[key.port])] += op.path_queue / seconds
+            waits["being held by the window or a pause"] += op.path_held / seconds
+    if workload is None:
+        journal = detailed.detail.journal_ns / NS_PER_SECOND
+        waits["committing and undoing effects"] += journal / seconds
+    (label, working), (wait, waiting) = (
+        max(shares.items(), key=lambda item: item[1]) for shares in (work, waits)
     )
-    if wait_time >= max(op_time, _LIMITING * seconds):
-        return f"What limits it is {wait}, {percent(wait_time / seconds)} of the time."
+    is_known = savings is not None or _waits_for_one_thing(analysis)
+    opening = "What limits it is" if is_known else "Its time goes mainly on"
+    if waiting >= max(working, LIMITING):
+        return f"{opening} {wait}, {percent(waiting)} of the time."
     sentence = (
-        "What limits it is the work on the critical path, "
-        f"most of all {shortened(op_label)} ({percent(op_time / seconds)} of the time)"
+        f"{opening} the work on the critical path, "
+        f"most of all {shortened(label)} ({percent(working)} of the time)"
     )
-    if wait_time >= _WORTH_A_MENTION * seconds:
-        return f"{sentence}; {wait} takes {percent(wait_time / seconds)}."
-    if not queued:
+    if waiting >= _WORTH_A_MENTION:
+        return f"{sentence}; {wait} takes {percent(waiting)}."
+    if not (queued := sum(op.path_queue for op in ops.values())):
         return f"{sentence}; nothing on that path waits for a port."
     return f"{sentence}; waiting for ports takes {percent(queued / seconds)}."
+
+
+def _waits_for_one_thing(analysis: Analysis) -> bool:
+    waits = []
+    for port in analysis.ports.values():
+        waits += [port.queue.for_slots, *(rate.wait for rate in port.rates)]
+    return sum(map(bool, waits)) <= 1 and not analysis.path_time.held
+
+
+def slot_wait(port: str) -> str:
+    return f"waiting for a slot on {port}"
+
+
+def rate_wait(port: str, rate: RateUse) -> str:
+    return f"waiting for {_rate(port, rate)}"
 
 
 def waiting_for(name: str, port: PortUse) -> str:
     """What ops mostly wait for at this port."""
     if port.queue.for_slots >= port.queue.for_rates:
-        return f"waiting for a slot on {name}"
+        return slot_wait(name)
     rate = max(port.rates, key=lambda rate: rate.wait, default=None)
     if rate is None or rate.wait < port.queue.for_rates / (len(port.rates) + 1):
         return f"waiting while {name} is held"
-    return f"waiting for {_rate(name, rate)}"
+    return rate_wait(name, rate)
 
 
 def _rate(name: str, rate: RateUse) -> str:

@@ -6,11 +6,11 @@ from math import inf, prod
 
 from issue_sim.errors import InputError
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Point, Sweep
+from issue_sim.measure.results import Analysis, Point, Sweep
 from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.points import Question
-from issue_sim.planning.sizes import is_priced
+from issue_sim.planning.targets import SURE
 
 MAX_POINTS = 10_000
 _NEARLY = 1.02
@@ -52,10 +52,15 @@ def sweep_over(
             *caveats.about_claims(model.with_slots(best.slots)),
             *_rises(points),
         ),
-        priced=is_priced(model),
+        priced=model.priced,
         random=model.is_random,
-        analysis=question.examine("Looking closer", best.slots)[1] if analyse else None,
+        analysis=_analysis(question, best) if analyse else None,
     )
+
+
+def _analysis(question: Question, point: Point) -> Analysis:
+    stage = "Looking closer"
+    return question.examine(stage, question.in_full(stage, point.slots))
 
 
 def cheapest_first(point: Point) -> tuple[float, ...]:
@@ -100,6 +105,9 @@ def _conclude(points: Sequence[Point]) -> str:
             if best.met
             else f"No size tried meets {targets}."
         )
+        chances = (point.likelihood for point in points if point.cost <= best.cost or not best.met)
+        if any(chance is not None and 1 - SURE < chance < SURE for chance in chances):
+            sentences.append("That is a close call, which `plan` spends more effort on.")
     first, enough = sound[0], _knee(sound)
     figure = "The run time" if first.wall.p50 == first.wall.max else "The p95"
     opening = (

@@ -10,11 +10,13 @@ from typing import Literal, NamedTuple
 from issue_sim.measure import formatting
 from issue_sim.measure.demand import without_limits
 from issue_sim.measure.detail import OpKey
+from issue_sim.measure.estimates import ratio
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Gain
-from issue_sim.measure.run_times import Batches, mean_interval
+from issue_sim.measure.run_times import Batches, with_width
 from issue_sim.model import Model
+from issue_sim.planning.bottleneck import with_window
 from issue_spec.limits import NS_PER_SECOND
 
 MOST_OPS = 5
@@ -27,7 +29,7 @@ _FEWEST_REPLICATIONS = 3  # Differences on the same draws vary little.
 
 
 class _Change(NamedTuple):
-    kind: Literal["slot", "rate", "op", "limits"]
+    kind: Literal["slot", "rate", "window", "op", "limits"]
     name: str
     text: str
     apply: Callable[[], Model]
@@ -73,6 +75,8 @@ def with_gains(analysis: Analysis, experiment: Experiment, measured: Measurement
 
 
 def _port_changes(model: Model, analysis: Analysis, queued: list[str]) -> Iterator[_Change]:
+    if analysis.path_time.held and any(each.workload.window for each in model.workloads):
+        yield _Change("window", "", "twice the window", partial(with_window, model, 2))
     for name in queued:
         port = model.ports[name]
         if port.slots is not None and not port.built_in:
@@ -138,12 +142,13 @@ def _op_change(model: Model, analysis: Analysis, key: OpKey) -> _Change:
 def _gain(change: _Change, workload: str | None, before: Batches, after: Batches) -> Gain:
     pairs = zip(before.batches, after.batches, strict=True)
     saved = [(old.total_ns - new.total_ns) / NS_PER_SECOND for old, new in pairs]
+    counts = [batch.count for batch in before.batches]
     return Gain(
         change.kind,
         change.name,
         f"{workload}: {change.text}" if workload else change.text,
         mean=sum(saved) / before.all.count,
         p95=before.all.quantile(0.95) - after.all.quantile(0.95),
-        interval=mean_interval(saved, [batch.count for batch in before.batches]),
+        interval=with_width(ratio(saved, counts).interval()) if before.several else None,
         workload=workload,
     )

@@ -6,6 +6,7 @@ from issue_sim.measure import formatting
 from issue_sim.measure.demand import without_limits
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Point, Target, Verdict
+from issue_sim.model.parts import PortModel
 from issue_sim.planning.conclusions import overload, waiting_for
 from issue_sim.planning.points import Question
 from issue_sim.planning.targets import allows, value_of
@@ -20,11 +21,6 @@ def why_not(question: Question, largest: Point, analysis: Analysis, sample: Meas
     missed = [verdict for verdict in largest.verdicts if not verdict.met]
     if analysis.overloaded:
         reason = _overload(question, analysis)
-    elif not missed:
-        reason = (
-            f"With {formatting.sizes(largest.slots)} it is met on some seeds and missed on others."
-            " Try larger sizes, or more replications."
-        )
     else:
         reason = _with_no_waiting(question, missed, sample) or _waiting(
             largest, analysis, missed[0]
@@ -37,9 +33,12 @@ def _overload(question: Question, analysis: Analysis) -> str:
     for name, use in analysis.ports.items():
         if not use.overloaded:
             continue
-        fewest = question.demand.fewest_slots(name)
-        if question.demand.overloads(name, None, question.experiment.model.ports[name].rates):
+        port = question.experiment.model.ports[name]
+        fewest = question.demand.fewest_slots(name, port)
+        if question.demand.overloads(name, PortModel(rates=port.rates)):
             advice = " No number of slots lifts a rate."
+        elif port.slowdown:
+            advice = " Its work slows down as more slots are in use."
         elif use.slots and fewest > use.slots:
             advice = f" It needs at least {fewest:,} slots: let it --vary that far."
         else:

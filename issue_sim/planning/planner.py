@@ -2,26 +2,45 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from math import inf
+from dataclasses import dataclass, replace
+from math import sqrt
 
 from issue_sim.errors import InputError, quoted
-from issue_sim.measure import formatting
-from issue_sim.measure.demand import Demand, sample_without_limits, without_limits
-from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.demand import sample_without_limits, without_limits
+from issue_sim.measure.experiment import MAX_REPLICATIONS, Experiment
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Analysis, Plan, Point, Slots, Target, Verdict
+from issue_sim.measure.results import Analysis, Plan, Point, Slots, Target
 from issue_sim.model import Model
+from issue_sim.model.distributions import is_fixed
 from issue_sim.model.limits import MAX_SLOTS
+from issue_sim.planning import advice
 from issue_sim.planning.curve import cheapest_first
 from issue_sim.planning.infeasibility import why_not
-from issue_sim.planning.points import Question
-from issue_sim.planning.search import EFFORT, Choice, Search
-from issue_sim.planning.sizes import is_priced
+from issue_sim.planning.points import TOLERANCE, Question
+from issue_sim.planning.search import Choice, Search
+from issue_sim.planning.targets import SURE
 
 Ranges = Mapping[str, Sequence[int]]
 
-_MOST_NAMED = 3
+EFFORT = 5_000_000  # in ops
+_FEWEST_IN_FULL = 10  # choices that the effort pays for, however large the model
+_ERROR_OF_DEMAND = 0.01
+_LEAST_EFFORT, _MOST_EFFORT = 0.01, 10_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `plan`. `replications` is None unless the caller chose them."""
+
+    neighbours: int = 1
+    exhaustive: bool = False
+    effort: float = 1
+    replications: int | None = None
+
+    def __post_init__(self) -> None:
+        if not _LEAST_EFFORT <= self.effort <= _MOST_EFFORT:
+            cause = f"choose from {_LEAST_EFFORT} to {_MOST_EFFORT:,}, not {self.effort:g}"
+            raise InputError(cause, "effort")
 
 
 def bounded(ranges: Mapping[str, Sequence[int | None]]) -> Ranges:
@@ -37,25 +56,50 @@ def make_plan(
     targets: tuple[Target, ...],
     ranges: Ranges,
     fixed: Slots,
-    *,
-    neighbours: int,
-    exhaustive: bool,
+    options: Options,
 ) -> Plan:
     """Search `ranges` or, with none, the ports that are for sale and not `fixed`."""
-    model = experiment.model
-    sample = sample_without_limits(experiment)
+    model, sample = experiment.model, sample_without_limits(experiment, _ERROR_OF_DEMAND)
     ranges = ranges or _usual_ranges(model, sample, fixed)
-    question = Question(experiment, Demand.of(experiment, sample), targets)
-    keeping_up = {
-        port: sizes[bisect_left(sizes, question.demand.fewest_slots(port)) :]
-        for port, sizes in ranges.items()
-    }
-    search = Search(question, keeping_up)
-    impossible = _is_impossible(question, ranges, sample)
-    answer = None if impossible else search.cheapest(inf if exhaustive else EFFORT)
+    most = MAX_REPLICATIONS if model.is_random and not options.replications else 0
+    most = most or experiment.replications
+    question = Question.of(experiment, targets, most, sample, options.effort)
+    search = _search(question, ranges, most, options)
+    answer = _answer(search, ranges, options)
     if answer is None:
-        return _no_plan(search, ranges, sample, neighbours)
-    return _plan(search, answer, ranges, neighbours)
+        return _no_plan(search, ranges, sample, options)
+    return _plan(search, answer, ranges, options)
+
+
+def _search(question: Question, ranges: Ranges, most: int, options: Options) -> Search:
+    """A search of the sizes that may keep up."""
+    experiment = question.experiment
+    fewest = (question.demand.fewest_slots(port, experiment.model.ports[port]) for port in ranges)
+    keeping_up = {
+        port: sizes[bisect_left(sizes, least) :] or sizes[-1:]
+        for (port, sizes), least in zip(ranges.items(), fewest, strict=True)
+    }
+    effort = max(EFFORT, _FEWEST_IN_FULL * experiment.replications * experiment.effort)
+    tolerance = 0 if options.replications else TOLERANCE / sqrt(options.effort)
+    return Search(question, keeping_up, effort * options.effort, most, tolerance)
+
+
+def _answer(search: Search, ranges: Ranges, options: Options) -> Choice | None:
+    model, answer = search.question.experiment.model, search.cheapest()
+    if not (options.exhaustive or _more_may_be_slower(model)):
+        return answer
+    if answer is None and _is_impossible(search.question, ranges):
+        return None
+    return search.scan(answer, to_the_end=options.exhaustive)
+
+
+def _more_may_be_slower(model: Model) -> bool:
+    """Where work varies at random, the orders that make more slots slower are lost among others."""
+    return not (_waiting_never_helps(model) and model.is_random and _work_varies(model))
+
+
+def _work_varies(model: Model) -> bool:
+    return any(not is_fixed(op.duration_ns) for op in model.ops())
 
 
 def _usual_ranges(model: Model, sample: Measurement, fixed: Slots) -> Ranges:
@@ -73,20 +117,26 @@ def _usual_ranges(model: Model, sample: Measurement, fixed: Slots) -> Ranges:
     return ranges
 
 
-def _is_impossible(question: Question, ranges: Ranges, sample: Measurement) -> bool:
-    """Whether it is certain, without a search, that no sizes will do."""
+def _is_impossible(question: Question, ranges: Ranges) -> bool:
+    """Whether it is certain, without a scan, that no sizes will do."""
     model = question.experiment.model
     largest = model.with_slots({port: sizes[-1] for port, sizes in ranges.items()})
-    if question.demand.exceeds(largest):
+    if question.demand.exceeds(largest) and not _slows_down(model):
         return True
-    return (
-        _waiting_never_helps(model)
-        and not question.allows(sample)
-        and not question.meets(without_limits(model))
-    )
+    ideal = question.begin({}, without_limits(model))
+    question.settle(ideal, question.experiment.replications)
+    return _order_never_matters(model) and not ideal.point.met
+
+
+def _slows_down(model: Model) -> bool:
+    return any(port.slowdown for port in model.ports.values())
 
 
 def _waiting_never_helps(model: Model) -> bool:
+    return _order_never_matters(model) and not _slows_down(model)
+
+
+def _order_never_matters(model: Model) -> bool:
     """A window or a pause depends on the order of ops, and a refused child saves its time."""
     return not any(each.workload.window for each in model.workloads) and not any(
         op.pauses or (op.terms.fan_out == "tolerant" and (op.terms.slots > 1 or op.spend))
@@ -94,35 +144,59 @@ def _waiting_never_helps(model: Model) -> bool:
     )
 
 
-def _plan(search: Search, answer: Choice, ranges: Ranges, neighbours: int) -> Plan:
-    slots = search.slots(answer)
-    points = _points(search, [slots, *_around(slots, ranges, neighbours)])
-    confirmation, analysis = search.fresh.examine("Looking closer", slots)
-    confirmation = replace(confirmation, outcome="chosen")
-    points = [confirmation if point.slots == slots else point for point in points]
-    conclusion = _conclude(confirmation, random=search.question.experiment.model.is_random)
-    findings = _findings(search, ranges, answer, conclusion, points, analysis)
+def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> Plan:
+    question, trial = search.question, search.trials[answer]
+    chosen = replace(trial.point, outcome="chosen")
+    in_doubt = chosen.likelihood is not None and chosen.likelihood < SURE
+    safe = _safe(search, answer) if in_doubt else None
+    others = _points(search, _around(search.slots(answer), ranges, options.neighbours))
+    if safe is not None:
+        others = [safe, *(point for point in others if point.slots != safe.slots)]
+    missed = (search.trials[miss].point for miss in search.misses)
+    doubtful = [
+        point
+        for point in missed
+        if (point.likelihood or 0) > 1 - SURE and cheapest_first(point) < cheapest_first(chosen)
+    ]
+    analysis = question.examine("Looking closer", trial)
+    conclusion = advice.conclude(question.experiment.model, chosen, safe, analysis)
+    plan = _findings(search, ranges, conclusion, [chosen, *others], analysis)
     return replace(
-        findings, feasible=True, slots=slots, cost=confirmation.cost, confirmation=confirmation
+        plan,
+        feasible=True,
+        slots=chosen.slots,
+        cost=chosen.cost,
+        confirmation=chosen,
+        unconfirmed=tuple(point.slots for point in doubtful),
+        likelihood=chosen.likelihood,
+        safe=None if safe is None else safe.slots,
+        notes=(*advice.about_search(search, ranges, answer, doubtful), *analysis.notes),
     )
 
 
-def _no_plan(search: Search, ranges: Ranges, sample: Measurement, neighbours: int) -> Plan:
-    question = search.question
-    slots = {port: sizes[-1] for port, sizes in ranges.items()}
-    point, analysis = question.examine("Finding out why", slots)
-    smaller = _points(search, _below(slots, ranges, neighbours))
-    conclusion = why_not(question, point, analysis, sample)
-    return _findings(search, ranges, None, conclusion, [*smaller, point], analysis)
+def _safe(search: Search, answer: Choice) -> Point | None:
+    """The next choice up that surely meets the targets."""
+    played = search.trials[answer].measurement.replications
+    for choice in search.above(answer):
+        point = search.settled(choice, most=played)
+        if point.met and (point.likelihood or 0) < SURE:
+            search.question.settle(search.trials[choice], played, tolerance=0)
+            point = search.trials[choice].point
+        if (point.likelihood or 0) >= SURE:
+            return point
+    return None
+
+
+def _no_plan(search: Search, ranges: Ranges, sample: Measurement, options: Options) -> Plan:
+    question, trial = search.question, search.trials[search.largest]
+    analysis = question.examine("Finding out why", trial)
+    smaller = _points(search, _below(search.slots(search.largest), ranges, options.neighbours))
+    conclusion = why_not(question, trial.point, analysis, sample)
+    return _findings(search, ranges, conclusion, [*smaller, trial.point], analysis)
 
 
 def _findings(
-    search: Search,
-    ranges: Ranges,
-    answer: Choice | None,
-    conclusion: str,
-    points: Iterable[Point],
-    analysis: Analysis,
+    search: Search, ranges: Ranges, conclusion: str, points: Iterable[Point], analysis: Analysis
 ) -> Plan:
     """All of a plan but the sizes to buy."""
     experiment = search.question.experiment
@@ -135,32 +209,31 @@ def _findings(
         targets=search.question.targets,
         points=tuple(sorted(points, key=cheapest_first)),
         confirmation=None,
-        unconfirmed=tuple(map(search.slots, search.unconfirmed)),
+        unconfirmed=(),
         exhaustive=search.exhaustive,
-        tried=len(search.met),
-        replications=experiment.replications,
+        tried=len(search.trials),
+        replications=analysis.replications,
         seed=experiment.seed,
         analysis=analysis,
-        notes=(*_about_search(search, ranges, answer), *analysis.notes),
-        priced=is_priced(experiment.model),
+        notes=(*advice.about_search(search, ranges, None, []), *analysis.notes),
+        priced=experiment.model.priced,
         random=experiment.model.is_random,
+        settings=search.question.settings,
     )
 
 
 def _points(search: Search, choices: Iterable[Slots]) -> list[Point]:
-    """An overloaded choice has no figures worth showing, so one replication does for it."""
-    question, stage = search.question, "Trying the neighbours"
-    known = {tuple(point.slots.values()): point for point in search.points.values()}
-    points, steady, overloaded = [], [], []
+    """These decide nothing, so they get no more than the usual replications."""
+    question, points = search.question, []
+    known = {tuple(trial.point.slots.values()): trial for trial in search.trials.values()}
+    missed = {id(search.trials[miss]) for miss in search.misses}
     for slots in choices:
-        if point := known.get(tuple(slots.values())):
-            points.append(point)
-        elif question.demand.exceeds(question.experiment.model.with_slots(slots)):
-            overloaded.append(slots)
-        else:
-            steady.append(slots)
-    glance = replace(question, experiment=replace(question.experiment, replications=1))
-    return [*points, *glance.points(stage, overloaded), *question.points(stage, steady)]
+        question.experiment.workers.progress("Trying the neighbours", 1)
+        trial = known.get(tuple(slots.values())) or question.begin(slots)
+        if id(trial) not in missed:
+            question.settle(trial, question.experiment.replications)
+        points.append(trial.point)
+    return points
 
 
 def _around(slots: Mapping[str, int], ranges: Ranges, reach: int) -> Iterator[Slots]:
@@ -177,42 +250,3 @@ def _below(largest: Mapping[str, int], ranges: Ranges, halvings: int) -> Iterato
     for port, sizes in ranges.items():
         for size in {sizes[len(sizes) >> n] for n in range(1, halvings + 1)} - {sizes[-1]}:
             yield {**largest, port: size}
-
-
-def _conclude(point: Point, *, random: bool) -> str:
-    figures = formatting.listed(_figure(verdict, random=random) for verdict in point.verdicts)
-    targets = formatting.listed(verdict.target.text for verdict in point.verdicts)
-    conclusion = (
-        f"Use {formatting.sizes(point.slots)}, at a cost of {formatting.cost(point.cost)} an hour."
-        f" That meets {targets}: {'on fresh seeds ' if random else ''}{figures}."
-    )
-    if any(each.interval and each.interval[1] > each.target.limit for each in point.verdicts):
-        return f"{conclusion} It is a close call: add a slot for a margin."
-    return conclusion
-
-
-def _figure(verdict: Verdict, *, random: bool) -> str:
-    unbounded = " (from too few runs for an interval)" if random else ""
-    interval = (
-        f" (95% interval {formatting.span(verdict.interval)})" if verdict.interval else unbounded
-    )
-    return (
-        f"{formatting.statistic(verdict.target)} is {formatting.duration(verdict.value)}{interval}"
-    )
-
-
-def _about_search(search: Search, ranges: Ranges, answer: Choice | None) -> Iterator[str]:
-    searched = formatting.listed(f"{port} from {s[0]:,} to {s[-1]:,}" for port, s in ranges.items())
-    if not search.exhaustive:
-        yield (
-            f"The sizes of {searched} were too many to try one by one. Part of the search took it"
-            " that more slots are no slower, and may have passed over an answer: --exhaustive"
-            " does not."
-        )
-    elif answer is not None:
-        yield f"Searched {searched}. Every cheaper choice is overloaded or misses."
-    for choice in search.unconfirmed[-_MOST_NAMED:]:
-        yield (
-            f"With {formatting.sizes(search.slots(choice))} the search's draws met the target,"
-            " but fresh seeds did not."
-        )

@@ -1,85 +1,173 @@
-"""One choice of sizes, measured and judged."""
+"""One choice of sizes, played until it is clear whether it meets the targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
+from issue_sim.measure.crowding import FEWEST_CONTROLLED, Crowding, control_for, typical
 from issue_sim.measure.demand import Demand
-from issue_sim.measure.experiment import Experiment, measured_runs
+from issue_sim.measure.estimates import Control, Floats
+from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Analysis, Outcome, Point, Slots, Target
+from issue_sim.measure.results import Analysis, Outcome, Point, Settings, Slots, Target
 from issue_sim.model import Model
 from issue_sim.planning.analysis import analyse_model, by_workload
 from issue_sim.planning.sizes import cost_of
-from issue_sim.planning.targets import allows, is_lost, judge, value_of
+from issue_sim.planning.targets import is_clear, judge, tail_of
+
+# A size whose true figure is nearer than this to its target may be judged either way.
+TOLERANCE = 0.02
+_DETAIL_EFFORT = 20_000  # in ops
+_FEWEST_IN_DETAIL = 3
+
+
+@dataclass
+class Trial:
+    """What has been played of one variant of the model, and the `point` that it makes so far."""
+
+    model: Model
+    scores: Floats | None
+    measurement: Measurement
+    point: Point
+
+    @property
+    def control(self) -> Control | None:
+        return control_for(self.scores, self.measurement.replications)
 
 
 @dataclass(frozen=True)
 class Question:
-    """Do these sizes meet the targets, on the experiment's draws?"""
+    """Do variants of the experiment's model meet the targets? They differ in their ports only.
+
+    `settings` only label the points: the model has them already.
+    """
 
     experiment: Experiment
     demand: Demand
     targets: tuple[Target, ...]
+    crowding: Crowding | None = None
+    settings: Settings = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        experiment: Experiment,
+        targets: tuple[Target, ...],
+        most: int,
+        sample: Measurement | None = None,
+        effort: float = 1,
+    ) -> Self:
+        """For playing at `most` so many replications of each variant."""
+        crowding = Crowding.of(experiment, most, effort)
+        return cls(experiment.drawing_once(), Demand.of(experiment, sample), targets, crowding)
 
     def points(self, stage: str, choices: Sequence[Slots]) -> list[Point]:
-        """Each choice of sizes, measured in full."""
+        """Each choice of sizes, on all the experiment's replications."""
         models = [self.experiment.model.with_slots(slots) for slots in choices]
         measurements = self.experiment.measure_all(stage, models)
-        return [self.point(*pair) for pair in zip(choices, measurements, strict=True)]
+        return [
+            self._trial(*each).point for each in zip(choices, models, measurements, strict=True)
+        ]
 
-    def point(self, slots: Slots, measurement: Measurement) -> Point:
-        """The figures and verdicts of what was measured at these sizes."""
-        model = self.experiment.model
-        overloaded = bool(self.demand.overloaded_ports(model.with_slots(slots), measurement))
-        figures = measurement.of().figures(steady=not overloaded)
+    def begin(self, slots: Slots, model: Model | None = None) -> Trial:
+        """A first look at these sizes or, under their name, at another `model`.
+
+        An overloaded choice has no figures worth showing, so one replication does for it.
+        """
+        model, usual = (
+            model or self.experiment.model.with_slots(slots),
+            self.experiment.replications,
+        )
+        first = 1 if self.demand.exceeds(model) else max(FEWEST_CONTROLLED, usual // 8)
+        measurement = Measurement()
+        self.experiment.extend(measurement, model, min(first, usual))
+        return self._trial(slots, model, measurement)
+
+    def settle(
+        self, trial: Trial, most: int, tolerance: float = TOLERANCE, fewest: int = 0
+    ) -> None:
+        """Play on until the verdict is unlikely to be wrong by more than `tolerance`.
+
+        That takes at `most` so many replications, and at least `fewest` if the targets are met.
+        """
+        if any(target.statistic == "max" for target in self.targets):
+            fewest = self.experiment.replications  # Maxima compare only over as many runs.
+        while (played := trial.measurement.replications) < most:
+            if not self.is_clear(trial, tolerance):
+                wanted = played + max(2, played // 4)
+            elif trial.point.met and played < fewest:
+                wanted = fewest
+            else:
+                return
+            self.experiment.extend(trial.measurement, trial.model, min(wanted, most))
+            trial.point = self._point(
+                trial.point.slots, trial.model, trial.measurement, trial.control
+            )
+
+    def is_clear(self, trial: Trial, tolerance: float) -> bool:
+        """Whether the trial's verdict is unlikely to be wrong by more than `tolerance`."""
+        if trial.point.overloaded:
+            return True
+        control, met = trial.control, trial.point.met
+        clear = (
+            is_clear(verdict, trial.measurement.of(verdict.target.workload, control), tolerance)
+            for verdict in trial.point.verdicts
+            if verdict.met == met
+        )
+        return all(clear) if met else any(clear)
+
+    def _trial(self, slots: Slots, model: Model, measurement: Measurement) -> Trial:
+        scores = None
+        if self.crowding and not self.demand.exceeds(model):
+            scores = self.crowding.scores(model, self.demand, tail_of(self.targets))
+        control = control_for(scores, measurement.replications)
+        return Trial(model, scores, measurement, self._point(slots, model, measurement, control))
+
+    def _point(
+        self, slots: Slots, model: Model, measurement: Measurement, control: Control | None
+    ) -> Point:
+        overloaded = bool(self.demand.overloaded_ports(model, measurement))
+        figures = measurement.of(None, control).figures(steady=not overloaded)
         verdicts = tuple(
-            judge(target, measurement.of(target.workload), overloaded=overloaded)
+            judge(target, measurement.of(target.workload, control), overloaded=overloaded)
             for target in self.targets
         )
         met = all(verdict.met for verdict in verdicts)
         outcome: Outcome | None = ("meets" if met else "misses") if verdicts else None
+        chances = [verdict.likelihood for verdict in verdicts if verdict.likelihood is not None]
         return Point(
             slots=dict(slots),
-            cost=cost_of(model, slots),
+            cost=cost_of(self.experiment.model, slots),
             wall=figures.wall,
             shares=figures.shares,
             overloaded=overloaded,
             verdicts=verdicts,
+            workloads=by_workload(measurement, control, steady=not overloaded),
             outcome="overloaded" if overloaded else outcome,
+            likelihood=_all_of(chances) if met or len(chances) == len(verdicts) else None,
             replications=measurement.replications,
-            workloads=by_workload(measurement, steady=not overloaded),
+            settings=self.settings,
         )
 
-    def examine(self, stage: str, slots: Slots) -> tuple[Point, Analysis]:
-        """One choice of sizes, measured in full and in detail."""
+    def in_full(self, stage: str, slots: Slots) -> Trial:
+        """These sizes on all the experiment's replications."""
         model = self.experiment.model.with_slots(slots)
-        measured = self.experiment.measure(stage, model, in_detail=True)
-        analysis = analyse_model(model, measured, self.demand, self.experiment.seed)
-        return self.point(slots, measured), analysis
+        return self._trial(slots, model, self.experiment.measure(stage, model))
 
-    def meets(self, model: Model) -> bool:
-        """Whether this variant meets the targets, measuring no more than it takes to tell."""
-        [screened] = self.experiment.screen([model], self.is_lost)
-        return self.is_met(*screened)
+    def examine(self, stage: str, trial: Trial) -> Analysis:
+        """The trial's own run times, with the use of ports and ops in a few replications."""
+        experiment, played = self.experiment, trial.measurement.replications
+        count = min(played, experiment.within(_DETAIL_EFFORT, _FEWEST_IN_DETAIL).replications)
+        numbers = typical(trial.scores if count < played else None, count)
+        [detailed] = experiment.measure_all(stage, [trial.model], numbers, in_detail=True)
+        whole = trial.measurement, trial.control
+        analysis = analyse_model(trial.model, detailed, self.demand, experiment.seed, whole=whole)
+        if count == played or analysis.overloaded:
+            return analysis
+        note = f"The figures of ports and ops are rougher: they come from {count:,} replications."
+        return replace(analysis, notes=(*analysis.notes, note))
 
-    def is_lost(self, so_far: Measurement) -> bool:
-        """Whether some target is missed whatever the remaining replications bring."""
-        model, replications = self.experiment.model, self.experiment.replications
-        return any(
-            is_lost(
-                each, so_far.of(each.workload), replications * measured_runs(model, each.workload)
-            )
-            for each in self.targets
-        )
 
-    def allows(self, measurement: Measurement) -> bool:
-        """Whether these run times are within every target."""
-        return all(allows(t, value_of(t, measurement.of(t.workload))) for t in self.targets)
-
-    def is_met(self, model: Model, measurement: Measurement) -> bool:
-        """`point(...).met` without the figures. A measurement that was cut short is a miss."""
-        return (
-            measurement.replications == self.experiment.replications
-            and self.allows(measurement)
-            and not self.demand.overloaded_ports(model, measurement)
-        )
+def _all_of(chances: Sequence[float]) -> float | None:
+    """The chance that all targets are met, at the least that their own chances allow."""
+    return max(0.0, 1 - sum(1 - chance for chance in chances)) if chances else None

@@ -14,7 +14,8 @@ from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis
 from issue_sim.measure.run_times import RunTimes
 from issue_sim.model.arrivals import is_stream
-from issue_sim.planning.analysis import analyse
+from issue_sim.model.parts import PortModel
+from issue_sim.planning.analysis import analyse, port_use
 from issue_spec.limits import NS_PER_SECOND
 
 # A record is one replication. With this many runs, its stretches stand in for several.
@@ -43,16 +44,14 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     times = {workload: _in_stretches(runs) for workload, runs in heads.items()}
     measurement = Measurement(1, times, detail=reader.result())
 
-    ports = measurement.detail.ports
-    demand = _demand(heads, measurement)
-    overloaded = [
-        port
-        for port, totals in ports.items()
-        if totals.uniform and demand.overloads(port, totals.slots, tuple(totals.rates))
-    ]
+    demand, ports = _demand(heads, measurement), {}
+    for port, totals in measurement.detail.ports.items():
+        fixed = PortModel(totals.slots, rates=tuple(totals.rates)) if totals.uniform else None
+        overloaded = fixed is not None and demand.overloads(port, fixed)
+        ports[port] = port_use(port, totals, measurement, demand, fixed, overloaded)
     [only_name] = heads if len(heads) == 1 else [None]
     title = only_name or name or "recorded runs"
-    analysis = analyse(title, "recorded", measurement, ports, demand, overloaded)
+    analysis = analyse(title, "recorded", measurement, ports)
     if not analysis.wall.intervals:
         return analysis
     note = f"The intervals take {_STRETCHES} stretches of the record to be independent."

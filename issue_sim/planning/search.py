@@ -1,25 +1,22 @@
 """The search for the cheapest sizes that meet the targets.
 
-More slots can be slower, so sizes are tried in order of cost and the first that passes is the
-answer: the same that trying them all would give. Only if that takes more than a set effort does
-the search fall back on bisection, and then it says so.
+Quick looks find a likely answer. Replications then go to it, and to the largest choices that are
+cheaper, until each is settled. A choice that misses rules out all that are smaller in every port.
+Where more slots may well be slower, every cheaper choice is then tried as well.
 """
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
-from itertools import combinations, tee
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from operator import le
 
-from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Point
-from issue_sim.model import Model
-from issue_sim.planning.points import Question
+from issue_sim.planning.points import Question, Trial
 from issue_sim.planning.sizes import cost_of
 
-EFFORT = 4_000_000  # in ops
-_EFFORT_PER_CHOICE = 100
+_EFFORT_PER_TRIAL, _EFFORT_PER_THOUGHT = 100, 2  # in ops
+_FIRST_HEADROOM = 0.15
 
 # For each port that varies, a place in its list of sizes.
 Choice = tuple[int, ...]
@@ -28,148 +25,222 @@ Choice = tuple[int, ...]
 class Search:
     """A search among `ranges`, which list each port's sizes in rising order.
 
-    A choice passes if it meets the targets on the question's draws, and again on fresh ones.
+    It plays at `most` so many replications of a choice. Once it has spent `effort`, in ops, it
+    settles for the experiment's usual number, and clears `exhaustive` if cheaper choices are left.
     """
 
-    def __init__(self, question: Question, ranges: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self,
+        question: Question,
+        ranges: Mapping[str, Sequence[int]],
+        effort: float,
+        most: int,
+        tolerance: float,
+    ) -> None:
         self.question = question
-        self.fresh = replace(question, experiment=question.experiment.fresh())
         self.ranges = ranges
+        self.smallest: Choice = (0,) * len(ranges)
         self.largest: Choice = tuple(len(sizes) - 1 for sizes in ranges.values())
-        self.met: dict[Choice, bool] = {}
-        self.points: dict[Choice, Point] = {}
-        self.unconfirmed: list[Choice] = []
+        self.trials: dict[Choice, Trial] = {}
+        self.misses: dict[Choice, None] = {}
         self.exhaustive = True
+        self.scanned = False
+        self._effort, self._most, self._tolerance = effort, most, tolerance
         self._spent = 0.0
+        prices = [question.experiment.model.ports[port].price for port in ranges]
+        self._dearest_first = sorted(range(len(ranges)), key=lambda port: -prices[port])
 
     def slots(self, choice: Choice) -> dict[str, int]:
         places = zip(self.ranges.items(), choice, strict=True)
         return {port: sizes[place] for (port, sizes), place in places}
 
-    def model(self, choice: Choice) -> Model:
-        return self.question.experiment.model.with_slots(self.slots(choice))
-
-    def cheapest(self, effort: float) -> Choice | None:
-        """The cheapest choice that passes. Clears `exhaustive` if `effort` cannot prove it so."""
-        smallest = (0,) * len(self.largest)
-        answer = self._first_to_pass(self._by_cost(smallest), effort / 3)
-        if self.exhaustive or not self._meets(self.largest):
-            return answer
-        self.exhaustive = True  # There is an answer to be found, which is worth more effort.
-        answer = self._first_to_pass(self._by_cost(smallest), effort * 2 / 3)
-        if self.exhaustive:
-            return answer
-        # If fresh draws refute the best guess, take small steps up from it, and then large ones.
-        guess = self._narrow_down(effort / 3)
-        answer = self._first_to_pass(self._by_cost(guess), effort / 6)
-        return answer or self._first_to_pass(self._diagonal(guess), effort)
-
-    def _rank(self, choice: Choice) -> tuple[float, int, Choice]:
+    def rank(self, choice: Choice) -> tuple[float, int, Choice]:
+        """The order of preference: by cost, and then the fewest slots."""
         slots = self.slots(choice)
         return cost_of(self.question.experiment.model, slots), sum(slots.values()), choice
 
-    def _by_cost(self, smallest: Choice) -> Iterator[Choice]:
-        """Every choice from `smallest` up. Growing ports only from left to right repeats none."""
-        frontier = [(self._rank(smallest), 0)]
+    def cheapest(self) -> Choice | None:
+        """The answer, if more slots are no slower."""
+        while True:
+            best = self._first_guess()
+            while best is not None and (better := self._cheaper_than(best)) is not None:
+                best = better
+            if best is None or self._holds(best):
+                return best
+
+    def scan(self, best: Choice | None, *, to_the_end: bool) -> Choice | None:
+        """The answer, by trying each choice that is cheaper than `best`, the cheapest first."""
+        self.exhaustive = self.scanned = True
+        for choice in self._by_cost():
+            if choice == best:
+                break
+            if self._spent > self._effort and not to_the_end:
+                self.exhaustive = False
+                break
+            if self._holds(choice):
+                return choice
+        return best
+
+    # Playing
+
+    def settled(self, choice: Choice, *, fewest: int = 0, most: int | None = None) -> Point:
+        """The choice, played until it is settled or has had half of the effort that is left."""
+        trial, experiment = self._trial(choice), self.question.experiment
+        before = trial.measurement.replications
+        if most is None and choice not in self.misses:
+            affordable = before + (self._effort - self._spent) / 2 / experiment.effort
+            most = int(min(self._most, max(experiment.replications, affordable)))
+        self.question.settle(trial, most or 0, self._tolerance, fewest)
+        self._spend((trial.measurement.replications - before) * experiment.effort)
+        return trial.point
+
+    def _trial(self, choice: Choice) -> Trial:
+        if choice not in self.trials:
+            trial = self.trials[choice] = self.question.begin(self.slots(choice))
+            played = trial.measurement.replications * self.question.experiment.effort
+            self._spend(played + _EFFORT_PER_TRIAL)
+        return self.trials[choice]
+
+    def _spend(self, effort: float) -> None:
+        self._spent += effort
+        stage = f"Searching: {len(self.trials):,} tried"
+        self.question.experiment.workers.progress(stage, min(1, self._spent / self._effort))
+
+    def _meets(self, choice: Choice, fewest: int = 0) -> bool:
+        met = self.settled(choice, fewest=fewest).met
+        if not met:
+            self.misses[choice] = None
+        return met
+
+    def _holds(self, choice: Choice) -> bool:
+        """Whether it meets the targets on enough replications to be the answer."""
+        return self._meets(choice, self.question.experiment.replications)
+
+    def _is_ruled_out(self, choice: Choice) -> bool:
+        return any(_within(choice, miss) for miss in self.misses)
+
+    def _seems_to_meet(self, choice: Choice) -> bool:
+        """A guess, from what has been played already or else from a first look."""
+        if choice in self.trials:
+            return self.trials[choice].point.met
+        if any(
+            _within(choice, other) and not trial.point.met for other, trial in self.trials.items()
+        ):
+            return False
+        return self._trial(choice).point.met
+
+    # Finding an answer
+
+    def _first_guess(self) -> Choice | None:
+        for choice in self._with_more_headroom():
+            while self._seems_to_meet(choice) or (choice == self.largest and self._meets(choice)):
+                if self._meets(guess := self._shrunk(choice)):
+                    return guess
+        return None
+
+    def _with_more_headroom(self) -> Iterator[Choice]:
+        """Choices that are ever further above the smallest, up to the largest."""
+        choice, headroom = None, _FIRST_HEADROOM
+        while choice != self.largest:
+            choice = tuple(
+                min(bisect_left(sizes, sizes[0] * (1 + headroom)), len(sizes) - 1)
+                for sizes in self.ranges.values()
+            )
+            yield choice
+            headroom *= 2
+
+    def _shrunk(self, choice: Choice) -> Choice:
+        """With one port after another as small as seems to do."""
+        for port in self._dearest_first:
+            seems_to_meet = partial(self._seems_to_meet_with, choice, port)
+            choice = _with(choice, port, bisect_left(range(choice[port]), True, key=seems_to_meet))
+        return choice
+
+    def _seems_to_meet_with(self, choice: Choice, port: int, place: int) -> bool:
+        return self._seems_to_meet(_with(choice, port, place))
+
+    # Ruling out cheaper ones
+
+    def _cheaper_than(self, best: Choice) -> Choice | None:
+        """A cheaper choice that meets the targets, if there is one."""
+        below = [_with(best, port, place - 1) for port, place in enumerate(best) if place]
+        for rival in self._rivals(best):
+            if self._spent > self._effort:
+                self.exhaustive = False
+                break
+            self._spent += _EFFORT_PER_THOUGHT
+            if not self._is_ruled_out(rival) and self._meets(rival):
+                return self._improved(rival)
+        return next((self._improved(rival) for rival in below if self._meets(rival)), None)
+
+    def _improved(self, choice: Choice) -> Choice:
+        while not self._meets(guess := self._shrunk(choice)):
+            pass
+        return guess
+
+    def _rivals(self, best: Choice) -> Iterator[Choice]:
+        """Choices that are cheaper than `best`, with one at least as large as any that could do."""
+        floors = self.smallest
+        if len(best) > 2:  # With two ports, the rivals are hardly more than these probes.
+            floors = tuple(self._floor(best, port) for port in range(len(best)))
+        return self._filled(floors, self._dearest_first, best)
+
+    def _floor(self, best: Choice, port: int) -> int:
+        """A place below which the port surely misses, however large the others are."""
+        place, step = best[port] - 1, 1
+        while place >= 0:
+            probe = _with(self.largest, port, place)
+            if self._is_ruled_out(probe):
+                break
+            point = self.settled(probe, most=self.question.experiment.replications // 2)
+            if not point.met and self.question.is_clear(self.trials[probe], self._tolerance):
+                self.misses[probe] = None
+                break
+            place, step = place - step, step * 2
+        return max(place + 1, 0)
+
+    def _filled(self, choice: Choice, ports: Sequence[int], best: Choice) -> Iterator[Choice]:
+        """The ways to grow these `ports`, the last as far as it goes, and stay cheaper."""
+        if not ports:
+            return
+        port, *others = ports
+        places = range(self.largest[port] + 1)
+        end = bisect_left(places, self.rank(best), key=lambda n: self.rank(_with(choice, port, n)))
+        for place in reversed(places[choice[port] : end]):
+            if not others:
+                yield _with(choice, port, place)
+                return
+            yield from self._filled(_with(choice, port, place), others, best)
+
+    def _by_cost(self) -> Iterator[Choice]:
+        """Every choice. Growing ports only from left to right repeats none."""
+        frontier = [(self.rank(self.smallest), 0)]
         while frontier:
             (*_, choice), last_grown = heapq.heappop(frontier)
             yield choice
             for port in range(last_grown, len(choice)):
                 if choice[port] < self.largest[port]:
                     grown = _with(choice, port, choice[port] + 1)
-                    heapq.heappush(frontier, (self._rank(grown), port))
+                    heapq.heappush(frontier, (self.rank(grown), port))
 
-    def _first_to_pass(self, choices: Iterable[Choice], effort: float) -> Choice | None:
-        experiment, before = self.question.experiment, self._spent
-        open_choices, in_turn = tee(filter(self._is_open, choices))
-        screened = experiment.screen(map(self.model, open_choices), self.question.is_lost)
-        with closing(screened):
-            for (model, measurement), choice in zip(screened, in_turn, strict=False):
-                if self._judge(choice, model, measurement) and self._is_confirmed(choice):
-                    return choice
-                done = (self._spent - before) / effort
-                experiment.workers.progress(f"Searching: {len(self.met):,} tried", done)
-                if done > 1:
-                    self.exhaustive = False
-                    break
-        return None
+    # Around the answer
 
-    def _is_open(self, choice: Choice) -> bool:
-        return self.met.get(choice, True) and choice not in self.unconfirmed
-
-    def _judge(self, choice: Choice, model: Model, measurement: Measurement) -> bool:
-        self._spend(measurement)
-        self.met[choice] = self.question.is_met(model, measurement)
-        if self.met[choice]:
-            self.points[choice] = self.question.point(self.slots(choice), measurement)
-        return self.met[choice]
-
-    def _spend(self, measurement: Measurement) -> None:
-        self._spent += measurement.replications * self.question.experiment.effort
-        self._spent += _EFFORT_PER_CHOICE
-
-    def _is_confirmed(self, choice: Choice) -> bool:
-        self.fresh.experiment.workers.progress("Confirming", 1)
-        [(model, measurement)] = self.fresh.experiment.screen(
-            [self.model(choice)], self.fresh.is_lost
+    def above(self, choice: Choice) -> Iterator[Choice]:
+        """One port a size up, and then all ports ever more sizes up."""
+        growing = (port for port, top in enumerate(self.largest) if choice[port] < top)
+        yield from sorted(
+            (_with(choice, port, choice[port] + 1) for port in growing), key=self.rank
         )
-        self._spend(measurement)
-        if not (confirmed := self.fresh.is_met(model, measurement)):
-            self.unconfirmed.append(choice)
-        return confirmed
-
-    # The fallback, which takes it that more slots are no slower.
-
-    def _narrow_down(self, effort: float) -> Choice:
-        """Find some choice that meets the targets, and then trade slots of one port for another."""
-        ports = range(len(self.largest))
-        corner = tuple(self._shrunk(self.largest, port, 0)[port] for port in ports)
-        diagonal = list(self._diagonal(corner))
-        best = diagonal[bisect_left(diagonal, True, hi=len(diagonal) - 1, key=self._meets)]
-        until, previous = self._spent + effort, None
-        while best != previous:
-            previous = best
-            for pair in combinations(ports, 2):
-                best = self._traded(best, corner, *pair, until)
-        return best
-
-    def _traded(self, best: Choice, corner: Choice, one: int, other: int, until: float) -> Choice:
-        """For each size of `one` port, try the most of the `other` that would still be cheaper."""
-        for place in range(corner[one], self.largest[one] + 1):
-            moved = _with(best, one, place)
-            cheaper = self._count_cheaper(moved, other, than=best)
-            if cheaper <= corner[other] or self._spent > until:
-                break
-            if self._meets(choice := _with(moved, other, cheaper - 1)):
-                best = self._shrunk(choice, other, corner[other])
-        return best
-
-    def _count_cheaper(self, choice: Choice, port: int, than: Choice) -> int:
-        places = range(self.largest[port] + 1)
-        return bisect_left(
-            places, self._rank(than), key=lambda n: self._rank(_with(choice, port, n))
-        )
-
-    def _shrunk(self, choice: Choice, port: int, least: int) -> Choice:
-        """A choice that meets the targets, with one port as small as still does."""
-        smaller = range(choice[port])
-        place = bisect_left(smaller, True, least, key=lambda n: self._meets(_with(choice, port, n)))
-        return _with(choice, port, place)
-
-    def _meets(self, choice: Choice) -> bool:
-        if choice not in self.met:
-            experiment = self.question.experiment
-            experiment.workers.progress(f"Narrowing down: {len(self.met):,} tried", 1)
-            [screened] = experiment.screen([self.model(choice)], self.question.is_lost)
-            self._judge(choice, *screened)
-        return self.met[choice]
-
-    def _diagonal(self, choice: Choice) -> Iterator[Choice]:
-        yield choice
+        step = 1
         while choice != self.largest:
-            choice = tuple(min(n + 1, top) for n, top in zip(choice, self.largest, strict=True))
+            choice = tuple(min(n + step, top) for n, top in zip(choice, self.largest, strict=True))
             yield choice
+            step *= 2
 
 
 def _with(choice: Choice, port: int, place: int) -> Choice:
     return *choice[:port], place, *choice[port + 1 :]
+
+
+def _within(choice: Choice, other: Choice) -> bool:
+    return all(map(le, choice, other))

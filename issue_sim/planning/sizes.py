@@ -85,8 +85,3 @@ def cost_of(model: Model, slots: Slots) -> float:
         if name in slots or not port.built_in
     )
     return float(f"{total:.12g}")  # So that 3 at 0.1 cost the same as 1 at 0.3.
-
-
-def is_priced(model: Model) -> bool:
-    """Whether a cost says more than the number of slots does."""
-    return any(port.price != 1 for port in model.ports.values() if not port.built_in)

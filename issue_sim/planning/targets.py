@@ -1,15 +1,19 @@
 """Targets such as `p95<=20m`: reading them, and judging run times against them."""
 
 import re
-from collections.abc import Iterable
-from math import inf
+from collections.abc import Iterable, Sequence
+from math import inf, nextafter
 
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.measure.results import Target, Verdict
-from issue_sim.measure.run_times import Batches, rank
+from issue_sim.measure.run_times import Batches
 from issue_sim.model import Model, parse_duration
 from issue_spec.limits import NS_PER_SECOND
 
+SURE = 0.975  # as when a 95% interval clears the target
+# A verdict is looked at again and again as replications come in, so each look may risk little.
+_RISK = 0.01
+_USUAL_TAIL = 0.05
 _LONGEST_TEXT = 1_000
 _COMPARISON = re.compile(r"(<=|=<|\N{LESS-THAN OR EQUAL TO}|<)")
 _PERCENTILE = re.compile(r"p([0-9]{1,3}(?:\.[0-9]{1,6})?)")
@@ -75,13 +79,32 @@ def judge(target: Target, times: Batches, *, overloaded: bool) -> Verdict:
         interval = times.mean_interval()
     else:
         interval = times.quantile_interval(_share(target), misses=True)
-    return Verdict(target, value, interval, allows(target, value) and not overloaded)
+    chance = None if overloaded else _chance(target, times, target.limit)
+    return Verdict(target, value, interval, allows(target, value) and not overloaded, chance)
 
 
-def is_lost(target: Target, so_far: Batches, runs: int) -> bool:
-    """Whether the target is missed over all `runs`, even if those to come take no time at all."""
-    times = so_far.all
+def _chance(target: Target, times: Batches, limit: float) -> float | None:
+    """How likely it is that endless replications would keep the statistic within `limit`.
+
+    The longest of endless runs has no estimate.
+    """
+    if not times.several or (target.statistic != "mean" and _share(target) == 1):
+        return None
     if target.statistic == "mean":
-        return bool(times.unsuccessful) or times.mean * times.count > target.limit * runs
-    misses = times.count - times.within(target.limit, misses=True)
-    return misses > runs - rank(_share(target), runs)
+        return 0.0 if times.all.unsuccessful else times.mean().chance_within(limit)
+    tail = 1 - _share(target)
+    limit = nextafter(limit, 0) if target.strict else limit
+    return times.beyond(limit, tail, misses=True).chance_within(tail)
+
+
+def is_clear(verdict: Verdict, times: Batches, tolerance: float) -> bool:
+    """Whether the verdict is unlikely to be wrong by more than `tolerance` of the limit."""
+    margin = tolerance if verdict.met else -tolerance
+    chance = _chance(verdict.target, times, verdict.target.limit * (1 + margin))
+    return chance is None or (1 - chance if verdict.met else chance) < _RISK
+
+
+def tail_of(targets: Sequence[Target]) -> float | None:
+    """The share of slowest runs that the targets are about, or None if they are about means."""
+    tails = [1 - _share(target) or _USUAL_TAIL for target in targets if target.statistic != "mean"]
+    return min(tails, default=None if targets else _USUAL_TAIL)

@@ -11,7 +11,6 @@ from issue_sim import InputError
 from issue_sim.model import from_dict
 from issue_sim.planning import planner
 from issue_sim.planning.curve import cheapest_first
-from issue_sim.planning.search import Search
 from tests.planning.models import erlang_percentile, exponential, graham, one_op, queue
 
 
@@ -114,15 +113,6 @@ def test_without_ranges_it_finds_the_size_that_erlang_c_gives():
     assert list(pd.DataFrame(plan.rows())["chosen"]) == [False, True, False]
 
 
-def test_a_size_that_passes_by_luck_is_caught_on_fresh_seeds():
-    model, sizes = one_op(1, exponential(1), count=8), {"p": range(1, 9)}
-    plans = (issue_sim.plan(model, "mean<=4.5", sizes, seed=n, replications=3) for n in range(20))
-    plan = next(plan for plan in plans if "but fresh seeds did not" in " ".join(plan.notes))
-    assert plan.confirmation.met
-    assert plan.points[0].slots in plan.unconfirmed
-    assert plan.points[0].met and plan.points[0].slots["p"] < plan.slots["p"]
-
-
 def test_all_targets_are_met_each_on_its_own_workload():
     workloads = {
         name: {"ops": {"job": {"port": name, "duration": 1, "count": 12}}} for name in ("x", "y")
@@ -183,13 +173,6 @@ def test_a_search_too_large_to_prove_still_answers_and_says_so(monkeypatch):
     proven = issue_sim.plan(model, "max<=6", exhaustive=True)
     assert proven.exhaustive and proven.tried > plan.tried
     assert plan.cost == proven.cost == 12 * 1 + 6 * 2 + 4 * 5
-
-
-def test_a_guess_that_fresh_seeds_refute_is_mended_by_the_cheapest_step(monkeypatch):
-    monkeypatch.setattr(planner, "EFFORT", 60_000)
-    monkeypatch.setattr(Search, "_is_confirmed", lambda self, choice: self.slots(choice)["a"] > 12)
-    plan = issue_sim.plan(three_stages(), "max<=6")
-    assert (plan.exhaustive, plan.slots) == (False, {"a": 13, "b": 6, "c": 4})
 
 
 @pytest.mark.parametrize(
