@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -24,6 +25,17 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the recorded data in a folder 'shared' beside the checkout")
     return SHARED
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs the programs that it lists in REQUIRED_PROGRAMS, so a skip for one fails."""
+    report = yield
+    reason = report.longrepr[2] if report.skipped and isinstance(report.longrepr, tuple) else ""
+    programs = os.environ.get("REQUIRED_PROGRAMS", "").split()
+    if "'shared'" not in reason and any(program in reason for program in programs):
+        report.outcome, report.longrepr = "failed", f"{reason}, which is required here"
+    return report
 
 
 class Complaints(logging.Handler):
