@@ -1,6 +1,7 @@
 """Runs an async test on each kind of loop, and fails it if it hangs or leaves a task behind."""
 
 import asyncio
+import importlib.util
 import inspect
 import signal
 import sys
@@ -15,6 +16,11 @@ import trio.testing
 import issue_runtime as issue
 
 PATIENCE = 60
+
+# For tests that cannot skip half way: in a thread, in another process or with a run suspended.
+_has_uvloop = importlib.util.find_spec("uvloop") is not None
+UVLOOP = pytest.param("uvloop", marks=pytest.mark.skipif(not _has_uvloop, reason="needs uvloop"))
+THREE_LOOPS = ["asyncio", "trio", "uvloop" if _has_uvloop else "asyncio"]
 
 
 def _on_asyncio(main, loop_factory=None):

@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import LOOPS, run_on, watchdog
+from tests.runtime.harness import LOOPS, UVLOOP, run_on, watchdog
 from tests.runtime.props import Book, Boom, forever, load, nothing, op
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -42,7 +42,7 @@ def interrupt(loop, case):
             child.kill()
 
 
-@pytest.mark.parametrize("loop", ["asyncio", "uvloop", "trio", "none"])
+@pytest.mark.parametrize("loop", ["asyncio", UVLOOP, "trio", "none"])
 def test_m6_a_real_sigint_compensates_and_then_goes_on(loop):
     assert interrupt(loop, "once") == (["compensate a#0", "interrupted"], "")
 

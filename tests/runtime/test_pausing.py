@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on_every_loop, on_virtual_clocks, run_on
+from tests.runtime.harness import UVLOOP, now, on_every_loop, on_virtual_clocks, run_on
 from tests.runtime.props import (
     Book,
     Boom,
@@ -140,7 +140,7 @@ def test_p4_the_runs_own_signal_aborted_during_the_suspension_is_heard():
     assert issue.maybe.resume(suspension).status == "aborted"
 
 
-@pytest.mark.parametrize("second", ["asyncio", "uvloop", "trio", "virtual", "virtual-trio"])
+@pytest.mark.parametrize("second", ["asyncio", UVLOOP, "trio", "virtual", "virtual-trio"])
 @pytest.mark.parametrize("first", ["asyncio", "trio", "virtual"])
 def test_p4_a_run_may_be_resumed_on_another_loop_and_clock(first, second):
     book, port = SlowBook(), issue.Port(1)

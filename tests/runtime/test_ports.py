@@ -12,7 +12,16 @@ import pytest
 import trio
 
 import issue_runtime as issue
-from tests.runtime.harness import LOOPS, now, on_every_loop, on_virtual_clocks, run_on, turns, until
+from tests.runtime.harness import (
+    LOOPS,
+    THREE_LOOPS,
+    now,
+    on_every_loop,
+    on_virtual_clocks,
+    run_on,
+    turns,
+    until,
+)
 from tests.runtime.props import Book, Boom, load, meanwhile, nothing, op, pauses, takes, waits_for
 
 
@@ -50,7 +59,7 @@ async def test_i4_runs_share_one_bound_and_one_queue():
 
 def test_i4_a_port_outlives_loops():
     port = issue.Port(1)
-    for loop in ["asyncio", "trio", "virtual", "uvloop", "virtual-trio", "asyncio"]:
+    for loop in [*THREE_LOOPS, "virtual", "virtual-trio", "asyncio"]:
         settlements = run_on(loop, lambda: issue.all("ab", takes(0), port=port))
         assert [one.status for one in settlements] == ["retired"] * 2
         assert issue.maybe.retire({"a": op(nothing, port=port)}).status == "succeeded"
@@ -89,7 +98,7 @@ def test_i4_open_serves_any_number_of_loops_at_once():
         return LOOPS[loop](lambda: issue.retire({"a": op(meet)}))["a"].unwrap()
 
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(run, ["asyncio", "trio", "uvloop"])) == [(3, 0)] * 3
+        assert list(pool.map(run, THREE_LOOPS)) == [(3, 0)] * 3
 
 
 def test_i4_threads_that_race_for_a_port_never_exceed_it():
@@ -111,7 +120,7 @@ def test_i4_threads_that_race_for_a_port_never_exceed_it():
             port.resize(2)
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda loop: LOOPS[loop](keep_trying), ["asyncio", "trio", "uvloop"]))
+        list(pool.map(lambda loop: LOOPS[loop](keep_trying), THREE_LOOPS))
     assert (max(loads), {threads for _, threads in loads}, load(port)) == ((2, 1), {1}, (0, 0))
 
 
