@@ -159,7 +159,9 @@ class Batches:
         estimate = ratio(runs, self._counts, self._control)
         # Batches that happen to agree are no evidence of more precision than independent runs give.
         least = sqrt(near * (1 - near) / self.all.count)
-        return replace(estimate, least=least)
+        # A small share has rare high values, and leans the other way only by chance.
+        lean = max(estimate.lean, 0) if near < 0.5 else estimate.lean
+        return replace(estimate, least=least, lean=lean)
 
     def _beyond(self, limit: float, misses: bool) -> list[float]:
         pairs = zip(self.batches, self._counts, strict=True)

@@ -149,7 +149,7 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
     chosen = replace(trial.point, outcome="chosen")
     in_doubt = chosen.likelihood is not None and chosen.likelihood < SURE
     safe = _safe(search, answer) if in_doubt else None
-    others = _points(search, _around(search.slots(answer), ranges, options.neighbours))
+    others = _points(search, _around(search.slots(answer), ranges, options.neighbours), chosen)
     if safe is not None:
         others = [safe, *(point for point in others if point.slots != safe.slots)]
     missed = (search.trials[miss].point for miss in search.misses)
@@ -222,16 +222,19 @@ def _findings(
     )
 
 
-def _points(search: Search, choices: Iterable[Slots]) -> list[Point]:
-    """These decide nothing, so they get no more than the usual replications."""
+def _points(search: Search, choices: Iterable[Slots], answer: Point | None = None) -> list[Point]:
+    """These decide nothing, so a short look does unless it is at odds with the `answer`."""
     question, points = search.question, []
+    usual = question.experiment.replications
     known = {tuple(trial.point.slots.values()): trial for trial in search.trials.values()}
-    missed = {id(search.trials[miss]) for miss in search.misses}
     for slots in choices:
         question.experiment.workers.progress("Trying the neighbours", 1)
         trial = known.get(tuple(slots.values())) or question.begin(slots)
-        if id(trial) not in missed:
-            question.settle(trial, question.experiment.replications)
+        larger = answer is not None and cheapest_first(trial.point) > cheapest_first(answer)
+        if larger:
+            question.settle(trial, usual * 2 // 5)
+        if trial.point.met != larger:
+            question.settle(trial, max(usual, answer.replications if answer else 0))
         points.append(trial.point)
     return points
 

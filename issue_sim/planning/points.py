@@ -119,7 +119,7 @@ class Question:
     def _trial(self, slots: Slots, model: Model, measurement: Measurement) -> Trial:
         scores = None
         if self.crowding and not self.demand.exceeds(model):
-            scores = self.crowding.scores(model, self.demand, tail_of(self.targets))
+            scores = self.crowding.scores(model, self.demand, tail_of(self.targets, measurement))
         control = control_for(scores, measurement.replications)
         return Trial(model, scores, measurement, self._point(slots, model, measurement, control))
 

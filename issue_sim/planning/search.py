@@ -171,7 +171,13 @@ class Search:
             self._spent += _EFFORT_PER_THOUGHT
             if not self._is_ruled_out(rival) and self._meets(rival):
                 return self._improved(rival)
-        return next((self._improved(rival) for rival in below if self._meets(rival)), None)
+        # The answer is shown beside these, so none of them may be left looking better.
+        for rival in below:
+            if (not self._is_ruled_out(rival) or self._trial(rival).point.met) and self._meets(
+                rival
+            ):
+                return self._improved(rival)
+        return None
 
     def _improved(self, choice: Choice) -> Choice:
         while not self._meets(guess := self._shrunk(choice)):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from math import inf, nextafter
 
 from issue_sim.errors import InputError, quoted, unknown
+from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Target, Verdict
 from issue_sim.measure.run_times import Batches
 from issue_sim.model import Model, parse_duration
@@ -104,7 +105,15 @@ def is_clear(verdict: Verdict, times: Batches, tolerance: float) -> bool:
     return chance is None or (1 - chance if verdict.met else chance) < _RISK
 
 
-def tail_of(targets: Sequence[Target]) -> float | None:
-    """The share of slowest runs that the targets are about, or None if they are about means."""
-    tails = [1 - _share(target) or _USUAL_TAIL for target in targets if target.statistic != "mean"]
+def tail_of(targets: Sequence[Target], seen: Measurement) -> float | None:
+    """The share of slowest runs that decide the targets, or None if those are about means.
+
+    It is the share that may miss a limit or, if more were `seen` to, that share.
+    """
+    tails = []
+    for target in targets:
+        if target.statistic != "mean":
+            times = seen.of(target.workload).all
+            missing = 1 - times.within(target.limit, misses=False) / times.count
+            tails.append(max(1 - _share(target) or _USUAL_TAIL, min(missing, 0.5)))
     return min(tails, default=None if targets else _USUAL_TAIL)
