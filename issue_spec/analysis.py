@@ -1,7 +1,7 @@
 """Where a run's time went: timings (S9), the critical path (S10) and the summary."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from issue_spec.limits import NS_PER_SECOND
 from issue_spec.trace import Attempt, OpTrace, Trace
@@ -30,7 +30,10 @@ class PathStep:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """A run's `wall` time and total `work` in seconds, their ratio, and its ops ranked."""
+    """A run's `wall` time and total `work` in seconds, their ratio, and its ops ranked.
+
+    `left_behind` are the labels of the entries whose compensation failed.
+    """
 
     wall: float
     work: float
@@ -38,6 +41,7 @@ class Summary:
     path: list[PathStep]
     by_run: list[PathStep]
     by_queue: list[PathStep]
+    left_behind: list[str] = field(default_factory=list)
 
 
 def split_time(ready_ns: int | None, attempts: Iterable[Attempt], until_ns: int) -> Timing:
@@ -79,9 +83,9 @@ def critical_path(trace: Trace) -> list[PathStep]:
         label = max(candidates, key=turn.__getitem__)
         path.append(PathStep(label, timing(trace, label)))
         # A squashed op may have deps that settled after it. It never waited for those.
-        candidates = [
-            dep for dep in trace.ops[label].deps if dep in turn and turn[dep] < turn[label]
-        ]
+        op = trace.ops[label]
+        deps = op.deps if op.fallback is None or op.fell_back_ns is None else (op.fallback,)
+        candidates = [dep for dep in deps if dep in turn and turn[dep] < turn[label]]
     return path[::-1]
 
 
@@ -99,4 +103,9 @@ def summarize(trace: Trace) -> Summary:
         path=critical_path(trace),
         by_run=sorted(ran, key=lambda step: -step.timing.run),
         by_queue=sorted(waited, key=lambda step: -step.timing.queue),
+        left_behind=[
+            f"{effect.op}#{effect.request}"
+            for effect in trace.effects
+            if effect.compensate is not None and not effect.compensate.ok
+        ],
     )

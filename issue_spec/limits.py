@@ -1,4 +1,4 @@
-"""The terms on which ops and ports are scheduled (L1 to L8), in integer nanoseconds."""
+"""The terms on which ops, ports and runs are scheduled, in integer nanoseconds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Count = Annotated[int, Bounds(1)]
 Natural = Annotated[int, Bounds(0)]
 Amount = Annotated[float, Bounds(0)]
 
-OnFault = Literal["squash", "halt"]
+OnFault = Literal["squash", "halt", "cancel", "suspend"]
 FanOut = Literal["strict", "tolerant"]
 Spend = Mapping[str, Amount]
 
@@ -28,12 +28,14 @@ Spend = Mapping[str, Amount]
 class RateLimit:
     """At most `limit` issues, or that much of `unit`, in any half-open span of `per_ns`.
 
-    A limit on issues is 1 or more, so an op with plain terms fits every port.
+    A limit on issues is 1 or more, so an op with plain terms fits every port. `reserve` is the
+    share that ops of negative priority may not use (K6).
     """
 
     limit: Annotated[float, Bounds(1e-28)]
     per_ns: Count
     unit: str | None = None
+    reserve: Annotated[float, Bounds(0, 1)] = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +59,31 @@ class RetryPolicy:
 
 
 @dataclass(frozen=True, slots=True)
+class UndoPolicy:
+    """How a run's entries are compensated (U2, U3)."""
+
+    parallel: bool = False
+    retry: RetryPolicy | None = None
+    timeout_ns: Count | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class BatchPolicy:
+    """B4. Ops share a batch if their policies are equal, so `serial` tells namesakes apart."""
+
+    name: str
+    size: Count
+    max_wait_ns: Natural
+    serial: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Terms:
-    """What an op asks for beyond one slot, once. A fan-out's terms apply to each child."""
+    """What an op asks for beyond one slot, once. A fan-out's terms apply to each child.
+
+    `fallback` says that the op's last dep is its fallback. The `after` deps before that give no
+    value.
+    """
 
     priority: int = 0
     slots: int = 1
@@ -66,6 +91,13 @@ class Terms:
     timeout_ns: int | None = None
     retry: RetryPolicy | None = None
     fan_out: FanOut | None = None
+    max_wait_ns: int | None = None
+    batch: BatchPolicy | None = None
+    after: int = 0
+    conditional: bool = False
+    always: bool = False
+    fallback: bool = False
+    undo: bool = False
 
 
 PLAIN = Terms()

@@ -8,7 +8,17 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from issue_spec.errors import TraceError
-from issue_spec.limits import Count, FanOut, Natural, OnFault, RateLimit, RetryPolicy, Spend
+from issue_spec.limits import (
+    BatchPolicy,
+    Count,
+    FanOut,
+    Natural,
+    OnFault,
+    RateLimit,
+    RetryPolicy,
+    Spend,
+    UndoPolicy,
+)
 from issue_spec.plain_data import from_plain, to_plain
 
 FORMAT = 1
@@ -17,6 +27,7 @@ RunStatus = Literal["abandoned", "failed", "aborted", "suspended", "succeeded"]
 OpStatus = Literal["retired", "faulted", "squashed", "pending"]
 Ending = Literal["returned", "failed", "timed_out", "aborted", "withdrawn"]
 CauseKind = Literal["upstream", "halted", "aborted", "abandoned"]
+RefusalKind = Literal["queue_full", "wait_too_long", "deadlock", "lease"]
 FailureKind = Literal["op", "hook", "pause", "commit", "compensate"]
 
 
@@ -29,12 +40,22 @@ class Correction:
 
 
 @dataclass(frozen=True, slots=True)
+class GroupTrace:
+    """The port's `number`th batch, of `size` ops. It was served for the op that `leads` it."""
+
+    number: Count
+    size: Count
+    leads: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Attempt:
     """One visit to a port: from joining its queue to leaving the queue or freeing the slot.
 
     A visit that left the queue unissued ends `withdrawn` and is not counted as an attempt by
     retries. `aborted` is work that raised the abort's reason or was cancelled with its run.
     The slot is also held while the attempt's effects are prepared, or undone before a retry.
+    The attempts of one `group` share one slot, until the last of them ends.
     """
 
     queued_ns: int
@@ -43,6 +64,7 @@ class Attempt:
     ending: Ending
     backoff_until_ns: int | None = None
     corrections: tuple[Correction, ...] = ()
+    group: GroupTrace | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +82,8 @@ class OpTrace:
     A fan-out has `fan_out` set and no attempts; its `deps` are those it was given, then its
     children, and `ready_ns` is when the last of them all settled. A child has `parent` and
     `index`, and the deps that its fan-out was given. `refused` marks a fault outside any attempt:
-    a claim that can never fit, or a computed spend or a listing of items that raised.
+    a claim that can never fit, user code that raised in the midst of an input, or `refusal`.
+    `after` is a part of `deps`, and `fallback` is not. `stalled_ns` are the times of U5.
     `launch_ns` is from the last issue to the work's start, kept by observed runs on a real clock.
     """
 
@@ -83,6 +106,18 @@ class OpTrace:
     refused: bool = False
     pauses: bool = False
     launch_ns: Natural | None = None
+    other_ports: tuple[str, ...] = ()
+    max_wait_ns: Natural | None = None
+    refusal: RefusalKind | None = None
+    batch: BatchPolicy | None = None
+    after: tuple[str, ...] = ()
+    conditional: bool = False
+    skipped: bool = False
+    always: bool = False
+    fallback: str | None = None
+    fell_back_ns: int | None = None
+    undo: bool = False
+    stalled_ns: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +131,10 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class EffectTrace:
-    """One request whose prepare began. `undone` is compensation in the op's own slot (L7, L8)."""
+    """One request whose prepare began. `undone` is compensation in the op's own slot (L7, L8).
+
+    Under an undo policy, `compensate` spans all of `undo_attempts`. `is_undo` marks U1's entry.
+    """
 
     op: str
     request: Natural
@@ -105,15 +143,21 @@ class EffectTrace:
     commit: Call | None = None
     compensate: Call | None = None
     undone: bool = False
+    is_undo: bool = False
+    undo_attempts: tuple[Attempt, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class PortChange:
-    """From `at_ns` on the port has this size, and issues nothing before `held_until_ns`."""
+    """From `at_ns` on the port has this size, and issues nothing before `held_until_ns`.
+
+    `rates` are given if they changed.
+    """
 
     at_ns: int
-    slots: Count | None
+    slots: Natural | None
     held_until_ns: int | None = None
+    rates: tuple[RateLimit, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,14 +165,19 @@ class PortTrace:
     """A port as the run found it, and how it changed until the run ended.
 
     Traces mean the same port when their `id`s are equal or, lacking ids, their names are. Changes
-    made during a suspension appear as one, at its end.
+    made during a suspension appear as one, at its end. A port whose size follows a schedule
+    judges claims by its `largest` size, and may have no slots for a time.
     """
 
-    slots: Count | None
+    slots: Natural | None
     rates: tuple[RateLimit, ...] = ()
     changes: tuple[PortChange, ...] = ()
     adopted: bool = False
     id: str | None = None
+    per_key: Count | None = None
+    max_pending: Natural | None = None
+    shared: bool = False
+    largest: Count | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +197,15 @@ class FailureTrace:
     label: str
 
 
+@dataclass(frozen=True, slots=True)
+class Enclosing:
+    """The attempt inside which a run started (B6). `run` is the `id` of its trace."""
+
+    run: str
+    label: str
+    attempt: Count = 1
+
+
 @dataclass(frozen=True)
 class Trace:
     """One run.
@@ -155,6 +213,8 @@ class Trace:
     `started_ns` is Unix time on a real clock, and the clock's own time on a virtual one. `ops` is
     in canonical order, `issued` in the order of first attempts, `effects` in journal order and
     `failures` by rank. `prepared`, `committed` and `compensated` are keys in order of time.
+    A run has an `id` if another started inside it. `cancelled_ns` is when its work was cancelled,
+    and `expired` says that its abort was its deadline's.
     """
 
     started_ns: int
@@ -176,6 +236,13 @@ class Trace:
     pauses: tuple[Pause, ...] = ()
     failures: tuple[FailureTrace, ...] = ()
     effects: tuple[EffectTrace, ...] = ()
+    key: str | None = None
+    deadline_ns: Natural | None = None
+    expired: bool = False
+    cancelled_ns: int | None = None
+    undo: UndoPolicy | None = None
+    id: str | None = None
+    inside: Enclosing | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """One line of a trace file. Keys that have their default value are left out."""
@@ -200,8 +267,11 @@ class Trace:
             named[f"ops.{label}.deps"] = op.deps
             if op.parent is not None:
                 named[f"ops.{label}.parent"] = (op.parent,)
-            if op.port not in self.ports:
-                raise TraceError(f"ops.{label}.port: {op.port!r} is not under ports")
+            if op.fallback is not None:
+                named[f"ops.{label}.fallback"] = (op.fallback,)
+            for port in (op.port, *op.other_ports):
+                if port not in self.ports:
+                    raise TraceError(f"ops.{label}.port: {port!r} is not under ports")
         for place, labels in named.items():
             for label in labels:
                 if label not in self.ops:

@@ -12,19 +12,34 @@ Node = TypeVar("Node")
 class Graph:
     """Deps and terms by ordinal. Nothing changes it, so many runs may share one."""
 
-    __slots__ = ("dep_counts", "dependents", "deps", "plain", "roots", "terms")
+    __slots__ = (
+        "branches",
+        "dep_counts",
+        "dependents",
+        "deps",
+        "fallbacks",
+        "plain",
+        "roots",
+        "stands_in_for",
+        "terms",
+    )
 
     def __init__(self, deps: Sequence[Sequence[int]], terms: Sequence[Terms] | None = None) -> None:
         """`deps[op]` lists lower ordinals. An op with no special terms has `PLAIN`."""
         self.deps = deps
-        self.terms = [PLAIN] * len(deps) if terms is None else terms
+        self.terms = [PLAIN] * len(deps)
         self.plain = terms is None or terms.count(PLAIN) == len(terms)
         self.dep_counts = list(map(len, deps))
+        self.fallbacks: dict[int, int] = {}
+        self.stands_in_for: dict[int, int] = {}
+        self.branches = False  # Whether any op waits for more than its deps' retiring.
+        if terms is not None and not self.plain:
+            self._take_terms(terms)
         self.roots: list[int] = []
         self.dependents: list[Sequence[int]] = [()] * len(deps)
         dependents: list[Any] = self.dependents
-        for op, needs in enumerate(deps):
-            if not needs:
+        for op, needs in enumerate(self.deps):
+            if not self.dep_counts[op]:
                 self.roots.append(op)
             alone = (op,)
             for dep in needs:
@@ -33,6 +48,19 @@ class Graph:
                     known.append(op)
                 else:  # The collector never walks a tuple of ints, but growing one is quadratic.
                     dependents[dep] = known + alone if len(known) < 8 else [*known, op]
+
+    def _take_terms(self, terms: Sequence[Terms]) -> None:
+        """B3: a fallback is listed as a dep, but it is the fallback that waits for its op."""
+        self.terms = list(terms)
+        self.fallbacks = {op: self.deps[op][-1] for op, own in enumerate(terms) if own.fallback}
+        self.branches = bool(self.fallbacks) or any(own.always for own in terms)
+        if self.fallbacks:
+            deps = self.deps = list(self.deps)
+            for op, fallback in self.fallbacks.items():
+                deps[op] = deps[op][:-1]
+                self.dep_counts[op] -= 1
+                self.dep_counts[fallback] += 1
+                self.stands_in_for[fallback] = op
 
 
 def canonical_order(

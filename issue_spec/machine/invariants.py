@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from issue_spec.errors import IssueError
-from issue_spec.machine.port import Port
-from issue_spec.machine.run import Run
+from issue_spec.machine.records import Holding, Port, Run
+from issue_spec.machine.rules import queues
 from issue_spec.machine.states import (
     ADMITTED,
     BACKOFF,
     BLOCKED,
+    FALLING_BACK,
     FAULTED,
     IN_SLOT,
     LIVE,
@@ -17,6 +18,7 @@ from issue_spec.machine.states import (
     RETIRED,
     SETTLED,
     SQUASHED,
+    STALLED,
     UNISSUED,
     Phase,
 )
@@ -62,13 +64,18 @@ def _check_progress(run: Run) -> None:
     else:
         _hold(not run.running, "S6: a run closes only when nothing is running")
         _hold(not run.unsettled or run.phase is Phase.SUSPENDED, "S1: every op settles")
+    _hold(sorted(run.stalled) == _ops_in(run, (STALLED,)), "U5: the stalled are listed")
     if run.stopped:
-        _hold(not _ops_in(run, UNISSUED), "S4, S5: a stopped run has nothing left to issue")
-    elif run.pausers:
-        _hold(not _ops_in(run, (QUEUED,)) and not run.backoffs, "P1: a pause empties the queues")
+        left = [op for op in _ops_in(run, UNISSUED) if not run.terms[op].always]
+        _hold(not left and not run.stalled, "S4, S5: a stopped run has nothing left to issue")
+    resting = _ops_in(run, (BACKOFF,))
+    timed = [op for op in resting if op in run.timers]
+    if run.pausers:
+        _hold(not _ops_in(run, (QUEUED,)) and not timed, "P1: a pause empties the queues")
     else:
         _hold(run.admitted == run.window or not _ops_in(run, (READY,)), "I2: ready ops go in")
-        _hold(sorted(run.backoffs) == _ops_in(run, (BACKOFF,)), "L6: a backoff has its timer")
+        _hold(timed == resting, "L6: a backoff has its timer")
+    _hold(set(run.timers) <= set(_ops_in(run, ADMITTED)), "S1: no timer outlives its op's stay")
 
 
 def _check_op(run: Run, op: int) -> None:
@@ -78,29 +85,62 @@ def _check_op(run: Run, op: int) -> None:
         for dep in deps
         if run.states[dep] is not RETIRED
         and not (run.states[dep] is FAULTED and run.is_tolerated(dep))
+        and not (run.states[dep] in SETTLED and run.terms[op].always)
     ]
+    served = run.graph.stands_in_for.get(op)
+    if served is not None and served not in run.fell_back_at:
+        missing.append(run.states[served])
     if run.states[op] is BLOCKED:
         _hold(missing, "I1: an op whose deps have retired is ready")
         _hold(not any(state in SETTLED for state in missing), "S2: a fault squashes dependents")
-    elif run.states[op] is not SQUASHED:
+    elif run.states[op] is FALLING_BACK:
+        _hold(run.states[run.graph.fallbacks[op]] not in SETTLED, "B3: an op follows its fallback")
+    elif run.states[op] is not SQUASHED and not (served is not None and run.skipped.get(op)):
         _hold(not missing, "I1: an op waits for its deps")
 
 
 def _check_port(port: Port) -> None:
     def here(states: tuple[object, ...]) -> list[tuple[Run, int]]:
         return [
-            (run, op) for run in port.runs for op in _ops_in(run, states) if run.ports[op] is port
+            (run, op)
+            for run in port.runs
+            for op in _ops_in(run, states)
+            if port in run.ports_of(op)
         ]
 
-    held = sum(run.terms[op].slots for run, op in here(IN_SLOT))
+    holdings = {
+        run.holding_of(op) or Holding((port,), run.terms[op].slots, run.key, [])
+        for run, op in here(IN_SLOT)
+    }
+    held = sum([holding.slots for holding in holdings])
     _hold(port.active == held, "I3: a port's slots are held by running ops")
-    _hold(port.pending == len(here((QUEUED,))), "I3: a port counts its queued ops")
-    if port.adopted:
-        return
-    queue = [(run, op) for _, _, run, op in port.queue()]
-    _hold(set(queue) == set(here((QUEUED,))), "I3: every queued op has a place")
-    head_fits = False
+    if port.per_key is not None:
+        _hold(sum(port.held_by_key.values()) == held, "K2: each key's slots are counted")
+        _hold(max(port.held_by_key.values(), default=0) <= port.per_key, "K2: a key's limit holds")
+    waiting = [
+        (run, op)
+        for run, op in here((QUEUED,))
+        if op not in run.claims or port in run.claims[op].at
+    ]
+    _hold(port.pending == len(waiting), "I3: a port counts its queued ops")
+    if not waiting:
+        kept = port.queue.lanes or port.queue.passed_over or port.waiting or port.groups
+        _hold(not kept and port.asked is None, "K1: nothing is kept for a key that has no ops")
+    if not port.adopted:
+        _check_queue(port, waiting)
+
+
+def _check_queue(port: Port, waiting: list[tuple[Run, int]]) -> None:
+    queue = [(run, op) for _, _, run, op in queues.entries(port)]
+    due = {(run, op) for run, op in waiting if op not in run.groups or run.groups[op].due}
+    _hold(set(queue) == due and len(queue) == len(due), "I3: every queued op has a place")
+    if not queues.is_plain(port):
+        first = queues.head(port)
+        queue = [] if first is None else [(first[2], first[3])]
+    head_fits = is_excused = False
     if queue:
         run, op = queue[0]
         head_fits = port.slots is None or port.active + run.terms[op].slots <= port.slots
-    _hold(head_fits == (port.timer is not None), "I3: a head that fits waits only for a timer")
+        is_excused = port.asked is not None or (op in run.claims and run.claims[op].insists)
+    has_timer = port.timer is not None
+    _hold(head_fits == has_timer or is_excused, "I3: a head that fits waits only for a timer")

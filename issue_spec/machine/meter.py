@@ -1,82 +1,106 @@
-"""One rate of one port: what was charged in the last span, and when more will fit (L2)."""
+"""A port's rates: what was charged in their last spans, and when more will fit (L2, K6, K7)."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable
 from fractions import Fraction
 
 from issue_spec.limits import RateLimit, Spend
 
 Amount = int | Fraction
+Amounts = dict[str, Amount]
 
 
-def exact(amount: float) -> Amount:
+def exact(amount: float | int) -> Amount:
     """`amount` as it was written, so that ten charges of 0.1 fit a limit of 1."""
     whole = int(amount)
     return whole if whole == amount else Fraction(str(amount))
 
 
-@dataclass(eq=False, slots=True)
-class Charge:
-    """An amount that counts against a rate until `expires`."""
+def amounts_of(spend: Spend | None) -> Amounts:
+    """A spend in exact amounts."""
+    return {unit: exact(amount) for unit, amount in spend.items()} if spend else {}
 
-    expires: int
-    amount: Amount
-    counted: bool = True
+
+class Charge:
+    """What a port's issue number `serial` spent."""
+
+    __slots__ = ("amounts", "at", "serial")
+
+    def __init__(self, serial: int, at: int, amounts: Amounts) -> None:
+        self.serial = serial
+        self.at = at
+        self.amounts = amounts
 
 
 class Meter:
     """A sliding span, since a bucket or a fixed window lets bursts of twice the limit through."""
 
-    __slots__ = ("_last_answer", "charges", "limit", "rate", "total")
+    __slots__ = ("_last_answer", "charges", "limit", "low_limit", "rate", "total")
 
-    def __init__(self, rate: RateLimit) -> None:
+    def __init__(self, rate: RateLimit, charges: Iterable[Charge] = ()) -> None:
         self.rate = rate
-        self.limit = exact(rate.limit)
-        self.charges: deque[Charge] = deque()
+        self.limit: Amount = exact(rate.limit)
+        self.low_limit: Amount = self.limit * (1 - exact(rate.reserve))
+        self.charges = deque(charges)
         self.total: Amount = 0
+        for charge in self.charges:
+            self.total += self.cost(charge.amounts)
         # A blocked head asks again at every input, and the answer takes a walk to find.
         self._last_answer: tuple[Amount, int] | None = None
 
-    def cost(self, spend: Spend | None) -> Amount:
+    def cost(self, amounts: Amounts) -> Amount:
         """What an issue that spends so much costs here."""
-        if self.rate.unit is None:
-            return 1
-        return exact(spend.get(self.rate.unit, 0)) if spend else 0
+        return 1 if self.rate.unit is None else amounts.get(self.rate.unit, 0)
 
-    def fits_at(self, cost: Amount, now: int) -> int:
-        """The first time, from `now` on, at which `cost` fits. It must not exceed the limit."""
-        while self.charges and self.charges[0].expires <= now:
-            expired = self.charges.popleft()
-            expired.counted = False
-            self.total -= expired.amount
-        excess = self.total + cost - self.limit
-        if excess <= 0 or not cost:
-            return now
-        if self._last_answer is None or self._last_answer[0] != cost:
-            charges = iter(self.charges)
-            while excess > 0:
-                charge = next(charges)
-                excess -= charge.amount
-            self._last_answer = (cost, charge.expires)
-        return self._last_answer[1]
+    def limit_for(self, priority: int) -> Amount:
+        """K6."""
+        return self.low_limit if priority < 0 else self.limit
 
-    def charge(self, cost: Amount, now: int) -> Charge:
-        """Count an issue."""
-        charge = Charge(now + self.rate.per_ns, cost)
-        self.charges.append(charge)
-        self.total += cost
-        self._last_answer = None
-        return charge
-
-    def correct(self, charge: Charge, cost: Amount) -> None:
-        """Replace a charge's amount. It keeps the date of its issue."""
-        if charge.counted:
-            self.total += cost - charge.amount
-            charge.amount = cost
+    def expire(self, now: int) -> None:
+        """Stop counting the charges whose span is over."""
+        while self.charges and self.charges[0].at + self.rate.per_ns <= now:
+            self.total -= self.cost(self.charges.popleft().amounts)
             self._last_answer = None
 
-    def shift(self, by: int) -> None:
-        """Move to a clock that is `by` ahead."""
-        for charge in self.charges:
-            charge.expires += by
+    def fits_at(self, amounts: Amounts, priority: int, now: int) -> int:
+        """The first time, from `now` on, at which they fit. They must not exceed the limit."""
+        self.expire(now)
+        cost = self.cost(amounts)
+        excess = self.total + cost - self.limit_for(priority)
+        if excess <= 0 or not cost:
+            return now
+        if self._last_answer is None or self._last_answer[0] != excess:
+            left, due = excess, now
+            for charge in self.charges:
+                left -= self.cost(charge.amounts)
+                if left <= 0:
+                    due = charge.at + self.rate.per_ns
+                    break
+            self._last_answer = (excess, due)
+        return self._last_answer[1]
+
+    def add(self, charge: Charge) -> None:
+        """Count an issue."""
+        self.charges.append(charge)
+        self.total += self.cost(charge.amounts)
+
+    def correct(self, charge: Charge, amounts: Amounts) -> None:
+        """The charge is about to have these amounts. It keeps the date of its issue."""
+        if self.charges and charge.serial >= self.charges[0].serial:
+            self.total += self.cost(amounts) - self.cost(charge.amounts)
+            self._last_answer = None
+
+    def headroom(self, now: int) -> float:
+        """How much more would fit now. This changes nothing, so any thread may ask."""
+        counted = [one for one in list(self.charges) if one.at + self.rate.per_ns > now]
+        return max(float(self.limit - sum([self.cost(one.amounts) for one in counted])), 0.0)
+
+    def forget_answer(self) -> None:
+        """The charges have moved to another clock."""
         self._last_answer = None
+
+
+def counted_charges(meters: list[Meter]) -> list[Charge]:
+    """Every charge that any of a port's meters counts. Each counts the latest so many."""
+    longest = max([meter.charges for meter in meters], key=len, default=None)
+    return list(longest or ())

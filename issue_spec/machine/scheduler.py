@@ -1,14 +1,64 @@
 """Every input that the rules know. Each is checked first, and then handled in full (I5)."""
 
+from collections.abc import Iterable
+from typing import Protocol
+
 from issue_spec.errors import IssueError
-from issue_spec.limits import Spend
-from issue_spec.machine import attempts, closing, issuing, journal, pausing, settling
-from issue_spec.machine.actions import Step, Timer
-from issue_spec.machine.journal import Entry
-from issue_spec.machine.port import Port
-from issue_spec.machine.run import Failure, Reason, Run, Verdict
-from issue_spec.machine.states import LIVE, QUEUED, READY, RUNNING, UNDER_WAY, Phase, State
+from issue_spec.limits import NS_PER_SECOND, RateLimit, Spend
+from issue_spec.machine.actions import Act, TimerKind
+from issue_spec.machine.records import (
+    Entry,
+    Failure,
+    Lease,
+    Port,
+    Reason,
+    Refusal,
+    Run,
+    Step,
+    Timer,
+    Verdict,
+)
+from issue_spec.machine.rules import (
+    admitting,
+    attempts,
+    capacity,
+    closing,
+    issuing,
+    journal,
+    nesting,
+    pausing,
+    settling,
+    waiting,
+)
+from issue_spec.machine.rules.advancing import advance, advance_all
+from issue_spec.machine.rules.timers import set_timer
+from issue_spec.machine.states import (
+    ENDED,
+    LIVE,
+    NEW,
+    QUEUED,
+    READY,
+    RUNNING,
+    SUSPENDED,
+    State,
+)
 from issue_spec.trace import Correction, Ending
+
+
+class Owner(Protocol):
+    """A run's back end, for what only the user's values can tell in the midst of an input (I5)."""
+
+    def spend_of(self, op: int) -> Spend | None:
+        """What the op spends, or None if working that out raised."""
+
+    def is_wanted(self, op: int) -> bool | None:
+        """The answer of the op's `when`, or None if that raised."""
+
+    def list_items(self, fan_out: int) -> int | None:
+        """How many children the fan-out has, or None if listing its items raised."""
+
+    def gather(self, op: int) -> None:
+        """The op retires with the values of its children or its fallback: make its own."""
 
 
 class Refused(IssueError):
@@ -16,42 +66,59 @@ class Refused(IssueError):
 
 
 class Scheduler(Step):
-    """Decides for all the runs on one clock. After each input, carry out and clear `actions`."""
+    """Decides for all the runs on one clock. After each input, carry out and clear `actions`.
+
+    A back end sets the timers among them before it begins any work (I7).
+    """
 
     __slots__ = ()
 
     # Runs
 
-    def start(self, run: Run, now: int, aborted: bool = False) -> None:
-        """A run starts, perhaps under a signal that is aborted already (S5)."""
-        self._accept(now, run.phase is Phase.NEW, "the run has started already")
+    def start(self, run: Run, now: int) -> None:
+        """A run starts."""
+        self._accept(now, run.phase is NEW, "the run has started already")
         run.origin = now
         for op in run.graph.roots:
             run.states[op] = READY
             run.ready_at[op] = 0
         run.newly_ready += run.graph.roots
-        self._go_live(run, aborted)
+        self._go_live(run)
 
-    def abort(self, run: Run, now: int) -> None:
-        """S5, J7. Running ops keep their slots, and a commit under way finishes."""
-        self._accept(now, run.phase in UNDER_WAY, "the run is not under way")
-        if not run.abandoned:  # That run listens to no signal any more.
-            self._stop_for_abort(run)
-            self._advance(run)
+    def abort(self, run: Run, now: int, cancel: bool = False) -> None:
+        """S5, J7, and with `cancel` M6. A new or suspended run is aborted as it goes live (P4)."""
+        self._accept(now, run.phase is not ENDED, "the run has ended")
+        if run.phase is NEW or run.phase is SUSPENDED:
+            run.abort_due = True
+        elif not run.abandoned:  # That run listens to no signal any more.
+            self._stop_for_abort(run, cancel)
+            advance(self, run)
 
-    def resume(self, run: Run, now: int, aborted: bool = False) -> None:
-        """P4: go on with a suspended run."""
-        self._accept(now, run.phase is Phase.SUSPENDED, "the run is not suspended")
-        pausing.lift(self, run)
-        self._go_live(run, aborted)
+    def resume(self, run: Run, now: int) -> None:
+        """P4, U5: go on with a suspended run."""
+        self._accept(now, run.phase is SUSPENDED, "the run is not suspended")
+        self._go_live(run)
 
     def abandon(self, run: Run, now: int) -> None:
         """P4: squash the rest of a suspended run, and compensate."""
-        self._accept(now, run.phase is Phase.SUSPENDED, "the run is not suspended")
+        self._accept(now, run.phase is SUSPENDED, "the run is not suspended")
         run.abandoned = True
         settling.stop(self, run, Reason("abandoned"))
-        pausing.lift(self, run)
-        self._go_live(run, aborted=False)
+        self._go_live(run)
+
+    def recall(self, run: Run, now: int) -> None:
+        """M6: the run has succeeded, but its caller was cancelled before hearing of it."""
+        succeeded = run.phase is ENDED and run.status == "succeeded"
+        self._accept(now, succeeded, "the run has not succeeded")
+        self._stop_for_abort(run, cancel=False)
+        closing.compensate(self, run)
+        advance_all(self)
+
+    def defer_issuing(self, deferred: bool, now: int) -> None:
+        """Issue nothing meanwhile. So many aborts can count as one, and still be given in parts."""
+        self._accept(now)
+        self.issuing_deferred = deferred
+        advance_all(self)
 
     # Attempts
 
@@ -60,42 +127,57 @@ class Scheduler(Step):
         self._expect(run, op, RUNNING, now)
         run.launches[op] = now - run.origin - run.issued_at[op]
 
+    def work_ended(self, run: Run, op: int, now: int, returned: bool) -> Entry | None:
+        """The work is over, though the attempt is not. Return the entry of its `undo`, if any (U1).
+
+        Afterwards `run.timed_out` tells whether it was late. This input may be left out if the op
+        has no undo, and `finish` or `fail` follows at once.
+        """
+        self._expect(run, op, RUNNING, now)
+        self.now = now
+        attempts.end_work(self, run, op)
+        if not returned:
+            self.drop_requests(run, op)
+        return journal.enter_undo(self, run, op) if returned and run.terms[op].undo else None
+
     def finish(self, run: Run, op: int, now: int, pause: bool = False) -> None:
-        """The work has returned and its requests are prepared, so the op retires."""
+        """The work has returned in time and its requests are prepared, so the op retires."""
         if op < 0 or op >= len(run.states) or run.states[op] is not RUNNING or now < self.now:
             self._expect(run, op, RUNNING, now)  # Only to say which: this is the hot path.
         if op in run.ledgers:
             ledger = run.ledgers[op]
-            unfinished = ledger.waiting or ledger.preparing or ledger.spoiled
+            unfinished = bool(ledger.waiting) or ledger.preparing or ledger.closed
             self._accept(now, not unfinished, "the op has requests that are not prepared")
+        if op in run.timed_out:
+            raise Refused("the attempt has timed out")
         self.now = now
         attempts.retire(self, run, op)
         if pause:
             pausing.take_hold(self, run, op)
-        self._advance(run)
+        advance(self, run)
 
     def fail(
         self,
         run: Run,
         op: int,
         now: int,
-        ending: Ending = "failed",
+        by_stop: bool = False,
         retryable: bool = True,
         draw: float = 0.0,
     ) -> None:
-        """The attempt has failed. `draw`, from [0, 1), is the chance that jitter needs (L6)."""
+        """The attempt has failed. `draw`, from [0, 1), is the chance that jitter needs (L6).
+
+        `by_stop` says that the work raised the abort's reason, or was cancelled with its run (S7).
+        """
         self._expect(run, op, RUNNING, now)
         self._expect_no_prepare(run, op)
-        possible = (
-            ending == "failed"
-            or (ending == "aborted" and run.aborted_at is not None)
-            or (ending == "timed_out" and (due := run.deadline(op)) is not None and due <= now)
-        )
-        self._accept(now, possible, f"the attempt cannot have ended as {ending!r}")
+        is_stopping = run.aborted_at is not None or run.cancelled_at is not None
+        self._accept(now, is_stopping or not by_stop, "the run is not aborted or cancelled")
+        ending: Ending = "aborted" if by_stop else "timed_out" if op in run.timed_out else "failed"
         retry = run.terms[op].retry if retryable and run.may_retry(op) else None
-        backoff_ns = None if retry is None else retry.wait_ns(run.attempt(op), draw)
-        attempts.fail(self, run, op, Verdict(ending, backoff_ns))
-        self._advance(run)
+        made = run.attempt(op) - run.allowances.get(op, 0)
+        attempts.fail(self, run, op, Verdict(ending, retry.wait_ns(made, draw) if retry else None))
+        advance(self, run)
 
     def blame(self, run: Run, op: int) -> Failure:
         """M2: a hook of this attempt raised. That fails the run and schedules nothing."""
@@ -104,125 +186,166 @@ class Scheduler(Step):
         return run.failures[-1]
 
     def spent(self, run: Run, op: int, spend: Spend, now: int) -> None:
-        """L2: replace the attempt's charge for these units."""
+        """L2: replace the charge of the op's attempt, or of its group, for these units."""
         self._expect(run, op, RUNNING, now)
         self.now = now
-        correction = Correction(now - run.origin, spend)
-        run.corrections[op] = (*run.corrections.get(op, ()), correction)
-        port = run.ports[op]
-        for meter, charge in zip(port.meters, run.charges.get(op, ()), strict=True):
-            if meter.rate.unit in spend:
-                meter.correct(charge, meter.cost(spend))
-                self.stirred[port] = None
-        issuing.issue(self)
+        run.corrections[op] = (*run.corrections.get(op, ()), Correction(now - run.origin, spend))
+        if (holding := run.holding_of(op)) is not None:
+            capacity.correct(self, holding, spend)
+        advance_all(self)
 
     # Effects
 
     def request(self, run: Run, op: int) -> Entry:
         """J1: the attempt asks for an effect."""
         self._expect(run, op, RUNNING, self.now)
-        return journal.request(run, op)
+        entry = journal.new_entry(run, op)
+        run.ledgers[op].waiting.append(entry)
+        return entry
 
-    def next_prepare(self, run: Run, op: int, now: int) -> Entry | None:
-        """J2, L7: the request to prepare now, if any. Answer with `called`."""
+    def drop_requests(self, run: Run, op: int) -> None:
+        """J2: the attempt is going to fail, so no more of its requests are prepared."""
+        self._expect(run, op, RUNNING, self.now)
+        if op in run.ledgers:
+            run.ledgers[op].closed = True
+
+    def prepare(self, run: Run, op: int, now: int) -> None:
+        """J2, L7: prepare the op's requests one by one, any that it makes meanwhile too."""
         self._expect(run, op, RUNNING, now)
         self._expect_no_prepare(run, op)
         self.now = now
-        return journal.next_prepare(self, run, run.ledgers[op]) if op in run.ledgers else None
+        journal.prepare_next(self, run, op)
 
-    def called(self, run: Run, entry: Entry, now: int, ok: bool) -> None:
-        """A prepare, a commit or a compensation has ended."""
+    def called(
+        self, run: Run, entry: Entry, now: int, ok: bool, retryable: bool = True, draw: float = 0.0
+    ) -> None:
+        """A prepare, a commit or a compensation has ended. Only the last may be retried (U2)."""
         stage = entry.stage
         if stage is None or (entry, stage) not in run.calls:
             raise Refused("no participant is being called for this entry")
+        if entry.compensation is not None:
+            undoing, op = entry.compensation
+            self._expect(undoing, op, RUNNING, now)
+            if ok:
+                undoing.timed_out.pop(op, None)
+                self.finish(undoing, op, now)
+            else:
+                self.fail(undoing, op, now, False, retryable, draw)
+            return
         self._accept(now)
         journal.end_call(self, run, entry, stage, ok)
-        if stage == "undo":
-            attempts.undo_next(self, run, entry.op, ok)
-            self._advance(run)
-        elif stage != "prepare":
+        if stage == "prepare":
+            journal.prepare_next(self, run, entry.op)
+        else:
             closing.call_next(self, run)
+            advance_all(self)
 
-    # Ports and timers
+    # Timers and leases
 
     def fire(self, timer: Timer, now: int) -> None:
-        """A backoff is over (L6), or a port's head has waited long enough (L2, L4)."""
-        run, op, port = timer.run, timer.op, timer.port
-        is_set = timer is (run.backoffs.get(op) if port is None else port.timer)
-        self._accept(now, is_set and timer.due <= now, "the timer is not set, or not due")
-        if port is None:
-            del run.backoffs[op]
-            settling.withdraw(self, run, op)
-            issuing.claim(self, run, op)
+        """A timer is due."""
+        self._accept(now, timer.is_set and timer.due <= now, "the timer is not set, or not due")
+        timer.is_set = False
+        kind, run, op = timer.kind, timer.run, timer.op
+        if timer.port is not None:
+            timer.port.timer = None
+            self.dirty[timer.port] = None
+        elif kind is TimerKind.BACKOFF:
+            waiting.withdraw(self, run, op)
+            admitting.claim(self, run, op)
+        elif kind is TimerKind.TIMEOUT:
+            attempts.time_out(self, run, op)
+        elif kind is TimerKind.WAIT_LIMIT:
+            seconds = (run.terms[op].max_wait_ns or 0) / NS_PER_SECOND
+            words = f"waited {seconds:g} s for port {run.ports[op].name!r}, which is its max_wait"
+            settling.refuse(self, run, op, Refusal("wait_too_long", words))
+        elif kind is TimerKind.BATCH:
+            waiting.make_due(self, run.groups[op])
         else:
-            port.timer = None
-            self.stirred[port] = None
-        self._advance(run)
+            self._expire(run)
+        advance(self, run)
 
-    def grant(self, run: Run, op: int, now: int) -> None:
-        """L4: an adopted limiter has given the op a slot."""
-        self._expect(run, op, QUEUED, now)
-        port = run.ports[op]
-        self._accept(now, port.adopted, "the port grants its own slots")
-        port.pending -= 1
-        port.active += 1
-        issuing.start_attempt(self, run, op)
+    def grant(self, lease: Lease, now: int) -> None:
+        """L4, K9: the lease is granted."""
+        self._accept(now, lease.is_asked, "the lease is not being asked for")
+        issuing.grant(self, lease)
+        advance_all(self)
+
+    def deny(self, lease: Lease, now: int) -> None:
+        """K9: the lease never will be. The back end keeps the error."""
+        self._accept(now, lease.is_asked, "the lease is not being asked for")
+        waiting.end_asking(lease)
+        settling.refuse(self, lease.run, lease.op, Refusal("lease"))
+        advance_all(self)
+
+    # Ports
 
     def resize(self, port: Port, slots: int, now: int) -> None:
         """L4. Queued ops that no longer fit fault (L1); running ops are left alone."""
-        self._accept(now, slots >= 1 and not port.adopted, "the port cannot have this size")
-        shrinks = port.slots is None or slots < port.slots
+        possible = slots >= 1 if port.largest is None else 0 <= slots <= port.largest
+        self._accept(now, possible and not port.adopted, "the port cannot have this size")
+        shrinks = port.largest is None and (port.slots is None or slots < port.slots)
         port.slots = slots
-        self._note_change(port)
-        faulted: dict[Run, None] = {}
-        for _, _, run, op in port.queue() if shrinks else ():
-            if run.states[op] is QUEUED and run.terms[op].slots > slots:
-                settling.refuse(self, run, op, port.objection(run.terms[op].slots, None))
-                faulted[run] = None
-        for run in faulted:
-            issuing.admit(self, run)
-        issuing.issue(self)
-        for run in faulted:
-            self._advance(run)
+        self._change(port, shrinks)
+
+    def set_rates(self, port: Port, rates: Iterable[RateLimit], now: int) -> None:
+        """K7."""
+        self._accept(now, not port.adopted, "an adopted port has no rates")
+        capacity.set_rates(port, tuple(rates), now)
+        if port.asked is not None:  # It was asked for under the old rates.
+            waiting.unask(self, port.asked)
+        self._change(port, shrinks=True)
 
     def hold(self, port: Port, duration_ns: int, now: int) -> None:
         """L4: issue nothing for a time. A hold never shortens an earlier one."""
         self._accept(now, duration_ns >= 0 and not port.adopted, "the port cannot be so held")
         if port.held_until is None or port.held_until < now + duration_ns:
             port.held_until = now + duration_ns
-        port.timed = True
-        self._note_change(port)
-        issuing.issue(self)
+        port.plain = False
+        self._change(port, shrinks=False)
 
-    # What all inputs share
+    # What inputs share
 
-    def _advance(self, run: Run) -> None:
-        """I5's second half: admit, issue, and close the run if it has nothing more to do."""
-        if run.newly_ready or run.held:
-            issuing.admit(self, run)
-        if self.stirred:
-            issuing.issue(self)
-        if not run.running and run.phase is LIVE and (not run.unsettled or run.pausers):
-            closing.close(self, run)
-
-    def _go_live(self, run: Run, aborted: bool) -> None:
-        run.phase = LIVE
+    def _go_live(self, run: Run) -> None:
+        was_suspended, run.phase = run.phase is SUSPENDED, LIVE
         for port in run.used_ports:
             port.runs[run] = None
-            run.note_port(port, self.now)
-        if aborted:
-            self._stop_for_abort(run)
-        self._advance(run)
+            capacity.put_on_record(run, port, self.now)
+        if run.outer is not None:
+            nesting.watch(self, run)
+        if run.abort_due and not run.abandoned:
+            self._stop_for_abort(run, cancel=False)
+        if run.deadline_ns is not None and not run.abandoned:
+            due = run.origin + run.deadline_ns
+            if due > self.now:
+                run.deadline_timer = set_timer(self, TimerKind.DEADLINE, due, run, -1)
+            else:
+                self._expire(run)
+        if was_suspended:
+            pausing.lift(self, run)
+        advance(self, run)
 
-    def _stop_for_abort(self, run: Run) -> None:
+    def _expire(self, run: Run) -> None:
+        if run.aborted_at is None:
+            run.expired = True
+            self.actions.append((Act.EXPIRED, run, None))
+        self._stop_for_abort(run, cancel=True)
+
+    def _stop_for_abort(self, run: Run, cancel: bool) -> None:
         if run.aborted_at is None:
             run.aborted_at = self.now - run.origin
         settling.stop(self, run, Reason("aborted"))
+        run.cancel_due |= cancel
 
-    def _note_change(self, port: Port) -> None:
-        self.stirred[port] = None
+    def _change(self, port: Port, shrinks: bool) -> None:
+        """The port's limits have changed. If it `shrinks`, some claims may no longer fit (L1)."""
+        self.dirty[port] = None
         for run in port.runs:
-            run.note_port(port, self.now)
+            capacity.put_on_record(run, port, self.now)
+        for run, op in waiting.wanting(port) if shrinks else []:
+            if run.states[op] is QUEUED and (error := capacity.claim_error(port, run, op)):
+                settling.refuse(self, run, op, Refusal(None, error))
+        advance_all(self)
 
     def _accept(self, now: int, possible: bool = True, otherwise: str = "") -> None:
         if not possible:

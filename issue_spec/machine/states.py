@@ -1,17 +1,21 @@
 """Every state of an op, an entry and a run, and where each can lead."""
 
 from enum import Enum, auto
+from typing import Final
 
 
 class State(Enum):
     """An op."""
 
-    BLOCKED = auto()  # On its deps, or a fan-out on its children. -> READY, SQUASHED
+    BLOCKED = auto()  # On its deps, or a fan-out on its children. -> READY, settled
     READY = auto()  # Held by the window or a pause. -> QUEUED, settled; a fan-out -> BLOCKED
-    QUEUED = auto()  # At its port. -> RUNNING, READY (a pause), FAULTED, SQUASHED
-    RUNNING = auto()  # In its slot. -> RETIRED, FAULTED, UNDOING, BACKOFF
-    UNDOING = auto()  # Compensating a failed attempt, still in its slot. -> BACKOFF, FAULTED
+    QUEUED = auto()  # At a port. -> RUNNING, READY (a pause), SQUASHED, a fault
+    RUNNING = auto()  # In its slot. -> RETIRED, UNDOING, BACKOFF, a fault
+    UNDOING = auto()  # Compensating a failed attempt, still in its slot. -> BACKOFF, a fault
     BACKOFF = auto()  # Between attempts. -> QUEUED, READY (it ran out in a pause), FAULTED
+    # A fault leads to one of the next two, or to FAULTED.
+    FALLING_BACK = auto()  # Its fallback is under way. -> RETIRED, FAULTED
+    STALLED = auto()  # Until its run is resumed. -> READY, FAULTED
     RETIRED = auto()
     FAULTED = auto()
     SQUASHED = auto()
@@ -40,15 +44,28 @@ class Phase(Enum):
     SUSPENDED = auto()  # -> LIVE
     COMMITTING = auto()  # -> COMPENSATING, ENDED
     COMPENSATING = auto()  # -> ENDED
-    ENDED = auto()
+    ENDED = auto()  # -> COMPENSATING, if it is recalled
 
 
 # Looking a member up on its enum costs more than the comparison that it is wanted for.
-BLOCKED, READY, QUEUED, RUNNING, UNDOING, BACKOFF, RETIRED, FAULTED, SQUASHED = State
-LIVE = Phase.LIVE
+BLOCKED: Final = State.BLOCKED
+READY: Final = State.READY
+QUEUED: Final = State.QUEUED
+RUNNING: Final = State.RUNNING
+UNDOING: Final = State.UNDOING
+BACKOFF: Final = State.BACKOFF
+FALLING_BACK: Final = State.FALLING_BACK
+STALLED: Final = State.STALLED
+RETIRED: Final = State.RETIRED
+FAULTED: Final = State.FAULTED
+SQUASHED: Final = State.SQUASHED
+NEW: Final = Phase.NEW
+LIVE: Final = Phase.LIVE
+SUSPENDED: Final = Phase.SUSPENDED
+ENDED: Final = Phase.ENDED
 
-UNDER_WAY = (LIVE, Phase.COMMITTING, Phase.COMPENSATING)
-UNISSUED = (BLOCKED, READY, QUEUED, BACKOFF)
-ADMITTED = (QUEUED, RUNNING, UNDOING, BACKOFF)
-IN_SLOT = (RUNNING, UNDOING)
-SETTLED = (RETIRED, FAULTED, SQUASHED)
+UNDER_WAY: Final = (LIVE, Phase.COMMITTING, Phase.COMPENSATING)
+UNISSUED: Final = (BLOCKED, READY, QUEUED, BACKOFF)
+ADMITTED: Final = (QUEUED, RUNNING, UNDOING, BACKOFF)
+IN_SLOT: Final = (RUNNING, UNDOING)
+SETTLED: Final = (RETIRED, FAULTED, SQUASHED)

@@ -1,12 +1,13 @@
-"""A pause takes hold, drains, and is lifted (P1 to P4)."""
+"""A pause takes hold, drains, and is lifted (P1 to P4), and a run stalls (U5)."""
 
 from dataclasses import replace
 
-from issue_spec.machine.actions import Step
-from issue_spec.machine.attempts import set_backoff
-from issue_spec.machine.run import Failure, Reason, Run
-from issue_spec.machine.settling import clear_backoff, stop, withdraw
-from issue_spec.machine.states import BACKOFF, QUEUED
+from issue_spec.machine.records import Failure, Reason, Run, Step
+from issue_spec.machine.rules.attempts import set_backoff
+from issue_spec.machine.rules.settling import stop
+from issue_spec.machine.rules.timers import clear_op_timer
+from issue_spec.machine.rules.waiting import withdraw
+from issue_spec.machine.states import BACKOFF, QUEUED, READY
 from issue_spec.trace import Pause
 
 
@@ -17,24 +18,29 @@ def take_hold(step: Step, run: Run, op: int) -> None:
     if len(run.pausers) > 1:
         return
     run.pauses.append(Pause(step.now - run.origin))
-    for waiting in list(run.backoffs):
-        clear_backoff(step, run, waiting)
+    for resting in [other for other in run.timers if run.states[other] is BACKOFF]:
+        clear_op_timer(step, run, resting)
     if run.admitted > run.running:
-        for queued in [other for other, state in enumerate(run.states) if state is QUEUED]:
+        for queued in [other for other in run.in_canonical_order() if run.states[other] is QUEUED]:
             withdraw(step, run, queued)
             run.newly_ready.append(queued)
 
 
 def end_drain(step: Step, run: Run) -> bool:
-    """Nothing is running any more. Return whether the run is to be suspended (P4), or P2 or P3."""
+    """Nothing more can run. Return whether the run is to be suspended (P4), or P2 or P3."""
+    at = step.now - run.origin
     for op in sorted(run.pausers, key=run.rank)[1:]:
         run.failures.append(Failure("pause", op))
     if run.failures:
         stop(step, run, Reason("halted", run.ranked_failures()[0].op))
-    if run.stopped:
-        return False
-    run.pauses[-1] = replace(run.pauses[-1], suspended_ns=step.now - run.origin)
-    return True
+    if run.stopped is None:
+        began = run.pauses.pop().began_ns if run.pausers else at
+        run.pauses.append(Pause(began, at))
+    elif run.pausers and run.unsettled:  # B1: some ops run all the same.
+        lift(step, run)
+    else:
+        run.pausers.clear()
+    return run.stopped is None
 
 
 def lift(step: Step, run: Run) -> None:
@@ -52,3 +58,9 @@ def lift(step: Step, run: Run) -> None:
         else:
             withdraw(step, run, op)
             run.newly_ready.append(op)
+    for op in run.stalled:
+        run.states[op] = READY
+        run.allowances[op] = run.failed_attempts.get(op, 0)
+        run.refusals.pop(op, None)
+        run.newly_ready.append(op)
+    run.stalled.clear()

@@ -1,0 +1,131 @@
+"""From ready to waiting at a port: skip, fan out, and enter the window (I2, L1, L3, L8, B2)."""
+
+from dataclasses import replace
+from heapq import heappop, heappush
+
+from issue_spec.machine.records import NO_TICKET, Refusal, Run, Step
+from issue_spec.machine.rules import queues
+from issue_spec.machine.rules.capacity import claim_error
+from issue_spec.machine.rules.settling import follow_fallbacks, refuse, retire
+from issue_spec.machine.rules.waiting import join
+from issue_spec.machine.states import BLOCKED, QUEUED, READY
+
+
+def admit(step: Step, run: Run) -> None:
+    """I2, L3: ready ops join their queues, by priority and then ordinal, as the window allows."""
+    if run.plain and not run.pausers:
+        _admit_plain(step, run)
+        return
+    while True:
+        if run.newly_ready or run.fallen_back:
+            _line_up(step, run)
+        if not run.held or run.pausers or run.admitted == run.window:
+            return
+        claim(step, run, heappop(run.held)[2])
+
+
+def claim(step: Step, run: Run, op: int) -> None:
+    """L1: a ready op joins its port, unless its claim can never fit."""
+    terms = run.terms[op]
+    if terms.spends and op not in run.spends:
+        spend = run.owner.spend_of(op)
+        if spend is None:
+            refuse(step, run, op, Refusal())
+            return
+        run.spends[op] = spend
+    if terms.slots > 1 or terms.spends or terms.priority < 0:
+        for port in run.ports_of(op):
+            if (error := claim_error(port, run, op)) is not None:
+                refuse(step, run, op, Refusal(None, error))
+                return
+    join(step, run, op)
+
+
+def _admit_plain(step: Step, run: Run) -> None:
+    """They are in order already, and nothing can object. This is `join`, spelt out for speed."""
+    at = step.now - run.origin
+    for op in run.newly_ready:
+        port = run.ports[op]
+        if run.observed or not queues.is_plain(port):
+            join(step, run, op)
+            continue
+        run.states[op] = QUEUED
+        run.queued_at[op] = at
+        run.admitted += 1
+        port.pending += 1
+        step.last_ticket = run.tickets[op] = ticket = step.last_ticket + 1
+        port.queue.line.append((0, ticket, run, op))
+        step.dirty[port] = None
+    run.newly_ready.clear()
+
+
+def _line_up(step: Step, run: Run) -> None:
+    """Line ops up for the window. Those with a question for the owner may make more ops ready."""
+    undecided: list[tuple[tuple[int, int], int]] = []
+    while True:
+        if run.fallen_back:
+            follow_fallbacks(step, run)
+        for op in run.newly_ready:
+            terms = run.terms[op]
+            if terms.fan_out or (terms.conditional and op not in run.skipped):
+                heappush(undecided, (run.rank(op), op))
+            else:
+                _hold(run, op)
+        run.newly_ready.clear()
+        if not undecided:
+            return
+        op = heappop(undecided)[1]
+        if run.states[op] is READY:  # Or the answer for an earlier one has halted the run.
+            (_fan_out if run.terms[op].fan_out else _ask_condition)(step, run, op)
+
+
+def _hold(run: Run, op: int) -> None:
+    heappush(run.held, (-run.terms[op].priority, run.parents.get(op, op), op))
+
+
+def _ask_condition(step: Step, run: Run, op: int) -> None:
+    """B2. In a compensation, only ops that stand for no entry are conditional."""
+    is_wanted = run.compensation is None and run.owner.is_wanted(op)
+    if is_wanted is None:
+        refuse(step, run, op, Refusal())
+        return
+    run.skipped[op] = not is_wanted
+    if is_wanted:
+        _hold(run, op)
+    else:
+        retire(step, run, op)
+
+
+def _fan_out(step: Step, run: Run, op: int) -> None:
+    """L8: a fan-out is ready twice: to list its items, and to retire with its children's values."""
+    if op not in run.children:
+        count = run.owner.list_items(op)
+        if count is None:
+            refuse(step, run, op, Refusal())
+            return
+        _add_children(run, op, count, step.now - run.origin)
+        if count:
+            run.states[op] = BLOCKED
+            run.ready_at[op] = None
+            return
+    run.owner.gather(op)
+    retire(step, run, op)
+
+
+def _add_children(run: Run, fan_out: int, count: int, at: int) -> None:
+    """Append ready children, which become the fan-out's deps."""
+    if not run.children:  # Until now these were shared with other runs of the graph.
+        run.ports, run.terms, run.dependents = run.ports[:], run.terms[:], run.dependents[:]
+    children = run.children[fan_out] = range(len(run.states), len(run.states) + count)
+    run.parents.update(dict.fromkeys(children, fan_out))
+    run.ports += [run.ports[fan_out]] * count
+    run.terms += [replace(run.terms[fan_out], fan_out=None)] * count
+    run.dependents += [(fan_out,)] * count
+    run.states += [READY] * count
+    run.tickets += [NO_TICKET] * count
+    run.ready_at += [at] * count
+    for column in (run.missing, run.queued_at, run.issued_at, run.settled_at):
+        column.extend([0] * count)
+    run.missing[fan_out] = count
+    run.unsettled += count
+    run.newly_ready += children

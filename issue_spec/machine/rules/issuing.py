@@ -1,0 +1,250 @@
+"""From waiting to running: each port serves its head while it can (I3, I5, K8, K9, B4, B5)."""
+
+from issue_spec.machine.actions import ISSUE, Act, TimerKind
+from issue_spec.machine.meter import Amounts, amounts_of
+from issue_spec.machine.records import NO_TICKET, Group, Lease, Port, QueueEntry, Run, Step
+from issue_spec.machine.rules import capacity, journal, queues, waiting
+from issue_spec.machine.rules.settling import stage_of
+from issue_spec.machine.rules.timers import clear_op_timer, clear_timer, set_timer
+from issue_spec.machine.states import RUNNING
+from issue_spec.trace import GroupTrace
+
+Ops = list[tuple[Run, int]]
+
+
+def issue(step: Step) -> None:
+    """I3, I5: the dirty ports fill their free slots; the ops go by priority, then by joining."""
+    if step.issuing_deferred:
+        return
+    taken: list[QueueEntry] = []
+    others = False
+    for port in step.dirty:
+        if queues.is_plain(port) and not step.open_claims:
+            _serve_line(port, taken)
+        else:
+            others = True
+    if others:
+        _serve_heads(step, taken)
+    if others or len(step.dirty) > 1:
+        taken.sort()
+    step.dirty.clear()
+    _start(step, taken)
+
+
+def grant(step: Step, lease: Lease) -> None:
+    """L4, K9: the op for which the lease was asked issues."""
+    run, op = lease.run, lease.op
+    waiting.end_asking(lease)
+    entry = (-run.terms[op].priority, run.tickets[op], run, op)
+    # A hold or a change of head would have withdrawn the request, but others of a group may go.
+    group = run.groups.get(op)
+    ops = [one for one in lease.ops if group is None or one in group.ops]
+    _serve(step, entry, ops, lease.amounts, lease)
+    _start(step, [entry])
+
+
+def _serve_line(port: Port, taken: list[QueueEntry]) -> None:
+    """The common case: one line, and slots."""
+    line = port.queue.line
+    while line:
+        _, ticket, run, op = line[0]
+        if run.tickets[op] != ticket:
+            line.popleft()
+            port.queue.stale -= 1
+            continue
+        active = port.active + run.terms[op].slots
+        if port.slots is not None and active > port.slots:
+            return
+        port.active = active
+        port.pending -= 1
+        run.tickets[op] = NO_TICKET
+        taken.append(line.popleft())
+
+
+def _serve_heads(step: Step, taken: list[QueueEntry]) -> None:
+    """The general case. What one head does may change what another port can do."""
+    waits: dict[Port, tuple[QueueEntry, int]] = {}
+    ports: dict[Port, None] = {}
+    while True:
+        ports.update(step.dirty)
+        best: tuple[QueueEntry, Port] | None = None
+        for port in list(ports):
+            entry = _servable_head(step, port, waits)
+            if entry is not None and (best is None or entry < best[0]):
+                best = entry, port
+        if best is None:
+            break
+        entry, port = best
+        _, _, run, op = entry
+        ops, amounts = _load(run, op)
+        if (unable := _unable_port(step, entry, port, amounts)) is not None:
+            waiting.move(step, entry, unable)
+        else:
+            _serve(step, entry, ops, amounts, None)
+            taken.append(entry)
+    for port in ports:
+        _clear_stale_timer(step, port, waits.get(port))
+    # I7: timers that one input sets go in the order of the ops that wait for them.
+    for port, (entry, due) in sorted(waits.items(), key=_waiting_op):
+        if port.timer is None:
+            port.timer = set_timer(step, TimerKind.RATE, due, entry[2], entry[3], port)
+            port.timer_ticket = entry[1]
+
+
+def _waiting_op(wait: tuple[Port, tuple[QueueEntry, int]]) -> tuple[int, int, int]:
+    port, ((rank, ticket, run, op), _) = wait
+    return rank, ticket, run.ports_of(op).index(port)
+
+
+def _servable_head(
+    step: Step, port: Port, waits: dict[Port, tuple[QueueEntry, int]]
+) -> QueueEntry | None:
+    """The port's head, if it would issue it now. Otherwise note what it waits for."""
+    waits.pop(port, None)
+    entry = queues.head(port)
+    if entry is None:
+        port.obstacle = "key" if port.queue.passed_over else None
+        _ask_for(step, port, None)
+        return None
+    _, _, run, op = entry
+    port.obstacle, due = capacity.obstacle(port, run, op, _load(run, op)[1], step.now)
+    if due > step.now:
+        waits[port] = entry, due
+    if port.shared:
+        _ask_for(step, port, entry if port.obstacle is None else None)
+        port.obstacle = port.obstacle or "server"
+    elif port.obstacle is None and op in run.claims and run.claims[op].insists:
+        other = _unable_port(step, entry, port, _load(run, op)[1])
+        port.obstacle = None if other is None else other.obstacle or "slots"
+    return entry if port.obstacle is None else None
+
+
+def _unable_port(step: Step, entry: QueueEntry, able: Port, amounts: Amounts) -> Port | None:
+    """K8: the first of the op's other ports that has no room for it, or has a head before it."""
+    _, _, run, op = entry
+    if op not in run.claims:
+        return None
+    for port in run.ports_of(op):
+        if port is able:
+            continue
+        if capacity.obstacle(port, run, op, amounts, step.now)[0] is not None:
+            return port
+        first = queues.head(port)
+        if first is not None and _precedence(first) < _precedence(entry):
+            return port
+    return None
+
+
+def _precedence(entry: QueueEntry) -> tuple[int, bool, int]:
+    rank, ticket, run, op = entry
+    return rank, not (op in run.claims and run.claims[op].insists), ticket
+
+
+def _load(run: Run, op: int) -> tuple[Ops, Amounts]:
+    """B4: the ops that would issue if this one were served, and what they would spend."""
+    total = amounts_of(run.spends.get(op))
+    group = run.groups.get(op)
+    if group is None:
+        return [(run, op)], total
+    ops: Ops = []
+    has_room = True
+    for other, its_op in group.ops:
+        if other is run and its_op == op:
+            ops.append((run, op))
+            continue
+        if has_room and its_op in other.spends:
+            summed = total.copy()
+            for unit, amount in amounts_of(other.spends[its_op]).items():
+                summed[unit] = summed.get(unit, 0) + amount
+            has_room = capacity.exceeded_meter(group.port, summed, run.terms[op].priority) is None
+            total = summed if has_room else total
+        if has_room:
+            ops.append((other, its_op))
+    return ops, total
+
+
+def _ask_for(step: Step, port: Port, entry: QueueEntry | None) -> None:
+    """K9: have a lease asked for this head and no other."""
+    asked = port.asked
+    if asked is not None and (entry is None or (asked.run, asked.op) != (entry[2], entry[3])):
+        waiting.unask(step, asked)
+    if entry is not None and port.asked is None:
+        _, _, run, op = entry
+        ops, amounts = _load(run, op)
+        port.asked = run.leases[op] = Lease(port, run, op, ops, amounts)
+        step.actions.append((Act.ASK, run, port.asked))
+
+
+def _serve(step: Step, entry: QueueEntry, ops: Ops, amounts: Amounts, lease: Lease | None) -> None:
+    """The head takes its claim, and leaves the queue with those that it takes along."""
+    _, _, run, op = entry
+    waited = run.groups.get(op)
+    if waited is not None:
+        waiting.close_group(run, op)
+    waiting.leave(step, run, op, is_served=True)
+    holding = capacity.take(step, run, op, amounts, lease)
+    if op in run.other_ports or run.parents.get(op) in run.other_ports:
+        step.dirty.update(dict.fromkeys(holding.ports))
+    if waited is None:
+        run.holdings[op] = holding
+        return
+    group = Group(waited.port, waited.policy, dict.fromkeys(ops), holding=holding)
+    group.port.batches += 1
+    along = GroupTrace(group.port.batches, len(ops))
+    for other, its_op in ops:
+        leads = other is run and its_op == op
+        if not leads:
+            waiting.leave(step, other, its_op)
+        other.groups[its_op] = group
+        other.group_records[its_op] = GroupTrace(along.number, along.size, True) if leads else along
+
+
+def _clear_stale_timer(step: Step, port: Port, wait: tuple[QueueEntry, int] | None) -> None:
+    timer = port.timer
+    if timer is not None and (
+        wait is None or wait[0][1] != port.timer_ticket or wait[1] != timer.due
+    ):
+        port.timer = None
+        clear_timer(step, timer)
+
+
+def _start(step: Step, taken: list[QueueEntry]) -> None:
+    """The ops have their slots. From here on they always run (I6)."""
+    for _, _, run, op in taken:
+        if run.plain:
+            _note_issue(step, run, op)
+            step.actions.append((ISSUE, run, op))
+        elif op in run.groups:
+            for other, its_op in run.groups[op].ops:
+                _note_issue(step, other, its_op)
+                _time_attempt(step, other, its_op)
+            step.actions.append((Act.ISSUE_BATCH, run, run.groups[op]))
+        else:
+            _note_issue(step, run, op)
+            _time_attempt(step, run, op)
+            _call(step, run, op)
+
+
+def _note_issue(step: Step, run: Run, op: int) -> None:
+    run.states[op] = RUNNING
+    run.issued_at[op] = step.now - run.origin
+    run.running += 1
+    if op not in run.failed_attempts:
+        run.issued.append(op)
+
+
+def _time_attempt(step: Step, run: Run, op: int) -> None:
+    """L5."""
+    clear_op_timer(step, run, op)
+    if (timeout_ns := run.terms[op].timeout_ns) is not None:
+        run.timers[op] = set_timer(step, TimerKind.TIMEOUT, step.now + timeout_ns, run, op)
+
+
+def _call(step: Step, run: Run, op: int) -> None:
+    compensation = run.compensation
+    entry = None if compensation is None else compensation.entries[op]
+    if compensation is None or entry is None:
+        step.actions.append((ISSUE, run, op))
+    else:
+        journal.begin_call(step, compensation.of, entry, stage_of(compensation))
+        step.actions.append((Act.COMPENSATE, compensation.of, entry))

@@ -1,0 +1,151 @@
+"""The order in which a port serves: by priority, keys in turn, then by joining (L3, K1, K2, K8).
+
+An op that leaves only makes its entry stale, so leaving costs the same however long the queue is.
+"""
+
+from bisect import insort
+from collections import deque
+from heapq import heapify, heappop, heappush
+
+from issue_spec.machine.records import Key, Lane, Port, Queue, QueueEntry, Run
+
+
+def is_live(entry: QueueEntry) -> bool:
+    """Whether the entry's op still waits under this ticket."""
+    return entry[2].tickets[entry[3]] == entry[1]
+
+
+def is_plain(port: Port) -> bool:
+    """Whether `line` is the whole queue, and slots are all that its ops wait for."""
+    return port.plain and not port.queue.lanes and not port.queue.insisting
+
+
+def push(port: Port, entry: QueueEntry) -> None:
+    """Add an entry. One that moves here from another port may be older than the last."""
+    queue = port.queue
+    _move_line_to_lane(queue)
+    rank, key = entry[0], entry[2].key
+    lane = queue.lanes.get((rank, key)) or _open_lane(queue, rank, key, deque())
+    lane.live += 1
+    if lane.entries and lane.entries[-1][1] > entry[1]:
+        insort(lane.entries, entry)
+        recall_passed_over(port, key)
+    else:
+        lane.entries.append(entry)
+
+
+def insist(port: Port, entry: QueueEntry) -> None:
+    """K8: put an entry ahead of the lanes of its priority."""
+    _move_line_to_lane(port.queue)
+    heappush(port.queue.insisting, entry)
+
+
+def head(port: Port) -> QueueEntry | None:
+    """The entry whose turn it is."""
+    queue = port.queue
+    _move_line_to_lane(queue)
+    insisting, first = queue.insisting, _first_of_lanes(port)
+    while insisting and not is_live(insisting[0]):
+        heappop(insisting)
+    if insisting and (first is None or insisting[0][0] <= first[0]):
+        return insisting[0]
+    return first
+
+
+def is_over_key_limit(port: Port, run: Run, op: int) -> bool:
+    """K2."""
+    if port.per_key is None:
+        return False
+    return port.held_by_key.get(run.key, 0) + run.terms[op].slots > port.per_key
+
+
+def pop_head(port: Port, entry: QueueEntry, served: bool) -> None:
+    """Take out the head, which does not insist. A key that has been served goes to the back."""
+    queue = port.queue
+    lane = queue.lanes[entry[0], entry[2].key]
+    lane.entries.popleft()
+    lane.live -= 1
+    if not lane.live:
+        _close_lane(queue, lane)
+    elif served:
+        _send_to_back(queue, lane)
+
+
+def note_stale(port: Port, run: Run, op: int) -> None:
+    """The op's entry, which does not insist, has just become stale."""
+    queue = port.queue
+    if not queue.lanes:
+        queue.stale += 1
+        if 2 * queue.stale > len(queue.line):  # Stale entries keep their runs alive.
+            queue.line, queue.stale = deque(filter(is_live, queue.line)), 0
+        return
+    recall_passed_over(port, run.key)
+    lane = queue.lanes[-run.terms[op].priority, run.key]
+    lane.live -= 1
+    if not lane.live:
+        _close_lane(queue, lane)
+    elif len(lane.entries) > 2 * lane.live:
+        lane.entries = deque(filter(is_live, lane.entries))
+
+
+def recall_passed_over(port: Port, key: Key) -> None:
+    """K2: the key may be within its limit again, and has kept its turn."""
+    queue = port.queue
+    if key in queue.passed_over:
+        for lane in queue.passed_over.pop(key):
+            heappush(queue.turns, (lane.rank, lane.turn, lane))
+
+
+def entries(port: Port) -> list[QueueEntry]:
+    """The live entries, by priority and joining. This changes nothing, so any thread may ask."""
+    queue = port.queue
+    found = list(queue.line) + queue.insisting
+    for lane in list(queue.lanes.values()):
+        found += list(lane.entries)
+    return sorted(filter(is_live, found), key=_order)
+
+
+def _order(entry: QueueEntry) -> tuple[int, int]:
+    return entry[0], entry[1]
+
+
+def _first_of_lanes(port: Port) -> QueueEntry | None:
+    queue = port.queue
+    while queue.turns:
+        _, turn, lane = queue.turns[0]
+        if lane.live and lane.turn == turn:
+            while not is_live(lane.entries[0]):
+                lane.entries.popleft()
+            first = lane.entries[0]
+            if not is_over_key_limit(port, first[2], first[3]):
+                return first
+            queue.passed_over.setdefault(lane.key, {})[lane] = None
+        heappop(queue.turns)
+    return None
+
+
+def _move_line_to_lane(queue: Queue) -> None:
+    if queue.line:
+        if live := len(queue.line) - queue.stale:
+            _open_lane(queue, 0, None, queue.line).live = live
+        queue.line, queue.stale = deque(), 0
+
+
+def _open_lane(queue: Queue, rank: int, key: Key, waiting: deque[QueueEntry]) -> Lane:
+    lane = queue.lanes[rank, key] = Lane(rank, key, waiting)
+    _send_to_back(queue, lane)
+    return lane
+
+
+def _send_to_back(queue: Queue, lane: Lane) -> None:
+    queue.last_turn = lane.turn = queue.last_turn + 1
+    heappush(queue.turns, (lane.rank, lane.turn, lane))
+
+
+def _close_lane(queue: Queue, lane: Lane) -> None:
+    """Nothing is kept for a key that has no ops."""
+    del queue.lanes[lane.rank, lane.key]
+    lane.entries.clear()
+    if len(queue.turns) > 2 * len(queue.lanes):
+        queue.turns = [turn for turn in queue.turns if turn[2].live and turn[2].turn == turn[1]]
+        heapify(queue.turns)

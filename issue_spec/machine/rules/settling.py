@@ -1,0 +1,176 @@
+"""How ops settle, and what that does to the others (S1 to S5, L6, L8, B1, B3, U4, U5)."""
+
+from issue_spec.machine.actions import Act
+from issue_spec.machine.records import Compensation, Failure, Reason, Refusal, Run, Stage, Step
+from issue_spec.machine.rules import journal
+from issue_spec.machine.rules.waiting import withdraw
+from issue_spec.machine.states import (
+    BLOCKED,
+    FALLING_BACK,
+    FAULTED,
+    READY,
+    RETIRED,
+    SQUASHED,
+    STALLED,
+    UNISSUED,
+    State,
+)
+
+
+def settle(step: Step, run: Run, op: int, state: State, is_failure: bool = False) -> None:
+    """S1: once and for good. Whatever waited for just this is ready (I1)."""
+    run.states[op] = state
+    run.settled_at[op] = at = step.now - run.origin
+    run.settled.append(op)
+    run.unsettled -= 1
+    if run.compensation is None:
+        step.actions.append((Act.SETTLED, run, op))
+    elif (entry := run.compensation.entries[op]) is not None:
+        stage = stage_of(run.compensation)
+        journal.begin_call(step, run.compensation.of, entry, stage)  # It may never have issued.
+        journal.end_call(step, run.compensation.of, entry, stage, state is RETIRED)
+    serves_all = state is RETIRED or (state is FAULTED and run.is_tolerated(op))
+    if serves_all or run.graph.branches:
+        for dependent in run.dependents[op]:
+            if serves_all or run.terms[dependent].always:
+                count_down(run, dependent, at)
+        served = run.graph.stands_in_for.get(op)
+        if served is not None and run.states[served] is FALLING_BACK:
+            run.fallen_back.append((served, is_failure))
+
+
+def stage_of(compensation: Compensation) -> Stage:
+    """What its calls are on record as."""
+    return "compensate" if compensation.op is None else "undo"
+
+
+def count_down(run: Run, op: int, at: int) -> None:
+    """I1: the op has one more of the things that it waits for."""
+    run.missing[op] -= 1
+    if not run.missing[op] and run.states[op] is BLOCKED:
+        run.states[op] = READY
+        run.ready_at[op] = at
+        run.newly_ready.append(op)
+
+
+def retire(step: Step, run: Run, op: int) -> None:
+    """Settle an op as retired, and skip the fallbacks that it has not needed (B3)."""
+    settle(step, run, op, RETIRED)
+    fallback = run.graph.fallbacks.get(op)
+    while fallback is not None:
+        if run.states[fallback] is BLOCKED:
+            run.skipped[fallback] = True
+            settle(step, run, fallback, RETIRED)
+        fallback = run.graph.fallbacks.get(fallback)
+
+
+def may_outlive_fault(run: Run, op: int) -> bool:
+    """Whether the run could still commit if the op faulted for good."""
+    return run.is_tolerated(op) or _may_fall_back(run, op) or _would_stall(run)
+
+
+def fault(step: Step, run: Run, op: int) -> None:
+    """The op has failed for good. That is tolerated (L8), made good (B3), put off (U5) or final."""
+    at = step.now - run.origin
+    if run.is_tolerated(op):
+        settle(step, run, op, FAULTED)
+    elif _may_fall_back(run, op):
+        run.states[op] = FALLING_BACK
+        run.fell_back_at[op] = at
+        count_down(run, run.graph.fallbacks[op], at)
+    elif _would_stall(run):
+        run.states[op] = STALLED
+        run.stalled.append(op)
+        run.stalled_at[op] = (*run.stalled_at.get(op, ()), at)
+    else:
+        fault_finally(step, run, op, is_failure=True)
+
+
+def fault_finally(step: Step, run: Run, op: int, is_failure: bool) -> None:
+    """S2, and perhaps S4. A fallback leaves the failure to the op that it stands in for."""
+    is_failure = _settle_faulted(step, run, op, is_failure)
+    reason = Reason("upstream", op)
+    for dependent in sorted(_blocked_behind(run, op), key=run.rank):
+        _squash(step, run, dependent, reason)
+    if is_failure and run.on_fault in ("halt", "cancel"):
+        stop(step, run, Reason("halted", op))
+        run.cancel_due |= run.on_fault == "cancel"
+
+
+def refuse(step: Step, run: Run, op: int, refusal: Refusal) -> None:
+    """Fault an op outside any attempt."""
+    run.refusals[op] = refusal
+    withdraw(step, run, op)
+    fault(step, run, op)
+    step.touched[run] = None
+
+
+def follow_fallbacks(step: Step, run: Run) -> None:
+    """B3: the ops whose fallbacks have settled do likewise, and so on up a chain of them."""
+    for op, is_failure in run.fallen_back:
+        if run.states[run.graph.fallbacks[op]] is RETIRED:
+            run.owner.gather(op)
+            retire(step, run, op)
+        else:
+            fault_finally(step, run, op, is_failure)
+    run.fallen_back.clear()
+
+
+def stop(step: Step, run: Run, reason: Reason) -> None:
+    """S4, S5: settle every unissued op. One between attempts faults, and is no failure (L6)."""
+    if run.stopped is not None:
+        return
+    run.stopped = reason
+    for op in run.in_canonical_order():
+        if run.states[op] is STALLED:
+            _settle_faulted(step, run, op, is_failure=True)
+        elif run.states[op] in UNISSUED and not run.terms[op].always:
+            withdraw(step, run, op)
+            if op in run.failed_attempts:
+                settle(step, run, op, FAULTED)
+            else:
+                _squash(step, run, op, reason)
+    run.stalled.clear()
+    run.newly_ready[:] = [op for op in run.newly_ready if run.states[op] is READY]
+    run.held[:] = sorted([held for held in run.held if run.states[held[2]] is READY])
+
+
+def _may_fall_back(run: Run, op: int) -> bool:
+    return op in run.graph.fallbacks and run.states[run.graph.fallbacks[op]] is BLOCKED
+
+
+def _would_stall(run: Run) -> bool:
+    return run.on_fault == "suspend" and run.stopped is None
+
+
+def _settle_faulted(step: Step, run: Run, op: int, is_failure: bool) -> bool:
+    """Return whether that has failed the run."""
+    settle(step, run, op, FAULTED, is_failure)
+    if not is_failure or op in run.graph.stands_in_for:
+        return False
+    run.failures.append(Failure("op", op))
+    while op in run.fell_back_at:
+        op = run.graph.fallbacks[op]
+        run.failures.append(Failure("op", op))
+    return True
+
+
+def _squash(step: Step, run: Run, op: int, reason: Reason) -> None:
+    run.reasons[op] = reason
+    settle(step, run, op, SQUASHED)
+
+
+def _blocked_behind(run: Run, op: int) -> set[int]:
+    """What can no longer run: the op's dependents, and theirs, each with its fallback."""
+    found: set[int] = set()
+    frontier = [op]
+    while frontier:
+        doomed = frontier.pop()
+        behind = list(run.dependents[doomed])
+        if doomed in run.graph.fallbacks:
+            behind.append(run.graph.fallbacks[doomed])
+        for other in behind:
+            if run.states[other] is BLOCKED and other not in found and not run.terms[other].always:
+                found.add(other)
+                frontier.append(other)
+    return found

@@ -1,0 +1,213 @@
+"""How an op comes to wait at a port, and stops: in its queue, in a group or for a lease."""
+
+from issue_spec.limits import BatchPolicy
+from issue_spec.machine.actions import Act, TimerKind
+from issue_spec.machine.records import (
+    NO_TICKET,
+    Claim,
+    Group,
+    Key,
+    Lease,
+    Port,
+    QueueEntry,
+    Run,
+    Step,
+)
+from issue_spec.machine.rules import queues
+from issue_spec.machine.rules.timers import clear_op_timer, clear_timer, set_timer
+from issue_spec.machine.states import BACKOFF, QUEUED, READY
+from issue_spec.trace import Attempt
+
+
+def join(step: Step, run: Run, op: int) -> None:
+    """I3: an admitted op begins to wait at its first port."""
+    port, terms = run.ports[op], run.terms[op]
+    run.states[op] = QUEUED
+    run.queued_at[op] = step.now - run.origin
+    run.admitted += 1
+    _count(port, run, op, 1)
+    if terms.max_wait_ns is not None:
+        due = step.now + terms.max_wait_ns
+        run.timers[op] = set_timer(step, TimerKind.WAIT_LIMIT, due, run, op)
+    if run.observed or port.max_pending is not None or run.other_ports:
+        step.joined.append((run, op))
+    if port.adopted:  # The limiter has the queue, which its other users wait in too.
+        lease = run.leases[op] = Lease(port, run, op, [(run, op)], {})
+        step.actions.append((Act.ASK, run, lease))
+    elif terms.batch is not None:
+        _join_group(step, run, op, terms.batch)
+    elif run.other_ports and len(run.ports_of(op)) > 1:
+        run.claims[op] = Claim((port,), [port])
+        step.open_claims += 1
+        _enqueue(step, run, op)
+    elif terms.priority or run.key is not None or not queues.is_plain(port):
+        _enqueue(step, run, op)
+    else:
+        step.last_ticket = run.tickets[op] = step.last_ticket + 1
+        port.queue.line.append((0, step.last_ticket, run, op))
+        step.dirty[port] = None
+
+
+def move(step: Step, entry: QueueEntry, to: Port) -> None:
+    """K8: the head of one queue cannot be served at `to`. It waits there next, or insists."""
+    _, _, run, op = entry
+    claim = run.claims[op]
+    queues.pop_head(claim.at[0], entry, served=False)
+    _count(claim.at[0], run, op, -1)
+    claim.insists = to in claim.visited
+    claim.visited.append(to)
+    claim.at = run.ports_of(op) if claim.insists else (to,)
+    for port in claim.at:
+        (queues.insist if claim.insists else queues.push)(port, entry)
+        _count(port, run, op, 1)
+        step.dirty[port] = None
+
+
+def leave(step: Step, run: Run, op: int, is_served: bool = False) -> None:
+    """The op stops waiting. One that `is_served` is the head of its queue."""
+    claim = run.claims.pop(op, None)
+    step.open_claims -= claim is not None
+    ticket, run.tickets[op] = run.tickets[op], NO_TICKET
+    clear_op_timer(step, run, op)
+    for port in (run.ports[op],) if claim is None else claim.at:
+        _count(port, run, op, -1)
+        if ticket == NO_TICKET:
+            continue
+        step.dirty[port] = None
+        if claim is not None and claim.insists:
+            continue
+        if is_served:
+            queues.pop_head(port, (-run.terms[op].priority, ticket, run, op), served=True)
+        else:
+            queues.note_stale(port, run, op)
+    if op in run.groups:
+        _leave_group(step, run, op)
+    if op in run.leases:
+        unask(step, run.leases[op])
+
+
+def withdraw(step: Step, run: Run, op: int) -> None:
+    """Take an op out of its queue or its backoff, if it is in one, and so out of the window."""
+    if run.states[op] is QUEUED:
+        leave(step, run, op)
+        record_visit(run, op, Attempt(run.queued_at[op], None, step.now - run.origin, "withdrawn"))
+    elif run.states[op] is BACKOFF:
+        clear_op_timer(step, run, op)
+    else:
+        return
+    run.states[op] = READY
+    run.admitted -= 1
+
+
+def record_visit(run: Run, op: int, visit: Attempt) -> None:
+    """Keep a visit to the port that did not end in retiring."""
+    run.past_visits[op] = (*run.past_visits.get(op, ()), visit)
+
+
+def end_asking(lease: Lease) -> None:
+    """The lease has been granted, refused or withdrawn."""
+    lease.is_asked = False
+    lease.port.asked = None
+    del lease.run.leases[lease.op]
+
+
+def unask(step: Step, lease: Lease) -> None:
+    """Withdraw the request for a lease."""
+    end_asking(lease)
+    step.actions.append((Act.UNASK, lease.run, lease))
+
+
+def wanting(port: Port) -> list[tuple[Run, int]]:
+    """The ops that wait for the port: its queue, and then those in a group or another queue."""
+    found = {(run, op): None for _, _, run, op in queues.entries(port)}
+    for group in port.groups.values():
+        found.update(group.ops)
+    for run in port.runs:
+        found.update({(run, op): None for op in run.claims if port in run.ports_of(op)})
+    return list(found)
+
+
+def is_queue_full(port: Port, run: Run, op: int) -> bool:
+    """K3."""
+    if port.max_pending is None:
+        return False
+    priority = run.terms[op].priority
+    return _waiting(port, run.key, priority) - _waiting(port, run, priority) >= port.max_pending
+
+
+def _waiting(port: Port, whose: Key | Run, lowest: int) -> int:
+    return sum([count for priority, count in port.waiting[whose].items() if priority >= lowest])
+
+
+def _count(port: Port, run: Run, op: int, by: int) -> None:
+    port.pending += by
+    if port.max_pending is not None:
+        _tally(port, run.key, run.terms[op].priority, by)
+        _tally(port, run, run.terms[op].priority, by)
+
+
+def _tally(port: Port, whose: Key | Run, priority: int, by: int) -> None:
+    counts = port.waiting.setdefault(whose, {})
+    if count := counts.pop(priority, 0) + by:
+        counts[priority] = count
+    elif not counts:
+        del port.waiting[whose]
+
+
+def _enqueue(step: Step, run: Run, op: int) -> None:
+    step.last_ticket = run.tickets[op] = step.last_ticket + 1
+    queues.push(run.ports[op], (-run.terms[op].priority, step.last_ticket, run, op))
+    step.dirty[run.ports[op]] = None
+
+
+# Groups (B4)
+
+
+def make_due(step: Step, group: Group) -> None:
+    """The group's ops join the queue."""
+    group.due = True
+    clear_timer(step, group.timer)
+    for run, op in group.ops:
+        _enqueue(step, run, op)
+
+
+def close_group(run: Run, op: int) -> None:
+    """No more ops may join the one that this op is in."""
+    group = run.groups[op]
+    name = (group.policy, run.terms[op].timeout_ns)
+    if group.port.groups.get(name) is group:
+        del group.port.groups[name]
+
+
+def _join_group(step: Step, run: Run, op: int, policy: BatchPolicy) -> None:
+    port, name = run.ports[op], (policy, run.terms[op].timeout_ns)
+    group = port.groups.get(name)
+    if group is None or len(group.ops) == policy.size:
+        group = port.groups[name] = Group(port, policy, {})
+    group.ops[run, op] = None
+    run.groups[op] = group
+    if group.due:
+        _enqueue(step, run, op)
+    elif len(group.ops) == policy.size or not policy.max_wait_ns:
+        make_due(step, group)
+    elif len(group.ops) == 1:
+        _time_group(step, group)
+
+
+def _leave_group(step: Step, run: Run, op: int) -> None:
+    group = run.groups[op]
+    del group.ops[run, op]
+    if not group.ops:
+        close_group(run, op)
+    del run.groups[op]
+    timer = group.timer
+    if not group.due and timer is not None and timer.run is run and timer.op == op:
+        clear_timer(step, timer)
+        if group.ops:
+            _time_group(step, group)
+
+
+def _time_group(step: Step, group: Group) -> None:
+    run, op = next(iter(group.ops))
+    due = run.origin + run.queued_at[op] + group.policy.max_wait_ns
+    group.timer = set_timer(step, TimerKind.BATCH, max(due, step.now), run, op)
