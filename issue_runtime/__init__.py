@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from issue_runtime.api.contexts import Context, EffectContext, HookContext, Receipt
-from issue_runtime.api.errors import (
+from issue_runtime.errors import (
     Abandoned,
     Aborted,
     BufferDrained,
@@ -23,8 +23,16 @@ from issue_runtime.api.signals import Signal
 from issue_runtime.building import fan_out, op
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension, critical_path, summarize
-from issue_runtime.ports import OPEN, Port, Rate, scoreboard
+from issue_runtime.ports import OPEN, Port
 from issue_runtime.running import abandon, all, resume, retire
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.contexts import Participant
+from issue_runtime.api.events import Observer, ObserverFailure, OpQueued
+from issue_runtime.api.options import Rate, Undo
+from issue_runtime.errors import DeadlineExceeded, Deadlock, QueueFull, WaitTooLong
+from issue_runtime.monitoring import Observation, PortLoad, observe, scoreboard
+from issue_runtime.outcome import Failure, LeftBehind
+from issue_spec.trace import RunStatus
 from issue_spec import CycleError, IssueError
 from issue_spec.lazy import on_first_use
 
@@ -48,6 +56,22 @@ else:
     )
 
 __all__ = [
+    "Batch",
+    "Deadlock",
+    "DeadlineExceeded",
+    "Failure",
+    "LeftBehind",
+    "Observation",
+    "Observer",
+    "ObserverFailure",
+    "OpQueued",
+    "Participant",
+    "PortLoad",
+    "QueueFull",
+    "RunStatus",
+    "Undo",
+    "WaitTooLong",
+    "observe",
     "OPEN",
     "Abandoned",
     "Aborted",

@@ -11,7 +11,7 @@ import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.contexts import EffectContext
-from issue_runtime.api.errors import Aborted, BufferDrained, Misuse
+from issue_runtime.errors import Aborted, BufferDrained, Misuse
 from issue_runtime.api.settlements import Faulted, Retired, Settled
 from issue_runtime.api.signals import Signal
 from issue_runtime.drivers.choice import driver_for

@@ -5,7 +5,7 @@ The overloads make a wrong producer a type error, and carry each dep's need of o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -19,7 +19,9 @@ from typing import (
 )
 
 from issue_runtime.api.options import Options, Retry, Spend
-from issue_runtime.ops import Node, Op
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.nodes import Node
+from issue_runtime.ops import Op
 from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
 
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
         def __call__(self, ctx: Context[Opts_contra], /, *values: Dep_contra) -> T_co: ...
 
     class Keywords(TypedDict, total=False):
-        port: Required[Port]
+        port: Required[Port | Sequence[Port]]
         label: str | None
         middleware: Iterable[object]
         priority: int
@@ -59,6 +61,12 @@ if TYPE_CHECKING:
         spend: Spend | None
         timeout: float | None
         retry: Retry | None
+        max_wait: float | None
+        after: Iterable[Op[Any, Any]]
+        when: Callable[..., object] | None
+        fallback: Op[Any, Any] | None
+        always: bool
+        undo: Callable[..., object] | None
 
 
 @overload
@@ -161,27 +169,21 @@ def op(
 def op(
     work: Callable[..., Any],
     *positional_deps: Op[Any, Any],
-    port: Port,
-    deps: Mapping[str, Op[Any, Any]] | None = None,
+    port: Port | Sequence[Port],
     label: str | None = None,
-    middleware: Iterable[object] = (),
-    priority: int = 0,
-    slots: int = 1,
-    spend: Spend | None = None,
-    timeout: float | None = None,
-    retry: Retry | None = None,
+    **options: Any,
 ) -> Op[Any, Any]:
     """An op that calls `work(ctx, *dep_values)` once its deps have retired and `port` has room.
 
-    The values of `deps` are passed by name. `spend` is `{unit: amount}`, or a function of the
-    dep values that gives one. `timeout` is in seconds, for each attempt.
+    The values of `deps` are passed by name, and those of `after` not at all. `spend` is
+    `{unit: amount}`, or a function of the dep values that gives one. `timeout` and `max_wait` are
+    in seconds, for each attempt. The op is skipped unless `when(*dep_values)`. `fallback` is an op
+    that runs if this one faults. With `always`, it runs however its deps settle, and is given
+    their settlements. `undo(ctx, value)` is called if the run does not succeed.
     """
-    unlimited = spend is None and timeout is None and retry is None
-    if unlimited and deps is None and middleware == () and priority == 0 and slots == 1:
+    if not options and type(port) is Port and type(work) is not Batch:
         return Node(work, positional_deps, port, label, None)
-    names, named_deps = _by_name(deps)
-    options = Options(names, None, middleware, priority, slots, spend, timeout, retry)
-    return Node(work, positional_deps + named_deps, port, label, options)
+    return _with_options("op", work, positional_deps, port, label, None, options)
 
 
 @overload
@@ -270,31 +272,54 @@ def fan_out(
     work: Callable[..., Any],
     source: Op[Iterable[Any], Any],
     *positional_deps: Op[Any, Any],
-    port: Port,
+    port: Port | Sequence[Port],
     tolerant: bool = False,
-    deps: Mapping[str, Op[Any, Any]] | None = None,
     label: str | None = None,
-    middleware: Iterable[object] = (),
-    priority: int = 0,
-    slots: int = 1,
-    spend: Spend | None = None,
-    timeout: float | None = None,
-    retry: Retry | None = None,
+    **options: Any,
 ) -> Op[list[Any], Any]:
     """One child for each item of `source`'s value, calling `work(ctx, item, *dep_values)` (L8).
 
     Its value lists the children's values or, if `tolerant`, their settlements. The options of
-    `op` apply to each child; a computed `spend` gets the item first, too.
+    `op`, but for `fallback` and `always`, apply to each child; functions get the item first, too.
     """
-    names, named_deps = _by_name(deps)
     kind: FanOut = "tolerant" if tolerant else "strict"
-    options = Options(names, kind, middleware, priority, slots, spend, timeout, retry)
-    return Node(work, (source, *positional_deps, *named_deps), port, label, options)
+    return _with_options("fan_out", work, (source, *positional_deps), port, label, kind, options)
 
 
-def _by_name(deps: object) -> tuple[tuple[str, ...], tuple[Any, ...]]:
-    if deps is None:
-        return (), ()
-    if not isinstance(deps, Mapping):
+def _with_options(
+    call: str,
+    work: Callable[..., Any],
+    deps: tuple[Any, ...],
+    port: Any,
+    label: str | None,
+    fan_out: FanOut | None,
+    options: dict[str, Any],
+) -> Node:
+    for name in options.keys() - (_OPTIONS if fan_out else _OPTIONS | {"fallback", "always"}):
+        raise TypeError(f"{call}() got an unexpected keyword argument {name!r}")
+    named, after = options.pop("deps", None), options.pop("after", ())
+    fallback = options.pop("fallback", None)
+    if not isinstance(named, Mapping | None):
         raise TypeError("deps= maps parameter names to ops; list other deps right after the work")
-    return tuple(deps), tuple(deps.values())
+    if not isinstance(after, Iterable) or isinstance(after, str | Mapping):
+        raise TypeError(f"after is a list of ops, not {after!r}")
+    named, after = named or {}, tuple(after)
+    if isinstance(work, Batch):
+        options["batch"] = work
+        if len(deps) != 1:
+            raise TypeError(f"an op of a batch has one dep, whose value is its item, not {len(deps)}")
+    if isinstance(port, list | tuple) and port:
+        if len(set(map(id, port))) < len(port):
+            raise ValueError("a port is listed twice; claim more of it with slots=")
+        port, options["other_ports"] = port[0], tuple(port[1:])
+    checked = Options(
+        tuple(named), fan_out, after=len(after), fallback=fallback is not None, **options
+    )
+    deps = (*deps, *named.values(), *after, *([] if fallback is None else [fallback]))
+    return Node(work, deps, port, label, checked)
+
+
+_OPTIONS = {
+    "after", "deps", "max_wait", "middleware", "priority", "retry", "slots", "spend", "timeout",
+    "undo", "when",
+}  # fmt: skip

@@ -16,8 +16,10 @@ from issue_runtime.algebra import (
 )
 from issue_runtime.api.events import Observer
 from issue_runtime.api.signals import Signal
-from issue_runtime.engine.run import LiveRun
-from issue_runtime.engine.waiting import move_in, see_through_inline
+from issue_runtime.engine.executor import LiveRun
+from issue_runtime.engine.inline import run_inline
+from issue_runtime.engine.lifecycle import bind
+from issue_runtime.api.options import Key, RunOptions, Undo
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.running import RunSettings, take_up
@@ -57,18 +59,25 @@ def retire(
     on_fault: OnFault = "squash",
     window: int | None = None,
     observers: Iterable[Observer] = (),
+    key: Key = None,
+    deadline: float | None = None,
+    undo: Undo | None = None,
 ) -> MaybeAwaitable[Outcome]:
     """`issue_runtime.retire`, giving the outcome itself if nothing had to be awaited."""
-    run = LiveRun(graph, opts, on_fault, window, observers)
-    move_in(run, signal)
-    return see_through_inline(run, "start", Outcome)
+    run = LiveRun(graph, opts, RunOptions(on_fault, window, observers, key, deadline, undo))
+
+    def bound() -> LiveRun:
+        bind(run, "start", signal)
+        return run
+
+    return run_inline(bound, "start", Outcome)
 
 
 def resume(suspension: Suspension, *, signal: Signal | None = None) -> MaybeAwaitable[Outcome]:
     """`issue_runtime.resume`, likewise."""
-    return see_through_inline(take_up(suspension, signal), "resume", Outcome)
+    return run_inline(lambda: take_up(suspension, "resume", signal), "resume", Outcome)
 
 
 def abandon(suspension: Suspension) -> MaybeAwaitable[Outcome]:
     """`issue_runtime.abandon`, likewise."""
-    return see_through_inline(take_up(suspension, None, abandoning=True), "abandon", Outcome)
+    return run_inline(lambda: take_up(suspension, "abandon"), "abandon", Outcome)

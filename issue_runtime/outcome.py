@@ -3,19 +3,21 @@
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, cast, overload
 
 import issue_spec
-from issue_runtime.api.errors import Misuse, SuspensionSpent
-from issue_runtime.api.settlements import Settled
-from issue_runtime.engine.observing import ObserverFailure
-from issue_runtime.engine.run import LiveRun
+from issue_runtime.errors import Halted, Misuse, SuspensionSpent, UpstreamFault
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.api.events import ObserverFailure
+from issue_runtime.engine.executor import LiveRun
 from issue_runtime.ops import Op
 from issue_spec import PathStep, Summary, Trace
-from issue_spec.machine import SETTLED
+from issue_spec.machine import SETTLED, Phase
 from issue_spec.trace import RunStatus
 
 T = TypeVar("T")
+
+MOST_NAMED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +28,34 @@ class Failure:
     error: BaseException
 
 
+@dataclass(frozen=True, slots=True)
+class LeftBehind:
+    """An entry of the op `label` whose compensation failed (U2). `key` is its `ctx.key`.
+
+    `prepared` is what its `prepare` returned or, for an `undo`, the op's value.
+    """
+
+    key: str
+    label: str
+    prepared: Any
+    error: BaseException
+
+
 class Suspension:
-    """A paused run, live in this process, to be given once to `resume` or `abandon` (P4)."""
+    """A run that is live in this process, to be given once to `resume` or `abandon` (P4).
+
+    `label` and `reason` are those of its pause, or else its first stalled op and its error (U5).
+    """
 
     __slots__ = ("__weakref__", "_runs", "label", "reason")
 
-    def __init__(self, run: LiveRun) -> None:
+    def __init__(self, run: LiveRun, stalled: tuple[Failure, ...]) -> None:
         self._runs = [run]  # Popping is atomic, so two threads cannot both have it.
-        op, self.reason = run.pause_reasons.popitem()
-        self.label = run.results.labels[op]
+        if run.pause_reasons:
+            op, self.reason = run.pause_reasons.popitem()
+            self.label = run.results.labels[op]
+        else:
+            self.label, self.reason = stalled[0].label, stalled[0].error
 
     def _take(self) -> LiveRun:
         try:
@@ -64,27 +85,49 @@ class Suspension:
 class Outcome(Mapping[str, Settled[Any]]):
     """The settlements of the ops that the graph names, by name or, typed, by the op itself."""
 
-    __slots__ = ("_record", "_results", "_settlements", "observer_failures", "suspension", "trace")
+    __slots__ = ("_record", "_results", "_settlements", "_stalled", "_started", "_trace", "left_behind", "observer_failures", "suspension")  # fmt: skip
 
     def __init__(self, run: LiveRun) -> None:
         self._results = run.results
-        self._record = run.record
+        self._record = record = run.record
         self._settlements: dict[int, Settled[Any]] = {}
-        self.trace: Trace = run.trace
-        self.suspension = Suspension(run) if run.trace.status == "suspended" else None
+        self._trace = run.trace
+        self._started = run.started_ns, run.is_virtual
+        self._stalled: tuple[Failure, ...] = ()
+        self.suspension: Suspension | None = None
+        if record.phase is Phase.SUSPENDED:
+            self._note_stalled()
+            self.suspension = Suspension(run, self._stalled)
+        self.left_behind = _left_behind(run) if record.failures else ()
         failures = () if run.observers is None else run.observers.failures
         self.observer_failures: tuple[ObserverFailure, ...] = tuple(failures)
+
+    def _note_stalled(self) -> None:
+        """U5: they show as faulted here, whatever becomes of them when the run goes on."""
+        results = self._results
+        for op in sorted(self._record.stalled, key=self._record.rank):
+            self._settlements[op] = results.settlement(op)
+        self._stalled = tuple(
+            [Failure(one.label, cast(Faulted, one).error) for one in self._settlements.values()]
+        )
+
+    @property
+    def trace(self) -> Trace:
+        """What happened, with no user values."""
+        if self._trace is None:
+            self._trace = self._results.trace(self._record, *self._started)
+        return self._trace
 
     @property
     def status(self) -> RunStatus:
         """The first that applies: abandoned, failed, aborted, suspended, succeeded (S7)."""
-        return self.trace.status
+        return self._record.status
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        """Every failure, by rank (S8)."""
+        """Every failure, by rank (S8), or the stalled ops of a suspended run (U5)."""
         results = self._results
-        return tuple(
+        return self._stalled or tuple(
             Failure(results.labels[failure.op], results.error_of(failure))
             for failure in self._record.ranked_failures()
         )
@@ -96,12 +139,34 @@ class Outcome(Mapping[str, Settled[Any]]):
 
     def raise_unless_succeeded(self) -> None:
         """Raise the primary error, the abort's reason or `Abandoned`, or say that it is paused."""
-        if (primary := self.primary) is not None:
-            raise primary.error
         if self.suspension is not None:
-            raise Misuse(f"the run is suspended at {self.suspension.label!r}; resume or abandon it")
+            message = f"the run is suspended at {self.suspension.label!r}; resume or abandon it"
+            raise _noted(self._stalled[0].error, message) if self._stalled else Misuse(message)
+        if (primary := self.primary) is not None:
+            raise self._naming_what_is_left(primary.error)
         if self._record.stopped is not None:
-            raise self._results.cause(self._record.stopped)
+            raise self._naming_what_is_left(self._results.cause(self._record.stopped))
+
+    def _naming_what_is_left(self, error: BaseException) -> BaseException:
+        for entry in self.left_behind[:MOST_NAMED]:
+            _noted(error, f"left behind: {entry.key!r}, whose undo raised {entry.error!r}")
+        if self.left_behind[MOST_NAMED:]:
+            _noted(error, f"and {len(self.left_behind) - MOST_NAMED} more; see outcome.left_behind")
+        return error
+
+    @overload
+    def value(self, key: str) -> Any: ...
+    @overload
+    def value(self, key: Op[T, Any]) -> T: ...
+    def value(self, key: Any) -> Any:
+        """The op's value if the run succeeded. Otherwise raise the error at the root of it all."""
+        settlement = self[key] if self.suspension is None else None
+        if isinstance(settlement, Faulted):
+            raise self._naming_what_is_left(settlement.error)
+        if isinstance(settlement, Squashed) and isinstance(settlement.cause, UpstreamFault | Halted):
+            raise self._naming_what_is_left(settlement.cause.__cause__ or settlement.cause)
+        self.raise_unless_succeeded()
+        return cast(Retired[Any], settlement).value
 
     @overload
     def __getitem__(self, key: str) -> Settled[Any]: ...
@@ -120,7 +185,9 @@ class Outcome(Mapping[str, Settled[Any]]):
         op = layout.named_ordinals.get(id(key))
         if op is None and isinstance(key, Hashable) and key in layout.entries:
             op = layout.named_ordinals[id(layout.entries[key])]
-        return op if op is not None and self._record.states[op] in SETTLED else None
+        if op is None or op in self._settlements or self._record.states[op] in SETTLED:
+            return op
+        return None
 
     def __contains__(self, key: object) -> bool:
         return self._ordinal(key) is not None
@@ -135,7 +202,28 @@ class Outcome(Mapping[str, Settled[Any]]):
     def __repr__(self) -> str:
         primary = self.primary
         blame = "" if primary is None else f" at {primary.label!r}: {primary.error!r}"
-        return f"<Outcome {self.status}{blame}>"
+        left = f", {len(self.left_behind)} left behind" if self.left_behind else ""
+        return f"<Outcome {self.status}{blame}{left}>"
+
+
+def _left_behind(run: LiveRun) -> tuple[LeftBehind, ...]:
+    results, labels = run.results, run.results.labels
+    return tuple(
+        LeftBehind(
+            labels.idempotency_key(entry),
+            labels[entry.op],
+            run.effects[entry].held,
+            results.error_of(failure),
+        )
+        for failure in run.record.failures
+        if failure.kind == "compensate" and (entry := failure.entry) is not None
+    )
+
+
+def _noted(error: BaseException, note: str) -> BaseException:
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
+    return error
 
 
 def critical_path(outcome: Outcome) -> list[PathStep]:

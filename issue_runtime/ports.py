@@ -1,71 +1,77 @@
-"""Ports as users hold them: `Port`, `OPEN`, `Rate` and `scoreboard`."""
+"""Ports as users hold them: `Port` and `OPEN`."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from math import isinf
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Self
 
 from anyio import CapacityLimiter
 
 from issue_runtime.api import arguments
-from issue_runtime.api.errors import Misuse
-from issue_runtime.engine.host import live_runs
-from issue_runtime.engine.tenancy import Tenancy
+from issue_runtime.api.contexts import Context
+from issue_runtime.api.nodes import Node
+from issue_runtime.api.options import Key, Options, Rate, RunOptions, rate_limits
+from issue_runtime.dispatch.binding import BoundPort, PortBinding
+from issue_runtime.dispatch.leases import AdoptedLimiter, SharedLimits
+from issue_runtime.engine.blocks import Block
+from issue_runtime.errors import Misuse
 from issue_spec import machine
-from issue_spec.limits import RateLimit
+from issue_spec.limits import Spend
 
 
-@dataclass(frozen=True, slots=True)
-class Rate:
-    """At most `limit` issues, or that much of `unit`, in any span of `per` seconds (L2)."""
-
-    limit: float
-    per: float
-    unit: str | None = None
-
-    def __post_init__(self) -> None:
-        self._for_spec()
-
-    def _for_spec(self) -> RateLimit:
-        if not isinstance(self.unit, str | None):
-            raise TypeError(f"a rate's unit is a name such as 'tokens', not {self.unit!r}")
-        limit = arguments.amount("a rate's limit", self.limit, positive=True)
-        if self.unit is None and limit < 1:
-            raise ValueError(f"no issue fits a limit of {limit}; allow 1 in a longer span instead")
-        return RateLimit(limit, arguments.nanoseconds("per", self.per, positive=True), self.unit)
-
-
-class Port:
+class Port(BoundPort):
     """A bound on how many ops run at once, and how fast they issue, shared by any number of runs.
 
-    `slots=None` is unbounded.
+    `slots=None` is unbounded. One key holds `per_key` slots at most, and an op that would wait
+    behind `max_pending` of its key's is shed. With `shared`, the limits hold across processes.
     """
 
-    __slots__ = ("__weakref__", "_name", "_tenancy")
+    __slots__ = ("__weakref__", "_name")
 
     def __init__(
-        self, slots: int | None, *, name: str | None = None, rates: Iterable[Rate] = ()
+        self,
+        slots: int | None,
+        *,
+        name: str | None = None,
+        rates: Iterable[Rate] = (),
+        per_key: int | None = None,
+        max_pending: int | None = None,
+        shared: SharedLimits | None = None,
     ) -> None:
         if slots is not None:
             slots = arguments.whole_number("slots (or None for an unbounded port)", slots)
         if not isinstance(name, str | None):
             raise TypeError(f"a port's name is text, not {name!r}")
-        listed = list(rates) if isinstance(rates, Iterable) else [None]
-        limits = [rate._for_spec() for rate in listed if isinstance(rate, Rate)]
-        if len(limits) != len(listed):
-            raise TypeError(f"rates is a list such as [Rate(500, per=60)], not {rates!r}")
+        if per_key is not None:
+            per_key = arguments.whole_number("per_key", per_key)
+        if max_pending is not None:
+            max_pending = arguments.whole_number("max_pending", max_pending, least=0)
+        spec = machine.Port(
+            slots,
+            name or "port",
+            rate_limits(rates),
+            per_key=per_key,
+            max_pending=max_pending,
+            shared=shared is not None,
+        )
         self._name = name
-        self._tenancy = Tenancy(machine.Port(slots, name or "port", limits), named=bool(name))
+        self._binding = PortBinding(spec, is_named=bool(name))
+        if shared is not None:
+            if not isinstance(shared, SharedLimits):
+                # Not its repr, which may be a URL with a password.
+                raise TypeError(f"shared takes RedisLimits(url), not a {type(shared).__name__}")
+            if not name:
+                raise ValueError("a shared port needs a name, by which other processes find it")
+            self._binding.lessor = shared._lessor(name)
+            spec.id = f"shared:{name}"
 
     @classmethod
-    def adopt(cls, limiter: CapacityLimiter, *, name: str | None = None) -> Port:
+    def adopt(cls, limiter: CapacityLimiter, *, name: str | None = None) -> Self:
         """A port whose slots are the tokens of a limiter that other code also uses (L4)."""
         if not isinstance(limiter, CapacityLimiter):
             raise TypeError(f"only an anyio.CapacityLimiter can be adopted, not {limiter!r}")
         port = cls(None, name=name)
-        port._tenancy.limiter = limiter
-        port._tenancy.spec.adopted = True
+        port._binding.lessor = AdoptedLimiter(limiter)
+        port._binding.spec = machine.Port(None, name or "port", adopted=True)
         return port
 
     @property
@@ -76,49 +82,54 @@ class Port:
     def resize(self, slots: int) -> None:
         """Change the size. Running ops are never disturbed (L4)."""
         self._refuse_if_fixed("resized")
-        size = arguments.whole_number("slots", slots)
-        self._tenancy.change(lambda scheduler, port, now: scheduler.resize(port, size, now))
+        size = arguments.whole_number("slots", slots, 0 if self._binding.spec.largest else 1)
+        self._binding.change(lambda scheduler, port, now: scheduler.resize(port, size, now))
+
+    def set_rates(self, rates: Iterable[Rate]) -> None:
+        """Replace the rates at once. What was spent still counts (K7)."""
+        self._refuse_if_fixed("given rates")
+        limits = rate_limits(rates)
+        self._binding.change(lambda scheduler, port, now: scheduler.set_rates(port, limits, now))
 
     def hold(self, seconds: float) -> None:
         """Issue nothing for this long, as a server's Retry-After asks (L4)."""
         self._refuse_if_fixed("held")
         duration_ns = arguments.nanoseconds("a hold", seconds)
-        self._tenancy.change(lambda scheduler, port, now: scheduler.hold(port, duration_ns, now))
+        self._binding.change(lambda scheduler, port, now: scheduler.hold(port, duration_ns, now))
+        if self._binding.lessor is not None:
+            self._binding.lessor.hold(duration_ns)
+
+    def slot(
+        self,
+        *,
+        key: Key = None,
+        label: str | None = None,
+        priority: int = 0,
+        slots: int = 1,
+        spend: Spend | None = None,
+        max_wait: float | None = None,
+    ) -> AbstractAsyncContextManager[Context[None]]:
+        """Hold a slot for the length of an `async with` block, as a run of one op.
+
+        Entering raises the error that would fault the op, such as `QueueFull`.
+        """
+        options = None
+        if priority != 0 or slots != 1 or spend is not None or max_wait is not None:
+            options = Options(priority=priority, slots=slots, spend=spend, max_wait=max_wait)
+        return Block(Node(Block, (), self, label, options), RunOptions(key=key))
 
     def _refuse_if_fixed(self, done: str) -> None:
         if self is OPEN:
             raise Misuse(f"OPEN cannot be {done}; give these ops a Port(None) of their own")
-        if self._tenancy.limiter is not None:
+        if self._binding.spec.adopted:
             raise Misuse(f"an adopted limiter cannot be {done}; set its total_tokens instead")
 
-    def _load(self) -> PortLoad:
-        if self is OPEN:
-            ports = [run.open_port for run in live_runs() if run.open_port is not None]
-            return PortLoad(sum(port.active for port in ports), 0, None)
-        self._tenancy.evict_if_dead()
-        spec, limiter = self._tenancy.spec, self._tenancy.limiter
-        if limiter is None:
-            return PortLoad(spec.active, spec.pending, spec.slots)
-        size = None if isinf(limiter.total_tokens) else int(limiter.total_tokens)
-        return PortLoad(limiter.borrowed_tokens, limiter.statistics().tasks_waiting, size)
-
     def __repr__(self) -> str:
-        return "OPEN" if self is OPEN else f"Port({self._load().max}, name={self._name!r})"
+        lessor = self._binding.lessor
+        size = lessor.size() if isinstance(lessor, AdoptedLimiter) else self._binding.spec.slots
+        return "OPEN" if self is OPEN else f"Port({size}, name={self._name!r})"
 
 
 OPEN = Port(None, name="open")
 """The unbounded port, which serves any number of loops."""
-
-
-@dataclass(frozen=True, slots=True)
-class PortLoad:
-    """Slots in use, ops in the queue, and the size (None if unbounded)."""
-
-    active: int
-    pending: int
-    max: int | None
-
-
-def scoreboard(ports: Mapping[str, Port]) -> dict[str, PortLoad]:
-    """Each port's load at this moment. An adopted limiter's includes that of its other users."""
-    return {name: port._load() for name, port in ports.items()}
+OPEN._binding.serves_all_loops = True

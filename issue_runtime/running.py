@@ -9,9 +9,12 @@ from issue_runtime.api.contexts import Context
 from issue_runtime.api.events import Observer
 from issue_runtime.api.settlements import Settled
 from issue_runtime.api.signals import Signal
-from issue_runtime.engine.run import LiveRun
-from issue_runtime.engine.waiting import move_in, see_through
-from issue_runtime.ops import Node, Op, work_name
+from issue_runtime.engine.executor import LiveRun
+from issue_runtime.engine.lifecycle import Opening, bind, run_to_end
+from issue_runtime.api.naming import work_name
+from issue_runtime.api.nodes import Node
+from issue_runtime.api.options import Key, RunOptions, Undo
+from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.ports import Port
 from issue_spec.limits import OnFault
@@ -28,6 +31,9 @@ class RunSettings(TypedDict, total=False):
     on_fault: OnFault
     window: int | None
     observers: Iterable[Observer]
+    key: Key
+    deadline: float | None
+    undo: Undo | None
 
 
 @overload
@@ -46,39 +52,44 @@ async def retire(
     on_fault: OnFault = "squash",
     window: int | None = None,
     observers: Iterable[Observer] = (),
+    key: Key = None,
+    deadline: float | None = None,
+    undo: Undo | None = None,
 ) -> Outcome:
     """Run the ops that `graph` names and all that they depend on. No op's failure is raised.
 
-    `on_fault="halt"` issues nothing more after a fault. `window` bounds how many ops are admitted
-    and unsettled at once. Cancelling this call cancels the work and compensates the effects.
+    After a fault, `on_fault` "halt" issues nothing more, "cancel" also cancels running work, and
+    "suspend" keeps the run for `resume`. `window` bounds how many ops are admitted and unsettled
+    at once. Runs take turns at ports by `key`. After `deadline` seconds the run is aborted.
+    Cancelling this call cancels the work and compensates the effects.
     """
-    run = LiveRun(graph, opts, on_fault, window, observers)
-    move_in(run, signal)
-    await see_through(run, "start")
+    run = LiveRun(graph, opts, RunOptions(on_fault, window, observers, key, deadline, undo))
+    bind(run, "start", signal)
+    await run_to_end(run, "start")
     return Outcome(run)
 
 
 async def resume(suspension: Suspension, *, signal: Signal | None = None) -> Outcome:
     """Go on with a paused run, under its old signal unless given a new one."""
-    run = take_up(suspension, signal)
-    await see_through(run, "resume")
+    run = take_up(suspension, "resume", signal)
+    await run_to_end(run, "resume")
     return Outcome(run)
 
 
 async def abandon(suspension: Suspension) -> Outcome:
     """Squash the rest of a paused run, and compensate its effects."""
-    run = take_up(suspension, None, abandoning=True)
-    await see_through(run, "abandon")
+    run = take_up(suspension, "abandon")
+    await run_to_end(run, "abandon")
     return Outcome(run)
 
 
-def take_up(suspension: Suspension, signal: Signal | None, abandoning: bool = False) -> LiveRun:
+def take_up(suspension: Suspension, opening: Opening, signal: Signal | None = None) -> LiveRun:
     """Spend the suspension, unless its run is refused here."""
     if not isinstance(suspension, Suspension):
         raise TypeError(f"expected the .suspension of a suspended outcome, not {suspension!r}")
     run = suspension._take()
     try:
-        move_in(run, signal, abandoning)
+        bind(run, opening, signal)
     except BaseException:
         suspension._runs.append(run)
         raise
@@ -92,6 +103,7 @@ async def all(
     port: Port,
     opts: Opts | None = None,
     signal: Signal | None = None,
+    key: Key = None,
 ) -> list[Settled[T]]:
     """Call `work(ctx, item)` for each item, as one run, and give the settlements in item order."""
     name = work_name(Node(work, (), port, None, None).work)  # Checked even if there is no item.
@@ -99,10 +111,10 @@ async def all(
         f"{name}[{index}]": Node(partial(_with_item, work, item), (), port, None, None)
         for index, item in enumerate(items)
     }
-    run = LiveRun(graph, opts, "squash", None, ())
+    run = LiveRun(graph, opts, RunOptions(key=key))
     run.under_all = True
-    move_in(run, signal)
-    await see_through(run, "start")
+    bind(run, "start", signal)
+    await run_to_end(run, "start")
     return list(map(run.results.settlement, range(len(graph))))
 
 

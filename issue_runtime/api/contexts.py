@@ -1,15 +1,11 @@
 """What user code is handed: work a `Context`; middleware and participants narrower ones."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from issue_runtime.api import arguments
 from issue_runtime.api.signals import Signal
-
-if TYPE_CHECKING:
-    from issue_runtime.engine.attempt import Attempt
+from issue_spec.limits import Spend
 
 Opts_co = TypeVar("Opts_co", covariant=True)
 T_co = TypeVar("T_co", covariant=True)
@@ -17,11 +13,19 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True, slots=True)
 class EffectContext(Generic[Opts_co]):
-    """For a participant, whose `label` is the entry's key, and for a buffer's flush."""
+    """For a participant, an undo, and a buffer's flush.
+
+    `label` names the entry. `key` is like it, but the same in every attempt of the op.
+    """
 
     opts: Opts_co
     signal: Signal
     label: str
+    key: str = ""
+
+    def __post_init__(self) -> None:
+        if not self.key:
+            object.__setattr__(self, "key", self.label)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,39 +43,65 @@ class Participant(Protocol):
     def compensate(self, ctx: Any, prepared: Any, receipt: Any, /) -> Any: ...
 
 
+class AttemptView(Protocol):
+    """What a context needs of the engine's attempt. `user` is "work" or "hook"."""
+
+    @property
+    def opts(self) -> Any: ...
+    @property
+    def signal(self) -> Signal: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def number(self) -> int: ...
+    @property
+    def index(self) -> int | None: ...
+    @property
+    def remaining(self) -> float | None: ...
+    def request(self, user: str, participant: Participant, payload: object) -> None: ...
+    async def prepare(self, participant: Participant, payload: object) -> Any: ...
+    def ask_for_pause(self, reason: object) -> None: ...
+    def correct_charge(self, spend: Spend) -> None: ...
+
+
 class HookContext(Generic[Opts_co]):
     """For middleware."""
 
     __slots__ = ("_attempt",)
     _user = "hook"
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: AttemptView) -> None:
         self._attempt = attempt
 
     @property
     def opts(self) -> Opts_co:
         """The very object that was given to `retire`."""
-        opts: Opts_co = self._attempt.run.opts
+        opts: Opts_co = self._attempt.opts
         return opts
 
     @property
     def signal(self) -> Signal:
         """The run's signal, aborted when the caller's is or the run is cancelled."""
-        return self._attempt.run.signal
+        return self._attempt.signal
 
     @property
     def label(self) -> str:
         """The op's label, unique in its run."""
-        return self._attempt.run.results.labels[self._attempt.op]
+        return self._attempt.label
 
     @property
     def attempt(self) -> int:
         """Which attempt this is, from 1."""
         return self._attempt.number
 
+    @property
+    def remaining(self) -> float | None:
+        """The seconds left until the run's deadline, or None if it has none (K5)."""
+        return self._attempt.remaining
+
     def request(self, participant: Participant, payload: object) -> None:
         """Ask for an effect, to be prepared when the work or the hook returns (J2)."""
-        self._attempt.effects_for(self._user, "request").add(participant, payload)
+        self._attempt.request(self._user, participant, payload)
 
 
 class Context(HookContext[Opts_co]):
@@ -83,11 +113,11 @@ class Context(HookContext[Opts_co]):
     @property
     def index(self) -> int | None:
         """The item's position, in a child of a fan-out or under `all`."""
-        return self._attempt.run.index_of(self._attempt.op)
+        return self._attempt.index
 
     async def prepare(self, participant: Participant, payload: object) -> Any:
         """Prepare an effect now, after any waiting requests, and return what that gives (L7)."""
-        return await self._attempt.effects_for("work", "prepare").prepare_now(participant, payload)
+        return await self._attempt.prepare(participant, payload)
 
     def pause(self, reason: object = None) -> None:
         """Ask for the run to be suspended once this op has retired (P1)."""

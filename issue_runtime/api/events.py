@@ -13,9 +13,22 @@ EffectState = Literal[
 ]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Stamped:
+    """`port` is the name of the op's first port. `time` is Unix time, or a virtual clock's own."""
+
+    port: str | None = field(default=None, compare=False)
+    time: float = field(default=0.0, compare=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Keyed(_Stamped):
+    key: str | None = field(default=None, compare=False)
+
+
 @dataclass(frozen=True, slots=True)
-class OpIssued:
-    """An attempt has begun."""
+class OpQueued(_Keyed):
+    """An op has joined its port, and could not issue at once."""
 
     label: str
     attempt: int
@@ -23,32 +36,53 @@ class OpIssued:
 
 
 @dataclass(frozen=True, slots=True)
-class OpSettled:
-    """An op has retired, faulted or been squashed."""
+class OpIssued(_Keyed):
+    """An attempt has begun, after it `waited` so many seconds at its port."""
+
+    label: str
+    attempt: int
+    run_id: int
+    waited: float = field(default=0.0, compare=False, kw_only=True)
+
+
+@dataclass(frozen=True, slots=True)
+class OpSettled(_Keyed):
+    """An op has retired, faulted or been squashed. `deps` are labels, as in its trace."""
 
     label: str
     settlement: Settled[Any]
     run_id: int
+    deps: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
-class EffectChanged:
+class EffectChanged(_Stamped):
     """A participant's call for the entry `key`, of the op `label`, has ended."""
 
     key: str
     state: EffectState
     label: str
     run_id: int
+    run_key: str | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
-class RunEnded:
-    """The run has ended. If `status` is "suspended", more events may follow under its id."""
+class RunEnded(_Keyed):
+    """The run has ended. More events follow under its id if it is resumed, or recalled (M6)."""
 
     status: RunStatus
     trace: Trace = field(repr=False)
     run_id: int
 
 
-Event: TypeAlias = OpIssued | OpSettled | EffectChanged | RunEnded
+Event: TypeAlias = OpQueued | OpIssued | OpSettled | EffectChanged | RunEnded
 Observer: TypeAlias = Callable[[Event], object]
+
+
+@dataclass(frozen=True, slots=True)
+class ObserverFailure:
+    """An observer raised `error` when it was told of `event`."""
+
+    error: BaseException
+    observer: Observer
+    event: Event

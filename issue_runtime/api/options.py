@@ -1,15 +1,20 @@
-"""An op's options beyond its work, deps, port and label, checked and put in the spec's terms."""
+"""The options of ops, ports and runs, checked and put in the spec's terms."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from issue_runtime.api import arguments
 from issue_runtime.drivers.loops import Clock
-from issue_spec.limits import FanOut, RetryPolicy, Terms
+from issue_spec.limits import FanOut, OnFault, RateLimit, RetryPolicy, Terms, UndoPolicy
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.events import Observer
+from typing import Any
+from uuid import UUID
 
 HOOKS = ("before", "after", "error", "cancel")
 
 Spend = Mapping[str, float] | Callable[..., Mapping[str, float]]
+Key = str | int | UUID | None
 ErrorKinds = type[BaseException] | tuple[type[BaseException], ...]
 
 
@@ -26,7 +31,8 @@ class Retry:
     factor: float = 2.0
     max_backoff: float | None = None
     jitter: float = 0.0
-    on: ErrorKinds = Exception
+    on: Key = str | int | UUID | None
+ErrorKinds = Exception
     _policy: RetryPolicy = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -45,47 +51,186 @@ class Retry:
         )
         object.__setattr__(self, "_policy", policy)
 
-    def _draw(self, clock: Clock) -> float:
-        """The chance that jitter needs. A rehearsal takes it from its script instead."""
-        return clock.draw() if self.jitter else 0.0
+    def _judge(self, error: BaseException, clock: Clock) -> tuple[bool, float]:
+        """Whether the error may be retried, and the chance that jitter needs."""
+        matches = isinstance(error, self.on)
+        if not matches and isinstance(error, BaseExceptionGroup):  # As a task group raises.
+            matches = error.split(self.on)[1] is None
+        return matches, clock.draw() if self.jitter else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Rate:
+    """At most `limit` issues, or that much of `unit`, in any span of `per` seconds (L2).
+
+    Ops of negative priority may not use the share `reserve` of it (K6).
+    """
+
+    limit: float
+    per: float
+    unit: str | None = None
+    reserve: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._for_spec()
+
+    def _for_spec(self) -> RateLimit:
+        if not isinstance(self.unit, str | None):
+            raise TypeError(f"a rate's unit is a name such as 'tokens', not {self.unit!r}")
+        limit = arguments.amount("a rate's limit", self.limit, positive=True)
+        if self.unit is None and limit < 1:
+            raise ValueError(f"no issue fits a limit of {limit}; allow 1 in a longer span instead")
+        if arguments.amount("reserve", self.reserve) >= 1:
+            raise ValueError(f"reserve is a share from 0 to below 1, not {self.reserve}")
+        per_ns = arguments.nanoseconds("per", self.per, positive=True)
+        return RateLimit(limit, per_ns, self.unit, float(self.reserve))
+
+
+def rate_limits(rates: Iterable[Rate]) -> tuple[RateLimit, ...]:
+    """A port's rates in the spec's terms."""
+    listed = list(rates) if isinstance(rates, Iterable) else [None]
+    limits = tuple([rate._for_spec() for rate in listed if isinstance(rate, Rate)])
+    if len(limits) != len(listed):
+        raise TypeError(f"rates is a list such as [Rate(500, per=60)], not {rates!r}")
+    return limits
+
+
+@dataclass(frozen=True, slots=True)
+class Undo:
+    """How a run's entries are compensated (U2, U3). `retry` and `timeout` cover each call.
+
+    With `parallel`, the calls go through their ops' ports, each as soon as those of its op's
+    dependents are done. Otherwise they are made one by one, in reverse.
+    """
+
+    parallel: bool = False
+    retry: Retry | None = None
+    timeout: float | None = None
+    _policy: UndoPolicy = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        policy = UndoPolicy(bool(self.parallel), _policy_of(self.retry), _timeout_ns(self.timeout))
+        object.__setattr__(self, "_policy", policy)
 
 
 class Options:
-    """`names` are those of the last deps, whose values are passed by name."""
+    """An op's. Its deps are those passed by position, by `names`, the `after` ones, a fallback."""
 
-    __slots__ = ("items", "middleware", "names", "retry", "spend", "terms", "timeout")
+    __slots__ = (
+        "batch", "items", "middleware", "names", "other_ports", "retry", "spend", "terms",
+        "timeout", "undo", "when",
+    )  # fmt: skip
 
     def __init__(
         self,
         names: tuple[str, ...] = (),
         fan_out: FanOut | None = None,
+        *,
+        other_ports: tuple[Any, ...] = (),
+        batch: Batch[Any, Any, Any] | None = None,
+        after: int = 0,
+        fallback: bool = False,
         middleware: Iterable[object] = (),
         priority: int = 0,
         slots: int = 1,
         spend: Spend | None = None,
         timeout: float | None = None,
         retry: Retry | None = None,
+        max_wait: float | None = None,
+        when: Callable[..., object] | None = None,
+        always: bool = False,
+        undo: Callable[..., object] | None = None,
     ) -> None:
-        if not all(isinstance(name, str) for name in names):
+        if names and not all(isinstance(name, str) for name in names):
             raise TypeError(f"the keys of deps are parameter names, not {names!r}")
-        if not isinstance(retry, Retry | None):
-            raise TypeError(f"retry must be given as Retry(attempts, ...), not {retry!r}")
-        if not isinstance(middleware, Iterable):
+        if middleware != () and not isinstance(middleware, Iterable):
             raise TypeError(f"middleware is a list, not {middleware!r}")
         self.middleware = tuple(middleware)
         for layer in self.middleware:
             if not any(hasattr(layer, hook) for hook in HOOKS):
                 raise TypeError(f"{layer!r} is no middleware: it has none of {', '.join(HOOKS)}")
+        for name, function in ("when", when), ("undo", undo):
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+        if batch is not None and (self.middleware or undo or slots != 1 or other_ports or names):
+            raise ValueError(
+                "a batch is one call in one slot of one port, so its ops take no middleware, undo, "
+                "slots, further ports or named deps"
+            )
         self.names = names
-        self.items: Iterable[object] | None = None  # A rehearsed fan-out has no source.
+        self.other_ports = other_ports
+        self.batch = batch
+        self.items: Iterable[object] | None = None  # Those of a fan-out that has no source.
         self.retry = retry
         self.timeout = timeout
+        self.when = when
+        self.undo = undo
         self.spend = spend if spend is None or callable(spend) else arguments.spend(spend)
         self.terms = Terms(
             arguments.whole_number("priority", priority, least=None),
             arguments.whole_number("slots", slots),
             spend is not None,
-            None if timeout is None else arguments.nanoseconds("timeout", timeout, positive=True),
-            None if retry is None else retry._policy,
+            _timeout_ns(timeout),
+            _policy_of(retry),
             fan_out,
+            None if max_wait is None else arguments.nanoseconds("max_wait", max_wait),
+            None if batch is None else batch._policy,
+            after,
+            when is not None,
+            bool(always),
+            fallback,
+            undo is not None,
         )
+
+
+class RunOptions:
+    """A run's, but for its signal."""
+
+    __slots__ = ("deadline_ns", "key", "observers", "on_fault", "undo", "undo_policy", "window")
+
+    def __init__(
+        self,
+        on_fault: OnFault = "squash",
+        window: int | None = None,
+        observers: Iterable[Observer] = (),
+        key: Key = None,
+        deadline: float | None = None,
+        undo: Undo | None = None,
+    ) -> None:
+        if on_fault not in ("squash", "halt", "cancel", "suspend"):
+            raise ValueError(
+                f"on_fault is 'squash' or 'halt', or else 'cancel' or 'suspend', not {on_fault!r}"
+            )
+        if window is not None:
+            window = arguments.whole_number("window (or None for no window)", window)
+        if not isinstance(observers, tuple) and not isinstance(observers, Iterable):
+            raise TypeError(f"observers is a list of functions, not {observers!r}")
+        if key is not None and not isinstance(key, str | int | UUID):
+            raise TypeError(f"a key is text, a whole number or a UUID, not {key!r:.80}")
+        if undo is not None and not isinstance(undo, Undo):
+            raise TypeError(f"a run's undo must be given as Undo(...), not {undo!r}")
+        self.on_fault = on_fault
+        self.window = window
+        self.observers = tuple(observers)
+        for observer in self.observers:
+            check_observer(observer)
+        self.key = None if key is None else str(key)
+        self.deadline_ns = None if deadline is None else arguments.nanoseconds("deadline", deadline)
+        self.undo = undo
+        self.undo_policy = None if undo is None else undo._policy
+
+
+def check_observer(observer: object) -> None:
+    """Refuse what cannot be one."""
+    if not callable(observer):
+        raise TypeError(f"an observer is a function of one event, not {observer!r}")
+
+
+def _policy_of(retry: Retry | None) -> RetryPolicy | None:
+    if retry is not None and not isinstance(retry, Retry):
+        raise TypeError(f"retry must be given as Retry(attempts, ...), not {retry!r}")
+    return None if retry is None else retry._policy
+
+
+def _timeout_ns(timeout: float | None) -> int | None:
+    return None if timeout is None else arguments.nanoseconds("timeout", timeout, positive=True)

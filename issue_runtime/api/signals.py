@@ -5,7 +5,7 @@ from types import TracebackType
 
 import anyio
 
-from issue_runtime.api.errors import Aborted
+from issue_runtime.errors import Aborted
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
 
 

@@ -3,9 +3,10 @@
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import TypeVar
 
-from issue_runtime.drivers.jobs import Alarm, Driver, Interruptible, Job, give_way
+from issue_runtime.drivers.jobs import Alarm, Call, Driver, Interruptible, Job, carry, give_way
 
 T = TypeVar("T")
 
@@ -17,21 +18,28 @@ class InlineDriver:
         self._unstarted: deque[Job] = deque()
         self._alarms: list[Alarm] = []
         self._successor: Driver | None = None
-        self.start: Callable[[Job], None] = self._unstarted.append
+
+    def start(self, job: Job) -> None:
+        """See `Driver`."""
+        self._unstarted.append(job)
+
+    def has_backlog(self) -> bool:
+        """See `Driver`."""
+        return bool(self._unstarted)
 
     def drive(self, between_jobs: Callable[[], None], give_up: bool = False) -> None:
         """Run jobs until one waits or none is left. With `give_up`, every wait is cancelled."""
-        unstarted = self._unstarted
-        while unstarted:
-            context, job = unstarted.popleft()
+        while self._unstarted:
+            job = self._unstarted.popleft()
+            context, steps = job.context.copy(), _perform(job).__await__()
             try:
-                context.run(job.send, None)
+                context.run(next, steps)
                 while give_up:
-                    context.run(job.send, None)
+                    context.run(next, steps)
             except StopIteration:
                 between_jobs()
             else:
-                unstarted.appendleft((context, job))
+                self._unstarted.appendleft(Call(context, job.name, partial(carry, context, steps)))
                 return
 
     def hand_over(self, successor: Driver) -> None:
@@ -56,12 +64,16 @@ class InlineDriver:
             raise CancelledError("the run was never awaited")
         return await self._successor.wait(awaitable, guard)
 
-    def interrupt(self, job: Interruptible) -> None:
+    def interrupt(self, guard: Interruptible) -> None:
         """See `Driver`."""
-        job.owed_cancel = True
+        guard.owed_cancel = True
 
-    def shelter(self, job: Interruptible) -> None:
+    def shield(self, guard: Interruptible) -> None:
         """See `Driver`. No wait has begun here."""
 
-    async def breathe(self) -> None:
+    async def checkpoint(self) -> None:
         """See `Driver`. The caller asked for no turns."""
+
+
+async def _perform(job: Job) -> None:
+    await job.perform()

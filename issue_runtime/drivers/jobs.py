@@ -1,4 +1,4 @@
-"""What a run hands to its driver: coroutines to start in order, waits to cut short, and alarms."""
+"""What a driver is handed: jobs to start in order, waits to cut short, and alarms."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
@@ -8,12 +8,10 @@ from typing import Any, Protocol, TypeVar
 T = TypeVar("T")
 
 Routine = Coroutine[Any, Any, None]
-# A routine that raises nothing, and the contextvars context to run it in.
-Job = tuple[Context, Routine]
 
 
 class Interruptible:
-    """A job that can be cancelled, but only inside a wait that its driver guards.
+    """Something that can be cancelled, but only inside a wait that its driver guards.
 
     Jobs run in tasks that nobody else holds, so all other waits are shielded as they stand.
     """
@@ -25,8 +23,36 @@ class Interruptible:
         self.owed_cancel = False
 
 
+class Job(Interruptible):
+    """It gets a task of its own, called `name`, and its own copy of `context` (M5)."""
+
+    __slots__ = ("context", "name", "serial")
+
+    context: Context
+    name: str
+    serial: int  # The driver's own note.
+
+    def perform(self) -> Awaitable[None]:
+        """Do the job, and raise nothing."""
+        raise NotImplementedError
+
+
+class Call(Job):
+    """A job that awaits a function."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, context: Context, name: str, function: Callable[[], Awaitable[None]]) -> None:
+        super().__init__()
+        self.context, self.name, self._function = context, name, function
+
+    def perform(self) -> Awaitable[None]:
+        """See `Job`."""
+        return self._function()
+
+
 class Alarm:
-    """A call that is due at a time on the host's clock, and is never made early."""
+    """A call that is due at a time on the driver's clock, and is never made early."""
 
     __slots__ = ("due", "handle", "ring")
 
@@ -51,9 +77,11 @@ class Alarm:
 class Driver(Protocol):
     """Runs jobs on one kind of loop, or on none. It decides nothing."""
 
-    @property
-    def start(self) -> Callable[[Job], None]:
+    def start(self, job: Job) -> None:
         """Start the job after all those given before it, and not within this call."""
+
+    def has_backlog(self) -> bool:
+        """Whether a task that is woken now might go on before a job that was started earlier."""
 
     def arm(self, alarm: Alarm) -> None:
         """Ring the alarm when it is due."""
@@ -61,31 +89,21 @@ class Driver(Protocol):
     def wait(self, awaitable: Awaitable[T], guard: Interruptible | None = None) -> Awaitable[T]:
         """Wait for something of the user's. Interrupting `guard` raises `CancelledError` here."""
 
-    def interrupt(self, job: Interruptible) -> None:
-        """Cancel the job's guarded wait, or else its next one."""
+    def interrupt(self, guard: Interruptible) -> None:
+        """Cancel the guarded wait, or else the next one."""
 
-    def shelter(self, job: Interruptible) -> None:
-        """The job's guarded wait is over."""
+    def shield(self, guard: Interruptible) -> None:
+        """The guarded wait is over."""
 
-    async def breathe(self) -> None:
-        """Between two calls of the user's in one job: give the loop a turn, if it needs one."""
-
-
-class LoopDriver(Driver, Protocol):
-    """The driver of an event loop, which all the runs on that loop share."""
-
-    def staff(self) -> None:
-        """Send tasks for the started jobs. A job that is ending need not: its task comes free."""
+    async def checkpoint(self) -> None:
+        """Between two calls in one job: give the loop a turn, if it needs one."""
 
 
 @coroutine
-def carry(
-    context: Context, job: Routine, thrown: BaseException | None = None
-) -> Generator[Any, Any, None]:
-    """Await a job with each of its steps in its own context (M5), the first perhaps a throw."""
-    send: Callable[[Any], Any] = job.send
-    step: Callable[[Any], Any] = send if thrown is None else job.throw
-    answer, thrown = thrown, None
+def carry(context: Context, steps: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
+    """Go on with a job that has begun elsewhere, with each of its steps in its own context."""
+    step: Callable[[Any], Any] = steps.send
+    answer = None
     while True:
         try:
             request = context.run(step, answer)
@@ -93,12 +111,12 @@ def carry(
             return
         try:
             answer = yield request
-            step = send
+            step = steps.send
         except GeneratorExit:
-            job.close()
+            steps.close()
             raise
         except BaseException as error:
-            step, answer = job.throw, error
+            step, answer = steps.throw, error
 
 
 @coroutine

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from itertools import count
 from random import SystemRandom
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from issue_spec.limits import NS_PER_SECOND
 Loop = Any  # An asyncio loop, Trio's token for its run, or None where there is no loop.
 
 _PROCESS = os.urandom(4).hex()
+_run_serials = count(1)
 
 
 def running_loop() -> Loop:
@@ -46,11 +48,11 @@ def call_from_any_thread(loop: Loop, callback: Callable[[], object]) -> None:
             loop.run_sync_soon(callback)
 
 
-class Sighting(NamedTuple):
+class ClockReading(NamedTuple):
     """What a clock read at a real time."""
 
     source: object
-    reading: int
+    now: int
     real_time: int
 
 
@@ -73,15 +75,23 @@ class Clock:
         """What tells a port from its namesakes, in this process and others, in traces."""
         return f"{os.getpid()}-{_PROCESS}-{serial}"
 
-    def sighting(self) -> Sighting:
-        """A note by which another clock can take up this one's time."""
-        return Sighting(self.source, self.now(), time.monotonic_ns())
+    def run_id(self) -> str:
+        """The same for a run."""
+        return f"{os.getpid()}-{_PROCESS}-{next(_run_serials)}"
 
-    def lead_over(self, other: Sighting) -> int:
+    def wall_time(self) -> float:
+        """Unix time, or a virtual clock's own seconds."""
+        return self.now() / NS_PER_SECOND if self.virtual else time.time()
+
+    def reading(self) -> ClockReading:
+        """A note by which another clock can take up this one's time."""
+        return ClockReading(self.source, self.now(), time.monotonic_ns())
+
+    def lead_over(self, other: ClockReading) -> int:
         """How far this clock is ahead of the other, had that one gone on in real time."""
         if other.source is self.source:
             return 0
-        return self.now() - (other.reading + time.monotonic_ns() - other.real_time)
+        return self.now() - (other.now + time.monotonic_ns() - other.real_time)
 
     def going_on_from(self, earlier: "Clock") -> "Clock":
         """This clock, set to carry on from where `earlier` stands."""

@@ -1,34 +1,28 @@
-"""Jobs on asyncio, in lanes that each take the next job as soon as their last one ends."""
+"""Jobs on asyncio, each in a task from the loop's own factory, since libraries keep state by task."""
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from sys import getrefcount
-from types import coroutine
-from typing import Any, TypeVar
-from weakref import getweakrefcount
+from itertools import count
+from typing import TypeVar
 
-from issue_runtime.drivers.jobs import Alarm, Interruptible, Job, carry, give_way
-from issue_runtime.engine.lane import Lane
-from issue_runtime.engine.stretch import Stretch
+from issue_runtime.drivers.jobs import Alarm, Interruptible, Job
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")
 
-MOST_FREE_LANES = 1024
-# Jobs that never wait need only one lane, and any others would spin beside it.
-MOST_FREE_LANES_WHEN_TIRED = 16
+# The yield budget: what one turn of the loop may spend on beginning jobs, or on calls within one.
+LONGEST_TURN_NS = 2_000_000
+FEWEST_PER_TURN, MOST_PER_TURN = 16, 256
 SHORTEST_SNOOZE = 0.001  # The tick of uvloop's timers.
-
-_ENDED = object()
 
 
 class AsyncioDriver:
-    """A `LoopDriver`. A lane is *free* while it is on its way to take a job.
+    """A `Driver`. Jobs begin in order, and only so many in a turn that the loop stays responsive.
 
-    `unstarted` bounds nothing and reorders nothing: a lane that takes a job sends for more lanes.
+    That bounds and reorders nothing: as one job begins, the next gets its task.
     """
 
     def __init__(
@@ -40,92 +34,105 @@ class AsyncioDriver:
         self._loop = loop
         self._now = now
         self._crash = crash
-        self._unstarted: deque[Job] = deque()
-        self._lanes: set[object] = set()
-        self._free_lanes = 0
-        self._stretch = Stretch(loop, now)
-        self.start: Callable[[Job], None] = self._unstarted.append
+        self._no_context = Context()
+        self._on_early_end = self._replace_task
+        self._serials = count()
+        self._without_task: deque[Job] = deque()
+        self._tasks: dict[Job, asyncio.Task[None]] = {}
+        self._is_creating = False
+        self._begun = 0
+        self._per_turn = FEWEST_PER_TURN
+        self._latest_created = -1
+        self._last_of_turn = -1
+        self._turn_began = 0
+        self._is_throttled = False
+        self._calls = 0
+        self._calls_began = 0
 
-    def staff(self) -> None:
-        """See `LoopDriver`."""
-        most = MOST_FREE_LANES_WHEN_TIRED if self._stretch.tired else MOST_FREE_LANES
-        while len(self._unstarted) > self._free_lanes < most:
-            routine = self._run_lane()
-            routine.send(None)  # A task cancelled before its first step would run no `except`.
-            self._free_lanes += 1
-            # Not `create_task`: an eager factory would start work in the midst of an input.
-            self._lanes.add(Lane(routine, self._loop))
+    def start(self, job: Job) -> None:
+        """See `Driver`."""
+        job.serial = serial = next(self._serials)
+        if self._without_task or serial - self._begun >= self._per_turn:
+            self._without_task.append(job)
+        else:
+            self._create_task(job)
 
-    async def _run_lane(self) -> None:
-        lane = None
+    def has_backlog(self) -> bool:
+        """See `Driver`."""
+        return bool(self._without_task)
+
+    def _create_task(self, job: Job) -> None:
+        self._is_creating = True
         try:
-            try:  # noqa: SIM105  # Every lane passes here, and `suppress` is slower.
-                await give_way()
-            except asyncio.CancelledError:
-                pass
-            self._free_lanes -= 1
-            lane = asyncio.current_task(self._loop)
-            assert isinstance(lane, Lane)
-            if not lane.cancelling():
-                await self._take_jobs(lane)
-            if self._unstarted:
-                self.staff()
+            # Not `context=`, which many task factories do not take.
+            task = job.context.copy().run(self._loop.create_task, self._carry(job), name=job.name)
+        finally:
+            self._is_creating = False
+        self._latest_created = job.serial
+        self._tasks[job] = task
+        task.add_done_callback(self._on_early_end, context=self._no_context)
+
+    def _replace_task(self, ended: "asyncio.Task[None]") -> None:
+        """A task that is cancelled before its first step runs nothing, and its job is still due."""
+        for job, task in reversed(self._tasks.items()):
+            if task is ended:
+                self._create_task(job)
+                return
+
+    async def _carry(self, job: Job) -> None:
+        try:
+            if not self._may_begin(job):
+                await self._wait_to_begin(job)
+            self._tasks[job].remove_done_callback(self._on_early_end)
+            self._begun += 1
+            waiting = self._without_task
+            while waiting and waiting[0].serial - self._begun < self._per_turn:
+                self._create_task(waiting.popleft())
+            await job.perform()
         except GeneratorExit:
             raise
         except BaseException as error:
             self._crash(error)
             raise
         finally:
-            self._lanes.discard(lane)
+            self._tasks.pop(job, None)
 
-    @coroutine
-    def _take_jobs(self, lane: Lane) -> Generator[Any, None, None]:
-        unstarted, stretch, usage = self._unstarted, self._stretch, lane.usage
-        holds = getrefcount(lane) + getweakrefcount(lane)
-        while unstarted:
-            if usage.changed or getrefcount(lane) + getweakrefcount(lane) != holds:  # See `Lane`.
+    def _may_begin(self, job: Job) -> bool:
+        # An eager factory takes a task's first step at once, in the midst of an input.
+        if self._is_creating or job.serial > self._begun:
+            return False
+        if job.serial > self._last_of_turn:
+            self._last_of_turn, self._turn_began = self._latest_created, self._now()
+            if self._without_task and not self._is_throttled:
+                self._per_turn = min(2 * self._per_turn, MOST_PER_TURN)
+            self._is_throttled = False
+        elif self._now() - self._turn_began > LONGEST_TURN_NS:
+            self._last_of_turn, self._is_throttled = -1, True
+            self._per_turn = max(self._per_turn // 2, FEWEST_PER_TURN)
+            return False
+        return True
+
+    async def _wait_to_begin(self, job: Job) -> None:
+        while True:
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError:
+                _uncancel(self._tasks[job])
+            if self._may_begin(job):
                 return
-            if stretch.winded:
-                if self._free_lanes >= MOST_FREE_LANES_WHEN_TIRED:
-                    return
-                yield from self._rest()
-                continue
-            context, job = unstarted.popleft()
-            usage.context = context
-            if unstarted and len(unstarted) > self._free_lanes:
-                self.staff()
-            # Until something is thrown in, `next` does what `carry` does, and for less.
-            steps = job.__await__()
-            request = context.run(next, steps, _ENDED)
-            if request is _ENDED and unstarted:
-                stretch.count()
-            while request is not _ENDED:
-                try:
-                    yield request
-                except GeneratorExit:
-                    job.close()
-                    raise
-                except BaseException as thrown:
-                    rest = carry(context, job, thrown)
-                else:
-                    request = context.run(next, steps, _ENDED)
-                    continue
-                yield from rest
-                break
 
-    @coroutine
-    def _rest(self) -> Generator[None, None, None]:
-        self._free_lanes += 1
-        with suppress(asyncio.CancelledError):
-            yield
-        self._free_lanes -= 1
-
-    async def breathe(self) -> None:
+    async def checkpoint(self) -> None:
         """See `Driver`."""
-        self._stretch.count()
-        if self._stretch.winded:
+        if not self._calls:
+            self._calls_began = self._now()
+            self._loop.call_soon(self._forget_calls, context=self._no_context)
+        self._calls += 1
+        if self._calls > MOST_PER_TURN or self._now() - self._calls_began > LONGEST_TURN_NS:
             with suppress(asyncio.CancelledError):
-                await give_way()
+                await asyncio.sleep(0)
+
+    def _forget_calls(self) -> None:
+        self._calls = 0
 
     def arm(self, alarm: Alarm, shortest: float = 0.0) -> None:
         """See `Driver`."""
@@ -146,18 +153,23 @@ class AsyncioDriver:
                 self.interrupt(guard)
         return awaitable
 
-    def interrupt(self, job: Interruptible) -> None:
+    def interrupt(self, guard: Interruptible) -> None:
         """See `Driver`. It waits a turn: a task that cancels itself could hit a later wait."""
-        job.owed_cancel = True
-        self._loop.call_soon(self._cancel, job)
+        guard.owed_cancel = True
+        self._loop.call_soon(self._cancel, guard)
 
-    def _cancel(self, job: Interruptible) -> None:
-        if job.owed_cancel and job.waiter is not None:
-            job.owed_cancel = False
-            job.waiter.cancel()
+    def _cancel(self, guard: Interruptible) -> None:
+        if guard.owed_cancel and guard.waiter is not None:
+            guard.owed_cancel = False
+            guard.waiter.cancel()
 
-    def shelter(self, job: Interruptible) -> None:
+    def shield(self, guard: Interruptible) -> None:
         """See `Driver`."""
-        task, job.waiter = job.waiter, None
-        while task is not None and task.uncancel():
-            pass
+        task, guard.waiter = guard.waiter, None
+        if task is not None:
+            _uncancel(task)
+
+
+def _uncancel(task: "asyncio.Task[None]") -> None:
+    while task.uncancel():
+        pass

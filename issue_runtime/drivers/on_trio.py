@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from issue_runtime.drivers.jobs import Alarm, Interruptible, Job, carry
+from issue_runtime.drivers.jobs import Alarm, Interruptible, Job
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def protect_from_ctrl_c() -> None:
 
 
 class TrioDriver:
-    """A `LoopDriver`. No scope of a caller's reaches its tasks: cancelling is a run's business."""
+    """A `Driver`. No scope of a caller's reaches its tasks: cancelling is a run's business."""
 
     def __init__(self, now: Callable[[], int], crash: Callable[[BaseException], None]) -> None:
         self._spawn = sys.modules["trio"].lowlevel.spawn_system_task
@@ -47,10 +47,11 @@ class TrioDriver:
         """See `Driver`. Trio starts tasks in random order, so each waits for the one before it."""
         turn, began = self._last_began, anyio.Event()
         self._last_began = began
-        self._spawn(self._carry, job, turn, began, name="issue")
+        self._spawn(self._carry, job, turn, began, name=job.name, context=job.context.copy())
 
-    def staff(self) -> None:
-        """See `LoopDriver`. Every job has its task already."""
+    def has_backlog(self) -> bool:
+        """See `Driver`. Trio keeps no order."""
+        return True
 
     async def _carry(self, job: Job, turn: anyio.Event | None, began: anyio.Event) -> None:
         with anyio.CancelScope(shield=True):
@@ -58,11 +59,11 @@ class TrioDriver:
                 await turn.wait()
             began.set()
             try:
-                await carry(*job)
+                await job.perform()
             except BaseException as error:
                 self._crash(error)
 
-    async def breathe(self) -> None:
+    async def checkpoint(self) -> None:
         """See `Driver`."""
         await anyio.lowlevel.checkpoint()
 
@@ -87,15 +88,15 @@ class TrioDriver:
             return await _await_user(awaitable)
         raise CancelledError
 
-    def interrupt(self, job: Interruptible) -> None:
+    def interrupt(self, guard: Interruptible) -> None:
         """See `Driver`."""
-        job.owed_cancel = True
-        if job.waiter is not None:
-            job.waiter.cancel()
+        guard.owed_cancel = True
+        if guard.waiter is not None:
+            guard.waiter.cancel()
 
-    def shelter(self, job: Interruptible) -> None:
+    def shield(self, guard: Interruptible) -> None:
         """See `Driver`."""
-        job.waiter = None
+        guard.waiter = None
 
 
 async def _await_user(awaitable: Awaitable[T]) -> T:

@@ -1,8 +1,5 @@
-"""What carries out the spec's actions on an event loop. It decides nothing.
+"""Carries out the spec's actions for a run. Each file imports only those listed before it.
 
-The way of one op: `waiting` opens a `run`, whose `host` gives the spec an input. The spec answers
-"issue", the run makes an `attempt` of that, and a driver starts it as a job (`jobs`). The end of
-the attempt is the host's next input.
-
-There are three drivers: for asyncio, for Trio, and an inline one for `maybe`, with no loop.
+layout, results, state, cancellation, user_code, nesting, effects, attempt, middleware,
+work, batches, leases, observers, executor, lifecycle, blocks, ctrl_c, inline.
 """

@@ -1,191 +1,181 @@
-"""One attempt of an op: call its work, and tell the spec how that ended."""
-
-from __future__ import annotations
+"""One attempt of one op, as its context sees it, and the inputs that end it."""
 
 from asyncio import CancelledError
-from inspect import isawaitable
-from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from issue_runtime.api.contexts import Context
-from issue_runtime.api.errors import Misuse
-from issue_runtime.drivers.jobs import Alarm, Interruptible
-from issue_runtime.engine import middleware
-from issue_runtime.engine.effects import Requests
-from issue_runtime.engine.nesting import enclosing_op
-from issue_spec.limits import Spend
-from issue_spec.trace import Ending
-
-if TYPE_CHECKING:
-    from issue_runtime.api.options import Options
-    from issue_runtime.engine.run import LiveRun
+from issue_runtime.api.contexts import Participant
+from issue_runtime.api.signals import Signal
+from issue_runtime.drivers.jobs import Job
+from issue_runtime.engine.cancellation import catch_up
+from issue_runtime.engine.effects import Effect, Requests, UndoFunction
+from issue_runtime.engine.state import RunState
+from issue_runtime.errors import Misuse
+from issue_spec.limits import NS_PER_SECOND, Spend
 
 
-class Attempt(Interruptible):
-    """`turn` says whose context may act now: the work's, a hook's, or nobody's."""
+class Attempt(Job):
+    """An `AttemptView`. `turn` says whose context may act now: the work's, a hook's or nobody's."""
 
-    __slots__ = ("number", "op", "pause", "requests", "run", "timed_out", "turn")
+    __slots__ = ("number", "op", "pause", "requests", "run", "turn")
 
-    def __init__(self, run: LiveRun, op: int) -> None:
+    # What a kind of attempt that can have no effects or pauses says about a wish for one.
+    refusal: str | None = None
+
+    def __init__(self, run: RunState, op: int) -> None:
         self.waiter = None
         self.owed_cancel = False
+        self.context = run.context
+        self.name = run.results.labels[op]
         self.run = run
         self.op = op
         self.number = run.spec.attempt(op) if run.spec.failed_attempts else 1
         self.turn: str | None = None
         self.requests: Requests | None = None
         self.pause: tuple[object] | None = None
-        self.timed_out = False
 
-    async def perform(self) -> None:
-        """The job of an op with no options. Only a fault or an effect takes it the long way."""
-        run, op = self.run, self.op
-        enclosing_op.set((run.weak, op))
-        work, deps, values = run.nodes[op].work, run.deps[op], run.results.values
-        self.turn = "work"
-        error = None
-        try:
-            if not deps:  # The commonest calls are spelt out, as unpacking costs ten times more.
-                value = work(Context(self))
-            elif len(deps) == 1:
-                value = work(Context(self), values[deps[0]])
-            else:
-                value = work(Context(self), *[values[dep] for dep in deps])
-            if type(value) is CoroutineType or isawaitable(value):
-                value = await run.driver.wait(value, self)
-        except BaseException as raised:
-            value, error = None, run.caught(raised)
-        if error is None and self.requests is None and not run.cancelled:
-            self.turn = self.waiter = None
-            self._retire(value)
-        else:
-            await self._conclude(None, value, error, [])
+    # The end of the attempt
 
-    async def perform_with(self, options: Options) -> None:
-        """The job of an op with options: perhaps a timeout (L5) and middleware (M1)."""
-        run, op = self.run, self.op
-        enclosing_op.set((run.weak, op))
-        deadline = run.spec.deadline(op)
-        alarm = None if deadline is None else Alarm(deadline, self._time_out)
-        if alarm is not None:
-            run.driver.arm(alarm)
-        value = None
-        entered, error = await middleware.enter(self, options.middleware)
-        if error is None and not self.timed_out:
-            self.turn = "work"
-            work = run.nodes[op].work
-            value, error = await run.call_user(
-                run.results.call, work, op, Context(self), guard=self
-            )
-        if alarm is not None:
-            alarm.cancel()
-            # Work that blocks the loop keeps the alarm from ringing, and is late all the same.
-            self.timed_out |= run.host.clock.now() > alarm.due
-        if self.timed_out:
-            late = TimeoutError(f"{run.results.labels[op]!r} timed out after {options.timeout} s")
-            late.__cause__, error = error, late
-        await self._conclude(options, value, error, entered)
-
-    def _time_out(self) -> None:
-        self.timed_out = True
-        self.run.driver.interrupt(self)
-
-    async def _conclude(
-        self, options: Options | None, value: Any, error: BaseException | None, entered: list[Any]
-    ) -> None:
-        self.run.driver.shelter(self)
-        error = await self.prepare_requests(error)
-        further: list[BaseException] = []
-        if entered:
-            error, further = await middleware.leave(self, entered, value, error)
-        if error is None:
-            # M7: the traceback of an earlier attempt's error holds the deps' values.
-            self.run.results.errors.pop(self.op, None)
-            self._retire(value)
-        else:
-            self._fail(options, error, further)
+    def end_work(self, returned: tuple[object] | None) -> TimeoutError | None:
+        """Tell the spec that the work is over, with a value or none. Return its error if late."""
+        run, dispatcher = self.run, self.run.dispatcher
+        options = run.nodes[self.op].options
+        self.turn = None
+        if self.requests is not None:
+            self.requests.tell_spec()
+        now = dispatcher.begin()
+        entry = dispatcher.scheduler.work_ended(run.spec, self.op, now, returned is not None)
+        if entry is not None:
+            assert returned is not None and options is not None and options.undo is not None
+            run.effects[entry] = Effect(UndoFunction(options.undo), returned[0])
+        dispatcher.act()
+        if options is None or self.op not in run.spec.timed_out:
+            return None
+        return TimeoutError(f"{self.name!r} timed out after {options.timeout} s")
 
     async def prepare_requests(self, error: BaseException | None) -> BaseException | None:
         """J2: the work or a hook has ended, with or without `error`. Return the attempt's error."""
         self.turn = None
-        self.run.host.read_inbox()
+        catch_up(self.run)
         if self.requests is None:
             return error
-        self.requests.dropped |= error is not None
+        self.requests.tell_spec()
+        if error is not None:
+            self.run.dispatcher.scheduler.drop_requests(self.run.spec, self.op)
         await self.requests.prepare_all()
         return self.requests.error if error is None else error
 
-    def is_aborts_doing(self, error: BaseException) -> bool:
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the run has cancelled its work, this attempt's included."""
+        return self.run.spec.cancelled_at is not None and not self.run.spec.terms[self.op].always
+
+    def is_ended_by_stop(self, error: BaseException) -> bool:
         """Whether the attempt raised the abort's reason, or was cancelled with the run (S7)."""
         run = self.run
-        cancelled = run.cancelled and isinstance(error, CancelledError)
-        return cancelled or error is run.results.abort_reason or error is run.fatal
+        if self.is_cancelled and isinstance(error, CancelledError):
+            return True
+        is_reason = error is run.results.abort_reason or error is run.fatal
+        return is_reason and run.spec.aborted_at is not None
 
-    # The attempt's last input. Its task takes the next job as soon as that is given.
-
-    def _retire(self, value: Any) -> None:
-        run, op, host = self.run, self.op, self.run.host
-        if host.inbox:
-            host.read_inbox()
-        del run.attempts[op]
-        results = run.results
+    def retire(self, value: Any) -> None:
+        """The attempt's last input, if all went well."""
+        run, op, dispatcher = self.run, self.op, self.run.dispatcher
+        if dispatcher.inbox:
+            catch_up(run)
+        del run.guards[op]
+        spec, results = run.spec, run.results
         results.values[op] = value
+        if results.errors:  # M7: the traceback of an earlier attempt's error holds deps' values.
+            results.errors.pop(op, None)
         if self.pause is not None:
             run.pause_reasons[op] = self.pause[0]
-        host.scheduler.finish(run.spec, op, host.begin(), self.pause is not None)
-        if results.readers is not None and run.observers is None:
+        dispatcher.scheduler.finish(spec, op, dispatcher.begin(), self.pause is not None)
+        if results.readers is not None and not spec.observed and not spec.graph.branches:
             results.release(op)
-        host.act(run.driver is host.driver)
+        dispatcher.act()
 
-    def _fail(
-        self, options: Options | None, error: BaseException, further: list[BaseException]
-    ) -> None:
-        run, op, host = self.run, self.op, self.run.host
-        host.read_inbox()
+    def fail(self, error: BaseException, further: list[BaseException] | None = None) -> None:
+        """Its last input otherwise. `further` are the errors of hooks that failed behind it."""
+        run, op, dispatcher = self.run, self.op, self.run.dispatcher
+        catch_up(run)
+        options = run.nodes[op].options
         retry = None if options is None else options.retry
-        retryable = retry is not None and isinstance(error, retry.on)
-        if not (retryable and run.spec.may_retry(op)):
+        retryable, draw = (False, 0.0) if retry is None else retry._judge(error, dispatcher.clock)
+        if further and not (retryable and run.spec.may_retry(op)):
             for hook_error in further:
-                run.blame(op, hook_error)
-        ending: Ending = "timed_out" if self.timed_out else "failed"
-        if self.is_aborts_doing(error):
-            ending = "aborted"
-        del run.attempts[op]
+                self.blame(hook_error)
+        by_stop, stopped = self.is_ended_by_stop(error), run.spec.stopped
+        if by_stop and stopped and isinstance(error, CancelledError) and not run.is_cancelled:
+            error = run.results.cause(stopped)  # Unwrapping it must not cancel the caller.
+        del run.guards[op]
         run.results.errors[op] = error
-        draw = 0.0 if retry is None else retry._draw(host.clock)
-        host.scheduler.fail(run.spec, op, host.begin(), ending, retryable, draw)
-        host.act(run.driver is host.driver)
+        dispatcher.scheduler.fail(run.spec, op, dispatcher.begin(), by_stop, retryable, draw)
+        dispatcher.act()
+
+    def blame(self, error: BaseException) -> None:
+        """M2: a hook raised."""
+        failure = self.run.dispatcher.scheduler.blame(self.run.spec, self.op)
+        self.run.results.errors[failure] = error
 
     # What contexts ask for
 
-    def effects_for(self, user: str, call: str) -> Requests:
-        """The attempt's requests, if `user` may add to them now."""
+    @property
+    def opts(self) -> Any:
+        """See `Context`, as for all that follows."""
+        return self.run.opts
+
+    @property
+    def signal(self) -> Signal:
+        return self.run.signal
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def index(self) -> int | None:
+        return self.run.index_of(self.op)
+
+    @property
+    def remaining(self) -> float | None:
+        left = self.run.spec.time_left(self.run.dispatcher.clock.now())
+        return None if left is None else left / NS_PER_SECOND
+
+    def request(self, user: str, participant: Participant, payload: object) -> None:
+        self._requests_for(user, "request").add(participant, payload)
+
+    async def prepare(self, participant: Participant, payload: object) -> Any:
+        return await self._requests_for("work", "prepare").prepare_now(participant, payload)
+
+    def ask_for_pause(self, reason: object) -> None:
+        self._allow("work", "pause", needs_outcome=True)
+        self.pause = (reason,)
+
+    def correct_charge(self, spend: Spend) -> None:
+        self._allow("work", "spent", needs_outcome=False)
+        self.run.dispatcher.post(lambda: self.tell_spent(spend))
+
+    def tell_spent(self, spend: Spend) -> None:
+        """L2, unless the attempt is over by now."""
+        run, dispatcher = self.run, self.run.dispatcher
+        if run.guards.get(self.op) is self:
+            holding = run.spec.holding_of(self.op)
+            if holding is not None and holding.lease is not None:
+                holding.lease.handle.correct(spend)
+            dispatcher.scheduler.spent(run.spec, self.op, spend, dispatcher.begin())
+            dispatcher.act()
+
+    def _requests_for(self, user: str, call: str) -> Requests:
         self._allow(user, call, needs_outcome=True)
         if self.requests is None:
             self.requests = Requests(self.run, self.op)
         return self.requests
 
-    def ask_for_pause(self, reason: object) -> None:
-        """P1."""
-        self._allow("work", "pause", needs_outcome=True)
-        self.pause = (reason,)
-
-    def correct_charge(self, spend: Spend) -> None:
-        """L2, from any thread."""
-        self._allow("work", "spent", needs_outcome=False)
-        run, host = self.run, self.run.host
-
-        def give_input() -> None:
-            if run.attempts.get(self.op) is self:
-                host.scheduler.spent(run.spec, self.op, spend, host.begin())
-                host.act()
-
-        host.post(give_input)
-
     def _allow(self, user: str, call: str, needs_outcome: bool) -> None:
         if self.turn != user:
             when = "before the work returns" if user == "work" else "in a before or after hook"
-            label = self.run.results.labels[self.op]
-            raise Misuse(f"ctx.{call} came too late for {label!r}; call it {when}")
+            raise Misuse(f"ctx.{call} came too late for {self.name!r}; call it {when}")
         if needs_outcome and self.run.under_all:
             raise Misuse(f"all() has no outcome to report ctx.{call} on; use retire with fan_out")
+        if needs_outcome and self.refusal is not None:
+            raise Misuse(f"ctx.{call} is not for {self.refusal}; use it in an op of its own")

@@ -1,23 +1,24 @@
 """Calls of participants: prepares within an attempt, commits and compensations after it."""
 
-from __future__ import annotations
-
 import logging
 from asyncio import CancelledError
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import anyio
 
 from issue_runtime.api.contexts import EffectContext, Participant, Receipt
+from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.on_trio import defers_ctrl_c
+from issue_runtime.engine.cancellation import catch_up
 from issue_runtime.engine.nesting import enclosing_op
+from issue_runtime.engine.state import RunState
+from issue_runtime.engine.user_code import call_user
 from issue_spec.machine import Entry, EntryState, Phase
-
-if TYPE_CHECKING:
-    from issue_runtime.engine.run import LiveRun
 
 _METHODS = ("prepare", "commit", "compensate")
 _HARMLESS = (EntryState.PREPARE_FAILED, EntryState.COMPENSATED)
@@ -28,52 +29,86 @@ class Effect:
 
     __slots__ = ("held", "participant", "prepared", "receipt")
 
-    def __init__(self, participant: Participant, payload: object) -> None:
+    def __init__(self, participant: Any, payload: object) -> None:
         self.participant = participant
         self.held: Any = payload
         self.prepared = False
         self.receipt: Receipt[Any] | None = None
 
 
-async def commit(run: LiveRun, entry: Entry) -> None:
+class UndoFunction:
+    """An op's `undo` as a participant, of which the spec asks nothing else (U1)."""
+
+    def __init__(self, undo: Callable[..., object]) -> None:
+        self._undo = undo
+
+    def compensate(self, ctx: EffectContext[Any], value: object, receipt: object) -> object:
+        """See `Participant`."""
+        return self._undo(ctx, value)
+
+
+async def commit(run: RunState, entry: Entry) -> None:
     """A job that commits one entry (J4)."""
     effect = run.effects[entry]
-    ok, value = await _call(run, entry, "commit", effect.held)
-    effect.receipt = Receipt(value) if ok else None
-    run.report_call(entry, ok)
+    value, error = await _call(run, entry, "commit", effect.held)
+    if error is None:
+        effect.receipt = Receipt(value)
+    else:
+        run.results.errors[entry, "commit"] = error
+    _report(run, entry, error is None)
 
 
-async def compensate(run: LiveRun, entry: Entry) -> None:
-    """A job that compensates one entry (J5, L7)."""
-    effect = run.effects[entry]
+async def compensate(run: RunState, entry: Entry) -> None:
+    """A job that makes one call to compensate an entry (J5, L7, U2)."""
+    effect, undo = run.effects[entry], run.options.undo
     if entry.stage == "undo":  # That is done in the op's slot, so L9 applies.
         enclosing_op.set((run.weak, entry.op))
-    ok, _ = await _call(run, entry, "compensate", effect.held, effect.receipt)
-    del run.effects[entry]
-    run.report_call(entry, ok)
+    guard = run.guards[entry]
+    _, error = await _call(run, entry, "compensate", effect.held, effect.receipt, guard=guard)
+    run.driver.shield(guard)
+    del run.guards[entry]
+    if error is None:
+        del run.effects[entry]
+        run.results.errors.pop((entry, "compensate"), None)
+        _report(run, entry, True)
+        return
+    if undo is not None and entry.has_timed_out:
+        late = TimeoutError(f"undoing {run.results.labels.key(entry)!r} took over {undo.timeout} s")
+        late.__cause__, error = error, late
+    run.results.errors[entry, "compensate"] = error
+    if undo is None or undo.retry is None:
+        _report(run, entry, False)
+    else:
+        _report(run, entry, False, *undo.retry._judge(error, run.dispatcher.clock))
 
 
-async def _call(run: LiveRun, entry: Entry, method: str, *arguments: object) -> tuple[bool, Any]:
-    ctx = EffectContext(run.opts, run.signal, run.results.labels.key(entry))
+async def _call(
+    run: RunState, entry: Entry, method: str, *arguments: object, guard: Interruptible | None = None
+) -> tuple[Any, BaseException | None]:
+    labels = run.results.labels
+    ctx = EffectContext(run.opts, run.signal, labels.key(entry), labels.idempotency_key(entry))
     call = getattr(run.effects[entry].participant, method)
-    value, error = await run.call_user(call, ctx, *arguments)
-    if error is not None:
-        run.results.errors[entry, method] = error
-    return error is None, value
+    return await call_user(run, call, ctx, *arguments, guard=guard)
+
+
+def _report(run: RunState, entry: Entry, ok: bool, retry: bool = False, draw: float = 0.0) -> None:
+    catch_up(run)
+    dispatcher = run.dispatcher
+    dispatcher.scheduler.called(run.spec, entry, dispatcher.begin(), ok, retry, draw)
+    dispatcher.act()
 
 
 class Requests:
     """One attempt's requests. `error` is that of the prepare that failed, if one did."""
 
-    __slots__ = ("_aside", "_op", "_run", "_untold", "_waiting", "dropped", "error")
+    __slots__ = ("_aside", "_op", "_run", "_untold", "_waiting", "error")
 
-    def __init__(self, run: LiveRun, op: int) -> None:
+    def __init__(self, run: RunState, op: int) -> None:
         self._run = run
         self._op = op
         self._untold: deque[Effect] = deque()  # Work in a thread may add, but not tell the spec.
         self._waiting: dict[Effect, anyio.Event] = {}
         self._aside: anyio.Event | None = None
-        self.dropped = False
         self.error: BaseException | None = None
 
     def add(self, participant: Participant, payload: object) -> Effect:
@@ -88,7 +123,8 @@ class Requests:
         """Enter the requests so far."""
         run = self._run
         while self._untold:
-            run.effects[run.host.scheduler.request(run.spec, self._op)] = self._untold.popleft()
+            entry = run.dispatcher.scheduler.request(run.spec, self._op)
+            run.effects[entry] = self._untold.popleft()
 
     @defers_ctrl_c
     async def prepare_now(self, participant: Participant, payload: object) -> Any:
@@ -98,7 +134,8 @@ class Requests:
         done = self._waiting[effect] = anyio.Event()
         if self._aside is None:
             self._aside = anyio.Event()
-            run.start_now((copy_context(), self._prepare_aside(self._aside)))
+            name = f"prepare {run.results.labels[self._op]}"
+            run.driver.start(Call(copy_context(), name, partial(self._prepare_aside, self._aside)))
         await done.wait()
         if effect.prepared:
             return effect.held
@@ -108,43 +145,40 @@ class Requests:
         raise CancelledError("the attempt has failed already")
 
     async def _prepare_aside(self, ended: anyio.Event) -> None:
-        await self._prepare_told()
+        await self._prepare_as_asked()
         self._aside = None
         ended.set()
         while self._waiting:
             self._waiting.popitem()[1].set()
 
     async def prepare_all(self) -> None:
-        """J2: wait for any prepare aside, then prepare the rest, unless they are `dropped`."""
+        """J2: wait for any prepare aside, and then prepare the rest."""
         while self._aside is not None:
             with suppress(CancelledError):  # Meant for the work, or a shutdown that ends both.
                 await self._aside.wait()
-        self.tell_spec()
-        await self._prepare_told()
+        await self._prepare_as_asked()
 
-    async def _prepare_told(self) -> None:
-        run, host = self._run, self._run.host
-        while not self.dropped:
-            host.read_inbox()
-            entry = host.scheduler.next_prepare(run.spec, self._op, host.begin())
-            host.act()
-            if entry is None:
-                return
+    async def _prepare_as_asked(self) -> None:
+        run, dispatcher = self._run, self._run.dispatcher
+        catch_up(run)
+        dispatcher.scheduler.prepare(run.spec, self._op, dispatcher.begin())
+        dispatcher.act()
+        while (entry := run.to_prepare.pop(self._op, None)) is not None:
             effect = run.effects[entry]
-            effect.prepared, effect.held = await _call(run, entry, "prepare", effect.held)
-            if not effect.prepared:
-                self.error = run.results.errors.pop((entry, "prepare"))
-            host.scheduler.called(run.spec, entry, host.begin(), effect.prepared)
-            host.act()
+            effect.held, error = await _call(run, entry, "prepare", effect.held)
+            effect.prepared = error is None
+            if error is not None:
+                self.error = error
+            elif run.spec.ledgers[self._op].waiting:
+                await run.driver.checkpoint()
+            _report(run, entry, error is None)
             if effect in self._waiting:
                 self._waiting.pop(effect).set()
-            if run.spec.ledgers[self._op].waiting:
-                await run.driver.breathe()
 
 
-def log_left_undone(run: LiveRun, why: str) -> None:
+def log_left_undone(run: RunState, why: str) -> None:
     """M6: log the entries that were prepared, and that the run has not seen to their end."""
-    if run.spec.phase is Phase.ENDED and run.spec.status == "succeeded":
+    if run.spec.phase is Phase.ENDED and run.spec.status == "succeeded" and not run.is_cancelled:
         return
     for entry, stage in list(run.spec.calls):
         if stage == "prepare" and entry.state not in _HARMLESS:

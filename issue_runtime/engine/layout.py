@@ -1,19 +1,22 @@
 """A user's graph, checked and laid out by ordinal (G2 to G5)."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from operator import is_
 from typing import Any
 
-from issue_runtime.api.errors import NotAnOp, OpReused
-from issue_runtime.ops import Node, as_node, deps_of, work_name
+from issue_runtime.errors import NotAnOp, OpReused
+from issue_runtime.api.naming import work_name
+from issue_runtime.api.nodes import Node, as_node, deps_of
+from issue_runtime.dispatch.binding import PortBinding
 from issue_spec.limits import PLAIN
-from issue_spec.machine import Graph, canonical_order
+from issue_spec.machine import Graph, Port, canonical_order
 
 
 class Layout:
     """`ops` are the user's own objects, `nodes` the runtime's form of them and of children."""
 
-    __slots__ = ("_keys", "_ordinals", "entries", "graph", "nodes", "ops")
+    __slots__ = ("_keys", "_ordinals", "entries", "graph", "nodes", "open_port", "ops")
 
     def __init__(self, graph: Mapping[str, Any]) -> None:
         if not isinstance(graph, dict | Mapping):
@@ -30,6 +33,41 @@ class Layout:
                 break
         self.graph = Graph(deps, terms)
         self._ordinals: dict[int, int] | None = None
+        self.open_port: Port | None = None
+        if self.graph.fallbacks:
+            self._check_fallbacks()
+
+    def _check_fallbacks(self) -> None:
+        """B3."""
+        for op, fallback in self.graph.fallbacks.items():
+            label = self._wanted_label(self.ops[fallback])
+            if self.graph.dependents[fallback] or self.graph.stands_in_for[fallback] != op:
+                raise ValueError(
+                    f"{label!r} is a fallback, so it may not run and no other op can have it; "
+                    "depend on the op that it stands in for, or build another"
+                )
+            if self.graph.terms[fallback].always:
+                raise ValueError(f"{label!r} is a fallback, so it cannot run always")
+
+    def spec_ports(
+        self, bindings: dict[Port, PortBinding]
+    ) -> tuple[list[Port], dict[int, tuple[Port, ...]]]:
+        """Each op's first port and any others, as the spec knows them. Fill `bindings` too."""
+        ports = [node.port for node in self.nodes]
+        others = {}
+        if self.nodes is not self.ops:
+            for op, node in enumerate(self.nodes):
+                if node.options is not None and node.options.other_ports:
+                    others[op] = node.options.other_ports
+        specs = dict.fromkeys(chain(ports, *others.values()) if others else ports)
+        for port in specs:
+            if port._binding.serves_all_loops:  # It has no bound to share, so each run has its own.
+                specs[port] = self.open_port = Port(None, "open")
+            else:
+                specs[port] = port._binding.spec
+                bindings[port._binding.spec] = port._binding
+        find: Callable[[Any], Any] = specs.__getitem__
+        return list(map(find, ports)), {op: tuple(map(find, own)) for op, own in others.items()}
 
     def refuse_if_claimed(self) -> None:
         """G4: an op belongs to one run."""

@@ -1,14 +1,11 @@
 """The hooks around an attempt (M1, M2)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from issue_runtime.api.contexts import HookContext
-
-if TYPE_CHECKING:
-    from issue_runtime.engine.attempt import Attempt
+from issue_runtime.engine.attempt import Attempt
+from issue_runtime.engine.user_code import call_user
 
 
 async def enter(attempt: Attempt, layers: Iterable[Any]) -> tuple[list[Any], BaseException | None]:
@@ -19,13 +16,13 @@ async def enter(attempt: Attempt, layers: Iterable[Any]) -> tuple[list[Any], Bas
         error = None
         if (before := getattr(layer, "before", None)) is not None:
             attempt.turn = "hook"
-            _, error = await run.call_user(before, HookContext(attempt), guard=attempt)
-            run.driver.shelter(attempt)
-            attempt.owed_cancel |= run.cancelled  # The hook may have swallowed it.
+            _, error = await call_user(run, before, HookContext(attempt), guard=attempt)
+            run.driver.shield(attempt)
+            attempt.owed_cancel |= attempt.is_cancelled  # The hook may have swallowed it.
         if error is None:
             entered.append(layer)
         error = await attempt.prepare_requests(error)
-        if error is not None or attempt.timed_out:
+        if error is not None or attempt.op in run.spec.timed_out:
             return entered, error
     return entered, None
 
@@ -34,15 +31,14 @@ async def leave(
     attempt: Attempt, entered: list[Any], value: Any, error: BaseException | None
 ) -> tuple[BaseException | None, list[BaseException]]:
     """Unwind. Return the attempt's error, and those of `after` hooks that failed behind it."""
-    reason = attempt.run.results.abort_reason
     further: list[BaseException] = []
-    if reason is not None and (error is None or attempt.is_aborts_doing(error)):
+    if (reason := _reason_to_cancel(attempt, error)) is not None:
         await _tell(attempt, entered, "cancel", reason)
         return error, further
     if error is None:
         for after in _hooks(entered, "after"):
             attempt.turn = "hook"
-            _, raised = await attempt.run.call_user(after, HookContext(attempt), value)
+            _, raised = await call_user(attempt.run, after, HookContext(attempt), value)
             if error is not None and raised is not None:
                 further.append(raised)
             error = await attempt.prepare_requests(raised if error is None else error)
@@ -51,11 +47,20 @@ async def leave(
     return error, further
 
 
+def _reason_to_cancel(attempt: Attempt, error: BaseException | None) -> BaseException | None:
+    spec, results = attempt.run.spec, attempt.run.results
+    if error is None:
+        return None if spec.terms[attempt.op].always else results.abort_reason
+    if spec.stopped is None or not attempt.is_ended_by_stop(error):
+        return None
+    return results.cause(spec.stopped) if results.abort_reason is None else results.abort_reason
+
+
 async def _tell(attempt: Attempt, entered: list[Any], kind: str, news: BaseException) -> None:
     for hook in _hooks(entered, kind):
-        _, raised = await attempt.run.call_user(hook, HookContext(attempt), news)
+        _, raised = await call_user(attempt.run, hook, HookContext(attempt), news)
         if raised is not None:
-            attempt.run.blame(attempt.op, raised)
+            attempt.blame(raised)
 
 
 def _hooks(entered: list[Any], kind: str) -> list[Any]:

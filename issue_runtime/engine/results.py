@@ -1,23 +1,38 @@
 """The user's values and errors, which the spec never sees, and the settlements made of them."""
 
+import warnings
 from collections.abc import Callable
+from inspect import iscoroutine
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from issue_runtime.api import arguments
-from issue_runtime.api.errors import (
+from issue_runtime.errors import (
     Abandoned,
     ClaimTooLarge,
+    DeadlineExceeded,
+    Deadlock,
     Halted,
+    QueueFull,
+    WaitTooLong,
     PauseConflict,
     UpstreamFault,
 )
 from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.engine.layout import Layout
-from issue_spec.limits import Spend
-from issue_spec.machine import Failure, Labels, Reason, Run, State, timing_of
+from issue_spec.limits import NS_PER_SECOND, Spend
+from issue_spec import Trace
+from issue_spec.machine import Failure, Labels, Reason, Run, State, timing_of, trace_of
+from issue_spec.machine.records import Refusal
 
 MOST_CHILDREN = 10_000_000
+
+_REFUSALS = {
+    None: ClaimTooLarge,
+    "queue_full": QueueFull,
+    "wait_too_long": WaitTooLong,
+    "deadlock": Deadlock,
+}
 
 
 class Results:
@@ -50,21 +65,35 @@ class Results:
                 len(dependents) + (id(op) in named)
                 for op, dependents in zip(layout.ops, layout.graph.dependents, strict=True)
             ]
+            for fallback in layout.graph.stands_in_for:
+                self.readers[fallback] += 1
 
     # Values
 
     def call(self, function: Callable[..., Any], op: int, *first: Any) -> Any:
         """Call a function with an op's dep values, by position and by name."""
-        if op in self.child_arguments:
-            values = self.child_arguments[op]
-        else:
-            values = tuple([self.values[dep] for dep in self.layout.graph.deps[op]])
+        values = self.child_arguments.get(op) or self._dep_values(op)
         options = self.layout.nodes[op].options
         if options is None or not options.names:
             return function(*first, *values)
         split = len(values) - len(options.names)
         by_name = dict(zip(options.names, values[split:], strict=True))
         return function(*first, *values[:split], **by_name)
+
+    def _dep_values(self, op: int) -> tuple[Any, ...]:
+        deps, terms = self.layout.graph.deps[op], self.spec.terms[op]
+        read = self.settlement if terms.always else self.values.__getitem__
+        return tuple(map(read, deps[: len(deps) - terms.after]))
+
+    def is_wanted(self, op: int) -> bool:
+        """B2."""
+        options = self.layout.nodes[op].options
+        assert options is not None and options.when is not None
+        answer = self.call(options.when, op)
+        if iscoroutine(answer):
+            answer.close()
+            raise TypeError("when must be a plain function; await in an op, and test its value")
+        return bool(answer)
 
     def spend_of(self, op: int) -> Spend | None:
         """L2: what the op spends, fixed or computed from its dep values."""
@@ -76,8 +105,15 @@ class Results:
         """L8: give each child its item and the other deps' values. Return how many there are."""
         options = self.layout.nodes[fan_out].options
         assert options is not None
-        others = [self.values[dep] for dep in self.layout.graph.deps[fan_out]]
+        others = list(self._dep_values(fan_out))
         source = others.pop(0) if options.items is None else options.items
+        if isinstance(source, str | bytes):
+            warnings.warn(
+                f"fan-out {self.labels[fan_out]!r} was given a {type(source).__name__}, so it makes "
+                "a call per character; return a list, such as [text] or list(text)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         items = list(islice(source, MOST_CHILDREN + 1))
         if len(items) > MOST_CHILDREN:
             raise ValueError(f"a fan-out has at most {MOST_CHILDREN:,} items; batch them")
@@ -89,11 +125,14 @@ class Results:
         self.readers += [1] * len(items)
         return len(items)
 
-    def gather(self, fan_out: int) -> None:
-        """L8: a fan-out's value is its children's values or, if it is tolerant, settlements."""
-        tolerant = self.spec.terms[fan_out].fan_out == "tolerant"
+    def gather(self, op: int) -> None:
+        """B3, L8: the op's value is its fallback's, or its children's values or settlements."""
+        if op in self.spec.fell_back_at:
+            self.values[op] = self.values[self.spec.graph.fallbacks[op]]
+            return
+        tolerant = self.spec.terms[op].fan_out == "tolerant"
         read = self.settlement if tolerant else self.values.__getitem__
-        self.values[fan_out] = list(map(read, self.spec.children[fan_out]))
+        self.values[op] = list(map(read, self.spec.children[op]))
 
     def release(self, op: int) -> None:
         """M7: the op has settled. Drop the values that nobody wants any more."""
@@ -101,8 +140,13 @@ class Results:
         if readers is None:
             return
         if self.child_arguments.pop(op, None) is None:
-            deps = self.layout.graph.deps[op]
-            for dep in (*deps, *self.spec.children[op]) if op in self.spec.children else deps:
+            graph = self.layout.graph
+            deps = graph.deps[op]
+            if op in self.spec.children:
+                deps = (*deps, *self.spec.children[op])
+            elif op in graph.fallbacks:
+                deps = (*deps, graph.fallbacks[op])
+            for dep in deps:
                 readers[dep] -= 1
                 if not readers[dep]:
                     values[dep] = None
@@ -112,11 +156,11 @@ class Results:
     # Settlements
 
     def settlement(self, op: int) -> Settled[Any]:
-        """The settlement of a settled op."""
+        """The settlement of an op that has settled, or stalled."""
         state, label, timing = self.spec.states[op], self.labels[op], timing_of(self.spec, op)
         if state is State.RETIRED:
             return Retired(self.values[op], label, timing)
-        if state is State.FAULTED:
+        if state is not State.SQUASHED:
             return Faulted(self._fault(op), label, timing)
         return Squashed(self.cause(self.spec.reasons[op]), label, timing)
 
@@ -126,7 +170,13 @@ class Results:
             return self._fault(failure.op)
         if failure.kind == "pause":
             return self.errors.setdefault(failure, PauseConflict(self.labels[failure.op]))
-        return self.errors[failure if failure.entry is None else (failure.entry, failure.kind)]
+        if (entry := failure.entry) is None:
+            return self.errors[failure]
+        if entry.compensation is not None and failure.kind == "compensate":
+            undoing, op = entry.compensation
+            if (refusal := undoing.refusals.get(op)) is not None and refusal.words is not None:
+                return self._refusal_error(entry, self.labels.key(entry), refusal)
+        return self.errors[entry, failure.kind]
 
     def cause(self, reason: Reason) -> BaseException:
         """The one exception that all ops squashed for this reason share."""
@@ -135,6 +185,9 @@ class Results:
         return self.errors[reason]
 
     def _new_cause(self, reason: Reason) -> BaseException:
+        if reason.kind == "aborted" and self.spec.expired:
+            seconds = (self.spec.deadline_ns or 0) / NS_PER_SECOND
+            return DeadlineExceeded(f"the run passed its deadline of {seconds:g} s")
         if reason.op is None:
             aborted = self.abort_reason if reason.kind == "aborted" else None
             return Abandoned("the run was abandoned") if aborted is None else aborted
@@ -147,9 +200,18 @@ class Results:
         return cause
 
     def _fault(self, op: int) -> BaseException:
-        objection = self.spec.objections.get(op)
-        if objection is None:
+        refusal = self.spec.refusals.get(op)
+        if refusal is not None and refusal.words is not None:
+            return self._refusal_error(op, self.labels[op], refusal)
+        if op in self.errors or self.spec.stopped is None:
             return self.errors[op]
-        return self.errors.setdefault(
-            (op, "claim"), ClaimTooLarge(f"{self.labels[op]!r} {objection}")
-        )
+        return self.cause(self.spec.stopped)  # B5: it was cancelled, and left its group.
+
+    def _refusal_error(self, subject: object, label: str, refusal: Refusal) -> BaseException:
+        error = _REFUSALS[refusal.kind](f"{label!r} {refusal.words}")
+        return self.errors.setdefault((subject, refusal), error)
+
+    def trace(self, record: Run, started_ns: int, is_virtual: bool) -> Trace:
+        """The trace of the run, or of a snapshot of it."""
+        clock: Literal["real", "virtual"] = "virtual" if is_virtual else "real"
+        return trace_of(record, self.labels, clock=clock, epoch_ns=started_ns - record.origin)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
 
-from issue_runtime.api.errors import Misuse
+from issue_runtime.errors import Misuse
 from issue_runtime.engine.run import LiveRun
 from issue_runtime.engine.waiting import move_in, see_through
 from issue_runtime.outcome import Outcome

@@ -3,7 +3,7 @@
 from collections import Counter
 from random import Random
 
-from issue_runtime.api.errors import Misuse
+from issue_runtime.errors import Misuse
 from issue_runtime.testing.case import Case, Subject, play
 from issue_runtime.testing.frontier import Branch, Frontier
 from issue_runtime.testing.schedule import Picks, Schedule

@@ -12,7 +12,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from issue_runtime.api import arguments
-from issue_runtime.api.errors import Misuse
+from issue_runtime.errors import Misuse
 from issue_runtime.blocking.ending import is_awaited_on
 from issue_runtime.drivers.loops import Clock, running_loop
 from issue_spec.limits import NS_PER_SECOND
@@ -31,6 +31,10 @@ class _SeededClock(Clock):
         super().__init__(now, source=object(), virtual=True)
         self._random = Random(seed)
         self._port_numbers: dict[int, int] = {}
+        self._run_numbers = count(1)
+
+    def run_id(self) -> str:
+        return str(next(self._run_numbers))
 
     def draw(self) -> float:
         return self._random.random()

@@ -206,6 +206,11 @@ class Entry:
     stage: Stage | None = None
     compensation: tuple[Run, int] | None = None  # The op that stands for its compensation.
 
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether the present call to compensate it has (U2)."""
+        return self.compensation is not None and self.compensation[1] in self.compensation[0].timed_out
+
 
 @dataclass(eq=False, slots=True)
 class Ledger:

@@ -73,3 +73,19 @@ class Abandoned(IssueError):
 
 class ClaimTooLarge(IssueError):
     """An op claims more slots than its port has, or more than a rate allows (L1)."""
+
+
+class QueueFull(IssueError):
+    """The op was shed, as its port's `max_pending` ops were waiting ahead of it (K3)."""
+
+
+class WaitTooLong(IssueError):
+    """The op queued for its `max_wait`, and never started (K4)."""
+
+
+class DeadlineExceeded(IssueError, TimeoutError):
+    """The run's deadline has aborted it (K5)."""
+
+
+class Deadlock(PortReentry):
+    """Nested runs had come to wait for each other's slots (L9)."""

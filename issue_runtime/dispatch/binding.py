@@ -1,0 +1,137 @@
+"""Which loop a port is bound to while it is busy (I4), and its passage from one to the next."""
+
+import os
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import count
+from threading import RLock
+from typing import Any
+
+from issue_runtime.dispatch.dispatcher import Dispatcher
+from issue_runtime.dispatch.leases import AdoptedLimiter, Lessor
+from issue_runtime.drivers.loops import Clock, ClockReading, clock_of, running_loop
+from issue_runtime.errors import Misuse
+from issue_spec.machine import Port, Scheduler, shift
+
+Change = Callable[[Scheduler, Port, int], None]
+
+_lock = RLock()
+_serials = count(1)
+
+
+class PortBinding:
+    """The spec's port, and the dispatcher whose runs are using it."""
+
+    __slots__ = (
+        "_is_named", "_last_reading", "_runs", "_serial", "dispatcher", "lessor", "observers",
+        "serves_all_loops", "spec",
+    )  # fmt: skip
+
+    def __init__(self, spec: Port, is_named: bool) -> None:
+        self.spec = spec
+        self.lessor: Lessor | None = None
+        self.observers: tuple[Callable[[Any], object], ...] = ()
+        self.dispatcher: Dispatcher | None = None
+        self.serves_all_loops = False
+        self._runs = 0
+        self._is_named = is_named
+        self._serial = next(_serials)
+        self._last_reading: ClockReading | None = None
+
+    def change(self, change: Change) -> None:
+        """Give an input about the port, from any thread."""
+        with _lock:
+            self.release_if_dead()
+            dispatcher = self.dispatcher
+            if dispatcher is None:
+                self._change_idle(change)
+                return
+            # Under the lock, so that the dispatcher cannot be gone before it has read this.
+            dispatcher.inbox.append(partial(self._change_on, dispatcher, change))
+        dispatcher.notice_inbox()
+
+    def _change_idle(self, change: Change) -> None:
+        clock = clock_of(running_loop())
+        self._follow(clock)
+        now = clock.now()
+        change(Scheduler(now), self.spec, now)
+        self._last_reading = clock.reading()
+
+    def _change_on(self, dispatcher: Dispatcher, change: Change) -> None:
+        if self.dispatcher is dispatcher:
+            change(dispatcher.scheduler, self.spec, dispatcher.begin())
+            dispatcher.act()
+        else:
+            self.change(change)
+
+    def now(self) -> int:
+        """The time on the clock by which the port's charges are dated."""
+        if (dispatcher := self.dispatcher) is not None:
+            return dispatcher.clock.now()
+        clock, last = clock_of(running_loop()), self._last_reading
+        return clock.now() - (0 if last is None else clock.lead_over(last))
+
+    def release_if_dead(self) -> None:
+        """Forget the ops of a loop that died under them."""
+        with _lock:
+            if self.dispatcher is not None and self.dispatcher.is_dead:
+                self.spec.vacate()
+                self.dispatcher, self._runs = None, 0
+
+    def _follow(self, clock: Clock) -> None:
+        """Charges and holds keep the time that they have left, also on another clock."""
+        if self._last_reading is not None and (lead := clock.lead_over(self._last_reading)):
+            shift(self.spec, lead)
+
+
+class BoundPort:
+    """All that the engine sees of a `Port`."""
+
+    __slots__ = ("_binding",)
+
+    _binding: PortBinding
+
+
+def bind(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
+    """A run of the dispatcher is about to use all these ports, or is refused them all."""
+    with _lock:
+        for binding in bindings:
+            if binding.dispatcher is None or binding.dispatcher is dispatcher:
+                continue
+            binding.release_if_dead()
+            if binding.dispatcher is not None:
+                raise Misuse(
+                    f"port {binding.spec.name!r} is busy on another event loop or thread; "
+                    "make a Port for each loop, or send this run to that loop"
+                )
+        for binding in bindings:
+            spec = binding.spec
+            if binding.dispatcher is not dispatcher:
+                binding._follow(dispatcher.clock)
+                binding.dispatcher = dispatcher
+                if not spec.shared:
+                    spec.id = dispatcher.clock.port_id(binding._serial, binding._is_named)
+            if isinstance(binding.lessor, AdoptedLimiter):
+                spec.lent_slots = binding.lessor.size()
+            binding._runs += 1
+
+
+def release(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
+    """A run of the dispatcher has done with these ports."""
+    with _lock:
+        for binding in bindings:
+            binding._runs -= 1
+            if not binding._runs:
+                binding.dispatcher = None
+                if not binding.spec.plain:
+                    binding._last_reading = dispatcher.clock.reading()
+
+
+def _renew_lock() -> None:
+    """A thread that a forked child does not have may have been holding it."""
+    global _lock
+    _lock = RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,98 @@
+"""The job of a group: one call of a batch's work, and then an input for each of its ops (B5)."""
+
+from inspect import isawaitable
+from typing import Any
+
+from issue_runtime.api.contexts import Context
+from issue_runtime.api.signals import Signal
+from issue_runtime.engine.attempt import Attempt
+from issue_runtime.engine.nesting import enclosing_op
+from issue_runtime.engine.state import RunState
+from issue_runtime.engine.user_code import caught
+from issue_spec.limits import Spend
+from issue_spec.machine import Group
+
+
+class BatchWork(Attempt):
+    """Its context is that of the oldest op, but no one run's signal or deadline speaks for all."""
+
+    __slots__ = ("_group", "_items", "_members", "_signal")
+
+    refusal = "a batch"
+
+    def __init__(self, group: Group) -> None:
+        members = [Attempt(spec.owner, op) for spec, op in group.ops]
+        super().__init__(members[0].run, members[0].op)
+        self.name = group.policy.name
+        self._group = group
+        self._members = members
+        self._signal = Signal()
+        self._items = [member.run.results.call(_item, member.op) for member in members]
+        for member in members:
+            member.run.guards[member.op] = member
+
+    async def perform(self) -> None:
+        """See `Job`."""
+        enclosing_op.set((self.run.weak, self.op))
+        options = self.run.nodes[self.op].options
+        assert options is not None and options.batch is not None
+        batch, driver = options.batch, self.run.driver
+        self.turn = "work"
+        results, error = None, None
+        try:
+            results = batch._work(Context(self), self._items)
+            if isawaitable(results):
+                results = await driver.wait(results, self)
+            results = batch._results(results, len(self._members))
+        except BaseException as raised:
+            results, error = [raised] * len(self._members), caught(self._remaining()[0].run, raised)
+        self.turn = None
+        self._remaining()[0].run.driver.shield(self)
+        # All are told first, so that one op's fault cannot cancel another whose result is here.
+        lateness = {
+            member: member.end_work(None if error else (None,))
+            for member in self._members
+            if self._has(member)
+        }
+        for member, result in zip(self._members, results, strict=True):
+            if member not in lateness:
+                continue
+            if (late := lateness[member]) is not None:
+                late.__cause__, result = error, late
+            if isinstance(result, BaseException):
+                member.fail(result)
+            else:
+                member.retire(result)
+
+    def _has(self, member: Attempt) -> bool:
+        """An op whose run was cancelled may have left."""
+        return (member.run.spec, member.op) in self._group.ops
+
+    def _remaining(self) -> list[Attempt]:
+        return list(filter(self._has, self._members))
+
+    def cancel(self, run: RunState) -> None:
+        """It has timed out, or nobody wants any of its results."""
+        self._signal.abort("the batch was cancelled")
+        run.driver.interrupt(self)
+
+    @property
+    def signal(self) -> Signal:
+        return self._signal
+
+    @property
+    def index(self) -> int | None:
+        return None
+
+    @property
+    def remaining(self) -> float | None:
+        return None
+
+    def tell_spent(self, spend: Spend) -> None:
+        """L2, for the whole group."""
+        for member in self._remaining()[:1]:
+            member.tell_spent(spend)
+
+
+def _item(item: Any) -> Any:
+    return item

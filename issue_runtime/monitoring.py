@@ -1,0 +1,108 @@
+"""Watching ports and runs from outside: `scoreboard` and `observe`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import Literal, Self, cast
+
+from issue_runtime.api.events import Observer
+from issue_runtime.api.options import Rate, check_observer
+from issue_runtime.dispatch.dispatcher import live_runs
+from issue_runtime.dispatch.leases import AdoptedLimiter
+from issue_runtime.engine import observers
+from issue_runtime.engine.executor import LiveRun
+from issue_runtime.errors import Misuse
+from issue_runtime.ports import OPEN, Port
+from issue_spec import machine
+from issue_spec.limits import NS_PER_SECOND
+
+_lock = Lock()
+
+
+@dataclass(frozen=True, slots=True)
+class PortLoad:
+    """Slots in use, ops that wait, and the size (None if unbounded).
+
+    `waiting_for` is what holds up the next op, and `oldest_wait` is in seconds. `headroom` is how
+    much more each rate allows now.
+    """
+
+    active: int
+    pending: int
+    max: int | None
+    waiting_for: Literal["slots", "rate", "hold", "key", "server"] | None = field(
+        default=None, compare=False
+    )
+    oldest_wait: float = field(default=0.0, compare=False)
+    headroom: Mapping[Rate, float] = field(default_factory=dict, compare=False)
+
+
+def scoreboard(ports: Mapping[str, Port]) -> dict[str, PortLoad]:
+    """Each port's load at this moment. An adopted limiter's includes that of its other users."""
+    return {name: _load_of(port) for name, port in ports.items()}
+
+
+def _load_of(port: Port) -> PortLoad:
+    if port is OPEN:
+        stand_ins = [run.layout.open_port for run in cast(list[LiveRun], live_runs())]
+        return PortLoad(sum(one.active for one in stand_ins if one is not None), 0, None)
+    binding = port._binding
+    binding.release_if_dead()
+    spec, lessor, now = binding.spec, binding.lessor, binding.now()
+    waiting_for, waited = machine.waiting_for(spec), machine.oldest_wait(spec, now) / NS_PER_SECOND
+    if isinstance(lessor, AdoptedLimiter):
+        pending = lessor.limiter.statistics().tasks_waiting
+        return PortLoad(lessor.limiter.borrowed_tokens, pending, lessor.size(), waiting_for, waited)
+    headroom = {meter.rate: meter.headroom(now) for meter in spec.meters}
+    if lessor is not None:
+        waiting_for = lessor.waiting_for() if waiting_for == "server" else waiting_for
+        heard = lessor.headroom()
+        headroom = {rate: min(left, heard.get(rate, left)) for rate, left in headroom.items()}
+    by_rate = {
+        Rate(rate.limit, rate.per_ns / NS_PER_SECOND, rate.unit, rate.reserve): left
+        for rate, left in headroom.items()
+    }
+    return PortLoad(spec.active, spec.pending, spec.slots, waiting_for, waited, by_rate)
+
+
+class Observation:
+    """What `observe` gives. It lasts until `stop`, or the end of a `with` block."""
+
+    def __init__(self, observer: Observer, port: Port | None) -> None:
+        self._observer, self._port = observer, port
+        self._is_stopped = False
+        with _lock:
+            self._replace((*self._present(), observer))
+
+    def stop(self) -> None:
+        """Tell the observer nothing of the runs that start from now on."""
+        with _lock:
+            if not self._is_stopped:
+                self._is_stopped, present = True, list(self._present())
+                present.remove(self._observer)
+                self._replace(present)
+
+    def _present(self) -> tuple[Observer, ...]:
+        return observers.everywhere if self._port is None else self._port._binding.observers
+
+    def _replace(self, present: Iterable[Observer]) -> None:
+        if self._port is None:
+            observers.everywhere = tuple(present)
+        else:
+            self._port._binding.observers = tuple(present)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.stop()
+
+
+def observe(observer: Observer, *, port: Port | None = None) -> Observation:
+    """Tell the observer of every run that starts from now on, or only of the ops on `port`."""
+    check_observer(observer)
+    if not isinstance(port, Port | None):
+        raise TypeError(f"port must be a Port, or None for the whole process, not {port!r}")
+    if port is OPEN:
+        raise Misuse("OPEN cannot be observed; give these ops a Port(None) of their own")
+    return Observation(observer, port)
