@@ -2,39 +2,47 @@
 
 from typing import TYPE_CHECKING
 
-from issue_runtime.api.contexts import Context, EffectContext, HookContext, Receipt
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.contexts import Context, EffectContext, HookContext, Participant, Receipt
+from issue_runtime.api.events import (
+    EffectChanged,
+    Event,
+    Observer,
+    ObserverFailure,
+    OpIssued,
+    OpQueued,
+    OpSettled,
+    RunEnded,
+)
+from issue_runtime.api.options import Rate, Retry, Undo
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.api.signals import Signal
+from issue_runtime.building import fan_out, op
 from issue_runtime.errors import (
     Abandoned,
     Aborted,
     BufferDrained,
     ClaimTooLarge,
+    DeadlineExceeded,
+    Deadlock,
     Halted,
     NotAnOp,
     OpReused,
     PauseConflict,
     PortReentry,
+    QueueFull,
     SuspensionSpent,
     UpstreamFault,
+    WaitTooLong,
 )
-from issue_runtime.api.events import EffectChanged, Event, OpIssued, OpSettled, RunEnded
-from issue_runtime.api.options import Retry
-from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
-from issue_runtime.api.signals import Signal
-from issue_runtime.building import fan_out, op
+from issue_runtime.monitoring import Observation, PortLoad, observe, scoreboard
 from issue_runtime.ops import Op
-from issue_runtime.outcome import Outcome, Suspension, critical_path, summarize
+from issue_runtime.outcome import Failure, LeftBehind, Outcome, Suspension, critical_path, summarize
 from issue_runtime.ports import OPEN, Port
 from issue_runtime.running import abandon, all, resume, retire
-from issue_runtime.api.batches import Batch
-from issue_runtime.api.contexts import Participant
-from issue_runtime.api.events import Observer, ObserverFailure, OpQueued
-from issue_runtime.api.options import Rate, Undo
-from issue_runtime.errors import DeadlineExceeded, Deadlock, QueueFull, WaitTooLong
-from issue_runtime.monitoring import Observation, PortLoad, observe, scoreboard
-from issue_runtime.outcome import Failure, LeftBehind
-from issue_spec.trace import RunStatus
 from issue_spec import CycleError, IssueError
 from issue_spec.lazy import on_first_use
+from issue_spec.trace import RunStatus
 
 if TYPE_CHECKING:
     from issue_runtime import maybe, testing
@@ -56,46 +64,42 @@ else:
     )
 
 __all__ = [
-    "Batch",
-    "Deadlock",
-    "DeadlineExceeded",
-    "Failure",
-    "LeftBehind",
-    "Observation",
-    "Observer",
-    "ObserverFailure",
-    "OpQueued",
-    "Participant",
-    "PortLoad",
-    "QueueFull",
-    "RunStatus",
-    "Undo",
-    "WaitTooLong",
-    "observe",
     "OPEN",
     "Abandoned",
     "Aborted",
+    "Batch",
     "Buffer",
     "BufferDrained",
     "ClaimTooLarge",
     "Context",
     "CycleError",
+    "DeadlineExceeded",
+    "Deadlock",
     "EffectChanged",
     "EffectContext",
     "Event",
+    "Failure",
     "Faulted",
     "Halted",
     "HookContext",
     "IssueError",
+    "LeftBehind",
     "NotAnOp",
+    "Observation",
+    "Observer",
+    "ObserverFailure",
     "Op",
     "OpIssued",
+    "OpQueued",
     "OpReused",
     "OpSettled",
     "Outcome",
+    "Participant",
     "PauseConflict",
     "Port",
+    "PortLoad",
     "PortReentry",
+    "QueueFull",
     "Rate",
     "Receipt",
     "Recorder",
@@ -103,13 +107,16 @@ __all__ = [
     "Retired",
     "Retry",
     "RunEnded",
+    "RunStatus",
     "Settled",
     "Signal",
     "Squashed",
     "Step",
     "Suspension",
     "SuspensionSpent",
+    "Undo",
     "UpstreamFault",
+    "WaitTooLong",
     "WorkerDied",
     "abandon",
     "all",
@@ -119,6 +126,7 @@ __all__ = [
     "in_process",
     "in_thread",
     "maybe",
+    "observe",
     "on_executor",
     "op",
     "record_to",

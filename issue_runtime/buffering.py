@@ -11,13 +11,13 @@ import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.contexts import EffectContext
-from issue_runtime.errors import Aborted, BufferDrained, Misuse
 from issue_runtime.api.settlements import Faulted, Retired, Settled
 from issue_runtime.api.signals import Signal
 from issue_runtime.drivers.choice import driver_for
-from issue_runtime.drivers.jobs import Alarm
+from issue_runtime.drivers.jobs import Alarm, Call
 from issue_runtime.drivers.loops import clock_of, running_loop
 from issue_runtime.drivers.shielding import wait_out
+from issue_runtime.errors import Aborted, BufferDrained, Misuse
 from issue_spec import Timing
 from issue_spec.limits import NS_PER_SECOND
 
@@ -158,8 +158,7 @@ class Buffer(Generic[Item]):
 
     def _start_job(self) -> None:
         self._has_job = True
-        self._driver.start((self._context.copy(), self._flush_pending()))
-        self._driver.staff()
+        self._driver.start(Call(self._context, f"flush {self._ctx.label}", self._flush_pending))
 
     async def _flush_pending(self) -> None:
         items, self._pending, self._due = self._pending, [], False

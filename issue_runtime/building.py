@@ -18,9 +18,9 @@ from typing import (
     overload,
 )
 
-from issue_runtime.api.options import Options, Retry, Spend
 from issue_runtime.api.batches import Batch
 from issue_runtime.api.nodes import Node
+from issue_runtime.api.options import Options, Retry, Spend
 from issue_runtime.ops import Op
 from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
@@ -307,7 +307,9 @@ def _with_options(
     if isinstance(work, Batch):
         options["batch"] = work
         if len(deps) != 1:
-            raise TypeError(f"an op of a batch has one dep, whose value is its item, not {len(deps)}")
+            raise TypeError(
+                f"an op of a batch has one dep, whose value is its item, not {len(deps)}"
+            )
     if isinstance(port, list | tuple) and port:
         if len(set(map(id, port))) < len(port):
             raise ValueError("a port is listed twice; claim more of it with slots=")

@@ -1,8 +1,9 @@
 """Watching ports and runs from outside: `scoreboard` and `observe`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from threading import Lock
+from types import MappingProxyType
 from typing import Literal, Self, cast
 
 from issue_runtime.api.events import Observer
@@ -19,8 +20,19 @@ from issue_spec.limits import NS_PER_SECOND
 _lock = Lock()
 
 
-@dataclass(frozen=True, slots=True)
-class PortLoad:
+WaitingFor = Literal["slots", "rate", "hold", "key", "server"] | None
+
+
+class _Wait:
+    """Apart, so that a load still is just three fields to `astuple` and `==`."""
+
+    waiting_for: WaitingFor = None
+    oldest_wait: float = 0.0
+    headroom: Mapping[Rate, float] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class PortLoad(_Wait):
     """Slots in use, ops that wait, and the size (None if unbounded).
 
     `waiting_for` is what holds up the next op, and `oldest_wait` is in seconds. `headroom` is how
@@ -30,11 +42,6 @@ class PortLoad:
     active: int
     pending: int
     max: int | None
-    waiting_for: Literal["slots", "rate", "hold", "key", "server"] | None = field(
-        default=None, compare=False
-    )
-    oldest_wait: float = field(default=0.0, compare=False)
-    headroom: Mapping[Rate, float] = field(default_factory=dict, compare=False)
 
 
 def scoreboard(ports: Mapping[str, Port]) -> dict[str, PortLoad]:
@@ -49,20 +56,24 @@ def _load_of(port: Port) -> PortLoad:
     binding = port._binding
     binding.release_if_dead()
     spec, lessor, now = binding.spec, binding.lessor, binding.now()
-    waiting_for, waited = machine.waiting_for(spec), machine.oldest_wait(spec, now) / NS_PER_SECOND
+    load, waiting_for = PortLoad(spec.active, spec.pending, spec.slots), machine.waiting_for(spec)
+    headroom = {meter.rate: meter.headroom(now) for meter in spec.meters}
     if isinstance(lessor, AdoptedLimiter):
         pending = lessor.limiter.statistics().tasks_waiting
-        return PortLoad(lessor.limiter.borrowed_tokens, pending, lessor.size(), waiting_for, waited)
-    headroom = {meter.rate: meter.headroom(now) for meter in spec.meters}
-    if lessor is not None:
+        load = PortLoad(lessor.limiter.borrowed_tokens, pending, lessor.size())
+    elif lessor is not None:
         waiting_for = lessor.waiting_for() if waiting_for == "server" else waiting_for
         heard = lessor.headroom()
         headroom = {rate: min(left, heard.get(rate, left)) for rate, left in headroom.items()}
-    by_rate = {
-        Rate(rate.limit, rate.per_ns / NS_PER_SECOND, rate.unit, rate.reserve): left
-        for rate, left in headroom.items()
-    }
-    return PortLoad(spec.active, spec.pending, spec.slots, waiting_for, waited, by_rate)
+    vars(load).update(
+        waiting_for=waiting_for,
+        oldest_wait=machine.oldest_wait(spec, now) / NS_PER_SECOND,
+        headroom={
+            Rate(rate.limit, rate.per_ns / NS_PER_SECOND, rate.unit, rate.reserve): left
+            for rate, left in headroom.items()
+        },
+    )
+    return load
 
 
 class Observation:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast, overload
 
 import issue_spec
-from issue_runtime.errors import Halted, Misuse, SuspensionSpent, UpstreamFault
-from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.api.events import ObserverFailure
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.engine.executor import LiveRun
+from issue_runtime.errors import Halted, Misuse, SuspensionSpent, UpstreamFault
 from issue_runtime.ops import Op
 from issue_spec import PathStep, Summary, Trace
 from issue_spec.machine import SETTLED, Phase
@@ -85,7 +85,17 @@ class Suspension:
 class Outcome(Mapping[str, Settled[Any]]):
     """The settlements of the ops that the graph names, by name or, typed, by the op itself."""
 
-    __slots__ = ("_record", "_results", "_settlements", "_stalled", "_started", "_trace", "left_behind", "observer_failures", "suspension")  # fmt: skip
+    __slots__ = (
+        "_record",
+        "_results",
+        "_settlements",
+        "_stalled",
+        "_started",
+        "_trace",
+        "left_behind",
+        "observer_failures",
+        "suspension",
+    )
 
     def __init__(self, run: LiveRun) -> None:
         self._results = run.results
@@ -163,7 +173,9 @@ class Outcome(Mapping[str, Settled[Any]]):
         settlement = self[key] if self.suspension is None else None
         if isinstance(settlement, Faulted):
             raise self._naming_what_is_left(settlement.error)
-        if isinstance(settlement, Squashed) and isinstance(settlement.cause, UpstreamFault | Halted):
+        if isinstance(settlement, Squashed) and isinstance(
+            settlement.cause, UpstreamFault | Halted
+        ):
             raise self._naming_what_is_left(settlement.cause.__cause__ or settlement.cause)
         self.raise_unless_succeeded()
         return cast(Retired[Any], settlement).value

@@ -27,7 +27,8 @@ class Batch(Generic[Item, T, Opts]):
     def __init__(
         self,
         work: Callable[
-            [Context[Opts], list[Item]], Awaitable[Iterable[T | Exception]] | Iterable[T | Exception]
+            [Context[Opts], list[Item]],
+            Awaitable[Iterable[T | Exception]] | Iterable[T | Exception],
         ],
         *,
         size: int,

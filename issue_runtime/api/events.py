@@ -1,78 +1,89 @@
-"""What observers are told (M3). `run_id` tells apart the runs of one process."""
+"""What observers are told (M3). `run_id` tells apart the runs of one process.
+
+`port` is the name of the op's first port, `key` the run's, and `time` is Unix time or a virtual
+clock's own.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from issue_runtime.api.settlements import Settled
 from issue_spec import Trace
 from issue_spec.trace import RunStatus
+
+T = TypeVar("T")
 
 EffectState = Literal[
     "prepared", "prepare_failed", "committed", "commit_failed", "compensated", "compensate_failed"
 ]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Stamped:
-    """`port` is the name of the op's first port. `time` is Unix time, or a virtual clock's own."""
-
-    port: str | None = field(default=None, compare=False)
-    time: float = field(default=0.0, compare=False)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Keyed(_Stamped):
-    key: str | None = field(default=None, compare=False)
+def _detail(default: T) -> T:
+    """A field that is given by name, and has no part in equality."""
+    return field(default=default, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
-class OpQueued(_Keyed):
-    """An op has joined its port, and could not issue at once."""
+class OpQueued:
+    """An op has joined its port, and could not issue at once. Only `observe` tells of this."""
 
     label: str
     attempt: int
     run_id: int
+    port: str
+    key: str | None
+    time: float
 
 
 @dataclass(frozen=True, slots=True)
-class OpIssued(_Keyed):
+class OpIssued:
     """An attempt has begun, after it `waited` so many seconds at its port."""
 
     label: str
     attempt: int
     run_id: int
-    waited: float = field(default=0.0, compare=False, kw_only=True)
+    port: str = _detail("")
+    key: str | None = _detail(None)
+    time: float = _detail(0.0)
+    waited: float = _detail(0.0)
 
 
 @dataclass(frozen=True, slots=True)
-class OpSettled(_Keyed):
+class OpSettled:
     """An op has retired, faulted or been squashed. `deps` are labels, as in its trace."""
 
     label: str
     settlement: Settled[Any]
     run_id: int
-    deps: tuple[str, ...] = field(default=(), compare=False, kw_only=True)
+    port: str = _detail("")
+    key: str | None = _detail(None)
+    time: float = _detail(0.0)
+    deps: tuple[str, ...] = _detail(())
 
 
 @dataclass(frozen=True, slots=True)
-class EffectChanged(_Stamped):
+class EffectChanged:
     """A participant's call for the entry `key`, of the op `label`, has ended."""
 
     key: str
     state: EffectState
     label: str
     run_id: int
-    run_key: str | None = field(default=None, compare=False, kw_only=True)
+    port: str = _detail("")
+    run_key: str | None = _detail(None)
+    time: float = _detail(0.0)
 
 
 @dataclass(frozen=True, slots=True)
-class RunEnded(_Keyed):
+class RunEnded:
     """The run has ended. More events follow under its id if it is resumed, or recalled (M6)."""
 
     status: RunStatus
     trace: Trace = field(repr=False)
     run_id: int
+    key: str | None = _detail(None)
+    time: float = _detail(0.0)
 
 
 Event: TypeAlias = OpQueued | OpIssued | OpSettled | EffectChanged | RunEnded

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from issue_runtime.errors import NotAnOp
 from issue_runtime.api.naming import work_name
 from issue_runtime.api.options import Options
 from issue_runtime.dispatch.binding import BoundPort
+from issue_runtime.errors import NotAnOp
 
 _PARTS = ("label", "deps", "port", "work", "claimed")
 # Not the later options, whose names an op made by hand may well use for methods of its own.

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-
-from issue_runtime.api import arguments
-from issue_runtime.drivers.loops import Clock
-from issue_spec.limits import FanOut, OnFault, RateLimit, RetryPolicy, Terms, UndoPolicy
-from issue_runtime.api.batches import Batch
-from issue_runtime.api.events import Observer
 from typing import Any
 from uuid import UUID
+
+from issue_runtime.api import arguments
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.events import Observer
+from issue_runtime.drivers.loops import Clock
+from issue_spec.limits import FanOut, OnFault, RateLimit, RetryPolicy, Terms, UndoPolicy
 
 HOOKS = ("before", "after", "error", "cancel")
 
@@ -31,8 +31,7 @@ class Retry:
     factor: float = 2.0
     max_backoff: float | None = None
     jitter: float = 0.0
-    on: Key = str | int | UUID | None
-ErrorKinds = Exception
+    on: ErrorKinds = Exception
     _policy: RetryPolicy = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

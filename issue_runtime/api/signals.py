@@ -5,8 +5,8 @@ from types import TracebackType
 
 import anyio
 
-from issue_runtime.errors import Aborted
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
+from issue_runtime.errors import Aborted
 
 
 class Signal:

@@ -8,8 +8,8 @@ from threading import Thread
 from typing import Any
 from uuid import uuid4
 
+from issue_runtime.api.naming import work_name
 from issue_runtime.blocking.ending import Started
-from issue_runtime.ops import work_name
 
 DASK_POLL = 0.2
 

@@ -10,11 +10,12 @@ from threading import Thread
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from issue_runtime.api.contexts import Context, EffectContext
+from issue_runtime.api.naming import work_name
+from issue_runtime.api.nodes import Uncancellable
 from issue_runtime.blocking.ending import Started, result_of
 from issue_runtime.blocking.executors import submit
 from issue_runtime.blocking.processes import call_in_process
 from issue_runtime.drivers.loops import running_loop
-from issue_runtime.ops import work_name
 
 T = TypeVar("T")
 Opts = TypeVar("Opts")
@@ -22,7 +23,7 @@ Deps = ParamSpec("Deps")
 _AnyContext = Context[object] | EffectContext[object]  # It may be a flush or an undo, too.
 
 
-class BlockingWork:
+class BlockingWork(Uncancellable):
     """Work that has `start` set a call of `fn` going outside the loop, and waits for its end."""
 
     def __init__(

@@ -214,7 +214,7 @@ def _log_at_exit() -> None:
 
 
 def _forget_the_parents_runs() -> None:
-    """A forked child has none of the parent's loops or other threads. Their runs are not its own."""
+    """A forked child has none of the parent's loops or other threads, and so not their runs."""
     vars(_spare).clear()
     for dispatcher in _all_busy():
         if dispatcher.loop is not None or dispatcher.thread != get_ident():

@@ -42,7 +42,9 @@ class Call(Job):
 
     __slots__ = ("_function",)
 
-    def __init__(self, context: Context, name: str, function: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, context: Context, name: str, function: Callable[[], Awaitable[None]]
+    ) -> None:
         super().__init__()
         self.context, self.name, self._function = context, name, function
 

@@ -1,4 +1,4 @@
-"""Jobs on asyncio, each in a task from the loop's own factory, since libraries keep state by task."""
+"""Jobs on asyncio, each in a task from the loop's factory, since libraries keep state by task."""
 
 import asyncio
 from collections import deque
@@ -45,7 +45,7 @@ class AsyncioDriver:
         self._latest_created = -1
         self._last_of_turn = -1
         self._turn_began = 0
-        self._is_throttled = False
+        self._is_throttled = True  # Until a whole turn has kept to the budget.
         self._calls = 0
         self._calls_began = 0
 

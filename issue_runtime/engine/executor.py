@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from issue_runtime.api.options import RunOptions
@@ -13,6 +14,7 @@ from issue_runtime.drivers.loops import ClockReading, is_closed
 from issue_runtime.engine import cancellation, effects, observers
 from issue_runtime.engine.batches import BatchWork
 from issue_runtime.engine.leases import Borrower
+from issue_runtime.engine.observers import Observers
 from issue_runtime.engine.state import RunState
 from issue_runtime.engine.user_code import caught
 from issue_runtime.engine.work import PlainWork, Work
@@ -21,6 +23,8 @@ from issue_spec.limits import Spend
 from issue_spec.machine import Act, Entry, EntryState, Group, Lease, Phase, Timer
 
 T = TypeVar("T")
+
+_observers_of = attrgetter("observers")
 
 
 class LiveRun(RunState):
@@ -32,14 +36,14 @@ class LiveRun(RunState):
     last_reading: ClockReading
     record: machine.Run  # What the outcome reads: `spec`, or a snapshot if that may go on.
     trace: Trace | None = None  # Made only for observers. The outcome makes it if asked.
-    observers: "observers.Observers | None" = None
+    observers: Observers | None = None
     is_ending = False
 
     def __init__(self, graph: Mapping[str, Any], opts: object, options: RunOptions) -> None:
         super().__init__(graph, opts, options)
-        of_run = options.observers + observers.everywhere
-        if of_run or any([port.observers for port in self.bindings.values()]):
-            self.observers = observers.Observers(of_run, self)
+        of_ports = map(_observers_of, self.bindings.values())
+        if options.observers or observers.everywhere or any(of_ports):
+            self.observers = Observers(options.observers, self)
             self.spec.observed = True
 
     # The spec's questions, in the midst of an input (I5)
@@ -96,7 +100,7 @@ class LiveRun(RunState):
             else:
                 self.be_done()
 
-    def _observe(self) -> "observers.Observers":
+    def _observe(self) -> Observers:
         assert self.observers is not None
         self.dispatcher.following_up[self] = None
         return self.observers

@@ -5,10 +5,10 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from issue_runtime.errors import NotAnOp, OpReused
 from issue_runtime.api.naming import work_name
 from issue_runtime.api.nodes import Node, as_node, deps_of
 from issue_runtime.dispatch.binding import PortBinding
+from issue_runtime.errors import NotAnOp, OpReused
 from issue_spec.limits import PLAIN
 from issue_spec.machine import Graph, Port, canonical_order
 

@@ -22,7 +22,13 @@ class Borrower(Interruptible):
         assert lessor is not None
         spend = {unit: float(amount) for unit, amount in lease.amounts.items()}
         self._request = LeaseRequest(
-            terms.slots, spend, terms.priority < 0, port.slots, port.rates, lease.run.key, port.per_key
+            terms.slots,
+            spend,
+            terms.priority < 0,
+            port.slots,
+            port.rates,
+            lease.run.key,
+            port.per_key,
         )
         self._run, self._lease, self._lessor = run, lease, lessor
         self._grant: Grant | None = None

@@ -39,6 +39,7 @@ class Observers(Interruptible):
 
     def __init__(self, of_run: tuple[Observer, ...], run: RunState) -> None:
         super().__init__()
+        self._of_process = everywhere
         self._of_run = of_run
         self._of_ports = {port: at.observers for port, at in run.bindings.items() if at.observers}
         self._due: deque[Due] = deque()
@@ -74,18 +75,23 @@ class Observers(Interruptible):
         labels, name, op = run.results.labels, cast(EffectState, state.name.lower()), entry.op
         place = _place(run, op)
         place["run_key"] = place.pop("key")
-        self._note(run, op, EffectChanged(labels.key(entry), name, labels[op], self._run_id, **place))
+        self._note(
+            run, op, EffectChanged(labels.key(entry), name, labels[op], self._run_id, **place)
+        )
 
     def note_end(self, run: RunState, trace: Trace) -> None:
         """The run has ended, or is suspended."""
         run.results.labels.all()  # So that an observer may read the trace in another thread.
         time = run.dispatcher.clock.wall_time()
-        self._note(run, None, RunEnded(trace.status, trace, self._run_id, key=run.spec.key, time=time))
+        self._note(
+            run, None, RunEnded(trace.status, trace, self._run_id, key=run.spec.key, time=time)
+        )
         if run.is_cancelled:
             self.limit_wait(run)
 
     def _note(self, run: RunState, op: int | None, event: Event) -> None:
-        observers = self._of_run
+        # Those of one run may have been written for just the other four kinds of event.
+        observers = (() if type(event) is OpQueued else self._of_run) + self._of_process
         if self._of_ports:
             for port in self._of_ports if op is None else run.spec.ports_of(op):
                 observers += tuple([o for o in self._of_ports.get(port, ()) if o not in observers])

@@ -7,21 +7,21 @@ from itertools import islice
 from typing import Any, Literal
 
 from issue_runtime.api import arguments
+from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
+from issue_runtime.engine.layout import Layout
 from issue_runtime.errors import (
     Abandoned,
     ClaimTooLarge,
     DeadlineExceeded,
     Deadlock,
     Halted,
-    QueueFull,
-    WaitTooLong,
     PauseConflict,
+    QueueFull,
     UpstreamFault,
+    WaitTooLong,
 )
-from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
-from issue_runtime.engine.layout import Layout
-from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec import Trace
+from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import Failure, Labels, Reason, Run, State, timing_of, trace_of
 from issue_spec.machine.records import Refusal
 
@@ -109,8 +109,8 @@ class Results:
         source = others.pop(0) if options.items is None else options.items
         if isinstance(source, str | bytes):
             warnings.warn(
-                f"fan-out {self.labels[fan_out]!r} was given a {type(source).__name__}, so it makes "
-                "a call per character; return a list, such as [text] or list(text)",
+                f"fan-out {self.labels[fan_out]!r} was given a {type(source).__name__}, so it "
+                "makes a call per character; return a list, such as [text] or list(text)",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any
 
+from issue_runtime.api.options import RunOptions
+from issue_runtime.engine.executor import LiveRun
+from issue_runtime.engine.lifecycle import bind, run_to_end
 from issue_runtime.errors import Misuse
-from issue_runtime.engine.run import LiveRun
-from issue_runtime.engine.waiting import move_in, see_through
 from issue_runtime.outcome import Outcome
 from issue_runtime.running import abandon, resume
 from issue_runtime.testing.schedule import Schedule
@@ -73,9 +74,9 @@ async def _build_run_check(
     state = () if subject.state is None else (await _awaited(subject.state()),)
     graph = await _awaited(subject.build(*state))
     opts = state[0] if state and subject.opts is None else subject.opts
-    run = LiveRun(graph, opts, subject.on_fault, subject.window, ())
+    run = LiveRun(graph, opts, RunOptions(subject.on_fault, subject.window))
     stand_ins.enter(run)
-    move_in(run, stand_ins.signal)
+    bind(run, "start", stand_ins.signal)
     loop.schedule = schedule
     outcome = await _see_to_the_end(run, stand_ins)
     loop.schedule = None
@@ -95,7 +96,7 @@ async def _failure_of(check: Callable[..., Any], *args: object) -> BaseException
 
 async def _see_to_the_end(run: LiveRun, stand_ins: StandIns) -> Outcome:
     stand_ins.may_abort("before the start")
-    await see_through(run, "start")
+    await run_to_end(run, "start")
     outcome = Outcome(run)
     while (suspension := outcome.suspension) is not None:
         stand_ins.note(f"the run is suspended at {suspension.label}")

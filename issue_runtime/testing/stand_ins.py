@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from issue_runtime.api.contexts import Context, EffectContext, HookContext, Participant
+from issue_runtime.api.nodes import Node
 from issue_runtime.api.options import HOOKS
 from issue_runtime.api.signals import Signal
-from issue_runtime.engine.run import LiveRun
-from issue_runtime.ops import Node
+from issue_runtime.engine.executor import LiveRun
 from issue_runtime.testing.schedule import Schedule
 from issue_runtime.testing.stepped_loop import Call, SteppedLoop, current_call
 from issue_runtime.testing.virtual_loop import sleep

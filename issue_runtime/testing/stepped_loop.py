@@ -17,10 +17,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from issue_runtime.drivers.jobs import Alarm
-from issue_runtime.engine.attempt import Attempt
 from issue_runtime.testing.schedule import Schedule
 from issue_runtime.testing.virtual_loop import Ready, Select, VirtualLoop, sleep, wake
 from issue_spec.limits import NS_PER_SECOND
+from issue_spec.machine import Timer, TimerKind
 
 T = TypeVar("T")
 
@@ -206,12 +206,17 @@ def _ends_a_sleep(callback: object) -> bool:
 
 def _op_timed_out_by(alarm: Alarm) -> str | None:
     """A timeout in a nested run counts as one of the op that encloses it."""
-    attempt = getattr(alarm.ring, "__self__", None)
-    if not isinstance(attempt, Attempt):
+    timer = next(iter(getattr(alarm.ring, "args", ())), None)
+    if (
+        not isinstance(timer, Timer)
+        or timer.kind is not TimerKind.TIMEOUT
+        or timer.run.compensation
+    ):
         return None
-    while attempt.run.enclosing is not None:
-        attempt = attempt.run.enclosing
-    return str(attempt.run.results.labels[attempt.op])
+    run, op = timer.run.owner, timer.op
+    while run.enclosing is not None:
+        run, op = run.enclosing
+    return str(run.results.labels[op])
 
 
 def _describe(wait: _Wait) -> str:

@@ -9,9 +9,9 @@ from itertools import count
 from typing import Any
 
 import issue_runtime as issue
+from issue_runtime.api.nodes import Node
 from issue_runtime.api.options import Options
 from issue_runtime.drivers.loops import REAL_CLOCK, Clock
-from issue_runtime.ops import Node
 from issue_runtime.testing.virtual_loop import ABORT, ARRIVAL, REST, VirtualLoop, wake
 from issue_sim.backends.slowdown import Cancel, SlowedWork
 from issue_sim.errors import InputError
@@ -231,8 +231,8 @@ class _Retryable(Exception, metaclass=_AsScripted):
 
 
 class _ScriptedRetry(issue.Retry):
-    def _draw(self, clock: Clock) -> float:
-        return _this_try.get().jitter
+    def _judge(self, error: BaseException, clock: Clock) -> tuple[bool, float]:
+        return _this_try.get().retryable, _this_try.get().jitter
 
 
 def _spend_of(script: OpScript, *_: object) -> Spend:

@@ -18,6 +18,7 @@ AFTER_END = NORMAL + 1
 PORT_TIMERS = NORMAL + 2
 
 _ISSUE = Act.ISSUE
+_NEWS = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
 
 
 class Alarm(simpy.Event):
@@ -66,6 +67,9 @@ class SimpyBackend(ABC):
     def act(self) -> None:
         """Carry out the actions of the last input, in order."""
         actions = self.scheduler.actions
+        for act, _, subject in actions:  # I7: timers are set before any work begins.
+            if act is Act.SET_TIMER:
+                subject.handle = Alarm(self.env, subject.due - self.now, self._fire, subject)
         for act, run, subject in actions:
             if act is _ISSUE:
                 self.begin_attempt(run, subject)
@@ -75,11 +79,15 @@ class SimpyBackend(ABC):
                 self.begin_commit(run, subject)
             elif act is Act.COMPENSATE:
                 self.begin_compensation(run, subject)
-            elif act is Act.SET_TIMER:
-                subject.handle = Alarm(self.env, subject.due - self.now, self._fire, subject)
             elif act is Act.CLEAR_TIMER:
                 subject.handle.cancel()
+            elif act not in _NEWS:
+                self.carry_out(act, run, subject)
         actions.clear()
+
+    def carry_out(self, act: Act, run: Run, subject: Any) -> None:
+        """Any other action. One that a subclass does not handle must not pass unnoticed."""
+        raise NotImplementedError(f"the simulator cannot carry out {act.name}")
 
     def call_after(
         self, rank: int, delay_ns: int, call: Callable[[], object]
@@ -97,7 +105,7 @@ class SimpyBackend(ABC):
 
     @abstractmethod
     def begin_attempt(self, run: Run, op: int) -> None:
-        """Arrange for the work to end, or to time out at `run.deadline(op)`."""
+        """Arrange for the work to end."""
 
     @abstractmethod
     def begin_commit(self, run: Run, entry: Entry) -> None:

@@ -1,9 +1,10 @@
 """Plays a script on the SimPy back end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from typing import Any
 
 from simpy.core import EmptySchedule
 from simpy.events import NORMAL, EventPriority
@@ -24,14 +25,12 @@ from issue_sim.model.script import (
     RunScript,
     Script,
     Stage,
-    Try,
     Work,
     as_work,
 )
 from issue_spec import Trace
 from issue_spec.limits import Spend
-from issue_spec.machine import Entry, Labels, Phase, Port, Run, trace_of
-from issue_spec.trace import Ending
+from issue_spec.machine import Act, Entry, Labels, Phase, Port, Run, trace_of
 
 
 def play(script: Script) -> list[Trace]:
@@ -59,7 +58,7 @@ def play_runs(script: Script) -> Iterator[tuple[int, RunScript, Trace]]:
 class _Part:
     """One run's part of the script, which answers the spec in place of the user's values."""
 
-    __slots__ = ("abort", "aborted", "effects", "index", "ops", "script")
+    __slots__ = ("abort", "cancels", "effects", "index", "ops", "script")
 
     def __init__(self, index: int, script: RunScript) -> None:
         self.index = index
@@ -67,7 +66,7 @@ class _Part:
         self.ops = list(script.ops)
         self.effects: dict[Entry, Effect] = {}
         self.abort: Alarm | None = None
-        self.aborted = False
+        self.cancels: dict[int, Callable[[], None]] = {}
 
     def work(self, op: int) -> Work:
         script: OpScript = self.ops[op]  # type: ignore[assignment]  # A fan-out is never issued.
@@ -127,10 +126,8 @@ class _Simulator(SimpyBackend):
     def _abort(self, alarm: Alarm) -> None:
         run: Run | None = alarm.subject
         if run is not None:
-            run.owner.aborted = True
-            if run.phase is not Phase.SUSPENDED:
-                self.scheduler.abort(run, self.now)
-                self.act()
+            self.scheduler.abort(run, self.now)
+            self.act()
 
     def run_ended(self, run: Run) -> None:
         part: _Part = run.owner
@@ -149,7 +146,7 @@ class _Simulator(SimpyBackend):
     def _end_suspension(self, alarm: Alarm) -> None:
         run: Run = alarm.subject
         if run.owner.script.workload.on_pause == "resume":
-            self.scheduler.resume(run, self.now, run.owner.aborted)
+            self.scheduler.resume(run, self.now)
         else:
             self.scheduler.abandon(run, self.now)
         self.act()
@@ -158,69 +155,58 @@ class _Simulator(SimpyBackend):
 
     def begin_attempt(self, run: Run, op: int) -> None:
         script = run.owner.ops[op]
-        timeout_ns = run.terms[op].timeout_ns
-        if self.slowed and run.ports[op] in self.slowed:
-            self._begin_slowed(run, op)
-            return
-        if type(script) is int and timeout_ns is None:
+        is_slowed = self.slowed and run.ports[op] in self.slowed
+        if type(script) is int and run.plain and not is_slowed:
             Alarm(self.env, script, self._finish, (run, op))
             return
-        work: Work = run.owner.work(op)
-        this = work.try_number(run.attempt(op))
-        if timeout_ns is not None and timeout_ns <= this.duration_ns:
-            Alarm(self.env, timeout_ns, self._end_work, (run, op, work, this, "timed_out"))
+        this = run.owner.work(op).try_number(run.attempt(op))
+        done = partial(self._end_work, run, op)
+        if is_slowed:
+            cancel = self.slowed[run.ports[op]].begin(this.duration_ns, run.terms[op].slots, done)
         else:
-            ending = "failed" if this.fails else "returned"
-            Alarm(self.env, this.duration_ns, self._end_work, (run, op, work, this, ending))
+            cancel = self.call_after(NORMAL, this.duration_ns, done)
+        run.owner.cancels[op] = cancel
 
-    def _begin_slowed(self, run: Run, op: int) -> None:
-        work: Work = run.owner.work(op)
-        this, terms = work.try_number(run.attempt(op)), run.terms[op]
-
-        def end(ending: Ending) -> None:
-            for cancel in cancels:
-                cancel()
-            self._end_attempt(run, op, work, this, ending)
-
-        done = partial(end, "failed" if this.fails else "returned")
-        cancels = [self.slowed[run.ports[op]].begin(this.duration_ns, terms.slots, done)]
-        if terms.timeout_ns is not None:
-            cancels.append(self.call_after(NORMAL, terms.timeout_ns, partial(end, "timed_out")))
+    def carry_out(self, act: Act, run: Run, subject: Any) -> None:
+        if act is Act.CANCEL:
+            for op in subject:
+                self.call_after(ARRIVAL - 1, 0, partial(self._end_work, run, op))
+        elif act is Act.PREPARE:
+            duration_ns = run.owner.effects[subject].prepare_ns
+            Alarm(self.env, duration_ns, self._end_call, (run, subject, "prepare"))
+        elif act is Act.PREPARED:
+            self.call_after(ARRIVAL - 1, 0, partial(self._end_attempt, run, subject))
+        else:
+            super().carry_out(act, run, subject)
 
     def _finish(self, alarm: Alarm) -> None:
         run, op = alarm.subject
         self.scheduler.finish(run, op, self.now)
         self.act()
 
-    def _end_work(self, alarm: Alarm) -> None:
-        self._end_attempt(*alarm.subject)
-
-    def _end_attempt(self, run: Run, op: int, work: Work, this: Try, ending: Ending) -> None:
-        if ending == "returned":
+    def _end_work(self, run: Run, op: int) -> None:
+        run.owner.cancels.pop(op)()
+        work: Work = run.owner.work(op)
+        returned = op not in run.timed_out and not work.try_number(run.attempt(op)).fails
+        self.scheduler.work_ended(run, op, self.now, returned)
+        if returned and work.effects:
             for effect in work.effects:
                 run.owner.effects[self.scheduler.request(run, op)] = effect
-            self._prepare_next(run, op, work, this)
+            self.scheduler.prepare(run, op, self.now)
+            self.act()
         else:
-            self.scheduler.fail(run, op, self.now, ending, this.retryable, this.jitter)
+            self._end_attempt(run, op)
+
+    def _end_attempt(self, run: Run, op: int) -> None:
+        work: Work = run.owner.work(op)
+        this = work.try_number(run.attempt(op))
+        if op in run.timed_out or this.fails or (op in run.ledgers and run.ledgers[op].closed):
+            self.scheduler.fail(run, op, self.now, False, this.retryable, this.jitter)
+        else:
+            self.scheduler.finish(run, op, self.now, work.pauses)
         self.act()
 
     # Effects
-
-    def _prepare_next(self, run: Run, op: int, work: Work, this: Try) -> None:
-        entry = self.scheduler.next_prepare(run, op, self.now) if work.effects else None
-        if entry is None:
-            self.scheduler.finish(run, op, self.now, work.pauses)
-        else:
-            duration_ns = run.owner.effects[entry].prepare_ns
-            Alarm(self.env, duration_ns, self._end_prepare, (run, entry, work, this))
-
-    def _end_prepare(self, alarm: Alarm) -> None:
-        run, entry, work, this = alarm.subject
-        if self._called(run, entry, "prepare"):
-            self._prepare_next(run, entry.op, work, this)
-        else:
-            self.scheduler.fail(run, entry.op, self.now, "failed", this.retryable, this.jitter)
-        self.act()
 
     def begin_commit(self, run: Run, entry: Entry) -> None:
         duration_ns = run.owner.effects[entry].commit_ns

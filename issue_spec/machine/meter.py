@@ -92,8 +92,12 @@ class Meter:
 
     def headroom(self, now: int) -> float:
         """How much more would fit now. This changes nothing, so any thread may ask."""
-        counted = [one for one in list(self.charges) if one.at + self.rate.per_ns > now]
-        return max(float(self.limit - sum([self.cost(one.amounts) for one in counted])), 0.0)
+        left = self.limit - self.total
+        for charge in list(self.charges):
+            if charge.at + self.rate.per_ns > now:
+                break
+            left += self.cost(charge.amounts)
+        return float(min(max(left, 0), self.limit))
 
     def forget_answer(self) -> None:
         """The charges have moved to another clock."""

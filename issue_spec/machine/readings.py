@@ -1,8 +1,9 @@
 """What a port's queue looks like from outside. Nothing here changes it, so any thread may ask."""
 
+from itertools import islice
+
 from issue_spec.machine.records import Obstacle, Port
 from issue_spec.machine.rules import queues
-from issue_spec.machine.states import QUEUED
 
 
 def waiting_for(port: Port) -> Obstacle | None:
@@ -15,15 +16,10 @@ def waiting_for(port: Port) -> Obstacle | None:
 
 
 def oldest_wait(port: Port, now: int) -> int:
-    """How long the op that has waited longest has done so."""
-    waiting = [(run, op) for _, _, run, op in queues.entries(port)]
+    """How long the op that has waited longest has done so. It is the first of some line."""
+    firsts = [(run, op) for _, _, run, op in queues.firsts(port)]
     for group in list(port.groups.values()):
-        waiting += list(group.ops)[:1]
-    if port.adopted:
-        waiting += [(run, op) for run in list(port.runs) for op in list(run.leases)]
-    since = [
-        run.origin + run.queued_at[op]
-        for run, op in waiting
-        if run.states[op] is QUEUED and port in run.ports_of(op)
-    ]
-    return max(now - min(since, default=now), 0)
+        firsts += islice(group.ops, 1)
+    for run in list(port.runs) if port.adopted else ():
+        firsts += [(run, op) for op, lease in list(run.leases.items()) if lease.port is port][:1]
+    return max(now - min([run.origin + run.queued_at[op] for run, op in firsts], default=now), 0)

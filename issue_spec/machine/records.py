@@ -209,7 +209,9 @@ class Entry:
     @property
     def has_timed_out(self) -> bool:
         """Whether the present call to compensate it has (U2)."""
-        return self.compensation is not None and self.compensation[1] in self.compensation[0].timed_out
+        return (
+            self.compensation is not None and self.compensation[1] in self.compensation[0].timed_out
+        )
 
 
 @dataclass(eq=False, slots=True)

@@ -1,4 +1,4 @@
-"""M5, and all else that must not pass from op to op, though on asyncio they share tasks."""
+"""M5, and all else that must not pass from op to op."""
 
 import asyncio
 import sys
@@ -162,21 +162,6 @@ async def test_a_scope_that_an_op_leaves_open_does_not_cover_the_next_op():
         {"b": op(bystander, op(lambda _: anyio.CancelScope().__enter__()))}
     )
     assert outcome["b"].unwrap() == "undisturbed"
-
-
-@on_asyncio_loops
-async def test_ops_that_take_no_notice_of_their_task_share_one():
-    """This is what makes an op cheap, and only a benchmark would otherwise miss it."""
-
-    async def work(ctx, *values):
-        await (asyncio.sleep(0.001) if len(ctx.label) % 2 else asyncio.sleep(0))
-        coroutines.append(asyncio.current_task().get_coro())
-
-    coroutines, link = [], op(work)
-    for length in range(1, 7):
-        link = op(work, link, label="x" * length)
-    await issue.retire({"end": link})
-    assert (len(coroutines), len(set(coroutines))) == (7, 1)
 
 
 async def with_timeout(ctx, *values):

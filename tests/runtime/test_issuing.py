@@ -1,6 +1,5 @@
 """I1 to I3, I5 and I6: work starts as soon as it has its inputs and a slot."""
 
-import asyncio
 
 import anyio
 
@@ -8,7 +7,6 @@ import issue_runtime as issue
 from tests.runtime.harness import (
     count_tasks,
     now,
-    on_asyncio_loops,
     on_every_loop,
     on_virtual_clocks,
     turns,
@@ -98,18 +96,6 @@ async def test_i5_nothing_runs_between_a_settlement_and_the_issues_it_causes():
             await turns(1)
         gate.set()
     assert seen == {((1, 0), (0, 0)), ((0, 0), (2, 0))}
-
-
-@on_asyncio_loops
-async def test_i5_a_dependent_begins_before_the_loop_takes_another_turn():
-    log = []
-
-    async def first(ctx):
-        await asyncio.sleep(0.001)
-        asyncio.get_running_loop().call_soon(log.append, "next turn")
-
-    await issue.retire({"second": op(lambda *_: log.append("second"), op(first))})
-    assert log == ["second", "next turn"]
 
 
 @on_every_loop

@@ -5,6 +5,7 @@ An op that leaves only makes its entry stale, so leaving costs the same however 
 
 from bisect import insort
 from collections import deque
+from contextlib import suppress
 from heapq import heapify, heappop, heappush
 
 from issue_spec.machine.records import Key, Lane, Port, Queue, QueueEntry, Run
@@ -97,12 +98,25 @@ def recall_passed_over(port: Port, key: Key) -> None:
 
 
 def entries(port: Port) -> list[QueueEntry]:
-    """The live entries, by priority and joining. This changes nothing, so any thread may ask."""
+    """The live entries, by priority and joining."""
     queue = port.queue
     found = list(queue.line) + queue.insisting
     for lane in list(queue.lanes.values()):
         found += list(lane.entries)
     return sorted(filter(is_live, found), key=_order)
+
+
+def firsts(port: Port) -> list[QueueEntry]:
+    """The oldest live entry of each lane. This changes nothing, so any thread may ask."""
+    queue = port.queue
+    found = list(filter(is_live, queue.insisting[:]))
+    for line in [queue.line] + [lane.entries for lane in list(queue.lanes.values())]:
+        with suppress(IndexError):  # By position, as the port's own thread may be changing it.
+            position = 0
+            while not is_live(entry := line[position]):
+                position += 1
+            found.append(entry)
+    return found
 
 
 def _order(entry: QueueEntry) -> tuple[int, int]:
@@ -117,7 +131,9 @@ def _first_of_lanes(port: Port) -> QueueEntry | None:
             while not is_live(lane.entries[0]):
                 lane.entries.popleft()
             first = lane.entries[0]
-            if not is_over_key_limit(port, first[2], first[3]):
+            # Nor may a key's own narrow ops of lower priority starve its wide one.
+            is_behind = any(one.rank < lane.rank for one in queue.passed_over.get(lane.key, ()))
+            if not is_behind and not is_over_key_limit(port, first[2], first[3]):
                 return first
             queue.passed_over.setdefault(lane.key, {})[lane] = None
         heappop(queue.turns)

@@ -18,7 +18,10 @@ from issue_spec.machine.states import (
 
 
 def settle(step: Step, run: Run, op: int, state: State, is_failure: bool = False) -> None:
-    """S1: once and for good. Whatever waited for just this is ready (I1)."""
+    """S1: once and for good. Whatever waited for just this is ready (I1).
+
+    `is_failure` is for a fallback to pass on to its op (B3).
+    """
     run.states[op] = state
     run.settled_at[op] = at = step.now - run.origin
     run.settled.append(op)
@@ -151,13 +154,14 @@ def _settle_faulted(step: Step, run: Run, op: int, is_failure: bool) -> bool:
     run.failures.append(Failure("op", op))
     while op in run.fell_back_at:
         op = run.graph.fallbacks[op]
-        run.failures.append(Failure("op", op))
+        if run.states[op] is FAULTED:
+            run.failures.append(Failure("op", op))
     return True
 
 
 def _squash(step: Step, run: Run, op: int, reason: Reason) -> None:
     run.reasons[op] = reason
-    settle(step, run, op, SQUASHED)
+    settle(step, run, op, SQUASHED, is_failure=reason.kind == "upstream")
 
 
 def _blocked_behind(run: Run, op: int) -> set[int]:

@@ -141,7 +141,7 @@ def _waiting(port: Port, whose: Key | Run, lowest: int) -> int:
 
 def _count(port: Port, run: Run, op: int, by: int) -> None:
     port.pending += by
-    if port.max_pending is not None:
+    if port.max_pending is not None and run.compensation is None:
         _tally(port, run.key, run.terms[op].priority, by)
         _tally(port, run, run.terms[op].priority, by)
 
