@@ -1,6 +1,5 @@
 """I1 to I3, I5 and I6: work starts as soon as it has its inputs and a slot."""
 
-
 import anyio
 
 import issue_runtime as issue

@@ -53,8 +53,10 @@ def compensate(step: Step, run: Run) -> None:
 
 def _end_compensation(step: Step, run: Run, compensation: Compensation) -> None:
     _leave_ports(step, run, ENDED)
-    run.compensation = run.owner = None  # Entries keep this run for its record alone.
     of, op, verdict = compensation.of, compensation.op, compensation.verdict
+    # Entries keep this run for its record alone, so its last actions go to the run that it undid.
+    run.compensation = run.owner = None
+    step.actions[:] = [(act, of if its is run else its, on) for act, its, on in step.actions]
     if op is None or verdict is None:
         _end(step, of, ENDED)
         return
