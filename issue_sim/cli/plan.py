@@ -42,18 +42,19 @@ def plan(
     targets, it says why and exits 1.
     """
     from issue_sim.model import parse_settings, with_keys
-    from issue_sim.planning.sizes import parse_ranges, parse_slots
+    from issue_sim.planning.settings import parse_vary
+    from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file, workflow])
-    ranges, fixed = parse_ranges(vary or ()), parse_slots(slots or ())
+    fixed = parse_slots(slots or ())
     model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
     model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
     with computing(workers, dask) as where:
         answer = issue_sim.plan(
             model,
             targets or (),
-            ranges,
+            parse_vary(model, vary or ()),
             slots=fixed,
             neighbours=_NEIGHBOURS_FOR_A_CURVE if html else 1,
             exhaustive=exhaustive,

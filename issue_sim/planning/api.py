@@ -1,6 +1,6 @@
 """The questions that the planner answers, as Python functions. The command calls these too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -19,7 +19,8 @@ from issue_sim.planning.gains import with_gains
 from issue_sim.planning.planner import Options, bounded, make_plan
 from issue_sim.planning.points import Question
 from issue_sim.planning.recorded import analyse_traces
-from issue_sim.planning.sizes import Ranges, checked_ranges
+from issue_sim.planning.settings import Vary, best_plan, split_vary
+from issue_sim.planning.sizes import checked_ranges
 from issue_sim.planning.targets import targets_for
 from issue_spec.trace import Trace
 
@@ -62,7 +63,7 @@ def run(
 
 def sweep(
     model: Model,
-    vary: Ranges,
+    vary: Vary,
     targets: str | Iterable[str] = (),
     *,
     slots: Slots | None = None,
@@ -76,24 +77,31 @@ def sweep(
 ) -> Sweep:
     """Run times at every combination of the sizes in `vary`, such as `{"llm": range(1, 65)}`.
 
-    Each point is judged against any `targets`. `analyse` adds an `Analysis` of the best point. The
-    other options are those of `run`.
+    `vary` may also give values for any model key, as in `{"window": [8, 64]}`. Each point is judged
+    against any `targets`. `analyse` adds an `Analysis` of the best point. The other options
+    are those of `run`.
     """
     model = model.with_slots(slots or {}).with_traffic(traffic)
-    ranges, parsed = checked_ranges(model, vary, slots or {}), targets_for(model, targets)
-    points = count_points(ranges)
+    sizes, variants = split_vary(model, vary)
+    ranges, parsed = checked_ranges(model, sizes, slots or {}), targets_for(model, targets)
+    points = count_points(ranges, [settings for settings, _ in variants])
     with Workers(executor, workers, progress) as pool:
-        experiment = Experiment.of(model, seed, replications, pool)
-        if replications is None:
-            experiment = experiment.within(_SWEEP_EFFORT / points)
-        question = Question.of(experiment, parsed, experiment.replications)
-        return sweep_over(question, ranges, analyse=analyse)
+
+        def questions() -> Iterator[Question]:
+            for settings, variant in variants:
+                experiment = Experiment.of(variant, seed, replications, pool)
+                if replications is None:
+                    experiment = experiment.within(_SWEEP_EFFORT / points)
+                question = Question.of(experiment, parsed, experiment.replications)
+                yield replace(question, settings=settings)
+
+        return sweep_over(questions(), ranges, analyse=analyse)
 
 
 def plan(
     model: Model,
     targets: str | Iterable[str],
-    vary: Ranges | None = None,
+    vary: Vary | None = None,
     *,
     slots: Slots | None = None,
     traffic: float = 1.0,
@@ -108,22 +116,25 @@ def plan(
 ) -> Plan:
     """The cheapest sizes that meet all `targets`, such as `"p95<=20m"`, or why none do.
 
-    Without `vary`, it sizes each bounded port that `slots` does not fix. The answer comes with so
-    many `neighbours` on each side. `exhaustive` tries every cheaper choice. `effort` multiplies
+    Unless `vary` names ports, it sizes each bounded one that `slots` does not fix. The answer has
+    so many `neighbours` on each side. `exhaustive` tries every cheaper choice. `effort` multiplies
     the work that a close call may take. Given `replications`, the answer gets twice that many, and
     no choice more. The other options are those of `run`.
     """
     fixed = slots or {}
     model = model.with_slots(fixed).with_traffic(traffic)
-    ranges, parsed = bounded(checked_ranges(model, vary or {}, fixed)), targets_for(model, targets)
+    (sizes, variants), parsed = split_vary(model, vary or {}), targets_for(model, targets)
     if not parsed:
         raise InputError("a plan needs a target, as in --target 'p95<=20m'")
+    options, plans = Options(neighbours, exhaustive, effort, replications), []
     with Workers(executor, workers, progress) as pool:
-        experiment = Experiment.of(model, seed, replications, pool)
-        if replications and model.is_random:
-            experiment = replace(experiment, replications=2 * replications)
-        options = Options(neighbours, exhaustive, effort, replications)
-        return make_plan(experiment, parsed, ranges, fixed, options)
+        for settings, variant in variants:
+            experiment = Experiment.of(variant, seed, replications, pool)
+            if replications and variant.is_random:
+                experiment = replace(experiment, replications=2 * replications)
+            ranges = bounded(checked_ranges(variant, sizes, fixed))
+            plans.append(make_plan(experiment, parsed, ranges, fixed, options, settings))
+    return best_plan(plans)
 
 
 def report(traces: Iterable[Trace], *, name: str | None = None) -> Analysis:

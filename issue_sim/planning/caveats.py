@@ -60,8 +60,8 @@ def _is_as_recorded(model: Model) -> bool:
     return model.traffic == 1 and all(port.recorded_slots == (port.slots,) * 2 for port in ports)
 
 
-def about_load(model: Model, analysis: Analysis) -> Iterator[str]:
-    """That a fitted model is asked about other traffic, or more work at once, than it saw."""
+def about_traffic(model: Model) -> Iterator[str]:
+    """That a fitted model is asked about other traffic than it saw."""
     for each in model.workloads:
         rate, recorded = each.arrivals.per_second, each.arrivals.recorded_rate
         if not (rate and recorded):
@@ -73,6 +73,10 @@ def about_load(model: Model, analysis: Analysis) -> Iterator[str]:
                 f" arrive {rate / nearest:.2g} times as often as they were recorded to, and their"
                 " work may differ under such a load."
             )
+
+
+def about_use(model: Model, analysis: Analysis) -> Iterator[str]:
+    """That a fitted model is asked about more work at once than it saw."""
     for name, port in model.ports.items():
         peak = analysis.ports[name].peak
         # Chance peaks of a port that never fills grow with the runs played, and say little.

@@ -94,7 +94,7 @@ def _limit(
     )
     is_known = savings is not None or _waits_for_one_thing(analysis)
     opening = "What limits it is" if is_known else "Its time goes mainly on"
-    if waiting >= max(working, LIMITING):
+    if waiting >= max(min(working, 1 - waiting), LIMITING):
         return f"{opening} {wait}, {percent(waiting)} of the time."
     sentence = (
         f"{opening} the work on the critical path, "

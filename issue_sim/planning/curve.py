@@ -1,12 +1,14 @@
 """A sweep: every combination of sizes, and what the curve shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise, product
 from math import inf, prod
 
 from issue_sim.errors import InputError
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Analysis, Point, Sweep
+from issue_sim.measure.replications import Drawn
+from issue_sim.measure.results import Analysis, Point, Settings, Sweep
 from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.points import Question
@@ -16,11 +18,11 @@ MAX_POINTS = 10_000
 _NEARLY = 1.02
 
 
-def count_points(ranges: Mapping[str, Sequence[int | None]]) -> int:
+def count_points(ranges: Mapping[str, Sequence[int | None]], settings: Sequence[Settings]) -> int:
     """How many combinations there are. Too many, or none, are refused."""
-    if not ranges:
+    if not (ranges or settings[0]):
         raise InputError("name a port to vary, as in --vary llm=1..64")
-    count = prod(map(len, ranges.values()))
+    count = len(settings) * prod(map(len, ranges.values()))
     if count > MAX_POINTS:
         raise InputError(
             f"these sizes make {count:,} points, and a sweep takes at most {MAX_POINTS:,}:"
@@ -30,14 +32,17 @@ def count_points(ranges: Mapping[str, Sequence[int | None]]) -> int:
 
 
 def sweep_over(
-    question: Question, ranges: Mapping[str, Sequence[int | None]], *, analyse: bool
+    questions: Iterable[Question], ranges: Mapping[str, Sequence[int | None]], *, analyse: bool
 ) -> Sweep:
     """Measure every combination, the last port changing fastest."""
-    experiment = question.experiment
-    model = experiment.model
     choices = [dict(zip(ranges, sizes, strict=True)) for sizes in product(*ranges.values())]
-    points = question.points("Sweeping", choices)
+    points, asked = [], []
+    for question in questions:
+        points += question.points("Sweeping", choices)
+        asked.append(replace(question, experiment=replace(question.experiment, drawn=Drawn())))
     best = _best(points)
+    question = next(each for each in asked if each.settings == best.settings)
+    experiment, model = question.experiment, question.experiment.model
     return Sweep(
         name=name_of(model),
         conclusion=_conclude(points),
@@ -49,11 +54,13 @@ def sweep_over(
         notes=(
             *caveats.about_source(model),
             *caveats.about_sizes(model, choices),
+            *caveats.about_traffic(model),
             *caveats.about_claims(model.with_slots(best.slots)),
             *_rises(points),
         ),
         priced=model.priced,
         random=model.is_random,
+        settings=best.settings,
         analysis=_analysis(question, best) if analyse else None,
     )
 
@@ -67,6 +74,10 @@ def cheapest_first(point: Point) -> tuple[float, ...]:
     """The order in which a plan prefers sizes: by cost, then the fewest slots."""
     sizes = [size or inf for size in point.slots.values()]
     return point.cost, sum(sizes), *sizes
+
+
+def _named(point: Point) -> str:
+    return formatting.choice(point.slots, point.settings)
 
 
 def _sound(points: Sequence[Point]) -> list[Point]:
@@ -101,7 +112,7 @@ def _conclude(points: Sequence[Point]) -> str:
         targets = formatting.listed(verdict.target.text for verdict in points[0].verdicts)
         best = _best(points)
         sentences.append(
-            f"The cheapest way to meet {targets} is {formatting.sizes(best.slots)}."
+            f"The cheapest way to meet {targets} is {_named(best)}."
             if best.met
             else f"No size tried meets {targets}."
         )
@@ -110,14 +121,10 @@ def _conclude(points: Sequence[Point]) -> str:
             sentences.append("That is a close call, which `plan` spends more effort on.")
     first, enough = sound[0], _knee(sound)
     figure = "The run time" if first.wall.p50 == first.wall.max else "The p95"
-    opening = (
-        f"{figure} is {formatting.duration(first.wall.p95)} with {formatting.sizes(first.slots)}"
-    )
+    opening = f"{figure} is {formatting.duration(first.wall.p95)} with {_named(first)}"
     if enough is not first:
-        opening += (
-            f", and {formatting.duration(enough.wall.p95)} with {formatting.sizes(enough.slots)}"
-        )
-    if enough is not sound[-1]:
+        opening += f", and {formatting.duration(enough.wall.p95)} with {_named(enough)}"
+    if enough.cost < sound[-1].cost or (enough is not sound[-1] and not enough.settings):
         opening += "; more slots gain less than 2%"
     sentences.append(f"{opening}.")
     if overloaded := sum(point.overloaded for point in points):
@@ -133,10 +140,10 @@ def _rises(points: Sequence[Point]) -> Iterator[str]:
     """The worst case of more slots being slower, if chance does not explain it."""
     rises = []
     for port in points[0].slots:
-        lines: dict[tuple[int | None, ...], list[Point]] = {}
+        lines: dict[tuple[object, ...], list[Point]] = {}
         for point in _sound(points):
             others = tuple(size for name, size in point.slots.items() if name != port)
-            lines.setdefault(others, []).append(point)
+            lines.setdefault((*others, *point.settings.values()), []).append(point)
         rises += [pair for line in lines.values() for pair in pairwise(line) if _is_slower(*pair)]
     if rises:
         fewer, more = max(rises, key=lambda pair: pair[1].wall.mean - pair[0].wall.mean)

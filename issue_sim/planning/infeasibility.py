@@ -102,7 +102,7 @@ def _waiting(largest: Point, analysis: Analysis, missed: Verdict) -> str:
         if missed.value == inf
         else f"{statistic} is {formatting.duration(missed.value)}"
     )
-    opening = f"With the largest, {formatting.sizes(largest.slots)}, {result}"
+    opening = f"With the largest, {formatting.choice(largest.slots, largest.settings)}, {result}"
     if not lost[name]:
         return f"{opening}."
     if use.queue.for_rates > use.queue.for_slots:

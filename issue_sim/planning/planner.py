@@ -9,7 +9,7 @@ from issue_sim.errors import InputError, quoted
 from issue_sim.measure.demand import sample_without_limits, without_limits
 from issue_sim.measure.experiment import MAX_REPLICATIONS, Experiment
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Analysis, Plan, Point, Slots, Target
+from issue_sim.measure.results import Analysis, Plan, Point, Settings, Slots, Target
 from issue_sim.model import Model
 from issue_sim.model.distributions import is_fixed
 from issue_sim.model.limits import MAX_SLOTS
@@ -57,14 +57,16 @@ def make_plan(
     ranges: Ranges,
     fixed: Slots,
     options: Options,
+    settings: Settings | None = None,
 ) -> Plan:
     """Search `ranges` or, with none, the ports that are for sale and not `fixed`."""
     model, sample = experiment.model, sample_without_limits(experiment, _ERROR_OF_DEMAND)
-    ranges = ranges or _usual_ranges(model, sample, fixed)
+    if not ranges and (_for_sale(model, fixed) or not settings):
+        ranges = _usual_ranges(model, sample, fixed)
     most = MAX_REPLICATIONS if model.is_random and not options.replications else 0
     most = most or experiment.replications
     question = Question.of(experiment, targets, most, sample, options.effort)
-    search = _search(question, ranges, most, options)
+    search = _search(replace(question, settings=settings or {}), ranges, most, options)
     answer = _answer(search, ranges, options)
     if answer is None:
         return _no_plan(search, ranges, sample, options)
@@ -102,10 +104,14 @@ def _work_varies(model: Model) -> bool:
     return any(not is_fixed(op.duration_ns) for op in model.ops())
 
 
+def _for_sale(model: Model, fixed: Slots) -> list[str]:
+    used = {op.port for op in model.ops()} - {*fixed}
+    return [name for name, port in model.ports.items() if name in used and not port.built_in]
+
+
 def _usual_ranges(model: Model, sample: Measurement, fixed: Slots) -> Ranges:
     """The bounded ports, or else all, from their widest claim to twice what they ever used."""
-    used = {op.port for op in model.ops()}
-    for_sale = [n for n, port in model.ports.items() if n in used - {*fixed} and not port.built_in]
+    for_sale = _for_sale(model, fixed)
     names = [name for name in for_sale if model.ports[name].slots] or for_sale
     if not names:
         raise InputError("there is no port to size: every op is on 'open' or on a port in --slots")

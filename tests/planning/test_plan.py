@@ -11,7 +11,14 @@ from issue_sim import InputError
 from issue_sim.model import from_dict
 from issue_sim.planning import planner
 from issue_sim.planning.curve import cheapest_first
-from tests.planning.models import erlang_percentile, exponential, graham, one_op, queue
+from tests.planning.models import (
+    erlang_percentile,
+    exponential,
+    graham,
+    one_op,
+    pollaczek_khinchine,
+    queue,
+)
 
 
 @st.composite
@@ -189,9 +196,55 @@ def test_a_search_too_large_to_prove_still_answers_and_says_so(monkeypatch):
         ({"slots": {"p": 2}}, "no port to size"),
         ({"replications": 0}, "replications"),
         ({"seed": -1}, "seed"),
+        ({"effort": 0}, "effort"),
         ({"workers": 0}, "workers"),
     ],
 )
 def test_a_question_that_makes_no_sense_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         issue_sim.plan(graham(), **{"targets": "p95<=20", **options})
+
+
+# By Erlang C, the p95 is 5.09 on three slots and 3.28 on four.
+STREAM = queue(1, exponential(1), 2.3, 200)
+
+
+def test_a_close_call_says_how_likely_it_is_and_names_a_safe_size():
+    limit = issue_sim.sweep(STREAM, {"p": [3]}, replications=10).points[0].wall.p95 * 1.01
+    plan = issue_sim.plan(STREAM, f"p95<={limit:.3f}", replications=5)
+    assert (plan.slots, plan.safe) == ({"p": 3}, {"p": 4})
+    assert 0.5 <= plan.likelihood < 0.8
+    assert f"{plan.likelihood:.0%} likely to hold. To be safe, use 4 slots on p" in plan.conclusion
+    assert plan.analysis.wall == plan.confirmation.wall
+    assert [point.slots["p"] for point in plan.points] == [2, 3, 4]
+
+
+def test_effort_goes_where_the_answer_is_in_doubt(monkeypatch):
+    monkeypatch.setattr(planner, "EFFORT", 0)
+    clear = issue_sim.plan(STREAM, "p95<=12", effort=0.5)
+    assert (clear.slots, clear.safe, clear.replications) == ({"p": 3}, None, 20)
+    close = (issue_sim.plan(STREAM, "p95<=5.1", {"p": [3, 4]}, effort=n) for n in (0.01, 0.5))
+    little, more = (plan.points[0].replications for plan in close)
+    assert little == 20 and more > 2 * little
+
+
+def test_weighing_replications_by_their_crowding_narrows_an_interval_that_still_holds():
+    model = queue(1, 1, 0.7, 300)
+    plain = issue_sim.run(model, replications=12, gains=False).wall.intervals["mean"]
+    low, high = issue_sim.sweep(model, {"p": [1]}, replications=12).points[0].wall.intervals["mean"]
+    assert low < 1 + pollaczek_khinchine(0.7, 1, 1) < high
+    assert high - low < (plain[1] - plain[0]) / 3
+
+
+def test_the_search_over_three_ports_finds_what_trying_every_choice_does():
+    duration = {"dist": "uniform", "min": 0.999, "max": 1}
+    stages = zip("abc", ([], ["a"], ["b"]), strict=True)
+    ops = {n: {"port": n, "duration": duration, "count": 6, "deps": deps} for n, deps in stages}
+    ports = {"a": {"price": 1}, "b": {"price": 2}, "c": {"price": 5}}
+    model, ranges = from_dict({"ports": ports, "ops": ops}), dict.fromkeys("abc", range(1, 7))
+    for limit in (4, 6, 9):
+        found, proven = (
+            issue_sim.plan(model, f"mean<={limit}", ranges, replications=1, exhaustive=exhaustive)
+            for exhaustive in (False, True)
+        )
+        assert found.slots == proven.slots and found.tried < proven.tried

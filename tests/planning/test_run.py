@@ -231,3 +231,30 @@ def test_work_that_takes_no_time_divides_nothing_by_zero():
     analysis = issue_sim.run(one_op(1, 0, count=3))
     assert (analysis.wall.mean, analysis.ports["p"].utilization) == (0, 0)
     assert issue_sim.run(one_op(1, 1, count=0)).wall.mean == 0
+
+
+@pytest.mark.parametrize(
+    ("slots", "window", "limit"),
+    [
+        (2, 3, "is waiting for a slot on p, 33% of"),
+        (3, 2, "is being held by the window, 33% of"),
+        (2, 2, "held by the window and waiting for a slot on p together, 92% of"),
+    ],
+)
+def test_the_limit_is_the_one_whose_lifting_gains_and_not_where_ops_wait(slots, window, limit):
+    analysis = issue_sim.run(one_op(slots, 1, settings={"window": window}, count=24))
+    assert analysis.path_time.held > 5 * analysis.path_time.queue
+    assert limit in analysis.conclusion
+    assert saved(analysis)["twice the window"] == (4 if window < slots else 0)
+
+
+def test_replications_that_all_agree_give_no_interval():
+    analysis = issue_sim.run(queue(50, 4.05, 1, 100), replications=6)
+    assert analysis.wall.intervals == {}
+    assert [gain.interval for gain in analysis.gains] == [None] * len(analysis.gains)
+
+
+def test_a_tail_made_of_few_jams_has_no_upper_end_and_that_is_said():
+    analysis = issue_sim.run(queue(1, exponential(1), 0.85, 300), replications=3, gains=False)
+    assert analysis.wall.intervals["p99"][1] == float("inf")
+    assert any("Too few slow runs" in note and "p99" in note for note in analysis.notes)
