@@ -23,6 +23,7 @@ from tests.runtime.harness import (
     on_virtual_clocks,
     run_on,
     turns,
+    until,
     watchdog,
 )
 from tests.runtime.props import (
@@ -409,3 +410,44 @@ async def test_slow_plain_work_lets_the_loop_breathe_with_few_tasks_spinning():
         await issue.retire({str(number): op(work) for number in range(300)})
     assert max(b - a for a, b in itertools.pairwise(seen)) <= 2
     assert max(done[2:]) < 30
+
+
+@on("asyncio", "uvloop", "trio")
+async def test_m6_cancelling_a_wide_run_ends_only_so_many_ops_in_a_turn():
+    began, ended, counts = [], [], [0]
+
+    async def work(ctx, item):
+        began.append(item)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            ended.append(item)
+
+    async with meanwhile(issue.all(range(2000), work, port=issue.OPEN)) as run:
+        await until(lambda: len(began) == 2000)
+        run.scope.cancel()
+        while counts[-1] < 2000:
+            await turns(1)
+            counts.append(len(ended))
+    assert max(b - a for a, b in itertools.pairwise(counts)) < 800
+
+
+@on("asyncio", "trio")
+async def test_s5_one_signal_aborts_many_runs_in_parts_and_none_of_them_issues_meanwhile():
+    port, stop, began, outcomes = issue.Port(4), issue.Signal(), [], []
+
+    async def work(ctx):
+        began.append(ctx)
+        await ctx.signal.wait()
+
+    async def request():
+        outcomes.append(await issue.retire({"a": op(work, port=port)}, signal=stop))
+
+    async with anyio.create_task_group() as group:
+        for _ in range(1500):
+            group.start_soon(request)
+        await until(lambda: load(port) == (4, 1496))
+        stop.abort()
+        assert load(port)[1] > 1000
+        assert (await issue.retire({"other": op(nothing, port=port)})).status == "succeeded"
+    assert (len(began), {outcome.status for outcome in outcomes}) == (4, {"aborted"})

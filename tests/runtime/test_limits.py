@@ -328,3 +328,11 @@ def test_l5_work_that_blocks_the_loop_past_its_timeout_has_timed_out():
     outcome = issue.testing.run(issue.retire(graph))
     assert isinstance(outcome["late"].error, TimeoutError)
     assert outcome["just"].status == "retired"
+
+
+@pytest.mark.parametrize(("beside", "attempts"), [(ConnectionResetError, 3), (KeyError, 1)])
+@on_virtual_clocks
+async def test_l6_a_group_is_retried_if_every_leaf_matches(beside, attempts):
+    error = ExceptionGroup("", [ConnectionError(), ExceptionGroup("", [beside()])])
+    graph = {"a": op(raises(error), retry=issue.Retry(3, on=ConnectionError))}
+    assert len((await issue.retire(graph)).trace.ops["a"].attempts) == attempts

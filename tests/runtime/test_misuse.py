@@ -98,3 +98,19 @@ def test_numbers_of_other_libraries_are_numbers():
     a = op(nothing, port=port, slots=numpy.int8(2), spend={"gb": numpy.float64(2.5)})
     trace = issue.maybe.retire({"a": a}).trace
     assert json.loads(json.dumps(trace.to_dict()))["ops"]["a"]["spend"] == {"gb": 2.5}
+
+
+@pytest.mark.parametrize("text", ["ab", b"ab"])
+def test_l8_a_fan_out_over_text_warns(text):
+    each = issue.fan_out(nothing, op(lambda ctx: text), port=issue.OPEN)
+    with pytest.warns(RuntimeWarning, match=r"a call per character; return a list"):
+        assert issue.maybe.retire({"each": each}).status == "succeeded"
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 60}])
+async def test_work_that_is_an_async_generator_warns(options):
+    async def chunks(ctx):
+        yield "a"
+
+    with pytest.warns(RuntimeWarning, match=r"'a' is an async generator.*port\.slot"):
+        await issue.retire({"a": op(chunks, **options)})
