@@ -23,6 +23,7 @@ PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 MOST_EXACT_TIMES = 20_000
 _ROUNDED_BITS = 12
 _FEWEST_BEYOND = 4
+_STAKE = 0.8
 # A tail is bounded from above only by several separate jams: see `Batches._highest`.
 _FEWEST_BATCHES_BEYOND = 5
 _FEWEST_JAMS, _MANY_JAMS = 1.5, 20
@@ -162,6 +163,15 @@ class Batches:
         # A small share has rare high values, and leans the other way only by chance.
         lean = max(estimate.lean, 0) if near < 0.5 else estimate.lean
         return replace(estimate, least=least, lean=lean)
+
+    def odds_beyond(self, limit: float, share: float) -> float:
+        """The odds that more than `share` of runs miss `limit`, from betting on it in each batch.
+
+        If no more do, they pass N with a chance of at most 1 in N, however the batches vary
+        (Ville's inequality). So a few replications can rule out a size that is far too small.
+        """
+        missed = np.divide(self._beyond(limit, misses=True), self._counts)
+        return float(np.prod(1 - _STAKE + _STAKE * missed / share))
 
     def _beyond(self, limit: float, misses: bool) -> list[float]:
         pairs = zip(self.batches, self._counts, strict=True)

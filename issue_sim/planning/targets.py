@@ -100,8 +100,12 @@ def _chance(target: Target, times: Batches, limit: float) -> float | None:
 
 def is_clear(verdict: Verdict, times: Batches, tolerance: float) -> bool:
     """Whether the verdict is unlikely to be wrong by more than `tolerance` of the limit."""
-    margin = tolerance if verdict.met else -tolerance
-    chance = _chance(verdict.target, times, verdict.target.limit * (1 + margin))
+    target = verdict.target
+    limit = target.limit * (1 + tolerance if verdict.met else 1 - tolerance)
+    tail = 1 - _share(target)
+    if not verdict.met and tail and times.odds_beyond(limit, tail) > 1 / _RISK:
+        return True
+    chance = _chance(target, times, limit)
     return chance is None or (1 - chance if verdict.met else chance) < _RISK
 
 
