@@ -50,9 +50,9 @@ def sample_without_limits(experiment: Experiment, wanted_error: float = 0.005) -
 def _error_of_work(model: Model, sample: Measurement) -> float:
     """The largest relative standard error of a stream's work on a port."""
     streams = {each.name for each in model.workloads if each.arrivals.per_second}
-    work: dict[tuple[str | None, str], int] = defaultdict(int)
+    work: dict[tuple[str | None, str], float] = defaultdict(float)
     for key, totals in sample.detail.ops.items():
-        if key.workload in streams:
+        if key.workload in streams and not key.inner:
             work[key.workload, key.port] += totals.slot_ns
     variances = (
         sample.detail.work_squares[where] / total**2 - 1 / sample.count(where[0])
@@ -96,9 +96,10 @@ class Demand:
         weights = {name: rate / seen.count(name) for name, rate in runs_per_second.items()}
         for key, totals in seen.detail.ops.items():
             if weight := weights.get(key.workload):
-                busy[key.port] += weight * totals.slot_ns / NS_PER_SECOND
-                for unit, amount in totals.spent.items():
-                    spent[key.port, unit] += weight * amount
+                for port in (key.port, *seen.detail.other_ports.get(key, ())):
+                    busy[port] += weight * totals.slot_ns / NS_PER_SECOND
+                    for unit, amount in totals.spent.items():
+                        spent[port, unit] += weight * amount
         return cls(dict(busy), dict(spent))
 
     def on_slots(self, name: str, port: PortModel) -> float | None:

@@ -1,7 +1,7 @@
 """What only whole traces tell: the use of ports, the ops on the critical path, example runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from issue_sim.measure.periods import ByTime, Period
 from issue_sim.measure.port_log import PortLog, PortTotals, load_curve
 from issue_sim.measure.results import Example, LoadCurve
 from issue_sim.measure.run_times import RunTimes, rank
+from issue_sim.model.script import Workload
 from issue_spec.analysis import critical_path, visits
 from issue_spec.limits import Spend
 from issue_spec.trace import Attempt, OpTrace, Trace
@@ -19,21 +20,29 @@ _MOST_KEPT_OPS = 50_000
 
 
 class OpKey(NamedTuple):
-    """An op of a workload. The children of a fan-out share the fan-out's key."""
+    """An op of a workload. The children of a fan-out share the fan-out's key.
+
+    The op is one of the `inner` workload if that ran inside the workload's own ops.
+    """
 
     workload: str | None
     label: str
     port: str
+    inner: str | None = None
 
 
 @dataclass(slots=True)
 class OpTotals:
-    """Sums over the measured runs. `spent` has each unit's amount, and under None the issues."""
+    """Sums over the measured runs. `spent` has each unit's amount, and under None the issues.
+
+    Each of the `attempts` in a batch has its share of the batch's slot time and of its one issue.
+    """
 
     ops: int = 0
+    attempts: int = 0
     run_ns: int = 0
     queue_ns: int = 0
-    slot_ns: int = 0
+    slot_ns: float = 0
     refused: int = 0
     failed_runs: int = 0
     critical_runs: int = 0
@@ -58,6 +67,7 @@ class Detail:
     """Sums over any number of replications, with the pictures' material from the first.
 
     `work_squares` sums, by workload and port, the square of each run's slot-nanoseconds.
+    `other_ports` are those that an op needs beside the one in its key.
     """
 
     ops: defaultdict[OpKey, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
@@ -65,6 +75,7 @@ class Detail:
     work_squares: defaultdict[tuple[str | None, str], float] = field(
         default_factory=lambda: defaultdict(float)
     )
+    other_ports: dict[OpKey, tuple[str, ...]] = field(default_factory=dict)
     by_time: ByTime = field(default_factory=ByTime)
     measured_ns: float = 0.0
     journal_ns: int = 0
@@ -78,6 +89,7 @@ class Detail:
             self.ports[name].add(port)
         for where, squares in other.work_squares.items():
             self.work_squares[where] += squares
+        self.other_ports |= other.other_ports
         self.by_time.add(other.by_time)
         self.measured_ns += other.measured_ns
         self.journal_ns += other.journal_ns
@@ -101,8 +113,13 @@ class DetailReader:
         self._walls_by_step: defaultdict[int, list[int]] = defaultdict(list)
         self._begin_ns, self._end_ns = inf, -inf
 
-    def read(self, trace: Trace, measured: bool = True, origin: str = "") -> None:
-        """Take in one run. One that is not `measured` only adds to the load on its ports."""
+    def read(
+        self, trace: Trace, measured: bool = True, origin: str = "", outer: Workload | None = None
+    ) -> None:
+        """Take in one run. One that is not `measured` only adds to the load on its ports.
+
+        The ops of one that ran inside a run of the `outer` workload count as ops of that run.
+        """
         if self._origin_ns is None:
             self._origin_ns = trace.started_ns  # Unix time in nanoseconds is too fine for a float.
         start_ns = trace.started_ns - self._origin_ns
@@ -110,23 +127,27 @@ class DetailReader:
         logs = {name: self._logs[name, port.id] for name, port in trace.ports.items()}
         for name, log in logs.items():
             log.meet(trace.ports[name], start_ns, end_ns)
-        work = dict.fromkeys(logs, 0)
+        work = dict.fromkeys(logs, 0.0)
         for label, op in trace.ops.items():
-            attempts, log = visits(op), logs[op.port]
-            for attempt in attempts:
-                log.visit(attempt, start_ns, op.slots, _spent(op, attempt), measured)
+            attempts = visits(op)
+            _log_visits(logs, op, attempts, start_ns, measured)
             if measured and (attempts or op.refused):
-                log.ops += bool(attempts)
-                work[op.port] += _count_op(self._totals(trace, label), op, attempts)
-        if measured:
+                key = _key(trace, label, outer)
+                work[op.port] += _count_op(self._detail.ops[key], op, attempts)
+                if op.other_ports:
+                    self._detail.other_ports[key] = op.other_ports
+        for effect in trace.effects:
+            if effect.undo_attempts:
+                op = replace(trace.ops[effect.op], spend=None)
+                _log_visits(logs, op, effect.undo_attempts, start_ns, measured)
+        if measured and outer is None:
             self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
             self._count_run(trace, origin)
             for name, slot_ns in work.items():
                 self._detail.work_squares[trace.name, name] += slot_ns**2
 
     def _totals(self, trace: Trace, label: str) -> OpTotals:
-        op = trace.ops[label]
-        return self._detail.ops[OpKey(trace.name, op.parent or label, op.port)]
+        return self._detail.ops[_key(trace, label)]
 
     def _count_run(self, trace: Trace, origin: str) -> None:
         previous, path = None, critical_path(trace)
@@ -153,8 +174,11 @@ class DetailReader:
             if trace.name in self._samples:
                 self._samples[trace.name].offer(Example("", trace, origin))
 
-    def end_replication(self) -> None:
-        """Add up the ports, over whole periods or else from the first measured run to the last."""
+    def end_replication(self, sizes: Mapping[str, Iterable[tuple[int, int]]] | None = None) -> None:
+        """Add up the ports, over whole periods or else from the first measured run to the last.
+
+        `sizes` has the (time, size) readings of any ports whose size changes between runs too.
+        """
         if self._period:
             self._begin_ns, self._end_ns = self._period.begin_ns, self._period.end_ns
         times = self._detail.by_time.times
@@ -165,6 +189,8 @@ class DetailReader:
         namesakes = defaultdict(list)
         for (name, _), log in self._logs.items():
             namesakes[name].append(log)
+            if sizes and name in sizes:
+                log.resize((time - (self._origin_ns or 0), size) for time, size in sizes[name])
         for name, logs in namesakes.items():
             # Ports of one name in several processes each count for the time that they were seen.
             for log in sorted(logs, key=lambda log: log.last_ns):
@@ -186,6 +212,29 @@ class DetailReader:
         return self._detail
 
 
+def _key(trace: Trace, label: str, outer: Workload | None = None) -> OpKey:
+    op = trace.ops[label]
+    if outer is None:
+        return OpKey(trace.name, op.parent or label, op.port)
+    return OpKey(outer.name, op.parent or label, op.port, trace.name)
+
+
+def _log_visits(
+    logs: Mapping[str, PortLog],
+    op: OpTrace,
+    attempts: tuple[Attempt, ...],
+    start_ns: int,
+    measured: bool,
+) -> None:
+    for port in (op.port, *op.other_ports) if attempts else ():
+        log = logs[port]
+        log.ops += measured
+        if op.other_ports:
+            log.other_causes.add("another port")
+        for attempt in attempts:
+            log.visit(attempt, start_ns, op.slots, _spent(op, attempt), measured)
+
+
 def _spent(op: OpTrace, attempt: Attempt) -> Spend | None:
     spend = op.spend
     for correction in attempt.corrections:
@@ -193,7 +242,7 @@ def _spent(op: OpTrace, attempt: Attempt) -> Spend | None:
     return spend
 
 
-def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> int:
+def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> float:
     """Add the op to the totals, and return its slot-nanoseconds."""
     before = totals.slot_ns
     totals.ops += 1
@@ -205,8 +254,10 @@ def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> i
         run_ns = attempt.ended_ns - attempt.issued_ns
         totals.queue_ns += attempt.issued_ns - attempt.queued_ns
         totals.run_ns += run_ns
-        totals.slot_ns += run_ns * op.slots
-        totals.spent[None] = totals.spent.get(None, 0) + 1
+        share = 1 / attempt.group.size if attempt.group else 1
+        totals.attempts += 1
+        totals.slot_ns += run_ns * op.slots * share
+        totals.spent[None] = totals.spent.get(None, 0) + share
         if spend := _spent(op, attempt):
             totals.spend(spend.items())
     return totals.slot_ns - before

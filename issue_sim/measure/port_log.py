@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
 
@@ -12,6 +13,8 @@ from issue_sim.measure.estimates import Floats
 from issue_sim.measure.results import LoadCurve
 from issue_spec.limits import NS_PER_SECOND, RateLimit, Spend
 from issue_spec.trace import Attempt, PortTrace
+
+BATCH_TO_FILL = "a batch to fill"
 
 _CURVE_BINS = 400
 
@@ -30,6 +33,8 @@ class PortTotals:
     """Sums over the measured time of any number of replications. Areas are slots or ops by time.
 
     `slots` is the last size seen. A `uniform` port was one port, of one size throughout.
+    `other_wait_ns` is the waiting that neither slots nor rates explain, and `other_causes` its
+    possible causes in words.
     """
 
     slots: int | None = None
@@ -41,6 +46,8 @@ class PortTotals:
     queue_area: float = 0.0
     wait_ns: float = 0.0
     slot_wait_ns: float = 0.0
+    other_wait_ns: float = 0.0
+    other_causes: frozenset[str] = frozenset()
     rates: defaultdict[RateLimit, RateTotals] = field(
         default_factory=lambda: defaultdict(RateTotals)
     )
@@ -55,6 +62,8 @@ class PortTotals:
         self.queue_area += other.queue_area
         self.wait_ns += other.wait_ns
         self.slot_wait_ns += other.slot_wait_ns
+        self.other_wait_ns += other.other_wait_ns
+        self.other_causes |= other.other_causes
         for rate, totals in other.rates.items():
             self.rates[rate].charged += totals.charged
             self.rates[rate].allowed += totals.allowed
@@ -72,16 +81,24 @@ class PortLog:
         self._rates: dict[RateLimit, None] = {}
         self._spent: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self._ever_held = False
+        self._batches: dict[tuple[int, int], int] = {}
+        self.other_causes: set[str] = set()
 
     def meet(self, port: PortTrace, start_ns: int, end_ns: int) -> None:
         """Note the port as a run found it, and what changed it during that run."""
         self.first_ns, self.last_ns = min(self.first_ns, start_ns), max(self.last_ns, end_ns)
-        self._sizes.append((start_ns, port.slots or inf))
+        self._sizes.append((start_ns, _size(port.slots)))
         for change in port.changes:
-            self._sizes.append((start_ns + change.at_ns, change.slots or inf))
+            self._sizes.append((start_ns + change.at_ns, _size(change.slots)))
             self._ever_held |= change.held_until_ns is not None
         for rate in port.rates:
             self._rates[rate] = None
+        if port.per_key:
+            self.other_causes.add("a key's limit")
+
+    def resize(self, sizes: Iterable[tuple[int, int]]) -> None:
+        """Take these (time, size) readings for all there are. Runs see only those of their time."""
+        self._sizes = list(sizes)
 
     def visit(
         self, attempt: Attempt, start_ns: int, claim: int, spend: Spend | None, measured: bool
@@ -89,11 +106,18 @@ class PortLog:
         """Note one visit by an op of the run that began at `start_ns`."""
         issued = attempt.issued_ns is not None
         left_ns = attempt.ended_ns if attempt.issued_ns is None else attempt.issued_ns
+        times = start_ns + attempt.queued_ns, start_ns + left_ns, start_ns + attempt.ended_ns
+        this = holder = len(self._visits) // 5
+        if attempt.group:
+            # A batch's first visit holds the one slot until the last ends, and pays for them all.
+            holder = self._batches.setdefault((attempt.group.number, times[1]), this)
+            self.other_causes.add(BATCH_TO_FILL)
+        self._visits.extend((*times, claim if issued and holder == this else 0, measured))
+        if holder != this:
+            self._visits[5 * holder + 2] = max(self._visits[5 * holder + 2], times[2])
         if spend:
             for unit, amount in spend.items():
-                self._spent[unit].extend((len(self._visits) // 5, amount))
-        times = start_ns + attempt.queued_ns, start_ns + left_ns, start_ns + attempt.ended_ns
-        self._visits.extend((*times, claim if issued else 0, measured))
+                self._spent[unit].extend((holder, amount))
 
     def columns(self) -> Floats:
         """By visit: when it joined the queue, left it and ended, its slots, and if it counts."""
@@ -120,8 +144,12 @@ class PortLog:
             totals.rates[rate].charged = float(charge[(left >= begin_ns) & (left <= end_ns)].sum())
             totals.rates[rate].allowed = rate.limit * ((end_ns - begin_ns) // rate.per_ns + 1)
         totals.slot_wait_ns = totals.wait_ns
-        if totals.wait_ns and (charges or self._ever_held) and claims.any():
+        if totals.wait_ns and (charges or self._ever_held or self.other_causes) and claims.any():
             _share_out_waiting(totals, columns, busy, size, charges)
+        if self.other_causes and not self._ever_held:
+            explained = totals.slot_wait_ns + sum(rate.wait_ns for rate in totals.rates.values())
+            totals.other_wait_ns = max(0.0, totals.wait_ns - explained)
+            totals.other_causes = frozenset(self.other_causes)
         return totals
 
     def _charges(self, rate: RateLimit, claims: Floats) -> Floats:
@@ -129,6 +157,10 @@ class PortLog:
             return np.sign(claims)
         visits, amounts = np.array(self._spent[rate.unit]).reshape(-1, 2).T
         return np.where(claims, np.bincount(visits.astype(int), amounts, len(claims)), 0.0)
+
+
+def _size(slots: int | None) -> float:
+    return inf if slots is None else slots
 
 
 def load_curve(logs: list[PortLog], begin_ns: float, end_ns: float) -> LoadCurve:

@@ -48,11 +48,17 @@ class Runs:
 
 @dataclass(frozen=True)
 class Queue:
-    """Mean wait per op at a port, and its parts: for a slot, and for a rate or a hold."""
+    """Mean wait per op at a port, and its parts: for a slot, and for a rate or a hold.
+
+    `for_other` is the wait with slots free, for the `other` thing that is named, such as a batch to
+    fill. An op that needs several ports waits at each of them.
+    """
 
     mean: float
     for_slots: float
     for_rates: float
+    for_other: float = 0.0
+    other: str | None = None
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ def analyse_model(
         *caveats.about_traffic(model),
         *caveats.about_use(model, analysis),
         *caveats.about_streams(model, played, overloaded=bool(overloaded)),
+        *caveats.about_warmup(model, analysis),
         *caveats.about_claims(model),
         *analysis.notes,
     )
@@ -158,7 +159,9 @@ def port_use(
         queue=Queue(
             mean=per_op(totals.wait_ns),
             for_slots=per_op(totals.slot_wait_ns),
-            for_rates=per_op(totals.wait_ns - totals.slot_wait_ns),
+            for_rates=per_op(max(0.0, totals.wait_ns - totals.slot_wait_ns - totals.other_wait_ns)),
+            for_other=per_op(totals.other_wait_ns),
+            other=" or ".join(sorted(totals.other_causes)) if totals.other_wait_ns else None,
         ),
         rates=tuple(
             RateUse(
@@ -179,7 +182,9 @@ def _op_uses(measurement: Measurement) -> tuple[OpUse, ...]:
     runs = {name: measurement.count(name) for name in measurement.times}
     uses = (
         OpUse(
-            *key,
+            key.workload,
+            f"{key.inner}: {key.label}" if key.inner else key.label,
+            key.port,
             critical=op.critical_runs / runs[key.workload],
             on_path=(op.path_run + op.path_queue + op.path_held + op.path_backoff)
             / runs[key.workload],

@@ -1,7 +1,7 @@
 """What a reader should know before trusting a result, a sentence each."""
 
 from collections.abc import Iterator, Sequence
-from math import inf
+from math import inf, sqrt
 
 from issue_sim.measure.detail import Detail
 from issue_sim.measure.formatting import counted, duration, listed, percent
@@ -12,6 +12,7 @@ from issue_sim.model import Model
 from issue_spec.limits import NS_PER_SECOND
 
 _MOST_NAMED = 3
+_BUSY = 0.82
 _NEAR_THE_RECORD = 1.1
 
 
@@ -135,6 +136,22 @@ def about_streams(model: Model, measurement: Measurement, *, overloaded: bool) -
         yield f"The offered load leaves out {others}, whose runs do not keep arriving."
     if model.is_random and measurement.replications == 1:
         yield "One replication gives no intervals, and another seed will give other figures."
+
+
+def about_warmup(model: Model, analysis: Analysis) -> Iterator[str]:
+    """That the queue of a busy port takes longer to build than the warm-up lasts."""
+    streams = [each.arrivals for each in model.workloads if each.arrivals.poisson]
+    load, name = max((port.offered_load or 0, name) for name, port in analysis.ports.items())
+    if not streams or not _BUSY <= load < 1 or analysis.overloaded or analysis.period:
+        return
+    # The relaxation time of a queue with random arrivals, counted in arrivals.
+    needed = float(f"{1 / (1 - sqrt(load)) ** 2:.2g}")
+    warmup, runs = sum(each.warmup for each in streams), sum(each.runs for each in streams)
+    if warmup < needed / 2 and runs < 10 * needed:
+        yield (
+            f"At a load of {percent(load)} the queue at {name} takes about {needed:,.0f} runs to"
+            " build, so the figures may be low. Raise `warmup` to that, and `runs` with it."
+        )
 
 
 def about_claims(model: Model) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from issue_sim.measure import formatting
 from issue_sim.measure.formatting import duration, percent, shortened, sizes
 from issue_sim.measure.periods import time_of_period
+from issue_sim.measure.port_log import BATCH_TO_FILL
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, PortUse, RateUse, Runs
 from issue_spec.limits import NS_PER_SECOND
@@ -83,9 +84,13 @@ def _limit(
     for key, op in ops.items():
         work[key.label] += op.path_run / seconds
         waits["backing off before retries"] += op.path_backoff / seconds
+        port = analysis.ports[key.port]
         if savings is None:
-            waits[waiting_for(key.port, analysis.ports[key.port])] += op.path_queue / seconds
+            waits[waiting_for(key.port, port)] += op.path_queue / seconds
             waits["being held by the window or a pause"] += op.path_held / seconds
+        elif port.queue.other == BATCH_TO_FILL:  # That is no limit to lift.
+            share = port.queue.for_other / port.queue.mean
+            waits[_other_wait(key.port, port)] += share * op.path_queue / seconds
     if workload is None:
         journal = detailed.detail.journal_ns / NS_PER_SECOND
         waits["committing and undoing effects"] += journal / seconds
@@ -110,8 +115,12 @@ def _limit(
 def _waits_for_one_thing(analysis: Analysis) -> bool:
     waits = []
     for port in analysis.ports.values():
-        waits += [port.queue.for_slots, *(rate.wait for rate in port.rates)]
+        waits += [port.queue.for_slots, port.queue.for_other, *(rate.wait for rate in port.rates)]
     return sum(map(bool, waits)) <= 1 and not analysis.path_time.held
+
+
+def _other_wait(name: str, port: PortUse) -> str:
+    return f"waiting at {name} for {port.queue.other}"
 
 
 def slot_wait(port: str) -> str:
@@ -124,6 +133,8 @@ def rate_wait(port: str, rate: RateUse) -> str:
 
 def waiting_for(name: str, port: PortUse) -> str:
     """What ops mostly wait for at this port."""
+    if port.queue.for_other > max(port.queue.for_slots, port.queue.for_rates):
+        return _other_wait(name, port)
     if port.queue.for_slots >= port.queue.for_rates:
         return slot_wait(name)
     rate = max(port.rates, key=lambda rate: rate.wait, default=None)

@@ -119,14 +119,14 @@ def _promising_ops(measured: Measurement) -> list[OpKey]:
     """Ranked by their own time on the critical path, plus their part in the waiting on it."""
     ops = measured.detail.ops
     waited: dict[str, float] = defaultdict(float)
-    worked: dict[str, int] = defaultdict(int)
+    worked: dict[str, float] = defaultdict(float)
     for key, op in ops.items():
         waited[key.port] += op.path_queue
         worked[key.port] += op.slot_ns
     promise = {
         key: op.path_run + waited[key.port] * op.slot_ns / worked[key.port]
         for key, op in ops.items()
-        if op.slot_ns
+        if op.slot_ns and not key.inner
     }
     return sorted(promise, key=lambda key: -promise[key])
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from itertools import count
-from math import exp, log
+from math import exp, inf, log
 
 import numpy as np
 
@@ -77,23 +77,36 @@ def anomaly():
         print(f"Graham's tasks on {point.slots['p']} processors take {point.wall.mean:g}")
 
 
-def coverage():
-    def covered(source, load, runs, replications, walls):
-        truth = {name: -log(1 - share) / (1 - load) for name, share in SHARES.items()}
-        truth, hits = {"mean": 1 / (1 - load), **truth}, Counter()
-        for wall in walls:
-            hits.update(n for n, (low, high) in wall.intervals.items() if low <= truth[n] <= high)
-        shares = (f"{hits[name] / TRIALS:.0%}" for name in truth)
-        row(source, f"{load:.0%}", f"{replications} x {runs:,}", *shares)
+def covered(source, load, shape, walls, truth):
+    """How often an interval holds the truth, and how often the p99's has no upper end."""
+    stated, hits, open_ended = Counter(), Counter(), 0
+    for wall in walls:
+        stated.update(wall.intervals.keys())
+        hits.update(n for n, (low, high) in wall.intervals.items() if low <= truth[n] <= high)
+        open_ended += wall.intervals["p99"][1] == inf
+    shares = (f"{hits[name] / stated[name]:.0%}" for name in truth)
+    row(source, f"{load:.0%}", shape, *shares, f"{open_ended / stated['p99']:.0%}")
 
-    row("Run times from", "Load", "Replications x runs", "mean", *SHARES)
-    model = queue(1, exponential(1), 0.5, 200)
-    sweeps = (issue_sim.sweep(model, {"p": [1]}, seed=n, replications=10) for n in range(TRIALS))
-    covered("the simulator", 0.5, 200, 10, (sweep.points[0].wall for sweep in sweeps))
-    rng = np.random.default_rng(0)
-    for load, runs, reps in ((0.7, 400, 20), (0.85, 400, 20), (0.85, 2000, 5), (0.85, 2000, 20)):
-        trials = (Batches([lindley(rng, load, runs) for _ in range(reps)]) for _ in range(TRIALS))
-        covered("Lindley", load, runs, reps, (each.figures(steady=True).wall for each in trials))
+
+def one_server(load):
+    percentiles = {name: -log(1 - share) / (1 - load) for name, share in SHARES.items()}
+    return {"mean": 1 / (1 - load), **percentiles}
+
+
+def coverage():
+    row("Run times from", "Load", "Replications x runs (warm-up)", "mean", *SHARES, "p99 open")
+    for load, runs, reps in ((0.5, 200, 10), (0.75, 400, 12)):
+        model = queue(1, exponential(1), load, runs)
+        seeds = range(TRIALS)
+        sweeps = (issue_sim.sweep(model, {"p": [1]}, seed=n, replications=reps) for n in seeds)
+        walls = (sweep.points[0].wall for sweep in sweeps)
+        covered("`sweep`", load, f"{reps} x {runs} ({runs // 10})", walls, one_server(load))
+    rng = np.random.default_rng(1)
+    shapes = [(0.7, 20, 400, 40), (0.85, 20, 400, 40), (0.85, 20, 520, 160), (0.85, 5, 2_000, 200)]
+    for load, reps, runs, warmup in shapes:
+        trials = ([lindley(rng, load, runs, warmup) for _ in range(reps)] for _ in range(1_000))
+        walls = (Batches(each).figures(steady=True).wall for each in trials)
+        covered("Lindley", load, f"{reps} x {runs:,} ({warmup})", walls, one_server(load))
 
 
 if __name__ == "__main__":

@@ -258,3 +258,12 @@ def test_a_tail_made_of_few_jams_has_no_upper_end_and_that_is_said():
     analysis = issue_sim.run(queue(1, exponential(1), 0.85, 300), replications=3, gains=False)
     assert analysis.wall.intervals["p99"][1] == float("inf")
     assert any("Too few slow runs" in note and "p99" in note for note in analysis.notes)
+
+
+def test_a_warm_up_that_is_too_short_for_the_load_is_pointed_out():
+    def notes(warmup):
+        model = one_op(1, 1, {"rate": 0.9, "runs": 500, "warmup": warmup})
+        return " ".join(issue_sim.run(model, replications=2, gains=False).notes)
+
+    assert "takes about 380 runs to build" in notes(50)
+    assert "to build" not in notes(380)
