@@ -91,11 +91,11 @@ def test_m5_sentry_tags_each_event_with_its_own_op():
 
 @pytest.mark.parametrize("scope", [lambda task: task, id, asyncio.Task.get_name])
 @on("asyncio")
-async def test_m5_sqlalchemy_sessions_scoped_by_task_are_not_shared(scope):
+async def test_m5_sqlalchemy_sessions_scoped_by_task_are_not_shared(scope, tmp_path):
     from sqlalchemy import text
     from sqlalchemy.ext import asyncio as orm
 
-    engine, tasks = orm.create_async_engine("sqlite+aiosqlite://"), []
+    engine, tasks = orm.create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/db"), []
     sessions = orm.async_scoped_session(
         orm.async_sessionmaker(engine), lambda: scope(asyncio.current_task())
     )

@@ -158,6 +158,19 @@ async def test_k8_it_does_not_starve_between_two_ports_that_are_never_free_toget
     assert starts == [("both", 3)]
 
 
+@on_virtual_clocks
+async def test_k8_an_op_that_insists_does_not_hold_up_the_nested_run_that_it_waits_for():
+    p, q, starts = issue.Port(1), issue.Port(1), []
+
+    async def nests(ctx):
+        await anyio.sleep(4)
+        await issue.retire(ops("inner", p, starts))
+
+    graph = ops("q0", q) | ops("p0", p, seconds=2) | ops("both", [q, p], starts)
+    assert (await issue.retire(graph | {"outer": op(nests, port=q)})).status == "succeeded"
+    assert starts == [("inner", 5), ("both", 6)]
+
+
 def test_k8_a_port_that_something_else_leases_out_cannot_be_one_of_several():
     async def main():
         with pytest.raises(ValueError, match="adopted or shared"):

@@ -17,7 +17,7 @@ def advance(step: Step, run: Run) -> None:
             admit(step, run)
         if step.dirty:
             issue(step)
-        if run.running and not step.joined and not step.may_deadlock:
+        if run.running and not (step.joined or step.may_deadlock or step.open_claims):
             return
     step.touched = {run: None, **step.touched}
     advance_all(step)
@@ -35,7 +35,9 @@ def advance_all(step: Step) -> None:
         if step.dirty:
             issue(step)
         if not step.issuing_deferred and (
-            (step.joined and _shed(step)) or (step.may_deadlock and nesting.break_deadlock(step))
+            (step.open_claims and nesting.end_insisting(step))
+            or (step.joined and _shed(step))
+            or (step.may_deadlock and nesting.break_deadlock(step))
         ):
             continue
         for run in runs:

@@ -4,7 +4,9 @@ from graphlib import CycleError, TopologicalSorter
 
 from issue_spec.machine.records import Key, Port, Refusal, Run, Step
 from issue_spec.machine.rules import queues
+from issue_spec.machine.rules.capacity import obstacle
 from issue_spec.machine.rules.settling import refuse
+from issue_spec.machine.rules.waiting import move
 from issue_spec.machine.states import IN_SLOT, QUEUED, RUNNING
 
 Op = tuple[Run, int]
@@ -36,6 +38,26 @@ def unwatch(step: Step, run: Run) -> None:
     """The run has ended, or is suspended."""
     if run in step.nested:
         _count_pairs(step, step.nested.pop(run), -1)
+
+
+def end_insisting(step: Step) -> bool:
+    """K8: no op may hold up a nested run while it waits for a slot that may be held for one."""
+    held = {port for port, _ in step.waits_for}
+    for _, needed in step.waits_for:
+        first = queues.head(needed) if needed.queue.insisting else None
+        if (
+            first is None
+            or first[3] not in first[2].claims
+            or not first[2].claims[first[3]].insists
+        ):
+            continue
+        _, _, run, op = first
+        for port in run.ports_of(op):
+            is_full = obstacle(port, run, op, {}, step.now)[0] in ("slots", "key")
+            if is_full and port in held and port is not needed:
+                move(step, first, port)
+                return True
+    return False
 
 
 def break_deadlock(step: Step) -> bool:

@@ -41,6 +41,12 @@ def insist(port: Port, entry: QueueEntry) -> None:
     heappush(port.queue.insisting, entry)
 
 
+def stop_insisting(port: Port, entry: QueueEntry) -> None:
+    """Take it out of there again."""
+    port.queue.insisting.remove(entry)
+    heapify(port.queue.insisting)
+
+
 def head(port: Port) -> QueueEntry | None:
     """The entry whose turn it is."""
     queue = port.queue

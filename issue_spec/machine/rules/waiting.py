@@ -49,13 +49,22 @@ def join(step: Step, run: Run, op: int) -> None:
 
 
 def move(step: Step, entry: QueueEntry, to: Port) -> None:
-    """K8: the head of one queue cannot be served at `to`. It waits there next, or insists."""
+    """K8: the head of one queue cannot be served at `to`. It waits there next, or insists.
+
+    One that has been insisting stops that.
+    """
     _, _, run, op = entry
     claim = run.claims[op]
-    queues.pop_head(claim.at[0], entry, served=False)
-    _count(claim.at[0], run, op, -1)
-    claim.insists = to in claim.visited
-    claim.visited.append(to)
+    for port in claim.at:
+        if claim.insists:
+            queues.stop_insisting(port, entry)
+        else:
+            queues.pop_head(port, entry, served=False)
+        _count(port, run, op, -1)
+        step.dirty[port] = None
+    claim.insists = to in claim.visited and not claim.insists
+    if to not in claim.visited:
+        claim.visited.append(to)
     claim.at = run.ports_of(op) if claim.insists else (to,)
     for port in claim.at:
         (queues.insist if claim.insists else queues.push)(port, entry)
