@@ -286,14 +286,14 @@ class Scheduler(Step):
         self._accept(now, possible and not port.adopted, "the port cannot have this size")
         shrinks = port.largest is None and (port.slots is None or slots < port.slots)
         port.slots = slots
+        self._ask_anew(port)
         self._change(port, shrinks)
 
     def set_rates(self, port: Port, rates: Iterable[RateLimit], now: int) -> None:
         """K7."""
         self._accept(now, not port.adopted, "an adopted port has no rates")
         capacity.set_rates(port, tuple(rates), now)
-        if port.asked is not None:  # It was asked for under the old rates.
-            waiting.unask(self, port.asked)
+        self._ask_anew(port)
         self._change(port, shrinks=True)
 
     def hold(self, port: Port, duration_ns: int, now: int) -> None:
@@ -305,6 +305,11 @@ class Scheduler(Step):
         self._change(port, shrinks=False)
 
     # What inputs share
+
+    def _ask_anew(self, port: Port) -> None:
+        """K9: the lease that a shared port waits for was asked for under its old limits."""
+        if port.asked is not None:
+            waiting.unask(self, port.asked)
 
     def _go_live(self, run: Run) -> None:
         was_suspended, run.phase = run.phase is SUSPENDED, LIVE
