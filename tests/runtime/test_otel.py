@@ -1,6 +1,10 @@
+import asyncio
+import threading
+import time
+
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
 
@@ -46,6 +50,7 @@ def test_a_span_per_op_with_its_deps_and_waits(provider):
         "issue.queue": 0,
         "issue.run": 0,
         "issue.backoff": 3,
+        "error.type": "OSError",
     }
     assert (b.attributes["issue.queue"], b.attributes["issue.port"]) == (2, "gpu")
     assert c.status.status_code is StatusCode.ERROR
@@ -66,8 +71,86 @@ def test_links_reach_across_a_pause_while_the_run_is_remembered(
     assert links_by_name(provider) == [("ask", []), ("act", links)]
 
 
-def test_a_fan_out_is_linked_to_its_children(provider):
+def test_a_fan_outs_children_share_its_name_and_it_links_to_them(provider):
     items = issue.op(lambda ctx: "xy", port=OPEN, label="items")
     each = issue.fan_out(lambda ctx, item: item, items, port=OPEN)
     maybe.retire({"each": each}, observers=[otel.spans(provider)])
-    assert dict(links_by_name(provider))["each"] == ["items", "each[0]", "each[1]"]
+    *others, whole = provider.exporter.get_finished_spans()
+    labels = [(span.name, span.attributes.get("issue.label")) for span in others]
+    assert labels == [("items", None), ("each", "each[0]"), ("each", "each[1]")]
+    assert [link.context for link in whole.links] == [span.context for span in others]
+
+
+def test_a_span_is_sent_while_its_run_goes_on(provider):
+    async def look(ctx, _):
+        await asyncio.sleep(1)
+        return links_by_name(provider)
+
+    graph = {"look": issue.op(look, issue.op(lambda ctx: 1, port=OPEN, label="first"), port=OPEN)}
+    outcome = testing.run(issue.retire(graph, observers=[otel.spans(provider)]))
+    assert outcome["look"].value == [("first", [])]
+
+
+async def test_times_follow_the_wall_clock_after_the_machine_has_slept(provider, monkeypatch):
+    tomorrow = time.time() + 86_400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    await issue.retire({"a": issue.op(lambda ctx: 1, port=OPEN)}, observers=[otel.spans(provider)])
+    [span] = provider.exporter.get_finished_spans()
+    assert span.start_time == span.end_time == round(tomorrow * 1e9)
+
+
+class GatedExporter(InMemorySpanExporter):
+    def __init__(self):
+        super().__init__()
+        self.gate = threading.Event()
+
+    def export(self, spans):
+        self.gate.wait()
+        return super().export(spans)
+
+
+@pytest.fixture
+def batching():
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.exporter = GatedExporter()
+    provider.add_span_processor(BatchSpanProcessor(provider.exporter))
+    yield provider
+    provider.exporter.gate.set()
+    provider.shutdown()
+
+
+def wide(ops):
+    return {str(n): issue.op(lambda ctx: None, port=OPEN) for n in range(ops)}
+
+
+async def many_runs(observers):
+    await asyncio.gather(*(issue.retire(wide(30), observers=observers) for _ in range(100)))
+
+
+@pytest.mark.parametrize(
+    "play",
+    [
+        lambda observers: asyncio.run(issue.retire(wide(3000), observers=observers)),
+        lambda observers: asyncio.run(many_runs(observers)),
+        lambda observers: maybe.retire(wide(3000), observers=observers).raise_unless_succeeded(),
+    ],
+    ids=["one run", "many runs", "no loop"],
+)
+def test_a_burst_loses_no_span_to_a_slow_exporter(batching, monkeypatch, play):
+    def opening_the_gate(wait):
+        return lambda flusher: batching.exporter.gate.set() or wait(flusher)
+
+    monkeypatch.setattr(otel, "LONGEST_FLUSH", 60)
+    for name in ("wait", "block"):  # Nothing is exported until the observer has had to wait.
+        monkeypatch.setattr(otel._Flusher, name, opening_the_gate(getattr(otel._Flusher, name)))
+    play([otel.spans(batching)])
+    batching.exporter.gate.set()
+    batching.force_flush()
+    assert len(batching.exporter.get_finished_spans()) == 3000
+
+
+async def test_an_exporter_that_hangs_does_not_hold_runs_up(batching, monkeypatch):
+    for name, value in {"FLUSH_AFTER": 2, "WAIT_AFTER": 4, "LONGEST_FLUSH": 0.05}.items():
+        monkeypatch.setattr(otel, name, value)
+    outcome = await issue.retire(wide(50), observers=[otel.spans(batching)])
+    assert (outcome.status, outcome.observer_failures) == ("succeeded", ())
