@@ -46,7 +46,10 @@ def buffer(
     max_wait: float | None = None,
     opts: object = None,
 ) -> "Buffer[Item]":
-    """For `async with`: call `flush(ctx, items)` by size, by age in seconds, and on leaving."""
+    """For `async with`: call `flush(ctx, items)` by size, by age in seconds, and on leaving.
+
+    `max_items` is a trigger and no cap: a flush takes all that is pending. For a cap, see `Batch`.
+    """
     if not callable(flush):
         raise TypeError(f"flush must be a function, not {flush!r}; pass it without calling it")
     if not isinstance(label, str):

@@ -27,7 +27,8 @@ PRINTED = re.compile(r"\s*^```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LEFT_OUT = re.compile(r"^ *\.\.\.$", re.MULTILINE)
 END_OF_BLOCK = "<end of a block>"
 PUBLIC = ["issue_spec", "issue_runtime", "issue_runtime.maybe", "issue_runtime.testing"]
-PUBLIC += ["issue_runtime.otel", "issue_sim", "issue_sim.conformance"]
+PUBLIC += ["issue_runtime.otel", "issue_runtime.prometheus", "issue_runtime.redis"]
+PUBLIC += ["issue_sim", "issue_sim.conformance"]
 
 
 def run(command, folder, status=0):

@@ -45,3 +45,4 @@ def test_an_install_works(source, tmp_path):
     assert json.loads(output(*command, **outside))["wall"]["mean"] == 2
     assert (tmp_path / "one.html").stat().st_size
     assert len(list(site.glob("issue_*/py.typed"))) == 3
+    assert (site / "issue_runtime" / "redis" / "limits.lua").exists()
