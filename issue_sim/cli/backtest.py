@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.fit import Records
-from issue_sim.cli.terminal import print_json, print_table, say
+from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 
 if TYPE_CHECKING:
     from issue_sim.fitting.results import Backtest
@@ -57,7 +57,4 @@ def _print(result: "Backtest") -> None:
     )
     if len(result.runs) > MOST_SHOWN:
         say(f"... and {len(result.runs) - MOST_SHOWN:,} more; --json lists them all.")
-    if result.notes:
-        say()
-    for note in result.notes:
-        say(f"Note: {note}")
+    print_notes(result.notes)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.outputs import check_outputs
-from issue_sim.cli.terminal import print_json, print_table, say
+from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 from issue_sim.errors import InputError
 from issue_spec.atomic_write import atomic_write
 
@@ -66,7 +66,7 @@ def _refuse_to_replace(output: Path, force: bool) -> None:
 
 
 def _print(fitted: "Fit", output: Path) -> None:
-    from issue_sim.measure.formatting import counted, duration, percent
+    from issue_sim.measure.formatting import counted, duration, percent, size
 
     say(f"Wrote {output}, a model of {counted(fitted.runs, 'recorded run')}.", style="bold")
     if fitted.agreement:
@@ -87,7 +87,20 @@ def _print(fitted: "Fit", output: Path) -> None:
                 for each in fitted.agreement
             ),
         )
-    if fitted.notes:
+    if fitted.checks:
         say()
-    for note in fitted.notes:
-        say(f"Note: {note}")
+        say("The model beside a replay of the history itself:")
+        print_table(
+            ["slots", "replay mean", "model", "replay p95", "model", "verdict"],
+            (
+                [
+                    ", ".join(f"{port}={size(slots)}" for port, slots in each.slots.items())
+                    + (" (recorded)" if each.as_recorded else ""),
+                    *map(duration, (each.replay_mean, each.model_mean)),
+                    *map(duration, (each.replay_p95, each.model_p95)),
+                    each.verdict,
+                ]
+                for each in fitted.checks
+            ),
+        )
+    print_notes(fitted.notes)

@@ -1,10 +1,10 @@
 """A fitted model, simulated and set beside the runs that it was made from."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
-from issue_sim.backends.simulator import play_each
+from issue_sim.backends.simulator import play_runs
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.results import Agreement
 from issue_sim.measure.experiment import Experiment
@@ -13,35 +13,62 @@ from issue_sim.measure.workers import Workers
 from issue_sim.model import Model, draw
 from issue_spec.limits import NS_PER_SECOND
 
-_EFFORT = 100_000  # in ops
-
-# How long a run took, and whether it succeeded.
-End = tuple[int, bool]
+_EFFORT = 60_000  # in ops, for one size
 
 
-def agreement_of(
-    model: Model, recorded: Mapping[str, Sequence[ObservedRun]], seed: int, replications: int | None
-) -> Iterator[Agreement]:
-    """For each workload, by name, whose runs say how long they took."""
+class End(NamedTuple):
+    """How one simulated run went."""
+
+    workload: str | None
+    replication: int
+    started_ns: int
+    wall_ns: int
+    succeeded: bool
+
+
+def simulated(model: Model, seed: int, replications: int | None) -> list[End]:
+    """The runs after the warm-up. By default, as many as take a moment."""
     experiment = Experiment.of(model, seed, replications, Workers(None, None, None))
     if replications is None:
         experiment = experiment.within(_EFFORT, fewest=1)
-    ends: dict[str | None, list[End]] = defaultdict(list)
-    for replication in range(experiment.replications):
-        by_name: dict[str | None, list[tuple[int, End]]] = defaultdict(list)
-        for index, trace in play_each(draw(model, seed, replication)):
-            by_name[trace.name].append((index, (trace.wall_ns, trace.status == "succeeded")))
-        for each in model.workloads:
-            ends[each.name] += (
-                end for _, end in sorted(by_name[each.name])[each.arrivals.warmup :]
-            )
+    return [
+        End(trace.name, replication, trace.started_ns, trace.wall_ns, trace.status == "succeeded")
+        for replication in range(experiment.replications)
+        for _, script, trace in play_runs(draw(model, seed, replication))
+        if not script.warmup
+    ]
+
+
+def agreement_of(
+    model: Model, ends: Sequence[End], recorded: Mapping[str, Sequence[ObservedRun]]
+) -> Iterator[Agreement]:
+    """For each workload, by name, that has timed runs at the sizes of the model."""
     for name, runs in recorded.items():
-        if known := [(run.wall_ns, run.succeeded) for run in runs if run.wall_ns is not None]:
-            yield Agreement(name, len(known), *_figures(known), *_figures(ends[name]))
+        known = [
+            (r.wall_ns, r.succeeded) for r in at_sizes_of(model, runs) if r.wall_ns is not None
+        ]
+        played = [(end.wall_ns, end.succeeded) for end in ends if end.workload == name]
+        if known and played:
+            yield Agreement(name, len(known), *_figures(known), *_figures(played))
 
 
-def _figures(ends: Sequence[End]) -> tuple[float, float, float]:
-    walls = sorted(wall_ns for wall_ns, _ in ends)
-    mean = sum(walls) / (len(walls) * NS_PER_SECOND)
-    p95 = walls[rank(0.95, len(walls)) - 1] / NS_PER_SECOND
-    return mean, p95, fmean(succeeded for _, succeeded in ends)
+def at_sizes_of(model: Model, runs: Sequence[ObservedRun]) -> Sequence[ObservedRun]:
+    """The runs that had as many slots as the model has or, if none did, all of them."""
+    sizes = {name: port.slots for name, port in model.ports.items()}
+    alike = [
+        run
+        for run in runs
+        if all(sizes.get(name, port.slots) == port.slots for name, port in run.ports.items())
+    ]
+    return alike or runs
+
+
+def mean_and_p95(walls_ns: Sequence[int]) -> tuple[float, float]:
+    """In seconds."""
+    p95_ns = sorted(walls_ns)[rank(0.95, len(walls_ns)) - 1]
+    return sum(walls_ns) / (len(walls_ns) * NS_PER_SECOND), p95_ns / NS_PER_SECOND
+
+
+def _figures(ends: Sequence[tuple[int, bool]]) -> tuple[float, float, float]:
+    walls_ns, succeeded = zip(*ends, strict=True)
+    return *mean_and_p95(walls_ns), fmean(succeeded)

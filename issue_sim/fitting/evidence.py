@@ -1,7 +1,7 @@
 """What a model is fitted to: the runs in one form, and their engine's overheads."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from issue_sim.fitting.from_tasks import observed_in_tasks
 from issue_sim.fitting.from_traces import observed_in_traces
@@ -10,25 +10,59 @@ from issue_sim.fitting.overheads import OtherEngine, Overheads, launch_overheads
 from issue_sim.fitting.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.reading import History
 from issue_sim.fitting.remarks import FEWEST_TO_TRUST, some_of
-from issue_sim.measure.formatting import counted
+from issue_sim.fitting.slowdown import MANY_RUNS, slowdown_of, without_slowdowns
+from issue_sim.fitting.usage import Usage, usage_of
+from issue_sim.measure.formatting import counted, shortened
 from issue_sim.model import RecordedRun
 from issue_sim.model.recorded import about_unfinished, with_drawn_durations, with_holds
+from issue_sim.model.script import Slowdown
 
 
 @dataclass
 class Evidence:
-    """The runs in order, and what their engine adds to the work's own time."""
+    """The runs in order, and what their engine and the load add to the work's own time.
+
+    Their durations are those with no slowdown, and `usages` are as recorded.
+    """
 
     name: str
     runs: list[ObservedRun]
     overheads: Overheads
     overhead_source: str
     uses: Mapping[str, Use] = field(default_factory=dict)
+    usages: Mapping[str, Usage] = field(default_factory=dict)
+    slowdowns: Mapping[str, Slowdown] = field(default_factory=dict)
 
 
 def evidence_in(history: History) -> Evidence:
     """What had to be assumed is added to the history's notes."""
-    return _of_traces(history) if history.traces else _of_tasks(history)
+    evidence = _of_traces(history) if history.traces else _of_tasks(history)
+    runs, usages = evidence.runs, usage_of(evidence.runs)
+    slowed = {port: each for port in usages if (each := slowdown_of(usages[port], runs))}
+    by_pool = dict(evidence.overheads.by_pool)
+    for port, each in slowed.items():
+        if port in by_pool:  # A model slows the overhead with the work.
+            by_pool[port] = round(
+                by_pool[port] * each.alone_ns.sum() / usages[port].durations.sum()
+            )
+        history.notes.append(_about_slowdown(port, each.slowdown, len(runs)))
+    return replace(
+        evidence,
+        runs=without_slowdowns(runs, usages, slowed),
+        overheads=evidence.overheads._replace(by_pool=by_pool),
+        usages=usages,
+        slowdowns={port: each.slowdown for port, each in slowed.items()},
+    )
+
+
+def _about_slowdown(port: str, slowdown: Slowdown, runs: int) -> str:
+    text = (
+        f"Work on {shortened(port)} takes {slowdown.factors[-1]:.3g} times as long with"
+        f" {slowdown.in_use[-1]:,} slots in use as with one. Beyond that, the trend is a guess."
+    )
+    if runs < MANY_RUNS:
+        text += f" In {counted(runs, 'run')}, another difference between them would look the same."
+    return text
 
 
 def _of_traces(history: History) -> Evidence:

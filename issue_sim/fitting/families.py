@@ -45,6 +45,17 @@ class Family:
         """The most members in one run."""
         return max(map(len, self.members.values()))
 
+    def absences(self, runs: Sequence[ObservedRun]) -> int:
+        """How many of these runs went on to their end without a member."""
+        return sum(run.whole and run not in self.members for run in runs)
+
+    def is_counted(self, runs: Sequence[ObservedRun]) -> bool:
+        """Whether its op is a fan-out. One that is at times empty still passes the order on."""
+        run, members = next(iter(self.members.items()))
+        if run.ops[members[0]].terms.fan_out:
+            return True
+        return not self.needs_copies and (self.width > 1 or self.absences(runs) > 0)
+
     @property
     def varies(self) -> bool:
         """Whether the runs that have members differ in how many."""

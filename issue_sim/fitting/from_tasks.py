@@ -11,6 +11,7 @@ from issue_sim.model.parts import OPEN
 from issue_sim.model.script import PortScript
 from issue_spec.limits import PLAIN, RetryPolicy, Terms
 from issue_spec.machine.graph import canonical_order
+from issue_spec.trace import Ending
 
 Attempts = list[Task]
 
@@ -78,10 +79,7 @@ def _ops(
     ops = []
     for ordinal, attempts in enumerate(firsts):
         task = attempts[0]
-        tries = [
-            ObservedTry(row.duration_ns, "failed" if row.failed else "returned") for row in attempts
-        ]
-        tries[:-1] = (one._replace(retried=True) for one in tries[:-1])
+        tries = [_try(row, retried=row is not attempts[-1] or None) for row in attempts]
         if ordinal in needed:  # A failure that held nothing back was no fault.
             tries[-1] = tries[-1]._replace(ending="returned")
         terms = Terms(task.priority, task.claim, retry=retries.get(task.kind))
@@ -99,6 +97,14 @@ def _ops(
             )
         )
     return ops
+
+
+def _try(row: Task, retried: bool | None) -> ObservedTry:
+    """A task that was cancelled held its slots for its duration, and counts as one that finished."""
+    ending: Ending = "failed" if row.failed else "returned"
+    return ObservedTry(
+        row.duration_ns, ending, 0.0, retried, row.started_ns, row.ending == "gave up"
+    )
 
 
 def _name(task: Task) -> str:

@@ -158,8 +158,8 @@ def _work(op: OpTrace, effects: Sequence[EffectTrace], stopped_ns: float) -> Obs
         failed = visit.ending in ("failed", "timed_out")
         if not (retried or (failed and attempts_left and visit.ended_ns < stopped_ns)):
             retried = None
-        jitter = _jitter(op.retry, number, visit)
-        tries.append(ObservedTry(max(0, work_ns), visit.ending, jitter, retried))
+        jitter, started_ns = _jitter(op.retry, number, visit), issued_ns + (op.launch_ns or 0)
+        tries.append(ObservedTry(max(0, work_ns), visit.ending, jitter, retried, started_ns))
         for correction in visit.corrections:
             spend = {**(spend or {}), **correction.spend}
     if op.refused:  # Such as a computed spend that raised.

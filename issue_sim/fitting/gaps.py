@@ -47,7 +47,7 @@ def _visits(index: int, run: RecordedRun) -> Iterator[_Visit]:
     by_name = {task.name: task for task in run.tasks}
     ends = sorted(task.ended_ns or 0 for task in run.tasks)
     for task in run.tasks:
-        if task.started_ns is None or task.ended_ns is None:
+        if task.started_ns is None or task.ended_ns is None or not task.duration_ns:
             continue
         deps = [by_name[dep] for dep in task.deps]
         ready_ns = max(task.queued_ns or 0, task.eligible_ns or 0, *(d.ended_ns or 0 for d in deps))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from issue_sim.fitting.arrivals import arrivals_of
+from issue_sim.fitting.arrivals import arrivals_of, share_ports
 from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, as_name
 from issue_sim.fitting.evidence import Evidence
@@ -11,6 +11,7 @@ from issue_sim.fitting.observed import ObservedRun, commonest, in_order, latest_
 from issue_sim.fitting.op_keys import Remarks, op_keys
 from issue_sim.fitting.port_keys import port_keys
 from issue_sim.fitting.remarks import about_shape, some_of
+from issue_sim.fitting.whole_runs import Whole, as_wholes
 from issue_sim.fitting.workloads import Cohort
 from issue_sim.measure import formatting
 from issue_sim.model.script import PortScript
@@ -22,14 +23,18 @@ def model_keys(evidence: Evidence, cohorts: Mapping[str, Cohort], notes: list[st
     overhead_ns = max(evidence.overheads.by_pool.values(), default=0)
     described = in_order(run for cohort in cohorts.values() for run in cohort.describes)
     ports = latest_ports(described)
-    arrivals = arrivals_of([cohort.runs for cohort in cohorts.values()], overhead_ns, notes)
+    runs = {name: cohort.runs for name, cohort in cohorts.items()}
+    arrivals = arrivals_of(runs, overhead_ns, notes)
     remarks: Remarks = {}
+    findings: dict[str, list[str]] = {}
     workloads = {}
     for (name, cohort), arriving in zip(cohorts.items(), arrivals, strict=True):
-        workloads[name] = _workload(cohort, ports, bool(staging_ns), remarks, notes)
-        if arriving:
-            workloads[name]["arrivals"] = arriving
+        whole = as_wholes(cohort.describes, cohort.outline.families)
+        if whole.finding:
+            findings.setdefault(whole.finding, []).append(name)
+        workloads[name] = _workload(whole, ports, bool(staging_ns), remarks, notes) | arriving
         notes += about_shape(name, cohort)
+    notes += (f"In {some_of(names)}, durations {found}." for found, names in findings.items())
     notes += (f"{remark}: {some_of(labels)}." for remark, labels in remarks.items())
     if resized := [
         p for p in ports if any(r.ports.get(p, ports[p]) != ports[p] for r in described)
@@ -42,20 +47,19 @@ def model_keys(evidence: Evidence, cohorts: Mapping[str, Cohort], notes: list[st
     if staging_ns:
         comment = "the engine's time to bring in `input_bytes`, one task at a time"
         document["staging_per_gb"] = Noted(about(staging_ns), comment)
-    if tables := port_keys(ports, evidence):
+    if tables := port_keys(ports, evidence, share_ports(list(runs.values()))):
         document["ports"] = tables
     return document | (workloads.popitem()[1] if len(workloads) == 1 else {"workloads": workloads})
 
 
 def _workload(
-    cohort: Cohort,
+    whole: Whole,
     ports: Mapping[str, PortScript],
     staged: bool,
     remarks: Remarks,
     notes: list[str],
 ) -> Table:
-    runs = cohort.describes
-    keys: Table = {}
+    keys, runs, families, _ = whole
     if commonest(run.on_fault for run in runs) == "halt":
         keys["on_fault"] = "halt"
     if window := commonest(run.window for run in runs):
@@ -65,7 +69,6 @@ def _workload(
         keys["pause_for"] = distribution_of(suspensions).written(about)
         if commonest(run.abandoned for run in runs if run.suspensions_ns):
             keys["on_pause"] = "abandon"
-    families = cohort.outline.families
     return keys | {"ops": {f.label: op_keys(f, runs, ports, staged, remarks) for f in families}}
 
 

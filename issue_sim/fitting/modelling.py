@@ -4,17 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.agreement import agreement_of
+from issue_sim.fitting.agreement import End, agreement_of, simulated
+from issue_sim.fitting.checking import Replay, checks_of
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import evidence_in
 from issue_sim.fitting.model_keys import model_keys
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.reading import Record, read_history
-from issue_sim.fitting.remarks import doubts, in_words
+from issue_sim.fitting.remarks import about_checks, about_overload, doubts, in_words
 from issue_sim.fitting.results import Fit
 from issue_sim.fitting.workloads import Cohort, cohorts_of
 from issue_sim.measure import formatting
-from issue_sim.model import ReadOptions, from_dict
+from issue_sim.model import Model, ReadOptions, from_dict
 from issue_spec.machine.graph import Labeller
 
 
@@ -32,7 +33,7 @@ def fit(
     """A model of recorded runs: traces, or the paths of trace files, instances or task tables.
 
     Like ops are gathered into one, unless `every_op` is set. `seed` and `replications` are for the
-    simulation that is set beside the records, and the rest are as for `load`.
+    simulations that are set beside the records, and the rest are as for `load`.
     Raises `InputError` or `TraceError`.
     """
     history = read_history(records, ReadOptions.of(encoding, columns, date_order, workflow))
@@ -48,14 +49,25 @@ def fit(
     except InputError as error:
         raise InputError(f"no model can hold these runs: {error}") from None
     recorded = {name: _stands_for(cohort) for name, cohort in named.items()}
-    agreement = tuple(agreement_of(model, recorded, seed, replications))
+    ends = simulated(model, seed, replications)
+    agreement = tuple(agreement_of(model, ends, recorded))
+    replay = Replay(model, evidence, recorded)
+
+    def simulate(sized: Model) -> list[End]:
+        return ends if sized is model else simulated(sized, seed, replications)
+
+    checks = tuple(checks_of(model, replay, evidence, simulate))
+    notes += about_overload(model, replay.overloaded(model))
     notes += doubts(evidence.runs, agreement)
+    notes += about_checks(checks, agreement, evidence.runs)
     heading = [
         f"Made by `issue-sim fit` from {formatting.counted(len(evidence.runs), 'recorded run')}.",
         *map(in_words, agreement),
         *(f"- {note}" for note in notes),
     ]
-    return Fit(model, as_toml(heading, document), keys, len(evidence.runs), agreement, tuple(notes))
+    return Fit(
+        model, as_toml(heading, document), keys, len(evidence.runs), agreement, tuple(notes), checks
+    )
 
 
 def _names(cohorts: Sequence[Cohort], otherwise: str) -> Iterator[str]:

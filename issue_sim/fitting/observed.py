@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -21,13 +21,16 @@ class ObservedTry(NamedTuple):
     """One attempt's work, without waits, effects, or the runtime's time to launch it.
 
     `jitter` is the draw that cut its backoff. `retried` is known only of a failure that could have
-    been: one with attempts left, in a run that went on.
+    been: one with attempts left, in a run that went on. `started_ns` counts from the run's
+    start. One that never ran has a duration that was `drawn` from its like.
     """
 
     duration_ns: int
     ending: Ending = "returned"
     jitter: float = 0.0
     retried: bool | None = None
+    started_ns: int | None = None
+    drawn: bool = False
 
 
 class ObservedEffect(NamedTuple):
@@ -94,6 +97,16 @@ class ObservedRun:
     def works(self) -> list[tuple[ObservedOp, ObservedWork]]:
         """Every op's and every child's work."""
         return [(op, work) for op in self.ops for work in op.works or ()]
+
+
+def with_durations(run: ObservedRun, durations_ns: Iterator[int]) -> ObservedRun:
+    """The run with the next of these durations for each attempt."""
+
+    def changed(work: ObservedWork) -> ObservedWork:
+        return work._replace(tries=[ObservedTry(next(durations_ns), *t[1:]) for t in work.tries])
+
+    ops = [op._replace(works=op.works and list(map(changed, op.works))) for op in run.ops]
+    return replace(run, ops=ops)
 
 
 @lru_cache(maxsize=2**16)

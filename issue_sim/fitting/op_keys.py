@@ -75,13 +75,12 @@ def op_keys(
 
 
 def _width(family: Family, runs: Sequence[ObservedRun], terms: Terms) -> Table:
-    """An op that some runs lack is a fan-out that is at times empty, and still passes order on."""
-    absent = [0] * sum(run.whole and run not in family.members for run in runs)
     keys: Table = {"copies": family.width} if family.needs_copies else {}
+    if not family.is_counted(runs):
+        return keys
+    absent = [0] * family.absences(runs)
     if terms.fan_out:
         counts = [len(op.works) for op in family.ops if op.works is not None] + absent or [0]
-    elif family.needs_copies or (family.width == 1 and not absent):
-        return keys
     else:
         counts = [*map(len, family.members.values()), *absent]
     count = distribution_of_counts(counts).written(round)

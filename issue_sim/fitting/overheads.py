@@ -49,7 +49,8 @@ class OtherEngine:
     def __init__(self, runs: Sequence[RecordedRun]) -> None:
         self._runs = runs
         self._gaps = list(gaps_in(runs))
-        ran = sum(task.ending != "gave up" for run in runs for task in run.tasks)
+        tasks = (task for run in runs for task in run.tasks)
+        ran = sum(task.ending != "gave up" and task.duration_ns > 0 for task in tasks)
         self.measured = 2 * len(self._gaps) >= ran
         self._has_input = any(task.input_bytes for run in runs for task in run.tasks)
         self._walls: dict[tuple[frozenset[tuple[str, int]], int], list[int]] = {}

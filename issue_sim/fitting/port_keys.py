@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from issue_sim.fitting.document import Noted, Table, about, as_name, exactly
+from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure
 from issue_sim.fitting.evidence import Evidence
 from issue_sim.model.parts import OPEN
 from issue_sim.model.script import PortScript
 from issue_spec.limits import RateLimit
 
 
-def port_keys(ports: Mapping[str, PortScript], evidence: Evidence) -> Table:
-    """The table of each of these ports that needs one."""
+def port_keys(ports: Mapping[str, PortScript], evidence: Evidence, traffic: bool) -> Table:
+    """The table of each of these ports that needs one. With `traffic`, their use could grow."""
     sizes: dict[str, set[int | None]] = defaultdict(set)
     for run in evidence.runs:
         for name, port in run.ports.items():
@@ -29,6 +29,11 @@ def port_keys(ports: Mapping[str, PortScript], evidence: Evidence) -> Table:
             keys["overhead"] = Noted(about(overhead_ns), evidence.overhead_source)
         if len(known) == len(sizes[name]):
             keys["recorded_slots"] = Noted([known[0], known[-1]], "other sizes get a warning")
+        if slowdown := evidence.slowdowns.get(name):
+            factors = {str(n): figure(f) for n, f in zip(*slowdown, strict=True)}
+            keys["slowdown"] = Noted(factors, "by slots in use")
+        if traffic and name in evidence.usages and (keys or name != OPEN):
+            keys["recorded_use"] = Noted(evidence.usages[name].peak, "more gets a warning")
         unseen = use and not use.full and f"Never seen full, with up to {use.peak:,} in use."
         if keys or name != OPEN:
             tables[as_name(name)] = Noted(keys, unseen or "")

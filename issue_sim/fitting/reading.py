@@ -15,7 +15,7 @@ from issue_spec import TornTraceWarning, Trace
 
 Record = Trace | str | os.PathLike[str]
 
-_FIRST_DATE_NS = 10**17  # A start before 1973 is an offset from its own table's origin.
+FIRST_DATE_NS = 10**17  # A start before 1973 is an offset from its own table's origin.
 
 
 @dataclass
@@ -65,7 +65,7 @@ def _add_runs(history: History, path: Path, options: ReadOptions | None, alone: 
     records = read_records(path, options)
     has_bytes = any(task.input_bytes for run in records.runs for task in run.tasks)
     for run in records.runs:
-        dated = (run.started_ns or 0) >= _FIRST_DATE_NS
+        dated = (run.started_ns or 0) >= FIRST_DATE_NS
         # Only dates put several tables on one clock.
         if records.own_machines or not (alone or dated):
             run = replace(run, started_ns=None)

@@ -1,18 +1,22 @@
 """What `fit` tells about its model, a sentence each."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from issue_sim.fitting.families import HARMLESS
 from issue_sim.fitting.observed import ObservedRun
-from issue_sim.fitting.results import Agreement
+from issue_sim.fitting.results import CLOSE, FEWEST_FOR_A_P95, Agreement, Check, relative_error
 from issue_sim.fitting.workloads import Cohort
-from issue_sim.measure.formatting import counted, duration, listed, percent, shortened
+from issue_sim.measure.formatting import counted, duration, listed, percent, shortened, sizes
+from issue_sim.model import Model
 
 _MOST_LABELS_NOTED = 5
 FEWEST_TO_TRUST = 3
-_WORTH_A_WARNING = 0.15
 _SHARE_WORTH_A_WARNING = 0.02
+_ADVICE = {
+    "unsure": "The history is too short to settle this, so plan for the longer time.",
+    "disagree": "The model misses something in the history: near this size, trust the replay.",
+}
 
 
 def about_shape(name: str, cohort: Cohort) -> Iterator[str]:
@@ -37,7 +41,9 @@ def doubts(runs: Sequence[ObservedRun], agreement: Sequence[Agreement]) -> Itera
         yield f"Not taken for durations: {counted(cut, 'attempt')} cut short."
     if len(runs) < FEWEST_TO_TRUST:
         yield f"{counted(len(runs), 'run')} cannot show how much runs vary; record more."
-    if off := [each.workload for each in agreement if abs(each.error) > _WORTH_A_WARNING]:
+    if _some_gave_up(runs):  # The model plays those too, so it should differ from the records.
+        return
+    if off := [each.workload for each in agreement if abs(each.error) > CLOSE]:
         yield f"The model does not reproduce the recorded mean of {some_of(off)}; check it."
     for each in filter(_fails_differently, agreement):
         yield (
@@ -45,6 +51,46 @@ def doubts(runs: Sequence[ObservedRun], agreement: Sequence[Agreement]) -> Itera
             f" {percent(each.simulated_succeeded)} of the time in the model, and did"
             f" {percent(each.recorded_succeeded)} of the time as recorded; check that."
         )
+
+
+def about_overload(model: Model, loads: Mapping[str, float]) -> Iterator[str]:
+    """That the model has no steady run time at its own sizes."""
+    for name, load in loads.items():
+        yield (
+            f"The runs ask for {load:.0%} of what {sizes({name: model.ports[name].slots})} can do."
+            " At that size the model's queue grows without end, so its figures there are not steady."
+        )
+
+
+def about_checks(
+    checks: Sequence[Check], agreement: Sequence[Agreement], runs: Sequence[ObservedRun]
+) -> Iterator[str]:
+    """Where the model and the replay differ, and which of them to trust."""
+    timed = sum(each.runs for each in agreement)
+    own = next((check for check in checks if check.as_recorded), None)
+    if own and timed == len(runs):
+        recorded = sum(each.runs * each.recorded_mean for each in agreement) / timed
+        if abs(error := relative_error(own.replay_mean, recorded)) > CLOSE:
+            yield (
+                f"Even a replay of the history misses its recorded mean, by {error:+.0%}. Something"
+                " that the records do not show decides the run times: trust neither replay nor model."
+            )
+            return
+    for check in checks:
+        if check.verdict == "agree":
+            continue
+        name, pair = "p95", (check.model_p95, check.replay_p95)
+        if check.runs < FEWEST_FOR_A_P95 or abs(relative_error(*pair)) <= CLOSE:
+            name, pair = "mean", (check.model_mean, check.replay_mean)
+        ours, theirs = map(duration, pair)
+        yield (
+            f"With {sizes(check.slots) or 'no limits'}, the model's {name} is {ours} and the"
+            f" replay's is {theirs}. {_ADVICE[check.verdict]}"
+        )
+
+
+def _some_gave_up(runs: Sequence[ObservedRun]) -> bool:
+    return any(one.drawn for run in runs for _, work in run.works for one in work.tries)
 
 
 def _fails_differently(each: Agreement) -> bool:

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from issue_sim.backends.simulator import play
-from issue_sim.fitting.observed import ObservedRun, ObservedWork
+from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, ObservedWork
 from issue_sim.model import RecordedRun, Records, draw, replay
+from issue_sim.model.assembly import BYTES_PER_GB
+from issue_sim.model.parts import STAGING
 from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, Work, Workload
+from issue_spec.limits import PLAIN
 from issue_spec.machine import Graph
 
 Sizes = Mapping[str, int | None]
@@ -30,7 +33,10 @@ def replay_traces(runs: Sequence[ObservedRun], overheads_ns: Mapping[str, int]) 
     for group in played_together([run.started_ns for run in runs], list(map(sizes_of, runs))):
         ports = {name: port for index in group for name, port in runs[index].ports.items()}
         origin = runs[group[0]].started_ns or 0
-        scripts = (_script(runs[index], origin, overheads_ns) for index in group)
+        scripts = (
+            script_of(runs[index], (runs[index].started_ns or 0) - origin, overheads_ns)
+            for index in group
+        )
         for index, trace in zip(group, play(Script(ports, scripts)), strict=True):
             walls[index] = trace.wall_ns
     return walls
@@ -54,7 +60,25 @@ def played_together(starts: Sequence[int | None], sizes: Sequence[Sizes]) -> Ite
     yield from groups.values()
 
 
-def _script(run: ObservedRun, origin: int, overheads_ns: Mapping[str, int]) -> RunScript:
+def with_staging(run: ObservedRun, ns_per_gb: int) -> ObservedRun:
+    """The run with an op before each that has input, which brings it in, as in a model."""
+    if not ns_per_gb:
+        return run
+    ops: list[ObservedOp] = []
+    ordinals: list[int] = []
+    for op in run.ops:
+        deps = tuple(ordinals[dep] for dep in op.deps)
+        if op.input_bytes:
+            work = ObservedWork([ObservedTry(op.input_bytes * ns_per_gb // BYTES_PER_GB)])
+            ops.append(ObservedOp(f"{op.label} ({STAGING})", STAGING, STAGING, deps, PLAIN, [work]))
+            deps += (len(ops) - 1,)
+        ordinals.append(len(ops))
+        ops.append(op._replace(deps=deps))
+    return replace(run, ops=ops)
+
+
+def script_of(run: ObservedRun, arrival_ns: int, overheads_ns: Mapping[str, int]) -> RunScript:
+    """The run with its own times, and with these overheads by port."""
     # A timeout is played as the failure that it caused.
     terms = [
         replace(op.terms, timeout_ns=None) if op.terms.timeout_ns else op.terms for op in run.ops
@@ -74,17 +98,21 @@ def _script(run: ObservedRun, origin: int, overheads_ns: Mapping[str, int]) -> R
         works: list[OpScript] = [_work(w, overheads_ns.get(op.port, 0)) for w in op.works or ()]
         ops.append(works if op.terms.fan_out else works[0])
     pause_ns = sum(run.suspensions_ns) // max(1, len(run.suspensions_ns))
-    return RunScript((run.started_ns or 0) - origin, workload, ops, run.aborted_ns, pause_ns)
+    return RunScript(arrival_ns, workload, ops, run.aborted_ns, pause_ns)
 
 
-def _work(work: ObservedWork, overhead_ns: int) -> Work:
+def _work(work: ObservedWork, overhead_ns: int) -> OpScript:
+    if (
+        work.duration_ns is not None
+        and len(work.tries) == 1
+        and not (work.effects or work.pauses or work.spend)
+    ):
+        return work.duration_ns + overhead_ns
     # An attempt that failed in a prepare got as far as that call.
     prepared = len(work.tries) - 1 if any(e.failed == "prepare" for e in work.effects) else None
     tries = [
-        Try(
-            duration_ns + overhead_ns, ending != "returned" and n != prepared, jitter, bool(retried)
-        )
-        for n, (duration_ns, ending, jitter, retried) in enumerate(work.tries)
+        Try(ns + overhead_ns, ending != "returned" and n != prepared, jitter, bool(retried))
+        for n, (ns, ending, jitter, retried, *_) in enumerate(work.tries)
     ]
     effects = [
         Effect(

@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 from issue_sim.model import Model
 from issue_spec.limits import NS_PER_SECOND
+
+CLOSE = 0.15  # Two figures that are further apart than this get a warning.
+FEWEST_FOR_A_P95 = 20
+
+Verdict = Literal["agree", "unsure", "disagree"]
 
 
 def relative_error(predicted: float, recorded: float) -> float:
@@ -37,6 +42,24 @@ class Agreement:
 
 
 @dataclass(frozen=True)
+class Check:
+    """The model beside a replay of so many `runs` of the history, with these `slots`.
+
+    They "agree" if their means and their p95s are within 15%. Otherwise the verdict is "unsure" if
+    chance could explain the difference, and else "disagree".
+    """
+
+    slots: Mapping[str, int | None]
+    as_recorded: bool
+    runs: int
+    replay_mean: float
+    replay_p95: float
+    model_mean: float
+    model_p95: float
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class Fit:
     """A fitted model: ready to simulate, as a commented file, and as that file's plain data.
 
@@ -49,12 +72,14 @@ class Fit:
     runs: int
     agreement: tuple[Agreement, ...]
     notes: tuple[str, ...]
+    checks: tuple[Check, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {
             "runs": self.runs,
             "agreement": [{**asdict(each), "error": each.error} for each in self.agreement],
+            "checks": list(map(asdict, self.checks)),
             "notes": list(self.notes),
             "model": self.keys,
         }

@@ -71,8 +71,7 @@ def _by_graph(runs: Sequence[ObservedRun], notes: list[str]) -> list[list[Observ
 
 def _is_rigid(family: Family, runs: Sequence[ObservedRun]) -> bool:
     """Whether it needs a fixed number of copies, and the runs differ in theirs."""
-    absent = any(run.whole and run not in family.members for run in runs)
-    return family.needs_copies and (family.varies or absent)
+    return family.needs_copies and (family.varies or family.absences(runs) > 0)
 
 
 def _by_size(

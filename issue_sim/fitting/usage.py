@@ -1,0 +1,90 @@
+"""How many slots of each port the records show in use, over time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry
+
+Floats = NDArray[np.float64]
+Wholes = NDArray[np.int64]
+
+
+class Visit(NamedTuple):
+    """An attempt, with its `number` among all attempts of the runs and its child's `place`."""
+
+    number: int
+    run: int
+    op: ObservedOp
+    place: int
+    attempt: ObservedTry
+
+
+class Usage:
+    """The attempts on one port that have a start. `in_use[n]` holds from `times[n]` to the next."""
+
+    def __init__(self, visits: Sequence[Visit], origins: Sequence[int]) -> None:
+        self.visits = visits
+        starts = [origins[each.run] + (each.attempt.started_ns or 0) for each in visits]
+        self.starts = np.array(starts, dtype=np.float64)
+        self.durations = np.array([each.attempt.duration_ns for each in visits], dtype=np.float64)
+        self.claims = np.array([each.op.terms.slots for each in visits], dtype=np.int64)
+        edges = np.concatenate([self.starts, self.starts + self.durations])
+        self.times, places = np.unique(edges, return_inverse=True)
+        self._began, self._ended = np.split(places, 2)
+        changes = np.bincount(places, np.concatenate([self.claims, -self.claims]))
+        self.in_use: Wholes = np.cumsum(changes).round().astype(np.int64)
+
+    @property
+    def peak(self) -> int:
+        """The most slots in use at once."""
+        return max(1, int(self.in_use.max()))
+
+    @property
+    def usual(self) -> int:
+        """Half of all work was done with at most so many slots in use."""
+        order = np.argsort(self.in_use[:-1])
+        work = np.cumsum((np.diff(self.times) * self.in_use[:-1])[order])
+        return int(self.in_use[order[np.searchsorted(work, work[-1] / 2)]]) if len(work) else 1
+
+    def at_starts(self) -> Wholes:
+        """The slots in use just after each start, when attempts that start together all have."""
+        moments = self.starts + np.median(self.durations) / 100
+        in_use = self.in_use[np.searchsorted(self.times, moments, "right") - 1]
+        over = self.starts + self.durations <= moments
+        return np.minimum(in_use + self.claims * over, self.peak)
+
+    def progress(self, factors: Floats) -> Floats:
+        """The work that each attempt did, if time passed `factors[n]` times slower at `times[n]`."""
+        done = np.concatenate([[0], np.cumsum(np.diff(self.times) / factors[:-1])])
+        return done[self._ended] - done[self._began]
+
+
+def usage_of(runs: Sequence[ObservedRun]) -> dict[str, Usage]:
+    """For each port whose attempts have times. A run with no known start overlaps no other."""
+    by_port: dict[str, list[Visit]] = defaultdict(list)
+    lengths = [0] * len(runs)
+    for visit in _visits(runs):
+        if (started_ns := visit.attempt.started_ns) is not None:
+            by_port[visit.op.port].append(visit)
+            lengths[visit.run] = max(lengths[visit.run], started_ns + visit.attempt.duration_ns)
+    first = min((run.started_ns for run in runs if run.started_ns is not None), default=0)
+    origins, earliest = [], 0
+    for run, length in zip(runs, lengths, strict=True):
+        if run.started_ns is None:
+            earliest -= 2 * length
+        origins.append(earliest if run.started_ns is None else run.started_ns - first)
+    return {port: Usage(visits, origins) for port, visits in by_port.items()}
+
+
+def _visits(runs: Sequence[ObservedRun]) -> Iterator[Visit]:
+    number = 0
+    for index, run in enumerate(runs):
+        for op in run.ops:
+            for place, work in enumerate(op.works or ()):
+                for attempt in work.tries:
+                    yield Visit(number, index, op, place, attempt)
+                    number += 1
