@@ -145,9 +145,6 @@ def _stream(stream: Stream, runs: Runs, span_ns: float, warmup_ns: float) -> Tab
         warmup = int(count * warmup_ns / span_ns + 1e-6)
     comment = f"From {counted(len(runs), 'run')} in {duration(len(runs) * stream.gap_ns / 1e9)}."
     keys: Table = {"arrivals": Noted({**stream.keys, "runs": count, "warmup": warmup}, comment)}
-    rate = streams.written_rate(stream.gap_ns)
-    if "concurrent" not in stream.keys:
-        keys["recorded_rate"] = Noted([rate, rate], "other traffic gets a warning")
     return keys
 
 

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle
 from math import ceil
 
 import numpy as np
@@ -41,6 +43,7 @@ class Replay:
     ) -> None:
         self._model = model
         self._evidence = evidence
+        recorded = {name: _completed(runs) for name, runs in recorded.items()}
         self._together = share_ports(list(recorded.values()))
         arrivals = {each.name: each.arrivals for each in model.workloads}
         self.loads: dict[str, float] = defaultdict(float)
@@ -115,6 +118,12 @@ class Replay:
         most = max(10 * clients, _MOST_REPLAYED // (len(runs[0].works) + 2))
         rest = [self._script(run, round(mean(think_ns))) for run in runs[clients:most]]
         return [self._script(run, 0)._replace(then=rest) for run in runs[:clients]]
+
+
+def _completed(runs: Sequence[ObservedRun]) -> list[ObservedRun]:
+    """A run that gave up may lack its later ops, so it is played with those of a whole run."""
+    others = cycle([run for run in runs if run.whole] or runs)
+    return [replace(run, ops=next(others).ops) if run.gave_up else run for run in runs]
 
 
 def checks_of(

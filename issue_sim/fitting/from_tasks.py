@@ -29,9 +29,10 @@ def observed_in_tasks(runs: Sequence[RecordedRun], *, by_application: bool) -> l
             ops := _ops(graph, retries),
             _ports(run),
             whole=(
-                whole := all(work.duration_ns is not None for op in ops for work in op.works or ())
-            ),
-            succeeded=whole,
+                succeeded := all(w.duration_ns is not None for op in ops for w in op.works or ())
+            )
+            and all(task.ending != "gave up" for task in run.tasks),
+            succeeded=succeeded,
         )
         for run, graph in zip(runs, graphs, strict=True)
     ]
@@ -100,7 +101,7 @@ def _ops(
 
 
 def _try(row: Task, retried: bool | None) -> ObservedTry:
-    """A task that was cancelled held its slots for its duration, and counts as one that finished."""
+    """A task that was cancelled held its slots for so long, and counts as one that finished."""
     ending: Ending = "failed" if row.failed else "returned"
     return ObservedTry(
         row.duration_ns, ending, 0.0, retried, row.started_ns, row.ending == "gave up"

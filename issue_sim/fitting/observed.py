@@ -76,7 +76,7 @@ class ObservedRun:
     """One run. Those with a `started_ns` are on one clock, and shared their ports.
 
     Only runs with the same `name` can be of one workload. `title` is what a message calls it.
-    One that is not `whole` may lack the ops that a failure kept from running.
+    One that is not `whole` may lack the ops that a failure or giving up kept from running.
     """
 
     title: str
@@ -97,6 +97,11 @@ class ObservedRun:
     def works(self) -> list[tuple[ObservedOp, ObservedWork]]:
         """Every op's and every child's work."""
         return [(op, work) for op in self.ops for work in op.works or ()]
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether some of its work left the queue without running."""
+        return not self.whole and any(one.drawn for _, work in self.works for one in work.tries)
 
 
 def with_durations(run: ObservedRun, durations_ns: Iterator[int]) -> ObservedRun:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
-from issue_sim.fitting.usage import Floats, Wholes
+from issue_sim.fitting.usage import Floats, Wholes, means_by
 from issue_sim.model.durations import UNITS
 
 HOUR, DAY = UNITS["h"], UNITS["d"]
@@ -47,7 +47,8 @@ class Period(NamedTuple):
         """How many arrivals it expects up to each of these times."""
         hours = np.arange(int(times[-1] // HOUR) + 1)
         rates = self.per_hour[hours % len(self.per_hour)] * ~np.isin(hours // 24, self.days_off)
-        return np.interp(times / HOUR, np.arange(len(hours) + 1), np.cumsum([0, *rates]))
+        so_far: Floats = np.interp(times / HOUR, np.arange(len(hours) + 1), np.cumsum([0, *rates]))
+        return so_far
 
 
 def is_irregular(gaps: Floats) -> bool:
@@ -94,8 +95,11 @@ def groups_in(starts: Floats, wall_ns: float, unit_ns: float = 0) -> Groups:
     """Runs came together if very short gaps are far commoner than slightly longer ones."""
     gaps = np.diff(starts)
     near = max(min(wall_ns / 20, gaps.mean() / 10), unit_ns)
-    within, next_to = np.sum(gaps <= near), np.sum((gaps > near) & (gaps <= 2 * near))
+    within, next_to = int(np.sum(gaps <= near)), int(np.sum((gaps > near) & (gaps <= 2 * near)))
     telling = within >= max(len(gaps) / 20, 4 * next_to + 8) and near <= gaps.mean() / 3
+    # No more is needed if the longer of those gaps are only as common as chance makes them.
+    by_chance = next_to + 3 * next_to**0.5
+    near = next(n for n in (near / 16, near / 4, near) if within - np.sum(gaps <= n) <= by_chance)
     firsts = np.flatnonzero([True, *(gaps > near)]) if telling else np.arange(len(starts))
     return Groups(starts[firsts], np.diff([*firsts, len(starts)]))
 
@@ -105,7 +109,7 @@ def period_in(times: Floats) -> Period | None:
     hours = np.arange(int(times[0] // HOUR), int(times[-1] // HOUR) + 1)
     counts = np.bincount((times // HOUR).astype(np.int64))[hours[0] :].astype(np.float64)
     days = hours // 24
-    by_day = np.bincount(days - days[0], counts)
+    by_day = np.bincount(days - days[0], counts).astype(np.float64)
     inner = np.arange(days[0] + 1, days[-1])  # The first and the last may be partly recorded.
     weekly = len(inner) >= 12 and differ_by(inner % 7, np.sqrt(by_day[1:-1]), by_day[1:-1])
     days_off = inner[by_day[1:-1] == 0]
@@ -116,7 +120,9 @@ def period_in(times: Floats) -> Period | None:
     daily = len(hours) >= 44 and differ_by(hours % 24, np.sqrt(counts), counts)
     if not (daily or weekly):
         return None
-    per_hour = _means(hours % 24, counts) if daily else np.full(24, counts.mean())
+    per_hour = np.full(24, counts.mean())
+    if daily:
+        per_hour = np.bincount(hours % 24, counts) / np.bincount(hours % 24)
     if weekly:
         weekdays = hours // 24 % 7
         factors = np.bincount(weekdays, counts) / np.bincount(weekdays, per_hour[hours % 24])
@@ -127,13 +133,13 @@ def period_in(times: Floats) -> Period | None:
 def differ_by(classes: Wholes, steadied: Floats, values: Floats) -> bool:
     """Whether `values` differ by class. `steadied` are the same with like variances (ANOVA)."""
     classes = np.unique(classes, return_inverse=True)[1]
-    count, means = classes.max() + 1, _means(classes, steadied)[classes]
+    count, means = classes.max() + 1, means_by(classes, steadied)
     if not 1 < count < len(values):
         return False
     within = np.sum((steadied - means) ** 2) / (len(values) - count)
     between = np.sum((means - steadied.mean()) ** 2) / (count - 1)
     by_chance = fdtrc(count - 1, len(values) - count, between / max(within, 1e-12))
-    large = _means(classes, values)[classes].std() > _WORTH_MODELLING * values.mean()
+    large = means_by(classes, values).std() > _WORTH_MODELLING * values.mean()
     return bool(large and by_chance < _BEYOND_DOUBT)
 
 
@@ -163,7 +169,3 @@ def typical_few(sizes: Sequence[int], most: int) -> list[int]:
     count = max(1, min(len(sizes), len(sizes) * most // max(1, sum(sizes))))
     by_size = sorted(range(len(sizes)), key=sizes.__getitem__)
     return sorted(by_size[(2 * n + 1) * len(sizes) // (2 * count)] for n in range(count))
-
-
-def _means(classes: Wholes, values: Floats) -> Floats:
-    return np.bincount(classes, values) / np.bincount(classes)

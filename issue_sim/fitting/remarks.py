@@ -41,7 +41,9 @@ def doubts(runs: Sequence[ObservedRun], agreement: Sequence[Agreement]) -> Itera
         yield f"Not taken for durations: {counted(cut, 'attempt')} cut short."
     if len(runs) < FEWEST_TO_TRUST:
         yield f"{counted(len(runs), 'run')} cannot show how much runs vary; record more."
-    if _some_gave_up(runs):  # The model plays those too, so it should differ from the records.
+    if any(
+        run.gave_up for run in runs
+    ):  # The model plays those too, so it should differ from the records.
         return
     if off := [each.workload for each in agreement if abs(each.error) > CLOSE]:
         yield f"The model does not reproduce the recorded mean of {some_of(off)}; check it."
@@ -58,7 +60,7 @@ def about_overload(model: Model, loads: Mapping[str, float]) -> Iterator[str]:
     for name, load in loads.items():
         yield (
             f"The runs ask for {load:.0%} of what {sizes({name: model.ports[name].slots})} can do."
-            " At that size the model's queue grows without end, so its figures there are not steady."
+            " At that size the model's queue grows without end, and so do its run times."
         )
 
 
@@ -73,7 +75,7 @@ def about_checks(
         if abs(error := relative_error(own.replay_mean, recorded)) > CLOSE:
             yield (
                 f"Even a replay of the history misses its recorded mean, by {error:+.0%}. Something"
-                " that the records do not show decides the run times: trust neither replay nor model."
+                " that the records do not show decides the run times, so trust neither."
             )
             return
     for check in checks:
@@ -84,13 +86,9 @@ def about_checks(
             name, pair = "mean", (check.model_mean, check.replay_mean)
         ours, theirs = map(duration, pair)
         yield (
-            f"With {sizes(check.slots) or 'no limits'}, the model's {name} is {ours} and the"
+            f"With {sizes(check.slots) if check.slots else 'these ports'}, the model's {name} is {ours} and the"
             f" replay's is {theirs}. {_ADVICE[check.verdict]}"
         )
-
-
-def _some_gave_up(runs: Sequence[ObservedRun]) -> bool:
-    return any(one.drawn for run in runs for _, work in run.works for one in work.tries)
 
 
 def _fails_differently(each: Agreement) -> bool:

@@ -14,7 +14,7 @@ from scipy.optimize import least_squares
 from scipy.special import stdtr
 
 from issue_sim.fitting.observed import ObservedRun, stem, with_durations
-from issue_sim.fitting.usage import Floats, Usage, Wholes
+from issue_sim.fitting.usage import Floats, Usage, Wholes, means_by
 from issue_sim.model.script import Slowdown
 
 MANY_RUNS = 20  # With so many, a run that was slow throughout is no longer taken for evidence.
@@ -28,10 +28,11 @@ _LEVELS_COMPARED = 8
 
 
 class Slowed(NamedTuple):
-    """A port's slowdown, and the duration of each of its visits without it."""
+    """A port's slowdown, and for each visit its duration without that and its factor at its end."""
 
     slowdown: Slowdown
     alone_ns: Floats
+    last_factors: Floats
 
 
 def slowdown_of(usage: Usage, runs: Sequence[ObservedRun]) -> Slowed | None:
@@ -42,7 +43,7 @@ def slowdown_of(usage: Usage, runs: Sequence[ObservedRun]) -> Slowed | None:
     if not sample.rises():
         return None
     # Some servers set a call's time as it arrives, and others share themselves out as it runs.
-    best = min((sample.curve(set_at_start) for set_at_start in (False, True)), key=sample.scatter)
+    best = max(map(sample.curve, (False, True)), key=sample.likelihood)
     least, most = np.quantile(sample.levels, [0.02, 0.98])
     return best if best.slowdown.at(most) >= _SMALLEST_RISE * best.slowdown.at(least) else None
 
@@ -81,7 +82,7 @@ class _Sample:
         self._chosen = usable & (np.bincount(kinds, usable)[kinds] > 1)
         self._kinds = np.unique(kinds[self._chosen], return_inverse=True)[1]
         self.levels = self._at_starts[self._chosen].astype(np.float64)
-        self._weights = np.sqrt(self._means(usage.durations[self._chosen]))
+        self._weights = np.sqrt(means_by(self._kinds, usage.durations[self._chosen]))
         by_run = np.array([each.run for each in usage.visits])[self._chosen]
         self._clusters = by_run if len(np.unique(by_run)) >= MANY_RUNS else self._kinds
 
@@ -106,7 +107,8 @@ class _Sample:
 
         def best_through(*points: int) -> tuple[float, Slowed]:
             def left_over(rises: Floats) -> Floats:
-                return self._log_times(self._slowed(points, rises, set_at_start).alone_ns) @ basis
+                alone_ns = self._slowed(points, rises, set_at_start).alone_ns
+                return np.asarray(self._log_times(alone_ns) @ basis)
 
             guess = np.full(len(points) - 1, 0.2)
             found = least_squares(left_over, guess, bounds=(0, _LARGEST_STEP), xtol=1e-5)
@@ -114,33 +116,38 @@ class _Sample:
 
         peak = self._usage.peak
         misfit, straight = best_through(1, peak)
-        enough = _WORTH_A_BEND * self.scatter(straight)
+        enough = _WORTH_A_BEND * self._scatter(straight)
         bends = {round(step) for step in steps[1:-1]} - {1, peak} if misfit > enough else ()
         bent = [best_through(1, bend, peak) for bend in sorted(bends)]
         least, best = min(bent, key=lambda each: each[0], default=(misfit, straight))
         return best if misfit - least > enough else straight
 
-    def scatter(self, slowed: Slowed) -> float:
+    def likelihood(self, slowed: Slowed) -> float:
+        """The log of the density of the recorded durations, if those alone are lognormal."""
+        logs = np.log(np.maximum(slowed.alone_ns[self._chosen], 1e-3))
+        squares = (logs - means_by(self._kinds, logs)) ** 2
+        variances = means_by(self._kinds, squares) + squares.mean() / 10 + 1e-12
+        return -float(np.sum(np.log(variances * slowed.last_factors[self._chosen] ** 2) / 2 + logs))
+
+    def _scatter(self, slowed: Slowed) -> float:
         """How much like attempts still differ."""
         times = self._log_times(slowed.alone_ns)
         return float(times @ times / (len(times) - self._kinds.max() - 1))
 
     def _slowed(self, points: tuple[int, ...], rises: Floats, set_at_start: bool) -> Slowed:
         factors = np.exp(np.cumsum([0, *rises]))
+        slowdown = Slowdown(points, tuple(factors.tolist()))
         if set_at_start:
-            alone_ns = self._usage.durations / np.interp(self._at_starts, points, factors)
-        else:
-            alone_ns = self._usage.progress(np.interp(self._usage.in_use, points, factors))
-        return Slowed(Slowdown(points, tuple(factors.tolist())), alone_ns)
+            throughout = np.interp(self._at_starts, points, factors)
+            return Slowed(slowdown, self._usage.durations / throughout, throughout)
+        over_time = np.interp(self._usage.in_use, points, factors)
+        return Slowed(slowdown, self._usage.progress(over_time), over_time[self._usage.ended - 1])
 
     def _log_times(self, durations: Floats) -> Floats:
         return self._deviations(np.log(np.maximum(durations[self._chosen], 1e-3)))
 
     def _deviations(self, values: Floats) -> Floats:
-        return (values - self._means(values)) * self._weights
-
-    def _means(self, values: Floats) -> Floats:
-        return (np.bincount(self._kinds, values) / np.bincount(self._kinds))[self._kinds]
+        return (values - means_by(self._kinds, values)) * self._weights
 
 
 def _kinds(usage: Usage, runs: Sequence[ObservedRun]) -> Wholes:

@@ -24,7 +24,10 @@ class Visit(NamedTuple):
 
 
 class Usage:
-    """The attempts on one port that have a start. `in_use[n]` holds from `times[n]` to the next."""
+    """The attempts on one port that have a start. `in_use[n]` holds from `times[n]` to the next.
+
+    `began` and `ended` are each visit's places in `times`.
+    """
 
     def __init__(self, visits: Sequence[Visit], origins: Sequence[int]) -> None:
         self.visits = visits
@@ -34,7 +37,7 @@ class Usage:
         self.claims = np.array([each.op.terms.slots for each in visits], dtype=np.int64)
         edges = np.concatenate([self.starts, self.starts + self.durations])
         self.times, places = np.unique(edges, return_inverse=True)
-        self._began, self._ended = np.split(places, 2)
+        self.began, self.ended = np.split(places, 2)
         changes = np.bincount(places, np.concatenate([self.claims, -self.claims]))
         self.in_use: Wholes = np.cumsum(changes).round().astype(np.int64)
 
@@ -55,12 +58,18 @@ class Usage:
         moments = self.starts + np.median(self.durations) / 100
         in_use = self.in_use[np.searchsorted(self.times, moments, "right") - 1]
         over = self.starts + self.durations <= moments
-        return np.minimum(in_use + self.claims * over, self.peak)
+        levels: Wholes = np.minimum(in_use + self.claims * over, self.peak)
+        return levels
 
     def progress(self, factors: Floats) -> Floats:
-        """The work that each attempt did, if time passed `factors[n]` times slower at `times[n]`."""
-        done = np.concatenate([[0], np.cumsum(np.diff(self.times) / factors[:-1])])
-        return done[self._ended] - done[self._began]
+        """The work that each attempt did, if it was `factors[n]` times slower at `times[n]`."""
+        done: Floats = np.concatenate([[0], np.cumsum(np.diff(self.times) / factors[:-1])])
+        return done[self.ended] - done[self.began]
+
+
+def means_by(classes: Wholes, values: Floats) -> Floats:
+    """For each value, the mean of its class."""
+    return (np.bincount(classes, values) / np.maximum(1, np.bincount(classes)))[classes]
 
 
 def usage_of(runs: Sequence[ObservedRun]) -> dict[str, Usage]:

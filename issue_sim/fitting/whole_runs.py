@@ -10,7 +10,7 @@ from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, figure
 from issue_sim.fitting.families import Family
 from issue_sim.fitting.observed import ObservedRun, ObservedWork, with_durations
-from issue_sim.fitting.usage import Floats, Wholes
+from issue_sim.fitting.usage import Floats, Wholes, means_by
 
 _FEWEST_RUNS = 8
 _BEYOND_DOUBT = 4  # standard errors
@@ -108,11 +108,6 @@ class _Times:
                 if too_steady or abs(found - shared) > max(0.3 * shared, 3 * noise):
                     return False
         return True
-
-
-def means_by(classes: Wholes, values: Floats) -> Floats:
-    """For each value, the mean of its class."""
-    return (np.bincount(classes, values) / np.maximum(1, np.bincount(classes)))[classes]
 
 
 def _covariance(

@@ -1,0 +1,80 @@
+"""Whether `fit` and then `plan` give the size that an independent replay of the history gives.
+
+    python -m tests.benchmarks.fitted_sizes [--seeds 101 102 103] [--only daily groups]
+
+Each history is written as a CSV export. The target is a p95 at most 25% above the least that the
+history has at any size. It exits 1 if a size is off by more than one slot, or a p95 by over 15%.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import issue_sim
+from tests.fitting.histories import Pattern, demand, serve, write_history
+
+ALLOWANCE = 1.25
+P95_TARGET = 0.15
+LARGEST = 40
+
+PATTERNS = {
+    "steady": Pattern(),
+    "daily": Pattern(daily=True, slots=(20,)),
+    "weekly": Pattern(daily=True, weekly=True, days=21, per_hour=7, slots=(20,)),
+    "groups": Pattern(groups=(1, 1, 2, 6), slots=(20,)),
+    "bursts": Pattern(bursts=True, slots=(20,)),
+    "closed": Pattern(clients=6, slots=(16,)),
+    "scale": Pattern(scale=0.5),
+    "linked": Pattern(linked=True),
+    "slowdown": Pattern(slowdown=0.06),
+    "two-sizes": Pattern(slowdown=0.06, clients=6, slots=(4, 12)),
+    "gave-up": Pattern(patience=900, slots=(2,), per_hour=14, days=10),
+    "daily+groups+scale": Pattern(daily=True, groups=(1, 1, 3), scale=0.4, slots=(24,)),
+    "bursts+scale+slowdown": Pattern(bursts=True, scale=0.4, slowdown=0.03, slots=(24,)),
+    "daily+gave-up": Pattern(daily=True, patience=900, slots=(5,)),
+}
+
+
+def p95_by_size(runs, pattern):
+    walls = {slots: sorted(serve(runs, pattern, slots)[1]) for slots in range(1, LARGEST + 1)}
+    return {slots: each[math.ceil(0.95 * len(each)) - 1] for slots, each in walls.items()}
+
+
+def compare(name, seed, folder):
+    """Print a row, and return the errors of the size and of the p95 at the right size."""
+    pattern = PATTERNS[name]
+    runs = demand(pattern, seed)
+    p95s = p95_by_size(runs, pattern)
+    target = round(ALLOWANCE * min(p95s.values()))
+    right = min(slots for slots, p95 in p95s.items() if p95 <= target)
+    model = issue_sim.fit(write_history(Path(folder, "ci.csv"), pattern, runs)).model
+    planned = issue_sim.plan(model, f"p95<={target}s", neighbours=0).slots
+    size = planned["linux"] if planned else math.inf
+    p95 = issue_sim.run(model, slots={"linux": right}, gains=False, replications=5).wall.p95
+    error, margin = p95 / p95s[right] - 1, p95s.get(size, math.nan) / target - 1
+    print(
+        f"{name:22}{seed:5}{len(runs):7}{right:7}{size:8}{error:+11.1%}{margin:+12.1%}", flush=True
+    )
+    return size - right, error
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--only", nargs="+", choices=PATTERNS, default=list(PATTERNS))
+    options = parser.parse_args()
+    print("pattern                seed   runs  right planned  p95 error  history at planned/target")
+    with tempfile.TemporaryDirectory() as folder:
+        results = [compare(name, seed, folder) for seed in options.seeds for name in options.only]
+    offs, errors = ([abs(figure) for figure in column] for column in zip(*results, strict=True))
+    print(
+        f"The right size in {offs.count(0)} of {len(offs)}, and at worst {max(offs)} off."
+        f" The worst p95 error is {max(errors):.1%}."
+    )
+    sys.exit(max(offs) > 1 or max(errors) > P95_TARGET)
+
+
+if __name__ == "__main__":
+    main()
