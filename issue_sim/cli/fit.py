@@ -71,14 +71,26 @@ def _print(fitted: "Fit", output: Path) -> None:
     say(f"Wrote {output}, a model of {counted(fitted.runs, 'recorded run')}.", style="bold")
     if fitted.agreement:
         print_table(
-            ["workload", "runs", "mean", "model", "error", "p95", "model", "succeeded", "model"],
+            [
+                "workload",
+                "runs",
+                "gave up",
+                "mean",
+                "model",
+                "error",
+                "p95",
+                "model",
+                "succeeded",
+                "model",
+            ],
             (
                 [
                     each.workload,
                     f"{each.runs:,}",
+                    f"{each.gave_up:,} more" if each.gave_up else "",
                     duration(each.recorded_mean),
                     duration(each.simulated_mean),
-                    f"{each.error:+.1%}",
+                    "" if each.gave_up else f"{each.error:+.1%}",
                     duration(each.recorded_p95),
                     duration(each.simulated_p95),
                     percent(each.recorded_succeeded),

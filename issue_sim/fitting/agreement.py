@@ -13,7 +13,7 @@ from issue_sim.measure.workers import Workers
 from issue_sim.model import Model, draw
 from issue_spec.limits import NS_PER_SECOND
 
-_EFFORT = 60_000  # in ops, for one size
+_EFFORT = 40_000  # in ops, for one size
 
 
 class End(NamedTuple):
@@ -26,11 +26,11 @@ class End(NamedTuple):
     succeeded: bool
 
 
-def simulated(model: Model, seed: int, replications: int | None) -> list[End]:
-    """The runs after the warm-up. By default, as many as take a moment."""
+def simulated(model: Model, seed: int, replications: int | None, moments: int = 1) -> list[End]:
+    """The runs after the warm-up. By default, as many as take so many `moments`."""
     experiment = Experiment.of(model, seed, replications, Workers(None, None, None))
     if replications is None:
-        experiment = experiment.within(_EFFORT, fewest=1)
+        experiment = experiment.within(moments * _EFFORT, fewest=1)
     return [
         End(trace.name, replication, trace.started_ns, trace.wall_ns, trace.status == "succeeded")
         for replication in range(experiment.replications)
@@ -49,7 +49,8 @@ def agreement_of(
         ]
         played = [(end.wall_ns, end.succeeded) for end in ends if end.workload == name]
         if known and played:
-            yield Agreement(name, len(known), *_figures(known), *_figures(played))
+            gave_up = sum(run.gave_up for run in runs)
+            yield Agreement(name, len(known), *_figures(known), *_figures(played), gave_up)
 
 
 def at_sizes_of(model: Model, runs: Sequence[ObservedRun]) -> Sequence[ObservedRun]:

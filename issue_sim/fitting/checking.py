@@ -1,7 +1,7 @@
 """The model beside a replay of the history itself, at the recorded sizes and at others."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from math import ceil
@@ -9,7 +9,7 @@ from math import ceil
 import numpy as np
 
 from issue_sim.backends.simulator import play_each
-from issue_sim.fitting.agreement import End, mean_and_p95
+from issue_sim.fitting.agreement import End, mean_and_p95, simulated
 from issue_sim.fitting.arrivals import share_ports
 from issue_sim.fitting.document import as_name
 from issue_sim.fitting.evidence import Evidence
@@ -26,6 +26,7 @@ from issue_spec.limits import NS_PER_SECOND
 _MOST_REPLAYED = 25_000  # ops, for one size
 _BUSIEST = 0.85  # Nearer to overload, run times depend on how long the history is.
 _STRETCHES = 10
+_CLOSER_LOOK = 6  # times the effort, before a difference is reported
 _CHANCE = 2.5  # standard errors
 _APART_NS = 10**17
 
@@ -127,16 +128,25 @@ def _completed(runs: Sequence[ObservedRun]) -> list[ObservedRun]:
 
 
 def checks_of(
-    model: Model, replay: Replay, evidence: Evidence, simulate: Callable[[Model], list[End]]
+    model: Model,
+    own_ends: list[End],
+    replay: Replay,
+    evidence: Evidence,
+    seed: int,
+    replications: int | None,
 ) -> Iterator[Check]:
     """From the fewest slots to the most. Sizes that the runs would overload are passed over."""
     for sizes in _sizes_to_try(model, replay, evidence):
-        sized = model if _is_own(model, sizes) else model.with_slots(sizes)
-        if not replay.overloaded(sized):
-            replayed, ends = replay.walls(sized), simulate(sized)
-            figures = (*mean_and_p95(replayed), *mean_and_p95([end.wall_ns for end in ends]))
-            verdict = _verdict(replayed, ends, _period_ns(model))
-            yield Check(sizes, sized is model, len(replayed), *figures, verdict)
+        sized, own = model.with_slots(sizes), _is_own(model, sizes)
+        if replay.overloaded(sized):
+            continue
+        replayed = replay.walls(sized)
+        ends = own_ends if own else simulated(sized, seed, replications)
+        if not replications and _verdict(replayed, ends, _period_ns(model)) != "agree":
+            ends = simulated(sized, seed, None, _CLOSER_LOOK)
+        figures = (*mean_and_p95(replayed), *mean_and_p95([end.wall_ns for end in ends]))
+        verdict = _verdict(replayed, ends, _period_ns(model))
+        yield Check(sizes, own, len(replayed), *figures, verdict)
 
 
 def _is_own(model: Model, sizes: Sizes) -> bool:
@@ -160,7 +170,8 @@ def _sizes_to_try(model: Model, replay: Replay, evidence: Evidence) -> list[Size
             least += 1
         tight = min(usages[name].usual if name in usages else known, ceil(0.7 * known))
         smaller = [min(known, max(least, slots)) for slots in (ceil(tight / 2), tight)]
-        ladders[name] = [*smaller, port.slots, port.slots and max(2 * port.slots, least)]
+        larger = [port.slots and times * max(port.slots, least) for times in (1, 2)]
+        ladders[name] = [*smaller, port.slots, *larger]
     steps = dict.fromkeys(zip(*ladders.values(), strict=True)) or {(): None}
     return [dict(zip(ladders, step, strict=True)) for step in steps]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.agreement import End, agreement_of, simulated
+from issue_sim.fitting.agreement import agreement_of, simulated
 from issue_sim.fitting.checking import Replay, checks_of
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import evidence_in
@@ -15,7 +15,7 @@ from issue_sim.fitting.remarks import about_checks, about_overload, doubts, in_w
 from issue_sim.fitting.results import Fit
 from issue_sim.fitting.workloads import Cohort, cohorts_of
 from issue_sim.measure import formatting
-from issue_sim.model import Model, ReadOptions, from_dict
+from issue_sim.model import ReadOptions, from_dict
 from issue_spec.machine.graph import Labeller
 
 
@@ -53,10 +53,7 @@ def fit(
     agreement = tuple(agreement_of(model, ends, recorded))
     replay = Replay(model, evidence, recorded)
 
-    def simulate(sized: Model) -> list[End]:
-        return ends if sized is model else simulated(sized, seed, replications)
-
-    checks = tuple(checks_of(model, replay, evidence, simulate))
+    checks = tuple(checks_of(model, ends, replay, evidence, seed, replications))
     notes += about_overload(model, replay.overloaded(model))
     notes += doubts(evidence.runs, agreement)
     notes += about_checks(checks, agreement, evidence.runs)

@@ -85,8 +85,9 @@ def about_checks(
         if check.runs < FEWEST_FOR_A_P95 or abs(relative_error(*pair)) <= CLOSE:
             name, pair = "mean", (check.model_mean, check.replay_mean)
         ours, theirs = map(duration, pair)
+        ports = sizes(check.slots) if check.slots else "these ports"
         yield (
-            f"With {sizes(check.slots) if check.slots else 'these ports'}, the model's {name} is {ours} and the"
+            f"With {ports}, the model's {name} is {ours} and the"
             f" replay's is {theirs}. {_ADVICE[check.verdict]}"
         )
 
@@ -103,7 +104,8 @@ def in_words(each: Agreement) -> str:
     return (
         f"{each.workload}: as fitted, a run takes {duration(each.simulated_mean)} on average"
         f" (p95 {duration(each.simulated_p95)}); as recorded,"
-        f" {duration(each.recorded_mean)} (p95 {duration(each.recorded_p95)})."
+        f" {duration(each.recorded_mean)} (p95 {duration(each.recorded_p95)})"
+        + (f", not counting the {each.gave_up:,} that gave up." if each.gave_up else ".")
     )
 
 

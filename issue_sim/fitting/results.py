@@ -23,7 +23,8 @@ def relative_error(predicted: float, recorded: float) -> float:
 class Agreement:
     """A workload's simulated runs, beside the recorded `runs` that it stands for.
 
-    `recorded_succeeded` and `simulated_succeeded` are shares of the runs.
+    `recorded_succeeded` and `simulated_succeeded` are shares of the runs. If some runs `gave_up`
+    waiting, the recorded figures are of the others only, while the model plays them all.
     """
 
     workload: str
@@ -34,6 +35,7 @@ class Agreement:
     simulated_mean: float
     simulated_p95: float
     simulated_succeeded: float
+    gave_up: int = 0
 
     @property
     def error(self) -> float:

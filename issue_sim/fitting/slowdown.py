@@ -25,6 +25,7 @@ _SMALLEST_RISE = 1.05
 _LARGEST_STEP = np.log(1_000)
 _WORTH_A_BEND = 12  # a chi-square, with one degree of freedom
 _LEVELS_COMPARED = 8
+_STRETCH = 30  # times the mean duration
 
 
 class Slowed(NamedTuple):
@@ -40,7 +41,7 @@ def slowdown_of(usage: Usage, runs: Sequence[ObservedRun]) -> Slowed | None:
     if usage.peak < 2:
         return None
     sample = _Sample(usage, runs)
-    if not sample.rises():
+    if not sample.rises() or sample.has_another_cause():
         return None
     # Some servers set a call's time as it arrives, and others share themselves out as it runs.
     best = max(map(sample.curve, (False, True)), key=sample.likelihood)
@@ -96,6 +97,23 @@ class _Sample:
         noise = np.linalg.norm(np.bincount(self._clusters, levels * residuals))
         score = covariance / max(float(noise), 1e-12) * np.sqrt(1 - 1 / clusters)
         return bool(stdtr(clusters - 1, -score) < _BEYOND_DOUBT)
+
+    def has_another_cause(self) -> bool:
+        """Whether work is just longer at some times, and so fills the port then.
+
+        A true slowdown also shows within a stretch of time, when by chance more has just started.
+        """
+        starts, usual_ns = self._usage.starts, self._usage.durations.mean()
+        ordered, own = np.sort(starts), starts[self._chosen]
+        recent = np.searchsorted(ordered, own) - np.searchsorted(ordered, own - usual_ns)
+        stretches = np.unique(own // (_STRETCH * usual_ns), return_inverse=True)[1]
+        cells = np.unique(stretches * (self._kinds.max() + 1) + self._kinds, return_inverse=True)[1]
+        levels, times = self._deviations(self.levels), self._log_times(self._usage.durations)
+        chance = (recent - means_by(cells, recent.astype(np.float64))) * self._weights
+        within = chance * (times - means_by(cells, times))
+        expected = (chance @ levels) * (levels @ times) / (levels @ levels)
+        noise = np.linalg.norm(np.bincount(self._clusters, within))
+        return bool(expected > 0 and within.sum() < min(expected / 3, expected - 4 * noise))
 
     def curve(self, set_at_start: bool) -> Slowed:
         """A straight line from one slot to the peak or, if that is clearly better, a bent one."""

@@ -73,7 +73,7 @@ class _Times:
         self.kinds = np.unique(kinds, return_inverse=True)[1]
         self.weights = means_by(self.kinds, durations.astype(np.float64))
         self.deviations = np.log(durations) - means_by(self.kinds, np.log(durations))
-        self._complete = np.array([run.succeeded for run in runs])
+        self._complete = np.array([run.succeeded and run.whole for run in runs])
 
     def counts_move_together(self) -> bool:
         """Whether a run with many ops of one family has many of another, or longer ones."""
@@ -160,7 +160,9 @@ def _samples(runs: Sequence[ObservedRun], families: Sequence[Family]) -> list[Ta
     """One run from each equal share of the runs by work, stretched to that share's mean work."""
     complete = [run for run in runs if all(work.duration_ns is not None for _, work in run.works)]
     work = {run: sum(each.duration_ns or 0 for _, each in run.works) for run in complete}
-    complete = sorted((run for run in complete if run.succeeded), key=work.__getitem__)
+    complete = sorted(
+        (run for run in complete if run.succeeded and run.whole), key=work.__getitem__
+    )
     size = max((len(run.works) for run in complete), default=1) or 1
     count = min(len(complete), _MOST_SAMPLES, max(_FEWEST_SAMPLES, _MOST_TIMES_LISTED // size))
     if count < _FEWEST_RUNS or any(family.needs_copies for family in families):

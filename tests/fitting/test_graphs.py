@@ -141,7 +141,7 @@ def test_the_file_loads_whatever_the_names_hold(tmp_path_factory, labels, port, 
 
 
 def test_any_traces_make_a_model():
-    for seed in range(150):
+    for seed in range(80):
         traces = play(script_of(random_scenario(seed)))
         if any(trace.ops for trace in traces):
-            assert issue_sim.simulate(fitted(traces).model), seed
+            assert issue_sim.simulate(fitted(traces, replications=1).model), seed

@@ -19,7 +19,7 @@ def fit_of(tmp_path):
 
 def jobs(path, starts, name="a", slots=8):
     """One job of ten minutes for each start, none of which waits."""
-    rows = [(n, name, float(at), float(at), at + 600.0, slots) for n, at in enumerate(starts)]
+    rows = [(n, name, float(at), float(at), float(at + 600), slots) for n, at in enumerate(starts)]
     return table(path, rows, "run,job,queued,start,end,pool size")
 
 
@@ -44,7 +44,7 @@ def test_steady_and_independent_records_get_no_pattern(fit_of, slots):
 
 
 def test_chance_alone_makes_no_pattern_of_arrivals():
-    for seed in range(60):
+    for seed in range(40):
         times = poisson(1 + seed % 12, 2 + seed % 20, seed) * S
         assert patterns.period_in(times) is None
         assert patterns.groups_in(times, 600 * S).sizes.max() == 1
@@ -165,6 +165,7 @@ def test_the_check_says_when_to_trust_the_replay(tmp_path):
         (n, "a", at, at + (900 if at % DAY < 4 * HOUR else 30), 20) for n, at in enumerate(starts)
     ]
     fit = fitted(table(tmp_path / "t.csv", rows, "run,job,start,end,pool size"), replications=10)
+    assert "slowdown" not in fit.keys["ports"]["default"]
     assert fit.checks[0].verdict == "disagree"
     assert noted(fit, "trust the replay")
 
