@@ -27,7 +27,7 @@ class BatchWork(Attempt):
         self._group = group
         self._members = members
         self._signal = Signal()
-        self._items = [member.run.results.call(_item, member.op) for member in members]
+        self._items = list(map(_item_of, members))
         for member in members:
             member.run.guards[member.op] = member
 
@@ -94,5 +94,8 @@ class BatchWork(Attempt):
             member.tell_spent(spend)
 
 
-def _item(item: Any) -> Any:
-    return item
+def _item_of(member: Attempt) -> Any:
+    options = member.run.nodes[member.op].options
+    if options is not None and options.items and not options.terms.fan_out:
+        return next(iter(options.items))
+    return member.run.results.call(lambda item, *_: item, member.op)

@@ -1,39 +1,25 @@
-"""Plays a script on the real runtime, with sleeps for work."""
+"""Plays a script on the real runtime, with timers for work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
 
 import issue_runtime as issue
-from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Options
-from issue_runtime.drivers.loops import REAL_CLOCK, Clock
-from issue_runtime.testing.virtual_loop import ABORT, ARRIVAL, REST, VirtualLoop, wake
-from issue_sim.backends.slowdown import Cancel, SlowedWork
-from issue_sim.errors import InputError
-from issue_sim.model.script import Effect, Loops, OpScript, RunScript, Script, Try, as_work
-from issue_spec import Trace
-from issue_spec.limits import NS_PER_SECOND, PLAIN, Spend, Terms
+from issue_runtime.testing import scripted
+from issue_sim.backends import sizing
+from issue_sim.backends.slowdown import slowed_ports
+from issue_sim.backends.speed import check_speed, hastened, stretched
+from issue_sim.backends.timers import ABORT, AFTER_END, ARRIVAL, REST, Cancel
+from issue_sim.backends.work import Performance, batch_try
+from issue_sim.model.script import Effect, Loops, Played, RunScript, Script, Try, Work, as_work
+from issue_spec import Trace, machine
+from issue_spec.limits import Spend
 
-MIN_SPEED, MAX_SPEED = 1e-3, 1e9
-
-_AFTER_END, _PORT_TIMERS = REST + 1, REST + 2  # as in the simulator
-
-# What decides about a retry after this attempt, which each attempt sets in its own context.
-_this_try: ContextVar[Try] = ContextVar("try")
-
-# A trace's other times are instants.
-_LENGTHS_OF_TIME = {"per_ns", "timeout_ns", "backoff_ns", "max_backoff_ns", "launch_ns"}
-
-
-def check_speed(speed: float | None) -> None:
-    """Refuse a speed at which the real clock cannot play a script."""
-    if speed is not None and not MIN_SPEED <= speed <= MAX_SPEED:
-        raise InputError(f"choose from {MIN_SPEED:g} to {MAX_SPEED:,.0f}, not {speed:g}", "--speed")
+Graph = dict[str, issue.Op[Any, Any]]
 
 
 class ScriptedFault(Exception):
@@ -45,222 +31,233 @@ def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
     return [trace for _, _, trace in rehearse_runs(script, speed)]
 
 
-def rehearse_runs(script: Script, speed: float | None) -> list[tuple[int, RunScript, Trace]]:
-    """Each run's place in the order of arrival, its script and its trace, in that order.
+def rehearse_runs(script: Script, speed: float | None) -> list[Played]:
+    """Each run's place in the order of starting, its script and its trace, in that order.
 
     Without a `speed` the clock is virtual. With one it is real, the script is played that many
     times faster, and the traces' times are stretched back.
     """
     check_speed(speed)
+    rehearsal = _Rehearsal(script, speed or 1)
     if speed is None:
-        return issue.testing.run(_Rehearsal(script, 1.0).play())
-    began_ns = REAL_CLOCK.epoch_ns + REAL_CLOCK.now()
-    played = asyncio.run(_Rehearsal(script, speed).play())
-    return [(index, run, _stretched(trace, speed, began_ns)) for index, run, trace in played]
+        return issue.testing.run(rehearsal.play())
+    played = asyncio.run(rehearsal.play())
+    return [(n, run, stretched(trace, speed, rehearsal.began_ns)) for n, run, trace in played]
+
+
+@dataclass(slots=True)
+class _Item:
+    """One op or child of a `run`, and how many attempts it has made."""
+
+    run: RunScript
+    ordinal: int
+    work: Work
+    attempts: int = 0
+
+    @property
+    def spend(self) -> Spend:
+        return self.work.spend or {}
+
+    @property
+    def wanted(self) -> bool:
+        return self.work.wanted
+
+    def next_try(self) -> Try:
+        self.attempts += 1
+        return self.work.try_number(self.attempts)
+
+
+@dataclass(slots=True)
+class _Request:
+    """An effect of the try `this`, and how many calls have tried to compensate it."""
+
+    effect: Effect
+    this: Try
+    calls: int = 0
 
 
 class _Rehearsal:
     def __init__(self, script: Script, speed: float) -> None:
         self.script = script
         self.speed = speed
-        self.ports = {
-            name: issue.Port(
-                port.slots,
-                name=name,
-                rates=[issue.Rate(r.limit, self.seconds(r.per_ns), r.unit) for r in port.rates],
-            )
+        specs = {
+            name: sizing.port_of(name, port._replace(rates=hastened(port.rates, speed)))
             for name, port in script.ports.items()
         }
-        self.slowed = {
-            name: SlowedWork(port.slowdown, self.now_ns, partial(self.call_after, rank))
-            for rank, (name, port) in enumerate(script.ports.items(), _PORT_TIMERS)
-            if port.slowdown
-        }
-        self.began = 0.0
+        self.ports = {name: scripted.port(spec) for name, spec in specs.items()}
+        self.slowed = slowed_ports(script, self)
+        self.schedules = sizing.Schedules(script, specs, self, self.resize)
+        self.autoscaled = sizing.autoscaled(script, specs, self, self.resize)
+        self.calls = scripted.Calls(self.work, self.batch, self.compensate)
+        self.began_ns = 0
         self.group = asyncio.TaskGroup()
         self.loops = Loops()
         self.indexes = count()
         self.traces: dict[int, tuple[RunScript, Trace]] = {}
 
-    def seconds(self, duration_ns: int) -> float:
-        return duration_ns / NS_PER_SECOND / self.speed
+    # Time and ports
+
+    @property
+    def now(self) -> int:
+        times, over = self.speed.as_integer_ratio()
+        return (scripted.now_ns() - self.began_ns) * times // over
 
     def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
-        loop = asyncio.get_running_loop()
-        if isinstance(loop, VirtualLoop):
-            return loop.call_after_ns(delay_ns, rank, call).cancel
-        return loop.call_later(self.seconds(delay_ns), call).cancel
+        times, over = self.speed.as_integer_ratio()
+        return scripted.call_after(rank, delay_ns * over // times, call).cancel
 
     async def sleep(self, duration_ns: int, rank: int = REST) -> None:
-        await _wait(partial(self.call_after, rank, duration_ns))
+        woken = asyncio.Event()
+        self.call_after(rank, duration_ns, woken.set)
+        await woken.wait()
 
-    def now_ns(self) -> int:
-        loop = asyncio.get_running_loop()
-        if isinstance(loop, VirtualLoop):
-            return loop.now_ns
-        return round((loop.time() - self.began) * self.speed * NS_PER_SECOND)
+    def resize(self, port: machine.Port, slots: int) -> None:
+        self.ports[port.name].resize(slots)
 
-    async def play(self) -> list[tuple[int, RunScript, Trace]]:
-        self.began = asyncio.get_running_loop().time()
+    def watch_ports(self) -> None:
+        """A run is about to start, or to go on."""
+        for port in self.autoscaled:
+            scripted.after_each_input(port.look)
+
+    # Runs
+
+    async def play(self) -> list[Played]:
+        self.began_ns = scripted.now_ns()
         async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
-                await self.sleep(run.arrival_ns - self.now_ns(), ARRIVAL)
+                await self.sleep(run.arrival_ns - self.now, ARRIVAL)
                 self.group.create_task(self.play_loop(run, graph))
-        return [(index, *self.traces[index]) for index in range(len(self.traces))]
+        return [(index, *self.traces[index]) for index in sorted(self.traces)]
 
-    async def play_loop(self, run: RunScript, graph: dict[str, Node]) -> None:
+    async def play_loop(self, run: RunScript, graph: Graph) -> None:
         """A run and, in a closed loop, those that follow it."""
         while True:
-            index = next(self.indexes)
-            self.traces[index] = (run, await self.play_run(run, graph))
+            await self.play_run(run, graph)
             if (following := self.loops.after(run)) is None:
                 return
             run, graph = following, self.graph(following)
-            await self.sleep(run.arrival_ns, _AFTER_END)
+            await self.sleep(run.arrival_ns, AFTER_END)
 
-    async def play_run(self, run: RunScript, graph: dict[str, Node]) -> Trace:
-        workload, signal = run.workload, issue.Signal()
-        abort_ns = run.abort_at_ns
+    def start_inside(
+        self, outer: RunScript, context: Context, run: RunScript, on_end: Callable[[bool], object]
+    ) -> Cancel:
+        def ended(task: "asyncio.Task[Trace]") -> None:
+            on_end(not task.cancelled() and task.result().status == "succeeded")
+
+        run = run.inside(outer)
+        task = asyncio.create_task(self.play_run(run, self.graph(run)), context=context.copy())
+        task.add_done_callback(ended)
+        return task.cancel
+
+    async def play_run(self, run: RunScript, graph: Graph) -> Trace:
+        index, workload, signal = next(self.indexes), run.workload, issue.Signal()
+
+        def keep(trace: Trace) -> Trace:
+            self.traces[index] = run, replace(trace, name=workload.name)
+            return trace
+
+        def keep_if_cancelled(event: issue.Event) -> None:
+            if isinstance(event, issue.RunEnded):
+                keep(event.trace)
+
+        deadline_ns, abort_ns = workload.deadline_ns, run.abort_at_ns
+        self.schedules.before_run()
+        self.watch_ports()
         cancel = None if abort_ns is None else self.call_after(ABORT, abort_ns, signal.abort)
-        outcome = await issue.retire(
-            graph, signal=signal, on_fault=workload.on_fault, window=workload.window
-        )
+        try:
+            outcome = await issue.retire(
+                graph,
+                signal=signal,
+                on_fault=workload.on_fault,
+                window=workload.window,
+                observers=[keep_if_cancelled] if run.outer else (),
+                key=run.key,
+                deadline=None if deadline_ns is None else deadline_ns / 1e9 / self.speed,
+                undo=scripted.undo(hastened(workload.undo, self.speed)) if workload.undo else None,
+            )
+            return keep((await self.see_through_pauses(run, outcome)).trace)
+        finally:
+            if cancel is not None:
+                cancel()
+            self.schedules.after_run()
+
+    async def see_through_pauses(self, run: RunScript, outcome: issue.Outcome) -> issue.Outcome:
+        resumes = stalls = 0
         while (suspension := outcome.suspension) is not None:
             await self.sleep(run.pause_for_ns)
-            go_on = issue.resume if workload.on_pause == "resume" else issue.abandon
+            before, stalls = stalls, sum(len(op.stalled_ns) for op in outcome.trace.ops.values())
+            resumes += stalls > before
+            go_on = issue.resume if run.workload.is_resumed(resumes) else issue.abandon
+            self.watch_ports()
             outcome = await go_on(suspension)
-        if cancel is not None:
-            cancel()
-        return replace(outcome.trace, name=workload.name)
+        return outcome
 
-    def graph(self, run: RunScript) -> dict[str, Node]:
-        workload = run.workload
-        nodes: list[Node] = []
+    def graph(self, run: RunScript) -> Graph:
+        workload, graph = run.workload, run.workload.graph
+        ops: list[issue.Op[Any, Any]] = []
         for op, script in enumerate(run.ops):
-            deps = tuple([nodes[dep] for dep in workload.graph.deps[op]])
-            options = self.options(workload.graph.terms[op], script)
-            # A child is handed its own part of the script as its item.
-            work: Callable[..., Awaitable[None]]
-            work = partial(self.work, workload.ports[op], workload.graph.terms[op].slots)
-            if not isinstance(script, list):
-                work = partial(_with_script, work, script)
-            nodes.append(Node(work, deps, self.ports[workload.ports[op]], None, options))
-        return dict(zip(workload.labels, nodes, strict=True))
+            scripts = script if isinstance(script, list) else [script]
+            items = [_Item(run, op, as_work(each)) for each in scripts]
+            deps = [ops[dep] for dep in graph.deps[op]]
+            deps += [ops[graph.fallbacks[op]]] if op in graph.fallbacks else []
+            ports = [self.ports[name] for name in workload.ports_of(op)]
+            terms = hastened(graph.terms[op], self.speed)
+            ops.append(scripted.op(self.calls, items, deps, ports, terms))
+        return dict(zip(workload.labels, ops, strict=True))
 
-    def options(self, terms: Terms, script: OpScript | list[OpScript]) -> Options | None:
-        if terms == PLAIN:
-            return None
-        retry = None
-        if (policy := terms.retry) is not None:
-            longest = None if policy.max_backoff_ns is None else self.seconds(policy.max_backoff_ns)
-            backoff = self.seconds(policy.backoff_ns)
-            retry = _ScriptedRetry(
-                policy.attempts, backoff, policy.factor, longest, policy.jitter, _Retryable
-            )
-        spend = _spend_of if isinstance(script, list) else _spend_of(script)
-        options = Options(
-            fan_out=terms.fan_out,
-            priority=terms.priority,
-            slots=terms.slots,
-            spend=spend if terms.spends else None,
-            timeout=None if terms.timeout_ns is None else self.seconds(terms.timeout_ns),
-            retry=retry,
-        )
-        options.items = script if isinstance(script, list) else None
-        return options
+    # Work
 
-    async def work(
-        self, port: str, slots: int, ctx: issue.Context[None], script: OpScript, *_: object
-    ) -> None:
-        work = as_work(script)
-        this = work.try_number(ctx.attempt)
-        _this_try.set(this)
-        if port in self.slowed:
-            await _wait(partial(self.slowed[port].begin, this.duration_ns, slots))
+    async def perform(self, this: Try, item: _Item | None = None) -> None:
+        """Raise if it fails. A cancellation goes on only when the performance has ended."""
+        ended = asyncio.Event()
+        if item is None:
+            performance = Performance(self, this, ended.set)
         else:
-            await self.sleep(this.duration_ns)
-        if this.fails:
-            raise ScriptedFault(ctx.label)
-        for effect in work.effects:
-            ctx.request(self, effect)
-        if work.pauses:
+            workload = item.run.workload
+            slowed = self.slowed.get(workload.ports[item.ordinal])
+            slots = workload.graph.terms[item.ordinal].slots
+            start_run = partial(self.start_inside, item.run, copy_context())
+            performance = Performance(self, this, ended.set, slowed, slots, start_run)
+        error: BaseException | None = None
+        while not ended.is_set():
+            try:
+                await ended.wait()
+            except asyncio.CancelledError as cancelled:
+                error = error or cancelled
+                performance.cancel()
+        if error or performance.failed:
+            raise scripted.judged(error or ScriptedFault(), this.retryable, this.jitter)
+
+    async def work(self, ctx: issue.Context[None], item: _Item) -> _Request:
+        this = item.next_try()
+        await self.perform(this, item)
+        for effect in item.work.effects:
+            ctx.request(self, _Request(effect, this))
+        if item.work.pauses:
             ctx.pause()
+        return _Request(item.work.undo, this)
+
+    async def batch(self, ctx: issue.Context[None], items: list[_Item]) -> list[Any]:
+        tries = [item.next_try() for item in items]
+        await self.perform(batch_try(tries), items[0])
+        return [
+            scripted.judged(ScriptedFault(), this.retryable, this.jitter) if this.fails else None
+            for this in tries
+        ]
 
     # The rehearsal is also the one participant.
 
-    async def prepare(self, ctx: issue.EffectContext[None], effect: Effect) -> Effect:
-        await self.take(effect.prepare_ns, effect.fails == "prepare")
-        return effect
+    async def prepare(self, ctx: issue.EffectContext[None], request: _Request) -> _Request:
+        duration_ns, fails, *_ = request.effect.call("prepare")
+        await self.perform(Try(duration_ns, fails, request.this.jitter, request.this.retryable))
+        return request
 
-    async def commit(self, ctx: issue.EffectContext[None], effect: Effect) -> None:
-        await self.take(effect.commit_ns, effect.fails == "commit")
+    async def commit(self, ctx: issue.EffectContext[None], request: _Request) -> None:
+        await self.perform(request.effect.call("commit"))
 
-    async def compensate(self, ctx: issue.EffectContext[None], effect: Effect, _: object) -> None:
-        await self.take(effect.compensate_ns, effect.fails == "compensate")
-
-    async def take(self, duration_ns: int, fails: bool) -> None:
-        await self.sleep(duration_ns)
-        if fails:
-            raise ScriptedFault
-
-
-async def _wait(begin: Callable[[Callable[[], object]], Cancel]) -> None:
-    """Begin something that calls back when it is done, and wait for that."""
-    woken = asyncio.get_running_loop().create_future()
-    cancel = begin(partial(wake, woken))
-    try:
-        await woken
-    finally:
-        cancel()
-
-
-def _with_script(
-    work: Callable[..., Awaitable[None]], script: OpScript, ctx: issue.Context[None], *_: object
-) -> Awaitable[None]:
-    return work(ctx, script)
-
-
-class _AsScripted(type):
-    def __instancecheck__(cls, error: object) -> bool:
-        return _this_try.get().retryable
-
-
-class _Retryable(Exception, metaclass=_AsScripted):
-    """Any error of an attempt that the script lets be retried, the runtime's timeout included."""
-
-
-class _ScriptedRetry(issue.Retry):
-    def _judge(self, error: BaseException, clock: Clock) -> tuple[bool, float]:
-        return _this_try.get().retryable, _this_try.get().jitter
-
-
-def _spend_of(script: OpScript, *_: object) -> Spend:
-    return as_work(script).spend or {}
-
-
-def _stretched(trace: Trace, speed: float, began_ns: int) -> Trace:
-    """Every time in a trace is under a key that ends in `_ns`.
-
-    Instants are rounded on the clock that all runs share, so that none changes places with another.
-    """
-    times, over = speed.as_integer_ratio()
-    start_ns = trace.started_ns - began_ns
-    started_ns = start_ns * times // over
-
-    def stretch(value: Any, name: str = "") -> Any:
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = {p.name: stretch(getattr(value, p.name), p.name) for p in fields(value)}
-            return replace(value, **parts)
-        if isinstance(value, tuple):
-            return tuple(map(stretch, value))
-        if isinstance(value, dict):
-            return {key: stretch(item) for key, item in value.items()}
-        if value is None or not name.endswith("_ns"):
-            return value
-        if name in _LENGTHS_OF_TIME:
-            return value and max(1, value * times // over)
-        return (start_ns + value) * times // over - started_ns
-
-    stretched: Trace = stretch(trace)
-    return replace(stretched, started_ns=started_ns)
+    async def compensate(
+        self, ctx: issue.EffectContext[None], request: _Request, *_: object
+    ) -> None:
+        request.calls += 1
+        await self.perform(request.effect.call("compensate", request.calls))

@@ -5,17 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import simpy
-from simpy.events import NORMAL, EventPriority
 
+from issue_sim.backends.timers import REST, Cancel
 from issue_spec.machine import Act, Entry, Run, Scheduler, Timer
-
-# I7: of the inputs due at one instant, arrivals come first, then aborts, then the rest.
-ARRIVAL = EventPriority(NORMAL - 2)
-ABORT = EventPriority(NORMAL - 1)
-# The script's own timers have ranks of their own, since the two back ends set them at different
-# moments: the next run of a closed loop, and then each port in turn.
-AFTER_END = NORMAL + 1
-PORT_TIMERS = NORMAL + 2
 
 _ISSUE = Act.ISSUE
 _NEWS = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
@@ -33,7 +25,7 @@ class Alarm(simpy.Event):
         delay_ns: int,
         callback: Callable[[Any], object],
         subject: Any,
-        priority: EventPriority = NORMAL,
+        rank: int = REST,
     ) -> None:
         # Set as simpy.Timeout sets them, which takes no priority.
         self.env = env
@@ -41,7 +33,7 @@ class Alarm(simpy.Event):
         self._ok = True
         self._value = None
         self.subject = subject
-        env.schedule(self, priority, delay_ns)
+        env.schedule(self, rank, delay_ns)  # type: ignore[arg-type]
 
     def cancel(self) -> None:
         """Let it go off with no effect."""
@@ -58,6 +50,7 @@ class SimpyBackend(ABC):
     def __init__(self) -> None:
         self.env = simpy.Environment()
         self.scheduler = Scheduler(now=0)
+        self.after_input: list[Callable[[], None]] = []
 
     @property
     def now(self) -> int:
@@ -84,16 +77,16 @@ class SimpyBackend(ABC):
             elif act not in _NEWS:
                 self.carry_out(act, run, subject)
         actions.clear()
+        for call in self.after_input:
+            call()
 
     def carry_out(self, act: Act, run: Run, subject: Any) -> None:
         """Any other action. One that a subclass does not handle must not pass unnoticed."""
         raise NotImplementedError(f"the simulator cannot carry out {act.name}")
 
-    def call_after(
-        self, rank: int, delay_ns: int, call: Callable[[], object]
-    ) -> Callable[[], None]:
+    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
         """Set a timer, and return what cancels it."""
-        return Alarm(self.env, delay_ns, lambda _: call(), None, EventPriority(rank)).cancel
+        return Alarm(self.env, delay_ns, lambda _: call(), None, rank).cancel
 
     def _fire(self, alarm: Alarm) -> None:
         timer: Timer = alarm.subject

@@ -4,10 +4,14 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 
-from issue_sim.model.script import Slowdown
+from issue_sim.backends.timers import PORTS, Cancel, Timers
+from issue_sim.model.script import Script, Slowdown
 
-Cancel = Callable[[], object]
-CallAfter = Callable[[int, Callable[[], object]], Cancel]
+
+def slowed_ports(script: Script, timers: Timers) -> "dict[str, SlowedWork]":
+    """The work at each of the script's ports that has a slowdown."""
+    ports = enumerate(script.ports.items(), PORTS)
+    return {name: SlowedWork(p.slowdown, timers, rank) for rank, (name, p) in ports if p.slowdown}
 
 
 class SlowedWork:
@@ -17,10 +21,10 @@ class SlowedWork:
     change of pace moves one timer only.
     """
 
-    def __init__(self, slowdown: Slowdown, now: Callable[[], int], call_after: CallAfter) -> None:
+    def __init__(self, slowdown: Slowdown, timers: Timers, rank: int) -> None:
         self._slowdown = slowdown
-        self._now = now
-        self._call_after = call_after
+        self._timers = timers
+        self._rank = rank
         self._in_use = 0
         self._progress = 0.0
         self._read_at = 0
@@ -52,7 +56,7 @@ class SlowedWork:
         done()
 
     def _advance(self) -> None:
-        now = self._now()
+        now = self._timers.now
         if self._pieces:
             self._progress += (now - self._read_at) / self._slowdown.at(self._in_use)
         else:
@@ -67,4 +71,5 @@ class SlowedWork:
             heappop(self._ends)
         if self._ends:
             left_ns = (self._ends[0][0] - self._progress) * self._slowdown.at(self._in_use)
-            self._cancel_timer = self._call_after(max(round(left_ns), 0), self._end_first)
+            delay_ns = max(round(left_ns), 0)
+            self._cancel_timer = self._timers.call_after(self._rank, delay_ns, self._end_first)

@@ -34,7 +34,7 @@ def rehearse(
     workflow: options.Workflow = None,
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
-    from issue_sim.backends.rehearsal import check_speed
+    from issue_sim.backends.speed import check_speed
     from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning import comparison
     from issue_sim.planning.sizes import parse_slots

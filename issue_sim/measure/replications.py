@@ -96,8 +96,9 @@ def measure(job: Job) -> Measurement:
     for replication in job.replications:
         for _, run, trace in job.play(job.drawn.script(job.model, job.seed, replication)):
             if reader:
-                reader.read(trace, measured=not run.warmup)
-            if run.warmup:
+                outer = run.outer.workload if run.outer else None
+                reader.read(trace, measured=not run.warmup, outer=outer)
+            if run.warmup or run.outer:
                 continue
             walls[trace.name].append(trace.wall_ns)
             statuses[trace.name].append(trace.status)

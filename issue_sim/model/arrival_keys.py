@@ -19,13 +19,7 @@ def arrivals_from(written: schema.Arrivals) -> Arrivals:
     together = quantities.count(written.together, "together")
     if together == 0:
         raise InputError("an arrival brings at least one run", "together")
-    rates = [quantities.rate(rate, "recorded_rate") for rate in written.recorded_rate or ()]
-    arrivals = replace(
-        _timing(written),
-        together=together,
-        group=mean_group(together),
-        recorded_rate=(min(rates), max(rates)) if rates else None,
-    )
+    arrivals = replace(_timing(written), together=together, group=mean_group(together))
     if written.at:
         arrivals = replace(arrivals, runs=round(arrivals.runs * arrivals.group))
     if arrivals.warmup >= arrivals.runs:

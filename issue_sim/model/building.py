@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,18 +13,19 @@ from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
 from issue_sim.model.copies import with_copies
 from issue_sim.model.limits import MAX_OPS, MAX_OPS_PLAYED, MAX_STEPS
+from issue_sim.model.nesting import linked, with_inner_ops
+from issue_sim.model.op_keys import names, op_from, retry_from
 from issue_sim.model.parts import (
-    OPEN,
-    EffectModel,
     Model,
     OpModel,
     PortModel,
+    Tenant,
     WorkloadModel,
 )
+from issue_sim.model.port_keys import port_from
 from issue_sim.model.quantities import duration, fixed_duration, positive_duration
-from issue_sim.model.script import Slowdown
 from issue_sim.model.validation import place_of, validate
-from issue_spec.limits import PLAIN, FanOut, RateLimit, RetryPolicy, Terms
+from issue_spec.limits import UndoPolicy
 
 Written = TypeVar("Written")
 Built = TypeVar("Built")
@@ -43,29 +44,23 @@ def from_dict(data: Mapping[str, Any]) -> Model:
         )
         raise InputError(cause, "format")
     file = validate(data, schema.ModelFile)
-    for key in ("ops", "arrivals", "samples"):
+    for key in ("ops", "arrivals", "samples", "recorded_rate"):
         if file.workloads and getattr(file, key):
             raise InputError(f"beside workloads, this belongs under workloads.NAME.{key}", key)
     ports = ports_from(file)
-    for key in ("abort_at", "pause_for", "staging_per_gb"):  # Or a workload would be blamed.
-        duration(getattr(file, key) or 0, key)
-    quantities.factor(file.scale or 1.0, "scale")
-
-    def build(name: str | None, written: schema.Workload) -> WorkloadModel:
-        return _workload(name, written, file, ports)
-
-    workloads = _each("workloads", file.workloads, build) or [build(file.name, file)]
-    _check_size(workloads, "workloads" if file.workloads else "ops")
-    _check_units(ports, workloads)
-    used = {port for each in workloads for port in each.workload.ports}
+    _settings(file, file)  # Or a workload would be blamed for an error in them.
+    workloads, inner = _workloads(file, ports)
+    everything = [*workloads, *inner.values()]
+    _check_size(workloads, inner.values(), "workloads" if file.workloads else "ops")
+    _check_units(ports, everything)
     priced = any(port.price is not None for port in file.ports.values())
-    ports = with_built_in_ports(ports, used)
-    return Model(file.name, ports, tuple(workloads), priced=priced, source=file)
+    ports = with_built_in_ports(ports, {p for each in everything for p in each.workload.used_ports})
+    return Model(file.name, ports, tuple(workloads), priced=priced, inner=inner, source=file)
 
 
 def ports_from(file: schema.ModelFile) -> dict[str, PortModel]:
     """The ports that a file declares."""
-    return dict(zip(file.ports, _each("ports", file.ports, _port), strict=True))
+    return dict(zip(file.ports, _each("ports", file.ports, port_from), strict=True))
 
 
 def _each(
@@ -85,65 +80,97 @@ def _under(table: str, error: InputError) -> InputError:
     return InputError(error.cause, ".".join(filter(None, (table, error.place))))
 
 
-def _port(name: str, port: schema.Port) -> PortModel:
-    if name == OPEN and (port.slots or port.rates):
-        raise InputError(f"the port {OPEN!r} has no bound; give this one another name")
-    rates = []
-    for index, rate in enumerate(port.rates):
-        if rate.unit is None and rate.limit < 1:
-            cause = "a limit below 1 lets nothing issue; make 'per' longer instead"
-            raise InputError(cause, f"rates[{index}].limit")
-        per_ns = positive_duration(rate.per, f"rates[{index}].per")
-        rates.append(RateLimit(rate.limit, per_ns, rate.unit))
-    sizes = port.recorded_slots
-    return PortModel(
-        port.slots,
-        1.0 if port.price is None else port.price,
-        duration(port.overhead, "overhead"),
-        tuple(rates),
-        name == OPEN,
-        (min(sizes), max(sizes)) if sizes else None,
-        port.recorded_use,
-        Slowdown(*zip(*sorted(port.slowdown.items()), strict=True)) if port.slowdown else None,
-    )
+def _workloads(
+    file: schema.ModelFile, ports: Mapping[str, PortModel]
+) -> tuple[list[WorkloadModel], dict[str, WorkloadModel]]:
+    """Those that arrive, and those that run inside ops, which the top level's settings pass by."""
+    staging_ns = fixed_duration(file.staging_per_gb, "staging_per_gb")
+    inside = {
+        name
+        for written in (file, *file.workloads.values())
+        for op in written.ops.values()
+        if op.run
+        for name in names(op.run)
+    }
+    for name in sorted(inside - file.workloads.keys()):
+        raise InputError(f"an op runs the {unknown('workload', name, file.workloads)}", "workloads")
+
+    def build(name: str | None, written: schema.Workload) -> WorkloadModel:
+        return _workload(name, written, file, ports, staging_ns)
+
+    def build_inner(name: str, written: schema.Workload) -> WorkloadModel:
+        return _workload(name, written, written, ports, staging_ns)
+
+    nested = {name: written for name, written in file.workloads.items() if name in inside}
+    inner = linked(dict(zip(nested, _each("workloads", nested, build_inner), strict=True)))
+    arriving = {n: each for n, each in file.workloads.items() if n not in inside or each.arrivals}
+    workloads = _each("workloads", arriving, build) or [build(file.name, file)]
+    return [with_inner_ops(each, inner) for each in workloads], inner
 
 
 def _workload(
     name: str | None,
     written: schema.Workload,
-    file: schema.ModelFile,
+    top: schema.Workload,
     ports: Mapping[str, PortModel],
+    staging_ns: int,
 ) -> WorkloadModel:
-    """A run setting that the workload leaves out is taken from the top of the `file`."""
+    """A run setting that the workload leaves out is taken from the `top`."""
     if not written.ops:
         raise InputError("there are no ops; add one, as in [ops.NAME]", "ops")
-    listed = _each("ops", written.ops, lambda label, op: _op(label, op, ports))
+    listed = _each("ops", written.ops, lambda label, op: op_from(label, op, ports))
     ops = with_copies(listed, written.ops)
     try:
         arrivals = arrivals_from(written.arrivals) if written.arrivals else Arrivals()
     except InputError as error:
         raise _under("arrivals", error) from None
-    staging_ns = fixed_duration(file.staging_per_gb, "staging_per_gb")
+    if rates := [quantities.rate(rate, "recorded_rate") for rate in written.recorded_rate or ()]:
+        arrivals = replace(arrivals, recorded_rate=(min(rates), max(rates)))
     graph, ordered = number_ops(name, with_staging(ops, staging_ns), "ops")
+    of_runs, drawn = _settings(written, top)
+    samples = _samples(written.samples or (), ordered)
+    return WorkloadModel(replace(graph, **of_runs), ordered, arrivals, samples=samples, **drawn)
 
-    def setting(key: str) -> Any:
-        return getattr(file if getattr(written, key) is None else written, key)
 
-    workload = replace(
-        graph,
-        on_fault=setting("on_fault") or "squash",
-        window=setting("window"),
-        on_pause=setting("on_pause") or "resume",
-    )
-    return WorkloadModel(
-        workload,
-        ordered,
-        arrivals,
-        None if setting("abort_at") is None else duration(setting("abort_at"), "abort_at"),
-        duration(setting("pause_for") or 0, "pause_for"),
-        quantities.factor(setting("scale") or 1.0, "scale"),
-        _samples(written.samples or (), ordered),
-    )
+def _settings(
+    written: schema.Workload, top: schema.Workload
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The run settings: those that a `Workload` has, and those that are drawn for each run."""
+
+    def setting(
+        key: str, read: Callable[[Any, str], Any] | None = None, default: Any = None
+    ) -> Any:
+        value = getattr(top if getattr(written, key) is None else written, key)
+        return default if value is None else read(value, key) if read else value
+
+    return {
+        "on_fault": setting("on_fault", default="squash"),
+        "window": setting("window"),
+        "on_pause": setting("on_pause", default="resume"),
+        "deadline_ns": setting("deadline", fixed_duration),
+        "undo": setting("undo", _undo),
+        "max_resumes": setting("max_resumes", default=schema.DEFAULT_RESUMES),
+    }, {
+        "abort_at_ns": setting("abort_at", duration),
+        "pause_for_ns": setting("pause_for", duration, 0),
+        "scale": setting("scale", quantities.factor, 1.0),
+        "tenants": setting("tenants", _tenants, ()),
+    }
+
+
+def _undo(undo: schema.Undo, key: str) -> UndoPolicy:
+    timeout_ns = None if undo.timeout is None else positive_duration(undo.timeout, f"{key}.timeout")
+    retry = retry_from(undo.retry, f"{key}.retry") if undo.retry else None
+    return UndoPolicy(undo.parallel, retry, timeout_ns)
+
+
+def _tenants(written: Mapping[str, float | schema.Tenant], _: str) -> tuple[Tenant, ...]:
+    tenants = {
+        name: each if isinstance(each, schema.Tenant) else schema.Tenant(share=each)
+        for name, each in written.items()
+    }
+    total = sum(each.share for each in tenants.values())
+    return tuple(Tenant(name, each.share / total, each.keys) for name, each in tenants.items())
 
 
 def _check_units(ports: Mapping[str, PortModel], workloads: Sequence[WorkloadModel]) -> None:
@@ -151,7 +178,8 @@ def _check_units(ports: Mapping[str, PortModel], workloads: Sequence[WorkloadMod
     ops = (each.ops[ordinal] for each in workloads for ordinal in each.elaborate)
     spent: dict[str, set[str]] = defaultdict(set)
     for op in ops:
-        spent[op.port].update(op.spend or ())
+        for name in (op.port, *op.other_ports):
+            spent[name].update(op.spend or ())
     for name, port in ports.items():
         free = {folded(unit): unit for unit in spent[name] - {rate.unit for rate in port.rates}}
         for index, rate in enumerate(port.rates):
@@ -164,16 +192,16 @@ def _check_units(ports: Mapping[str, PortModel], workloads: Sequence[WorkloadMod
                 )
 
 
-def _check_size(workloads: Sequence[WorkloadModel], place: str) -> None:
+def _check_size(
+    workloads: Sequence[WorkloadModel], inner: Iterable[WorkloadModel], place: str
+) -> None:
     """So far a fan-out is one op, and nothing has been built for its children."""
-    ops = steps = played = 0.0
-    for each in workloads:
-        elaborate = [each.ops[ordinal] for ordinal in each.elaborate]
-        ops += each.ops_per_run
-        played += each.ops_per_run * each.arrivals.runs
-        for op in elaborate:
-            attempts = op.terms.retry.attempts if op.terms.retry else 1
-            steps += op.mean_count * (attempts + len(op.effects))
+    ops = sum(each.ops_per_run for each in workloads)
+    played = sum(each.ops_per_run * each.arrivals.runs for each in workloads)
+    steps = 0.0
+    for each in (*workloads, *inner):
+        for op in map(each.ops.__getitem__, each.elaborate):
+            steps += op.mean_count * (each.most_attempts(op) + len(op.effects))
     for size, limit, what in (
         (ops, MAX_OPS, "ops, counting children"),
         (steps, MAX_STEPS, "possible attempts and effects"),
@@ -181,78 +209,6 @@ def _check_size(workloads: Sequence[WorkloadModel], place: str) -> None:
     ):
         if size > limit:
             raise InputError(f"the model has {size:,.0f} {what}, and the limit is {limit:,}", place)
-
-
-def _op(label: str, op: schema.Op, ports: Mapping[str, PortModel]) -> OpModel:
-    if op.port not in ports and op.port != OPEN:
-        raise InputError(unknown("port", op.port, [*ports, OPEN]), "port")
-    if op.weights and op.count is None and not op.copies:
-        raise InputError("weights are for children or copies; add 'count' or 'copies'", "weights")
-    if op.times_out and op.timeout is None:
-        raise InputError("an attempt that never ends needs a 'timeout'", "times_out")
-    fails_after = op.fails_after
-    return OpModel(
-        label,
-        op.port,
-        deps=(op.deps,) if isinstance(op.deps, str) else tuple(dict.fromkeys(op.deps)),
-        duration_ns=duration(op.duration, "duration"),
-        terms=_terms(op),
-        count=None if op.count is None else quantities.count(op.count, "count"),
-        spend={
-            unit: quantities.amount(amount, place_of("spend", unit))
-            for unit, amount in op.spend.items()
-        }
-        if op.spend
-        else None,
-        fails=float(op.fails),
-        pauses=op.pauses,
-        effects=tuple(map(_effect, op.effects, range(len(op.effects)))) if op.effects else (),
-        input_bytes=quantities.size(op.input_bytes, "input_bytes") if op.input_bytes else 0,
-        weights=op.weights,
-        fails_after_ns=None if fails_after is None else duration(fails_after, "fails_after"),
-        times_out=op.times_out,
-        not_retried=op.not_retried,
-    )
-
-
-def _terms(op: schema.Op) -> Terms:
-    fan_out: FanOut | None = None
-    if op.count is not None:
-        fan_out = "tolerant" if op.tolerant else "strict"
-    elif op.tolerant:
-        raise InputError("only a fan-out can be tolerant; add a count", "tolerant")
-    timeout_ns = None if op.timeout is None else positive_duration(op.timeout, "timeout")
-    if not (op.priority or op.slots > 1 or op.spend or timeout_ns or op.retry or fan_out):
-        return PLAIN
-    retry = _retry(op.retry) if op.retry else None
-    return Terms(op.priority, op.slots, bool(op.spend), timeout_ns, retry, fan_out)
-
-
-def _retry(retry: schema.Retry) -> RetryPolicy:
-    longest = retry.max_backoff
-    return RetryPolicy(
-        retry.attempts,
-        fixed_duration(retry.backoff, "retry.backoff"),
-        retry.factor,
-        None if longest is None else fixed_duration(longest, "retry.max_backoff"),
-        retry.jitter,
-    )
-
-
-def _effect(effect: schema.Effect, index: int) -> EffectModel:
-    if effect.chance < 1 and effect.fails in (None, "prepare"):
-        cause = (
-            "say which call 'fails' with this chance, a commit or a compensation."
-            " A prepare that fails at times is part of the op's own 'fails'"
-        )
-        raise InputError(cause, f"effects[{index}].chance")
-    return EffectModel(
-        duration(effect.prepare, f"effects[{index}].prepare"),
-        duration(effect.commit, f"effects[{index}].commit"),
-        duration(effect.compensate, f"effects[{index}].compensate"),
-        effect.fails,
-        effect.chance,
-    )
 
 
 def _samples(

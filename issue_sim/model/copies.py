@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.model import schema
 from issue_sim.model.limits import MAX_DEPS, MAX_OPS
+from issue_sim.model.op_keys import names
 from issue_sim.model.parts import OpModel
 from issue_sim.model.validation import place_of
 from issue_spec.machine.graph import Labeller
@@ -33,11 +34,13 @@ def with_copies(ops: Sequence[OpModel], written: Mapping[str, schema.Op]) -> Seq
     copied = []
     for op in ops:
         common = tuple(copy for dep in op.deps for copy in labels[dep])
+        after = tuple(copy for dep in op.after for copy in labels[dep])
         paired = [labels[dep] for dep in _paired(op, written[op.label])]
         ours = labels[op.label]
         for index, label in enumerate(ours):
             own = (theirs[n] for theirs in paired for n in partners(index, len(ours), len(theirs)))
-            copy = replace(op, label=label, deps=(*common, *own))
+            fallback = op.fallback and labels[op.fallback][index]
+            copy = replace(op, label=label, deps=(*common, *own), after=after, fallback=fallback)
             if op.weights and op.count is None:
                 copy = replace(copy, weights=(op.weights[index % len(op.weights)],))
             copied.append(copy)
@@ -45,8 +48,7 @@ def with_copies(ops: Sequence[OpModel], written: Mapping[str, schema.Op]) -> Seq
 
 
 def _paired(op: OpModel, written: schema.Op) -> list[str]:
-    names = [written.paired_deps] if isinstance(written.paired_deps, str) else written.paired_deps
-    return [name for name in dict.fromkeys(names) if name not in op.deps]
+    return [name for name in names(written.paired_deps) if name not in op.deps + op.after]
 
 
 def _check(ops: Sequence[OpModel], written: Mapping[str, schema.Op]) -> None:
@@ -54,14 +56,16 @@ def _check(ops: Sequence[OpModel], written: Mapping[str, schema.Op]) -> None:
     links = 0
     for op in ops:
         place, paired = place_of("ops", op.label), _paired(op, written[op.label])
-        for dep in (*op.deps, *paired):
+        for dep in (*op.deps, *op.after, *paired, *filter(None, [op.fallback])):
             if dep not in widths:
                 raise InputError(unknown("op", dep, widths), place)
+        if op.fallback and widths[op.fallback] != widths[op.label]:
+            raise InputError("an op and its fallback need as many 'copies'", f"{place}.fallback")
         for dep in paired:
             if written[dep].count is not None and not written[dep].copies:
                 cause = f"the children of {quoted(dep)} cannot be paired; give it 'copies' instead"
                 raise InputError(cause, f"{place}.paired_deps")
-        links += widths[op.label] * sum(widths[dep] for dep in op.deps)
+        links += widths[op.label] * sum(widths[dep] for dep in op.deps + op.after)
         links += sum(max(widths[op.label], widths[dep]) for dep in paired)
     for size, limit, what in ((sum(widths.values()), MAX_OPS, "ops"), (links, MAX_DEPS, "deps")):
         if size > limit:

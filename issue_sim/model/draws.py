@@ -5,10 +5,11 @@ candidates that differ only in those are compared on the same work.
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, islice, repeat
+from itertools import accumulate, chain, cycle, islice, repeat
 from operator import add, attrgetter
 from typing import NamedTuple
 
@@ -17,9 +18,19 @@ import msgspec
 from issue_sim.model.arrivals import Arrival
 from issue_sim.model.distributions import Whole, is_fixed
 from issue_sim.model.limits import MAX_COUNT, MAX_DURATION_NS
-from issue_sim.model.parts import EffectModel, Model, OpModel, PortModel, WorkloadModel
-from issue_sim.model.script import Effect, OpScript, PortScript, RunScript, Script, Try, Work
+from issue_sim.model.parts import EffectModel, Model, OpModel, PortModel, Tenant, WorkloadModel
+from issue_sim.model.script import (
+    Effect,
+    InnerRuns,
+    OpScript,
+    PortScript,
+    RunScript,
+    Script,
+    Try,
+    Work,
+)
 from issue_sim.model.streams import Streams
+from issue_spec.limits import RetryPolicy
 
 Drawn = OpScript | list[OpScript]  # for one op, or for each child of a fan-out
 
@@ -33,7 +44,7 @@ def draw(model: Model, seed: int = 0, replication: int = 0) -> Script:
 def port_scripts(model: Model) -> dict[str, PortScript]:
     """The ports of any replication."""
     return {
-        name: PortScript(port.slots, port.rates, port.slowdown)
+        name: PortScript(*[getattr(port, key) for key in PortScript._fields])
         for name, port in model.ports.items()
     }
 
@@ -65,13 +76,35 @@ class _RestOfLoop:
 
 
 def _runs(model: Model, seed: int, replication: int, index: int) -> Iterator[RunScript]:
-    each = model.workloads[index]
-    settings, work, whole = (Streams(seed, replication, index, part) for part in (1, 2, 3))
+    arrivals = arrivals_of(model, seed, replication, index)
+    return _drawn_runs(model, model.workloads[index], Streams(seed, replication, index), arrivals)
+
+
+def _drawn_runs(
+    model: Model, each: WorkloadModel, streams: Streams, arrivals: Iterable[Arrival]
+) -> Iterator[RunScript]:
+    settings, work, whole, keys = map(streams.part, (1, 2, 3, 4))
     aborts = repeat(None) if each.abort_at_ns is None else settings.wholes(each.abort_at_ns)
-    pauses = settings.wholes(each.pause_for_ns)
-    graphs = _graphs(model, each, work, whole)
-    for arrival_ns, warmup in arrivals_of(model, seed, replication, index):
-        yield RunScript(arrival_ns, each.workload, next(graphs), next(aborts), next(pauses), warmup)
+    pauses, tenants = settings.wholes(each.pause_for_ns), _tenants(each.tenants, keys)
+    graphs, workload = _graphs(model, each, work, whole), each.workload
+    for at_ns, warmup in arrivals:
+        ops, abort_ns, pause_ns = next(graphs), next(aborts), next(pauses)
+        yield RunScript(at_ns, workload, ops, abort_ns, pause_ns, warmup, None, *next(tenants))
+
+
+def _tenants(
+    tenants: Sequence[Tenant], streams: Streams
+) -> Iterator[tuple[str, str] | tuple[None, None]]:
+    """Each run's tenant and key."""
+    if not tenants:
+        return repeat((None, None))
+    bounds = list(accumulate(tenant.share for tenant in tenants[:-1]))
+    picks = streams.fractions(sum(tenant.keys for tenant in tenants) > 1)
+    picked = (tenants[bisect_right(bounds, pick)] for pick in picks)
+    return (
+        (name, name if keys == 1 else f"{name}[{int(next(picks) * keys)}]")
+        for name, _, keys in picked
+    )
 
 
 @dataclass(slots=True)
@@ -111,14 +144,19 @@ def _graphs(
     drawn: dict[int, Iterator[Drawn]] = {}
     for ordinal in sorted(elaborate):
         op = each.ops[ordinal]
-        source = _Source(ports[op.port], streams.of_op(op.label) if model.draws_by_op else streams)
-        scripts = _drawn_for(op, ordinal, source._replace(run=run))
-        if run or op.is_random or not is_fixed(ports[op.port].overhead_ns):
+        own = streams.part(op.label) if model.draws_by_op else streams
+        scripts = _drawn_for(op, ordinal, _Source(model, each, ports[op.port], own, run))
+        undone = each.workload.undo and (op.effects or op.undo)
+        if run or undone or _varies(op, ports[op.port]):
             drawn[ordinal] = scripts
         else:
             fixed[ordinal] = next(scripts)
     graphs = _filled(fixed, drawn) if drawn else repeat(fixed)
     return _as_wholes(graphs, run, each, whole) if run else graphs
+
+
+def _varies(op: OpModel, port: PortModel) -> bool:
+    return op.is_random or op.inner is not None or not is_fixed(port.overhead_ns)
 
 
 def _filled(fixed: list[Drawn], drawn: Mapping[int, Iterator[Drawn]]) -> Iterator[list[Drawn]]:
@@ -143,9 +181,11 @@ def _as_wholes(
 class _Source(NamedTuple):
     """What an op's draws depend on. There is no `run` if all runs are drawn alike."""
 
+    model: Model
+    workload: WorkloadModel
     port: PortModel
     streams: Streams
-    run: _Run | None = None
+    run: _Run | None
 
 
 def _drawn_for(op: OpModel, ordinal: int, source: _Source) -> Iterator[Drawn]:
@@ -200,22 +240,27 @@ def _times(op: OpModel, source: _Source) -> Iterator[int]:
 def _works(op: OpModel, source: _Source) -> Iterator[Work]:
     each = [_effect(effect, source) for effect in op.effects]
     effects = zip(*each, strict=False) if each else repeat(())
-    return map(Work, _tries(op, source), effects, repeat(op.pauses), _spends(op, source.streams))
+    wanted = (chance < op.when for chance in source.streams.fractions(0 < op.when < 1))
+    undos = _effect(op.undo, source) if op.undo else repeat(Effect())
+    spends = _spends(op, source.streams)
+    return map(Work, _tries(op, source), effects, repeat(op.pauses), spends, wanted, undos)
 
 
 def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
     """The attempts of one op after another, each up to the one that is sure to be its last."""
-    port, streams, run = source
+    _, workload, port, streams, run = source
     durations, overheads = _durations(op, source, 1), streams.wholes(port.overhead_ns)
     failures = None if op.fails_after_ns is None else streams.wholes(op.fails_after_ns)
     chances, jitters = streams.fractions(0 < op.fails < 1), streams.fractions(op.jitters)
     finals = streams.fractions(0 < op.not_retried < 1)
     hangs = streams.fractions(0 < op.times_out < 1)
-    varies = op.is_random or not is_fixed(port.overhead_ns)
-    attempts = op.terms.retry.attempts if op.terms.retry and varies else 1
-    # Work that slows down may meet its timeout however short it is.
-    timeout_ns = 0 if op.terms.timeout_ns and port.slowdown else op.terms.timeout_ns or float("inf")
-    doomed = any(effect.fails == "prepare" for effect in op.effects)
+    items, inners = _scaled(op.per_item_ns, source), _inner_runs(op, source)
+    attempts = workload.most_attempts(op) if _varies(op, port) else 1
+    timeout_ns = op.terms.timeout_ns or float("inf")
+    # Whether an attempt may fail for a reason that is not drawn here.
+    may_fail = op.inner or any(effect.fails == "prepare" for effect in op.effects)
+    if op.terms.timeout_ns and (port.slowdown or op.terms.batch):
+        may_fail = True
     while True:
         tries = []
         for _ in range(attempts):
@@ -229,28 +274,63 @@ def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
                 if port.slowdown:
                     scaled_ns = MAX_DURATION_NS
             retryable = next(finals) >= op.not_retried
-            tries.append(Try(scaled_ns + overhead_ns, fails, next(jitters), retryable))
+            jitter, item_ns = next(jitters), round(next(items) * op.scale)
+            tries.append(
+                Try(scaled_ns + overhead_ns, fails, jitter, retryable, item_ns, next(inners))
+            )
             # An op that is made faster must use up the same draws, so the unscaled time decides.
-            if not (fails or doomed or duration_ns + overhead_ns >= timeout_ns):
+            if not (fails or may_fail or duration_ns + overhead_ns >= timeout_ns):
                 break
         yield tries
 
 
+def _inner_runs(op: OpModel, source: _Source) -> Iterator[InnerRuns | None]:
+    if op.inner is None:
+        return repeat(None)
+    names, turns, window, ordered, tolerant = op.inner
+    model, streams = source.model, source.streams.part(op.label)
+    each = [
+        _drawn_runs(model, model.inner[name], streams.part(index), repeat((0, False)))
+        for index, name in enumerate(names)
+    ]
+    return (
+        InnerRuns([next(runs) for _ in range(count) for runs in each], window, ordered, tolerant)
+        for count in source.streams.wholes(turns, MAX_COUNT)
+    )
+
+
+def _scaled(quantity: Whole, source: _Source) -> Iterator[int]:
+    times = source.streams.wholes(quantity)
+    return map(source.run.scaled, times) if source.run else times
+
+
 def _effect(effect: EffectModel, source: _Source) -> Iterator[Effect]:
-    _, streams, run = source
-
-    def times(quantity: Whole) -> Iterator[int]:
-        return map(run.scaled, streams.wholes(quantity)) if run else streams.wholes(quantity)
-
-    chances = streams.fractions(effect.chance < 1)
+    chances = source.streams.fractions(effect.chance < 1)
     effects = map(
         Effect,
-        times(effect.prepare_ns),
-        times(effect.commit_ns),
-        times(effect.compensate_ns),
+        _scaled(effect.prepare_ns, source),
+        _scaled(effect.commit_ns, source),
+        _scaled(effect.compensate_ns, source),
         (effect.fails if chance < effect.chance else None for chance in chances),
     )
-    return effects if run or effect.is_random else repeat(next(effects))
+    undo = source.workload.workload.undo
+    if undo and undo.retry:
+        return _with_retries(effects, undo.retry, undo.timeout_ns, source.streams)
+    return effects if source.run or effect.is_random else repeat(next(effects))
+
+
+def _with_retries(
+    effects: Iterator[Effect], retry: RetryPolicy, timeout_ns: int | None, streams: Streams
+) -> Iterator[Effect]:
+    """Each further call of a compensation goes as the first call of another draw would."""
+    jitters = streams.fractions(retry.jitter > 0)
+    for effect in effects:
+        calls: list[Try] = []
+        for drawn in chain([effect], islice(effects, retry.attempts - 1)):
+            calls.append(call := drawn.call("compensate")._replace(jitter=next(jitters)))
+            if not call.fails and (timeout_ns is None or call.duration_ns < timeout_ns):
+                break
+        yield effect._replace(compensations=calls)
 
 
 def _spends(op: OpModel, streams: Streams) -> Iterator[Mapping[str, float] | None]:

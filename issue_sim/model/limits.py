@@ -16,6 +16,7 @@ MAX_AMOUNT = 10**18
 MAX_FACTOR = 1_000_000  # a scale, a slowdown, or so many times the traffic
 MAX_STEPS_IN_A_PERIOD = 100_000
 MAX_SPREAD = 10**9  # a lognormal's p95 over its p50
+MAX_RUN_DEPTH = 16  # of runs inside the ops of others
 MAX_NESTING = 64  # of brackets, in TOML and JSON
 MAX_TITLE_ROWS = 50
 MAX_CELL_CHARACTERS = 10_000_000

@@ -13,9 +13,10 @@ from issue_sim.model import schema
 from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.distributions import Amount, Whole, is_fixed, mean
 from issue_sim.model.limits import MAX_FACTOR, MAX_OPS_PLAYED, MAX_SLOTS
-from issue_sim.model.script import Slowdown, Stage, Workload
+from issue_sim.model.script import Schedule, Slowdown, Stage, Workload
 from issue_sim.model.traffic import multiplied
 from issue_spec.limits import NS_PER_SECOND, PLAIN, RateLimit, Terms
+from issue_spec.machine.autoscaling import Autoscale
 
 OPEN = "open"
 STAGING = "staging"
@@ -26,7 +27,8 @@ class PortModel:
     """A port. `price` is per slot-hour. A `built_in` one has a size that is not for sale.
 
     `recorded_slots` is the least and the greatest size in the runs that the model was made from,
-    and `recorded_use` the most slots that they had in use.
+    and `recorded_use` the most slots that they had in use. With a `schedule` or `autoscale`,
+    `slots` is the largest size.
     """
 
     slots: int | None = None
@@ -37,6 +39,10 @@ class PortModel:
     recorded_slots: tuple[int, int] | None = None
     recorded_use: int | None = None
     slowdown: Slowdown | None = None
+    per_key: int | None = None
+    max_pending: int | None = None
+    schedule: Schedule | None = None
+    autoscale: Autoscale | None = None
 
 
 class EffectModel(NamedTuple):
@@ -54,11 +60,30 @@ class EffectModel(NamedTuple):
         return not all(map(is_fixed, self[:3])) or (self.fails is not None and self.chance < 1)
 
 
+class InnerModel(NamedTuple):
+    """An op's work runs these workloads, one after another, `turns` times. See `InnerRuns`."""
+
+    workloads: tuple[str, ...]
+    turns: Whole = 1
+    window: int = 1
+    ordered: bool = False
+    tolerant: bool = False
+
+
+class Tenant(NamedTuple):
+    """A `share` of a workload's runs, with so many `keys`. The shares add up to 1."""
+
+    name: str
+    share: float
+    keys: int = 1
+
+
 class OpModel(msgspec.Struct, frozen=True, gc=False):
     """An op or, with a `count`, a fan-out, whose other fields then describe each child.
 
     `fails` and `times_out` are chances per attempt. Each drawn duration is multiplied by `scale`
-    and by its weight: a copy has one, and children take the `weights` in turn.
+    and by its weight: a copy has one, and children take the `weights` in turn. `port` is the first
+    of its ports, and `when` the chance that it is not skipped.
     """
 
     label: str
@@ -77,12 +102,20 @@ class OpModel(msgspec.Struct, frozen=True, gc=False):
     fails_after_ns: Whole | None = None
     times_out: float = 0.0
     not_retried: float = 0.0
+    other_ports: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    fallback: str | None = None
+    when: float = 1.0
+    undo: EffectModel | None = None
+    per_item_ns: Whole = 0
+    inner: InnerModel | None = None
 
     @property
     def only_takes_time(self) -> bool:
         """Whether a duration is all there is to say about one op's or one child's work."""
         goes_wrong = self.fails or self.times_out or self.terms.retry
-        return not (goes_wrong or self.pauses or self.effects or self.spend)
+        does_more = self.pauses or self.effects or self.spend or self.undo or self.inner
+        return not (goes_wrong or does_more or self.per_item_ns or self.when < 1)
 
     @property
     def weight(self) -> float:
@@ -100,13 +133,14 @@ class OpModel(msgspec.Struct, frozen=True, gc=False):
     @property
     def is_random(self) -> bool:
         """Whether anything of its own must be drawn."""
-        amounts = (self.duration_ns, self.fails_after_ns, self.count, *(self.spend or {}).values())
-        chances = (self.fails, self.times_out, self.not_retried)
+        amounts = (self.duration_ns, self.fails_after_ns, self.count, self.per_item_ns)
+        others = (self.inner.turns if self.inner else 0, *(self.spend or {}).values())
+        chances = (self.fails, self.times_out, self.not_retried, self.when)
         by_chance = self.jitters or any(0 < chance < 1 for chance in chances)
         return (
             by_chance
-            or not all(map(is_fixed, amounts))
-            or any(effect.is_random for effect in self.effects)
+            or not all(map(is_fixed, (*amounts, *others)))
+            or any(effect.is_random for effect in (*self.effects, self.undo) if effect)
         )
 
     @property
@@ -131,7 +165,8 @@ class WorkloadModel:
     """A graph and its arrivals. `ops` goes by ordinal, as `workload.labels` does.
 
     `abort_at_ns`, `pause_for_ns`, `scale` and one of the `samples` are drawn for each run. A sample
-    has, by ordinal, the duration of an op or those of a fan-out's children.
+    has, by ordinal, the duration of an op or those of a fan-out's children. `inner_ops` and
+    `inner_ports` are those of all the runs inside one of its own.
 
     Most ops of a large graph are bare: they take a fixed time and do nothing else. `bare_ns` has
     those times ready for every run, and a zero at each of the `elaborate` ordinals.
@@ -144,6 +179,9 @@ class WorkloadModel:
     pause_for_ns: Whole = 0
     scale: Amount = 1.0
     samples: Sequence[Mapping[int, int | tuple[int, ...]]] = ()
+    tenants: tuple[Tenant, ...] = ()
+    inner_ops: float = 0.0
+    inner_ports: frozenset[str] = frozenset()
     bare_ns: list[int] = field(init=False, repr=False)
     elaborate: list[int] = field(init=False, repr=False)
 
@@ -163,12 +201,22 @@ class WorkloadModel:
         settings = (self.abort_at_ns, self.pause_for_ns, self.scale)
         if self.arrivals.is_random or len(self.samples) > 1 or not all(map(is_fixed, settings)):
             return True
+        if sum(tenant.keys for tenant in self.tenants) > 1:
+            return True
+        if (undo := self.workload.undo) and undo.retry and undo.retry.jitter:
+            return True
         return any(self.ops[ordinal].is_random for ordinal in self.elaborate)
+
+    def most_attempts(self, op: OpModel) -> int:
+        """How often an op can be tried, counting each resuming after a fault (U5)."""
+        rounds = 1 + self.workload.max_resumes if self.workload.on_fault == "suspend" else 1
+        return rounds * (op.terms.retry.attempts if op.terms.retry else 1)
 
     @property
     def ops_per_run(self) -> float:
-        """How many ops a run has, with fan-outs at their mean width."""
-        return len(self.ops) + sum(self.ops[ordinal].mean_count - 1 for ordinal in self.elaborate)
+        """How many ops a run has, with fan-outs at their mean width, and the runs inside it."""
+        children = sum(self.ops[ordinal].mean_count - 1 for ordinal in self.elaborate)
+        return len(self.ops) + children + self.inner_ops
 
 
 class LeftOut(NamedTuple):
@@ -236,6 +284,7 @@ class Model:
 
     It is `priced` if a port states a price, and has `traffic` times the runs that its `source` has.
     With `draws_by_op`, a change to one op leaves the draws of the others as they were.
+    `inner` has the workloads that run inside ops, by name.
     """
 
     name: str | None
@@ -245,6 +294,7 @@ class Model:
     priced: bool = False
     traffic: float = 1.0
     draws_by_op: bool = False
+    inner: Mapping[str, WorkloadModel] = field(default_factory=dict)
     source: schema.ModelFile | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -257,21 +307,22 @@ class Model:
     @cached_property
     def is_random(self) -> bool:
         """Whether two seeds can give different results."""
-        if any(each.is_random for each in self.workloads):
+        if any(each.is_random for each in (*self.workloads, *self.inner.values())):
             return True
         return not all(is_fixed(port.overhead_ns) for port in self.ports.values())
 
     def ops(self) -> Iterator[OpModel]:
         """The ops of all workloads."""
-        for workload in self.workloads:
+        for workload in (*self.workloads, *self.inner.values()):
             yield from workload.ops
 
     def widest_claim(self, port: str) -> int:
         """The fewest slots on which no op of `port` faults for its claim (L1)."""
-        return max((op.terms.slots for op in self.ops() if op.port == port), default=1)
+        ops = (op for op in self.ops() if op.port == port or port in op.other_ports)
+        return max((op.terms.slots for op in ops), default=1)
 
     def with_slots(self, sizes: Mapping[str, int | None]) -> "Model":
-        """The model with these ports resized (None: unbounded). It draws what this one draws."""
+        """The model with these ports at fixed sizes (None: unbounded), and the same draws."""
         ports = dict(self.ports)
         for name, slots in sizes.items():
             if name == OPEN and slots is not None:
@@ -282,7 +333,7 @@ class Model:
                 raise InputError(
                     f"port {quoted(name)} takes 1 to {MAX_SLOTS:,} slots, not {quoted(slots)}"
                 )
-            ports[name] = replace(ports[name], slots=slots)
+            ports[name] = replace(ports[name], slots=slots, schedule=None, autoscale=None)
         return replace(self, ports=ports)
 
     def with_traffic(self, factor: float) -> "Model":
@@ -319,13 +370,18 @@ class Model:
         """
         if not 0 <= scale <= 1:
             raise InputError(f"a faster op takes from 0 to 1 of its time, not {scale}")
-        workloads, found = list(self.workloads), False
-        for index, each in enumerate(workloads):
-            if workload in (None, each.name) and label in each.workload.labels:
-                ops, ordinal = list(each.ops), each.workload.labels.index(label)
-                op = ops[ordinal]
-                ops[ordinal] = msgspec.structs.replace(op, scale=op.scale * scale)
-                workloads[index], found = replace(each, ops=ops), True
-        if not found:
+
+        def has_op(each: WorkloadModel) -> bool:
+            return workload in (None, each.name) and label in each.workload.labels
+
+        def faster(each: WorkloadModel) -> WorkloadModel:
+            if not has_op(each):
+                return each
+            ops, ordinal = list(each.ops), each.workload.labels.index(label)
+            ops[ordinal] = msgspec.structs.replace(ops[ordinal], scale=ops[ordinal].scale * scale)
+            return replace(each, ops=ops)
+
+        if not any(map(has_op, (*self.workloads, *self.inner.values()))):
             raise InputError(unknown("op", label, (op.label for op in self.ops())))
-        return replace(self, workloads=tuple(workloads))
+        inner = {name: faster(each) for name, each in self.inner.items()}
+        return replace(self, workloads=tuple(map(faster, self.workloads)), inner=inner)

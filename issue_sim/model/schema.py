@@ -11,6 +11,7 @@ from issue_sim.model.script import Stage
 from issue_spec.limits import OnFault
 
 DEFAULT_RUNS = 1_000
+DEFAULT_RESUMES = 3
 DEFAULT_ROUNDS = 20  # a closed loop plays at least so many runs for each that is under way
 
 
@@ -68,7 +69,9 @@ Count = Annotated[int, Meta(ge=0, le=limits.MAX_COUNT)]
 Factor = Annotated[float, Meta(gt=0, le=limits.MAX_FACTOR)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Name = Annotated[str, Meta(min_length=1)]
+Names = Annotated[tuple[Name, ...], Meta(min_length=1)]
 Slots = Annotated[int, Meta(ge=1, le=limits.MAX_SLOTS)]
+Size = Annotated[int, Meta(ge=0, le=limits.MAX_SLOTS)]
 Times = Annotated[list[Value], Meta(max_length=limits.MAX_RUNS)]
 Weight = Annotated[float, Meta(ge=0, le=limits.MAX_COUNT)]
 _STEPS = Meta(min_length=1, max_length=limits.MAX_STEPS_IN_A_PERIOD)
@@ -81,12 +84,29 @@ class Rate(_Keys):
     limit: Annotated[float, Meta(gt=0, le=limits.MAX_AMOUNT)]
     per: Value
     unit: Name | None = None
+    reserve: Annotated[float, Meta(ge=0, lt=1), _about("Kept from negative priorities.")] = 0.0
+
+
+class Autoscale(_Keys, kw_only=True):
+    """Slots are added while ops wait, are usable after `startup`, and go after `idle` unused."""
+
+    min: Size = 0
+    max: Slots
+    startup: Value = 0.0
+    idle: Value = 0.0
 
 
 class Port(_Keys):
     """A bound on work that all runs share."""
 
-    slots: Annotated[Slots | None, _about("Left out: unbounded.")] = None
+    slots: Annotated[
+        Slots | Annotated[list[Size], _STEPS] | None,
+        _about("A size, or those of equal steps of `period`. Left out: unbounded."),
+    ] = None
+    period: Annotated[Value | None, _about("What a list of slots spans.")] = None
+    autoscale: Autoscale | None = None
+    per_key: Annotated[Slots | None, _about("The most slots that one key holds.")] = None
+    max_pending: Annotated[Size | None, _about("Ops behind so many of their key are shed.")] = None
     price: Annotated[Amount | None, _about("Per slot-hour. Left out: 1.")] = None
     overhead: Annotated[Duration, _about("Added to each attempt, holding the slot.")] = 0.0
     rates: list[Rate] = field(default_factory=list)
@@ -120,12 +140,42 @@ class Effect(_Keys):
     chance: Annotated[Fraction, _about("How often a commit or compensation fails.")] = 1.0
 
 
+class Batch(_Keys):
+    """Ops that wait together issue as one, which takes `duration` and `per_item` for each."""
+
+    size: Copies
+    max_wait: Annotated[Value, _about("How long the oldest op waits for others.")] = 0.0
+    per_item: Duration = 0.0
+    name: Annotated[Name | None, _about("Shares the batch. Left out: the op's name.")] = None
+
+
+class Undo(_Keys):
+    """How a run's effects are compensated."""
+
+    parallel: Annotated[bool, _about("As the graph allows, through the ops' ports.")] = False
+    retry: Retry | None = None
+    timeout: Annotated[Value | None, _about("For one call.")] = None
+
+
+class Tenant(_Keys):
+    """A share of the runs, spread evenly over so many keys."""
+
+    share: Factor
+    keys: Slots = 1
+
+
 class Op(_Keys):
     """One op or, with `count`, a fan-out whose other keys describe each child."""
 
-    port: Annotated[Name, _about("One of `ports`, or `open`, which is unbounded.")]
-    duration: Annotated[Duration, _about("Seconds, text such as '1h30m', or a distribution.")]
+    port: Annotated[Name | Names, _about("One or several of `ports`, or the unbounded `open`.")]
+    duration: Annotated[
+        Duration | None, _about("Seconds, text such as '1h30m', or a distribution.")
+    ] = None
     deps: Annotated[tuple[str, ...] | str, _about("The ops that must retire first.")] = ()
+    after: Annotated[tuple[str, ...] | str, _about("Deps that give no value.")] = ()
+    when: Annotated[Fraction | bool | None, _about("The chance that it is not skipped.")] = None
+    always: Annotated[bool, _about("It runs however its deps and its run fare.")] = False
+    fallback: Annotated[Name | None, _about("The op that runs if this one faults.")] = None
     count: Annotated[Count | Dist | None, _about("Makes a fan-out of so many children.")] = None
     copies: Annotated[Copies | None, _about("Stands for so many like ops.")] = None
     paired_deps: Annotated[
@@ -140,10 +190,18 @@ class Op(_Keys):
     fails_after: Annotated[Duration | None, _about("The time of an attempt that fails.")] = None
     timeout: Annotated[Value | None, _about("For one attempt, from its issue.")] = None
     times_out: Annotated[Fraction, _about("The chance that an attempt never ends.")] = 0.0
+    max_wait: Annotated[Value | None, _about("It faults after so long in a queue.")] = None
+    batch: Batch | None = None
     retry: Retry | None = None
     not_retried: Annotated[Fraction, _about("The share of failures that `retry` lets be.")] = 0.0
     pauses: Annotated[bool, _about("The run pauses when this op retires.")] = False
     effects: Annotated[tuple[Effect, ...], Meta(max_length=limits.MAX_EFFECTS)] = ()
+    undo: Annotated[Duration | None, _about("The time to undo it, if the run fails.")] = None
+    undo_fails: Annotated[Fraction | bool, _about("The chance per call, or true.")] = False
+    run: Annotated[Name | Names | None, _about("The workloads that its work runs.")] = None
+    turns: Annotated[Count | Dist, _about("How many times it runs them.")] = 1
+    window: Annotated[Slots, _about("The most of those runs at once.")] = 1
+    ordered: Annotated[bool, _about("A run leaves that window after all earlier ones.")] = False
     input_bytes: Annotated[Amount | Dist, _about("Charged at `staging_per_gb`.")] = 0.0
 
 
@@ -165,10 +223,6 @@ class Arrivals(_Keys):
     ] = None
     period: Annotated[Value | None, _about("What a list of rates or a sample spans.")] = None
     together: Annotated[Copies | Dist, _about("How many runs each arrival brings.")] = 1
-    recorded_rate: Annotated[
-        Annotated[list[Value], _PAIR] | None,
-        _about("The least and the greatest rate of runs that the model was fitted to."),
-    ] = None
     runs: Annotated[
         Annotated[int, Meta(ge=1, le=limits.MAX_RUNS)] | None,
         _about(f"Per replication. Left out: {DEFAULT_RUNS}, or all of `at`."),
@@ -182,12 +236,23 @@ class Workload(_Keys):
     on_fault: Annotated[OnFault | None, _about("Left out: squash.")] = None
     window: Annotated[Slots | None, _about("The most ops admitted and unsettled.")] = None
     abort_at: Annotated[Duration | None, _about("From each run's start.")] = None
+    deadline: Annotated[Value | None, _about("Aborts a run, and cancels its work.")] = None
+    tenants: Annotated[dict[Name, Factor | Tenant] | None, _about("Shares of the runs.")] = None
+    undo: Undo | None = None
+    max_resumes: Annotated[
+        Annotated[int, Meta(ge=0, le=limits.MAX_ATTEMPTS)] | None,
+        _about(f"How often faulted ops of a suspended run go again. Left out: {DEFAULT_RESUMES}."),
+    ] = None
     on_pause: Annotated[Literal["resume", "abandon"] | None, _about("Left out: resume.")] = None
     pause_for: Annotated[Duration | None, _about("How long a suspension lasts.")] = None
     scale: Annotated[Factor | Dist | None, _about("A factor on all durations of a run.")] = None
     samples: Annotated[
         list[dict[Name, Value | list[Value]]] | None,
         _about("Recorded runs, as durations by op. Each run plays one of them at random."),
+    ] = None
+    recorded_rate: Annotated[
+        Annotated[list[Value], _PAIR] | None,
+        _about("The least and the greatest rate of runs that the model was fitted to."),
     ] = None
     ops: Annotated[dict[Name, Op], Meta(max_length=limits.MAX_OPS)] = field(default_factory=dict)
     arrivals: Annotated[Arrivals | None, _about("Left out: one run.")] = None

@@ -2,43 +2,76 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from issue_spec.limits import OnFault, RateLimit, Spend
+from issue_spec import Trace
+from issue_spec.limits import OnFault, RateLimit, Spend, UndoPolicy
 from issue_spec.machine import Graph
+from issue_spec.machine.autoscaling import Autoscale
 
 Stage = Literal["prepare", "commit", "compensate"]
 
 
 class Try(NamedTuple):
-    """One attempt's work, its port's overhead included. `jitter` in [0, 1) cuts the backoff."""
+    """One attempt's work, its port's overhead included. `jitter` in [0, 1) cuts the backoff.
+
+    The work ends with its `inner` runs. A batch takes the duration of its first op's try, and the
+    `item_ns` of each.
+    """
 
     duration_ns: int
     fails: bool = False
     jitter: float = 0.0
     retryable: bool = True
+    item_ns: int = 0
+    inner: "InnerRuns | None" = None
+
+
+class InnerRuns(NamedTuple):
+    """Runs inside an attempt, `window` at a time. Unless `tolerant`, all must succeed.
+
+    If they are `ordered`, a run keeps its place in the window until all before it have ended.
+    """
+
+    runs: "Sequence[RunScript]"
+    window: int = 1
+    ordered: bool = False
+    tolerant: bool = False
 
 
 class Effect(NamedTuple):
-    """One request of an attempt that returns."""
+    """One request of an attempt that returns.
+
+    Any `compensations` say how each call of that stage goes, the last standing for all later ones.
+    """
 
     prepare_ns: int = 0
     commit_ns: int = 0
     compensate_ns: int = 0
     fails: Stage | None = None
+    compensations: Sequence[Try] = ()
+
+    def call(self, stage: Stage, number: int = 1) -> Try:
+        """How the call of this stage goes, counted from 1."""
+        if stage == "compensate" and self.compensations:
+            return self.compensations[min(number, len(self.compensations)) - 1]
+        return Try(getattr(self, f"{stage}_ns"), self.fails == stage)
 
 
 class Work(NamedTuple):
     """What an op does. The last of `tries` stands for all later ones.
 
-    `spend` is read only if the op's terms say that it spends.
+    `spend`, `wanted` and `undo` are read only if the op's terms say that it has such a thing.
     """
 
     tries: Sequence[Try]
     effects: Sequence[Effect] = ()
     pauses: bool = False
     spend: Spend | None = None
+    wanted: bool = True
+    undo: Effect = Effect()
 
     def try_number(self, attempt: int) -> Try:
         """The try of this attempt, counted from 1."""
@@ -56,7 +89,11 @@ def as_work(script: OpScript) -> Work:
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """A graph with its run settings. It is built once and shared by all its runs."""
+    """A graph with its run settings. It is built once and shared by all its runs.
+
+    `ports` has each op's first port. A run whose faults have suspended it more than `max_resumes`
+    times is abandoned.
+    """
 
     name: str | None
     graph: Graph
@@ -65,6 +102,23 @@ class Workload:
     on_fault: OnFault = "squash"
     window: int | None = None
     on_pause: Literal["resume", "abandon"] = "resume"
+    other_ports: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    deadline_ns: int | None = None
+    undo: UndoPolicy | None = None
+    max_resumes: int = 0
+
+    @property
+    def used_ports(self) -> set[str]:
+        """All that its ops need."""
+        return set(self.ports).union(*self.other_ports.values())
+
+    def ports_of(self, op: int) -> Sequence[str]:
+        """All the ports of one op."""
+        return (self.ports[op], *self.other_ports.get(op, ()))
+
+    def is_resumed(self, stalls: int) -> bool:
+        """Whether a suspended run goes on, if faults have suspended it so many times."""
+        return self.on_pause == "resume" and stalls <= self.max_resumes
 
 
 class RunScript(NamedTuple):
@@ -72,6 +126,7 @@ class RunScript(NamedTuple):
 
     A `warmup` run is left out of the figures. The first runs of a closed loop share one `then`:
     each end of a run of the loop starts the next of those, whose `arrival_ns` counts from that end.
+    A back end names the `outer` run, the outermost, in the script of one that ran inside an op.
     """
 
     arrival_ns: int
@@ -81,6 +136,16 @@ class RunScript(NamedTuple):
     pause_for_ns: int = 0
     warmup: bool = False
     then: "Iterable[RunScript] | None" = None
+    tenant: str | None = None
+    key: str | None = None
+    outer: "RunScript | None" = None
+
+    def inside(self, run: "RunScript") -> "RunScript":
+        """This run as a part of that one."""
+        return self._replace(outer=run.outer or run, warmup=run.warmup, tenant=run.tenant)
+
+
+Played = tuple[int, RunScript, Trace]  # The number is the run's place in the order of starting.
 
 
 class Loops:
@@ -117,19 +182,57 @@ class Slowdown(NamedTuple):
         return self.factors[high] + rise * (in_use - self.in_use[high]) / run
 
 
+class Schedule(NamedTuple):
+    """The sizes of a port in equal steps of a period, which repeats from time 0."""
+
+    sizes: tuple[int, ...]
+    period_ns: int
+
+    @property
+    def mean(self) -> float:
+        """The mean size."""
+        return sum(self.sizes) / len(self.sizes)
+
+    def at(self, now: int) -> tuple[int, int]:
+        """The size at this time, and when its step ends."""
+        steps = len(self.sizes)
+        step = now * steps // self.period_ns
+        return self.sizes[step % steps], -(-(step + 1) * self.period_ns // steps)
+
+
+Sizes = list[tuple[int, int]]  # from each time on, so many slots exist
+
+
+def mean_size(sizes: Sizes, begin_ns: int, end_ns: int) -> float:
+    """The mean number of slots between two times. Its product with the span is their cost."""
+    end_ns = max(end_ns, begin_ns + 1)
+    spans = pairwise([*sizes, (end_ns, 0)])
+    slot_ns = sum(
+        slots * max(min(until, end_ns) - max(since, begin_ns), 0)
+        for (since, slots), (until, _) in spans
+    )
+    return slot_ns / (end_ns - begin_ns)
+
+
 class PortScript(NamedTuple):
-    """A port's size (None: unbounded) and rates."""
+    """A port's limits. `slots` is None if it is unbounded, and its largest size if that varies."""
 
     slots: int | None
     rates: tuple[RateLimit, ...] = ()
     slowdown: Slowdown | None = None
+    per_key: int | None = None
+    max_pending: int | None = None
+    schedule: Schedule | None = None
+    autoscale: Autoscale | None = None
 
 
 class Script(NamedTuple):
     """Ports by name, `open` included if it is used, and runs in order of arrival.
 
-    `runs` is read once, one run ahead of the clock, so it may be a generator.
+    `runs` is read once, one run ahead of the clock, so it may be a generator. If `sizes` is given,
+    playing fills it in for each port that autoscales.
     """
 
     ports: Mapping[str, PortScript]
     runs: Iterable[RunScript]
+    sizes: dict[str, Sizes] | None = None

@@ -43,9 +43,10 @@ class Streams:
         """Values from [0, 1), or zeros if no draw is `wanted`."""
         return self.amounts(_UNIT_INTERVAL if wanted else 0.0)
 
-    def of_op(self, label: str) -> "Streams":
-        """Streams from a generator that serves this op alone."""
-        return Streams(self._seed, *self._key, crc32(label.encode(errors="replace")))
+    def part(self, name: int | str) -> "Streams":
+        """Streams of their own, for the part with this number or name."""
+        number = name if isinstance(name, int) else crc32(name.encode(errors="replace"))
+        return Streams(self._seed, *self._key, number)
 
     @cached_property
     def _rng(self) -> "Generator":

@@ -115,7 +115,7 @@ def _in_words(kind: inspect.Type) -> str | None:
     match kind:
         case inspect.IntType() | inspect.FloatType():
             noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
-            bounds = (("from", kind.ge), ("above", kind.gt), ("up to", kind.le))
+            bounds = (("from", kind.ge), ("above", kind.gt), ("up to", kind.le), ("below", kind.lt))
             return noun + "".join(f" {word} {n:,.10g}" for word, n in bounds if n is not None)
         case inspect.StrType():
             return "a name" if kind.min_length else "text"

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from issue_sim.backends.rehearsal import MAX_SPEED, rehearse_runs
+from issue_sim.backends.rehearsal import rehearse_runs
 from issue_sim.backends.simulator import play_each
+from issue_sim.backends.speed import MAX_SPEED
 from issue_sim.measure import formatting
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.experiment import Experiment

@@ -1,0 +1,139 @@
+"""What a program needs to play scripted work on the runtime, in the spec's own terms.
+
+The simulator's rehearsal uses this beside the public names, and nothing else of the runtime. It
+has what a script can say and a user cannot: a fan-out or a batched op with given items, the chance
+that decides each retry, ports of size 0, timers with a rank, and news of every input.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.contexts import Context, EffectContext
+from issue_runtime.api.nodes import Node
+from issue_runtime.api.options import Options, Retry, Undo
+from issue_runtime.dispatch.dispatcher import Dispatcher, current_dispatcher
+from issue_runtime.drivers.loops import REAL_CLOCK, Clock
+from issue_runtime.ops import Op
+from issue_runtime.ports import Port
+from issue_runtime.testing.virtual_loop import VirtualLoop
+from issue_spec import machine
+from issue_spec.limits import NS_PER_SECOND, PLAIN, Spend, Terms, UndoPolicy
+
+_VERDICT = "_scripted_verdict"
+
+
+class Item(Protocol):
+    """The script of one op, or of one child of a fan-out."""
+
+    @property
+    def spend(self) -> Spend:
+        """Read if its terms say that it spends."""
+
+    @property
+    def wanted(self) -> bool:
+        """Read if its terms say that it is conditional."""
+
+
+class Calls(NamedTuple):
+    """What stands for the user's functions. Each is given items, but `undo` the work's value."""
+
+    work: Callable[[Context[None], Any], Awaitable[object]]
+    batch: Callable[[Context[None], list[Any]], Awaitable[list[Any]]]
+    undo: Callable[[EffectContext[None], Any], Awaitable[object]]
+
+
+def op(
+    calls: Calls,
+    items: Sequence[Item],
+    deps: Sequence[Op[Any, Any]],
+    ports: Sequence[Port],
+    terms: Terms,
+) -> Op[Any, Any]:
+    """An op with one item, or a fan-out with one for each child. No dep's value is passed on."""
+
+    def of_item(read: Callable[[Item], Any]) -> Callable[..., Any]:
+        return (lambda item, *_: read(item)) if terms.fan_out else (lambda *_: read(items[0]))
+
+    def work(ctx: Context[None], *values: Any) -> Awaitable[object]:
+        return calls.work(ctx, values[0] if terms.fan_out else items[0])
+
+    options = None
+    if terms != PLAIN or len(ports) > 1:
+        batch = None
+        if terms.batch is not None:
+            batch = Batch(calls.batch, size=terms.batch.size, max_wait=0)
+        options = Options(
+            other_ports=tuple(ports[1:]),
+            batch=batch,
+            spend=of_item(lambda item: item.spend),
+            when=of_item(lambda item: item.wanted),
+            retry=_AS_SCRIPTED,
+            undo=calls.undo if terms.undo else None,
+        )
+        options.terms, options.items = terms, items
+    return Node(work, tuple(deps), ports[0], None, options)
+
+
+def port(spec: machine.Port) -> Port:
+    """The port that stands for this one of the spec's."""
+    made = Port(None, name=spec.name)
+    made._binding.spec = spec
+    return made
+
+
+def undo(policy: UndoPolicy) -> Undo:
+    """The option that stands for this policy."""
+    made = Undo(retry=_AS_SCRIPTED)
+    object.__setattr__(made, "_policy", policy)
+    return made
+
+
+def judged(error: BaseException, retryable: bool, jitter: float) -> BaseException:
+    """The error, marked with whether it may be retried and with the chance that jitter needs."""
+    setattr(error, _VERDICT, (retryable, jitter))
+    return error
+
+
+class _AsScripted(Retry):
+    def _judge(self, error: BaseException, clock: Clock) -> tuple[bool, float]:
+        # A timeout's cause is the error with which the work ended.
+        return getattr(error, _VERDICT, None) or getattr(error.__cause__, _VERDICT, (True, 0.0))
+
+
+_AS_SCRIPTED = _AsScripted(1)
+
+
+def call_after(rank: int, delay_ns: int, call: Callable[[], object]) -> asyncio.TimerHandle:
+    """A timer on the running loop. A virtual one fires those of one instant by rank.
+
+    The runtime's own timers have the rank 2, aborts should have 1, and arrivals 0 (I7).
+    """
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, VirtualLoop):
+        return loop.call_after_ns(delay_ns, rank, call)
+    return loop.call_later(delay_ns / NS_PER_SECOND, call)
+
+
+def after_each_input(call: Callable[[], object]) -> None:
+    """Have `call` made after each input, for as long as the run that opens next is under way."""
+    asyncio.get_running_loop().call_soon(
+        lambda: _Follower(current_dispatcher(), call).after_actions()
+    )
+
+
+class _Follower(NamedTuple):
+    dispatcher: Dispatcher
+    call: Callable[[], object]
+
+    def after_actions(self) -> None:
+        following: dict[Any, None] = self.dispatcher.following_up
+        following[self] = None
+        self.call()
+
+
+def now_ns() -> int:
+    """The time on the clock by which the running loop's traces are dated."""
+    loop = asyncio.get_running_loop()
+    return loop.now_ns if isinstance(loop, VirtualLoop) else REAL_CLOCK.epoch_ns + REAL_CLOCK.now()
