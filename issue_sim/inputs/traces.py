@@ -4,7 +4,7 @@ Real clocks all tell Unix time. Virtual ones all start at 0, so each file has it
 may even hold several.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -52,7 +52,7 @@ def as_recordings(traces: Iterable[Trace]) -> Iterator[Recording]:
 
 def on_one_clock(recordings: Iterable[Recording]) -> Iterator[Recording]:
     """Each run once, with virtual clocks laid end to end. Only runs that paused change order."""
-    return _latest_of_each(_end_to_end(recordings))
+    return _latest_of_each(_end_to_end(_without_recalls(recordings)))
 
 
 def split_where_time_restarts(of_file: Sequence[Recording]) -> list[list[Recording]]:
@@ -89,6 +89,26 @@ def overfill(traces: Iterable[Trace]) -> bool:
                 if (issued_ns := visit.issued_ns) is not None:
                     use.add(trace.started_ns, issued_ns, issued_ns, visit.ended_ns, op.slots)
     return any(use.share_above(sizes[port]) > _SLACK for port, use in uses.items())
+
+
+def _without_recalls(recordings: Iterable[Recording]) -> Iterator[Recording]:
+    """A run that succeeded is recorded again if its caller was cancelled before hearing (M6).
+
+    The first trace holds all its work. To prefer the second, every trace would have to be kept.
+    """
+    succeeded: Counter[int] = Counter()
+    for each in recordings:
+        trace = each.trace
+        if trace.committed and trace.status in ("succeeded", "aborted"):
+            commits = tuple(effect.commit for effect in trace.effects)
+            ends = tuple((label, op.settled_ns) for label, op in trace.ops.items())
+            mark = hash((each.clock, trace.started_ns, trace.name, commits, ends))
+            if trace.status == "succeeded":
+                succeeded[mark] += 1
+            elif succeeded[mark]:
+                succeeded[mark] -= 1
+                continue
+        yield each
 
 
 def _end_to_end(recordings: Iterable[Recording]) -> Iterator[Recording]:

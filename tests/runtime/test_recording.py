@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 import issue_runtime as issue
 from issue_runtime import recording
+from issue_sim.inputs.traces import on_one_clock, read_recordings
 from issue_spec import TornTraceWarning, check_traces, read_traces
 
 
@@ -101,6 +103,25 @@ async def test_a_run_that_paused_is_recorded_once_and_whole(path):
     recorder.flush()
     [trace] = read_traces(path)
     assert (trace.status, len(trace.pauses)) == ("succeeded", 1)
+
+
+async def test_a_run_undone_just_after_it_succeeded_has_two_lines_and_counts_once(path):
+    class Participant:
+        prepare = commit = compensate = staticmethod(lambda *_: None)
+
+    def act(ctx):
+        ctx.request(Participant(), None)
+
+    def cancel_at_the_end(event):
+        if isinstance(event, issue.RunEnded):
+            caller.cancel()
+
+    recorder = issue.record_to(path)
+    caller = asyncio.ensure_future(run(recorder, cancel_at_the_end, work=act))
+    await asyncio.wait([caller])
+    recorder.flush()
+    assert [trace.status for trace in read_traces(path)] == ["succeeded", "aborted"]
+    assert len(list(on_one_clock(read_recordings([path])))) == 1
 
 
 async def test_a_line_torn_by_a_crash_costs_that_run_only(path):
