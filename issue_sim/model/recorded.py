@@ -110,14 +110,24 @@ def replay(records: Records, *, overhead_ns: int = 0, staging_ns_per_gb: int = 0
         WorkloadModel(workload, ops, Arrivals(at_ns=(start - first,)))
         for (workload, ops), start in zip(graphs, starts, strict=True)
     )
+    limits = only_further_pools(runs)
     declared = {
-        pool: PortModel(slots, overhead_ns=overhead_ns) for pool, slots in _sizes(runs).items()
+        pool: PortModel(slots, price=0.0, built_in=True)
+        if pool in limits
+        else PortModel(slots, overhead_ns=overhead_ns)
+        for pool, slots in _sizes(runs).items()
     }
     ports = with_built_in_ports(declared, {port for graph, _ in graphs for port in graph.ports})
     notes = (*records.notes, *records.replay_notes, *about_unfinished(runs))
     label = Replay(tuple(run.makespan_ns for run in runs), records.left_out, notes)
     calibrated = overhead_ns or staging_ns_per_gb
     return Model(runs[0].application, ports, workloads, None if calibrated else label)
+
+
+def only_further_pools(runs: Sequence[RecordedRun]) -> set[str]:
+    """The pools that limit tasks which run elsewhere, as ninja's do. They are not for sale."""
+    further = {pool for run in runs for task in run.tasks for pool in task.further_pools}
+    return further and further - {task.pool for run in runs for task in run.tasks}
 
 
 def with_drawn_durations(runs: Sequence[RecordedRun]) -> Sequence[RecordedRun]:
@@ -239,6 +249,7 @@ def _ops(tasks: Iterable[Task]) -> list[OpModel]:
             task.duration_ns,
             Terms(task.priority, task.claim) if task.priority or task.claim != 1 else PLAIN,
             input_bytes=task.input_bytes,
+            other_ports=task.further_pools,
         )
         for task in tasks
     ]

@@ -111,6 +111,14 @@ def test_pools_come_from_the_step_or_its_rule(project):
     assert run.pools == {"jobs": 1, "links": 2, "console": 1, "jobs pool": 3}
 
 
+def test_a_step_in_a_full_pool_holds_no_job_and_delays_no_other(project):
+    graph = "pool p\n  depth = 1\nbuild a: cc\n  pool = p\nbuild b: cc\n  pool = p\n" + steps("c")
+    log = project(graph, in_turn(*"abc"))
+    assert [played(log, jobs=n)[0].wall_ns // SECOND for n in (1, 2, 3)] == [3, 2, 2]
+    assert order_of(played(log, jobs=2)[0]) == list("acb")
+    assert issue_sim.plan(issue_sim.load(log), ["mean<=2s"], workers=1).slots == {"jobs": 2}
+
+
 def test_j_is_known_only_if_steps_waited(project):
     busy = [("a", 0, 1), ("b", 0, 2), ("c", 1, 2)]
     assert issue_sim.load(project(steps(*"abc"), busy)).ports["jobs"].slots == 2

@@ -15,6 +15,7 @@ from issue_sim.model.recorded import RecordedRun, Records, Task
 POOL = "jobs"
 BUILD_FILE = "build.ninja"
 
+_USUAL_PORTS = {POOL, OPEN, "console"}
 _TELLING_SHARE = 0.25  # of all waiting, at the peak: then the peak was the limit
 
 
@@ -157,6 +158,11 @@ def _notes(log: Log, graph: BuildFile, runs: Sequence[RecordedRun], mixed: bool)
         yield (
             "Ninja has rewritten the log, which mixed its earlier builds. Their steps are played as"
             " one build, whose real time and -j are unknown."
+        )
+    if log.version >= BY_LONGEST_CHAIN and any(run.pools.keys() - _USUAL_PORTS for run in runs):
+        yield (
+            "In ninja a step can hold its pool while it waits for a job, and keep out a more urgent"
+            " one. Here it takes both at once, which can change a build's time by several percent."
         )
     if log.version > NEWEST:
         yield f"A log of version {log.version} is new to us: the order is that of ninja 1.13."
