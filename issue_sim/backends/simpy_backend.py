@@ -9,7 +9,7 @@ import simpy
 from issue_sim.backends.timers import REST, Cancel
 from issue_spec.machine import Act, Entry, Run, Scheduler, Timer
 
-_ISSUE = Act.ISSUE
+_ISSUE, _END, _SET_TIMER = Act.ISSUE, Act.END, Act.SET_TIMER  # Enum lookups are slow.
 _NEWS = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
 
 
@@ -18,6 +18,9 @@ class Alarm(simpy.Event):
 
     A SimPy process would schedule its timeout a step late, and so reorder ties.
     """
+
+    _ok = True
+    _value = None
 
     def __init__(
         self,
@@ -30,8 +33,6 @@ class Alarm(simpy.Event):
         # Set as simpy.Timeout sets them, which takes no priority.
         self.env = env
         self.callbacks = [callback]  # type: ignore[list-item]
-        self._ok = True
-        self._value = None
         self.subject = subject
         env.schedule(self, rank, delay_ns)  # type: ignore[arg-type]
 
@@ -61,12 +62,12 @@ class SimpyBackend(ABC):
         """Carry out the actions of the last input, in order."""
         actions = self.scheduler.actions
         for act, _, subject in actions:  # I7: timers are set before any work begins.
-            if act is Act.SET_TIMER:
+            if act is _SET_TIMER:
                 subject.handle = Alarm(self.env, subject.due - self.now, self._fire, subject)
         for act, run, subject in actions:
             if act is _ISSUE:
                 self.begin_attempt(run, subject)
-            elif act is Act.END:
+            elif act is _END:
                 self.run_ended(run)
             elif act is Act.COMMIT:
                 self.begin_commit(run, subject)
@@ -77,8 +78,9 @@ class SimpyBackend(ABC):
             elif act not in _NEWS:
                 self.carry_out(act, run, subject)
         actions.clear()
-        for call in self.after_input:
-            call()
+        if self.after_input:
+            for call in self.after_input:
+                call()
 
     def carry_out(self, act: Act, run: Run, subject: Any) -> None:
         """Any other action. One that a subclass does not handle must not pass unnoticed."""

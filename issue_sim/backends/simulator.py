@@ -1,5 +1,6 @@
 """Plays a script on the SimPy back end."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -35,7 +36,13 @@ from issue_spec.trace import Enclosing
 
 def play(script: Script) -> list[Trace]:
     """The trace of each run, in order of starting."""
-    traces = dict(play_each(script))
+    was_collecting = gc.isenabled()
+    gc.disable()  # Every run is kept, and walking them again and again took most of the time.
+    try:
+        traces = {index: trace for index, _, trace in play_runs(script)}
+    finally:
+        if was_collecting:
+            gc.enable()
     return [traces[index] for index in range(len(traces))]
 
 
@@ -234,8 +241,10 @@ class _Simulator(SimpyBackend):
 
     def _finish(self, alarm: Alarm) -> None:
         run, op = alarm.subject
-        self.scheduler.finish(run, op, self.now)
-        self.act()
+        scheduler = self.scheduler
+        scheduler.finish(run, op, self.env.now)  # type: ignore[arg-type]
+        if scheduler.actions or self.after_input:
+            self.act()
 
     def _end_work(self, run: Run, op: int) -> None:
         part: _Part = run.owner
