@@ -24,6 +24,7 @@ MOST_EXACT_TIMES = 20_000
 _ROUNDED_BITS = 12
 _FEWEST_BEYOND = 4
 _STAKE = 0.8
+_RARE = 0.025
 # A tail is bounded from above only by several separate jams: see `Batches._highest`.
 _FEWEST_BATCHES_BEYOND = 5
 _FEWEST_JAMS, _MANY_JAMS = 1.5, 20
@@ -149,7 +150,15 @@ class Batches:
     def mean(self) -> Estimate:
         """The mean run time."""
         totals = [batch.total_ns / NS_PER_SECOND for batch in self.batches]
-        return ratio(totals, self._counts, self._control)
+        return self._wary(totals)
+
+    def _wary(self, totals: Sequence[float]) -> Estimate:
+        """For a figure that rare jams move by more than a control, fitted without them, can tell."""
+        estimate = ratio(totals, self._counts, self._control)
+        if self._control is None:
+            return estimate
+        plain = ratio(totals, self._counts)
+        return replace(estimate, lean=max(estimate.lean, plain.lean, 1 / (6 * sqrt(len(totals)))))
 
     def beyond(self, limit: float, near: float, *, misses: bool) -> Estimate:
         """The share of runs that are not within `limit`, which is to be compared with `near`."""
@@ -157,7 +166,7 @@ class Batches:
 
     def share(self, runs: Sequence[float], near: float) -> Estimate:
         """The share that so many runs of each batch make."""
-        estimate = ratio(runs, self._counts, self._control)
+        estimate = self._wary(runs) if near < _RARE else ratio(runs, self._counts, self._control)
         # Batches that happen to agree are no evidence of more precision than independent runs give.
         least = sqrt(near * (1 - near) / self.all.count)
         # A small share has rare high values, and leans the other way only by chance.
@@ -195,7 +204,11 @@ class Batches:
         if value == self.all.quantile(0) == self.all.quantile(1):
             return None
         tail = self.beyond(value, 1 - share, misses=misses)
-        return with_width((self._lowest(share, tail, misses), self._highest(share, tail, misses)))
+        low, high = self._lowest(share, tail, misses), self._highest(share, tail, misses)
+        if self._control is not None and 1 - share < _RARE:
+            plain = Batches(self.batches).quantile_interval(share, misses=misses)
+            high = max(high, plain[1] if plain else 0)
+        return with_width((low, high))
 
     def _lowest(self, share: float, tail: Estimate, misses: bool) -> float:
         """One long jam can make up a whole tail, so go down until others are surely beyond too."""
