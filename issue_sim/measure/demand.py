@@ -1,7 +1,7 @@
 """The work that arrives at each port, and whether the port can keep up with it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import floor, sqrt
 from typing import Self
@@ -9,6 +9,7 @@ from typing import Self
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
 from issue_sim.model import Model
+from issue_sim.model.distributions import mean
 from issue_sim.model.limits import MAX_SLOTS
 from issue_sim.model.parts import PortModel
 from issue_spec.limits import NS_PER_SECOND, RateLimit
@@ -66,12 +67,15 @@ def _error_of_work(model: Model, sample: Measurement) -> float:
 class Demand:
     """What steady streams of runs ask of each port: slots kept busy, and units per second.
 
-    `per_run` has the demand of each workload if one of its runs arrived a second.
+    `per_run` has the demand of each workload if one of its runs arrived a second. Batches count as
+    full, which they are when a port falls behind. The `shedding` ports turn work away, or have it
+    give up, so that a load above 1 need not make their queues grow.
     """
 
     busy: Mapping[str, float] = field(default_factory=dict)
     spent: Mapping[tuple[str, str | None], float] = field(default_factory=dict)
     full: float = _FULL
+    shedding: frozenset[str] = frozenset()
     per_run: Mapping[str | None, "Demand"] = field(default_factory=dict)
 
     @classmethod
@@ -81,10 +85,11 @@ class Demand:
         rates = {each.name: rate for each in model.workloads if (rate := each.arrivals.per_second)}
         if not rates:
             return cls()
-        sample = sample or sample_without_limits(experiment)
+        sample = _with_full_batches(model, sample or sample_without_limits(experiment))
         return replace(
             cls.at_rates(rates, sample),
             full=_FULL_IF_RANDOM if model.is_random else _FULL,
+            shedding=frozenset(_shedding(model)),
             per_run={name: cls.at_rates({name: 1}, sample) for name in rates},
         )
 
@@ -122,12 +127,14 @@ class Demand:
 
     def fewest_slots(self, name: str, port: PortModel) -> int:
         """No smaller size keeps up. With a slowdown, this one need not."""
+        if name in self.shedding:
+            return 1
         fastest = min(port.slowdown.factors) if port.slowdown else 1
         return floor(self.busy.get(name, 0) * fastest / self.full) + 1
 
     def overloads(self, name: str, port: PortModel) -> bool:
         """Whether work arrives faster than the port can serve it."""
-        return self.load(name, port) >= self.full
+        return name not in self.shedding and self.load(name, port) >= self.full
 
     def exceeds(self, model: Model) -> bool:
         """Whether it overloads some port of the model."""
@@ -137,16 +144,53 @@ class Demand:
         """The ports that cannot keep up.
 
         Wide claims and large spends do not pack perfectly, so their port can fall behind at a load
-        between a half and 1. That shows as run times which keep growing.
+        between a half and 1. So can one whose batches do not fill, or that has ops which need other
+        ports too, or that keeps back some of itself from a key or a priority, or that sheds too
+        little. That shows as run times which keep growing.
         """
         loads = {name: self.load(name, port) for name, port in model.ports.items()}
-        overloaded = [name for name, load in loads.items() if load >= self.full]
+        overloaded = [name for name, port in model.ports.items() if self.overloads(name, port)]
         if overloaded or not measurement.trend.keeps_growing():
             return overloaded
-        lumpy = [
-            name
-            for name, port in model.ports.items()
-            if loads[name] >= 0.5
-            and (model.widest_claim(name) > 1 or any(rate.unit for rate in port.rates))
-        ]
-        return [max(lumpy, key=loads.__getitem__)] if lumpy else []
+        suspects = [name for name in loads if loads[name] >= _least_to_fall_behind(model, name)]
+        return [max(suspects, key=loads.__getitem__)] if suspects else []
+
+
+def _least_to_fall_behind(model: Model, name: str) -> float:
+    """The least load at which the port may fail to keep up."""
+    port = model.ports[name]
+    ops = [op for op in model.ops() if name in (op.port, *op.other_ports)]
+    withholds = port.per_key or any(rate.reserve for rate in port.rates)
+    if withholds or any(op.terms.batch or op.other_ports for op in ops):
+        return 1e-9
+    return 0.5 if model.widest_claim(name) > 1 or any(rate.unit for rate in port.rates) else 1
+
+
+def _shedding(model: Model) -> Iterator[str]:
+    yield from (name for name, port in model.ports.items() if port.max_pending is not None)
+    for op in model.ops():
+        if op.terms.max_wait_ns is not None:
+            yield from (op.port, *op.other_ports)
+    for each in model.workloads:
+        if each.workload.deadline_ns is not None:
+            yield from each.workload.used_ports | each.inner_ports
+
+
+def _with_full_batches(model: Model, sample: Measurement) -> Measurement:
+    """The sample with the least work that its batched ops could be."""
+    batched = {
+        (each.name, op.label): (op.terms.batch.size, mean(op.per_item_ns) * op.terms.slots)
+        for each in (*model.workloads, *model.inner.values())
+        for op in each.ops
+        if op.terms.batch
+    }
+    ops = sample.detail.ops.copy()
+    for key, totals in ops.items():
+        if totals.attempts and (batch := batched.get((key.inner or key.workload, key.label))):
+            size, item_ns = batch
+            items_ns, issues = totals.attempts * item_ns, totals.attempts / size
+            rest_ns = max(totals.slot_ns - items_ns, 0) * issues / totals.spent[None]
+            ops[key] = replace(
+                totals, slot_ns=items_ns + rest_ns, spent={**totals.spent, None: issues}
+            )
+    return replace(sample, detail=replace(sample.detail, ops=ops))

@@ -136,15 +136,21 @@ class DetailReader:
                 work[op.port] += _count_op(self._detail.ops[key], op, attempts)
                 if op.other_ports:
                     self._detail.other_ports[key] = op.other_ports
-        for effect in trace.effects:
-            if effect.undo_attempts:
-                op = replace(trace.ops[effect.op], spend=None)
+        for effect in trace.effects if trace.undo and trace.undo.parallel else ():
+            if not effect.undone:  # U3: these calls go through the op's ports.
+                op = replace(trace.ops[effect.op], slots=1, spend=None)
                 _log_visits(logs, op, effect.undo_attempts, start_ns, measured)
         if measured and outer is None:
             self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
             self._count_run(trace, origin)
             for name, slot_ns in work.items():
                 self._detail.work_squares[trace.name, name] += slot_ns**2
+
+    @property
+    def until_ns(self) -> int:
+        """The end of what has been measured of this replication, on its own clock."""
+        last_ns = (self._origin_ns or 0) + int(max(self._end_ns, 0))
+        return max(last_ns, self._period.end_ns if self._period else 0)
 
     def _totals(self, trace: Trace, label: str) -> OpTotals:
         return self._detail.ops[_key(trace, label)]

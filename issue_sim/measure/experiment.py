@@ -30,7 +30,7 @@ _KEPT_DRAWN = 400_000
 def effort_of(model: Model) -> float:
     """About how many ops' worth of work one replication is."""
     return _REPLICATION_EFFORT + sum(
-        workload.arrivals.runs * (_RUN_EFFORT + sum(op.mean_count for op in workload.ops))
+        workload.arrivals.runs * (_RUN_EFFORT + workload.ops_per_run)
         for workload in model.workloads
     )
 
@@ -144,4 +144,8 @@ class Experiment:
 
 def _draw_alike(one: Model, other: Model) -> bool:
     overheads = ([port.overhead_ns for port in each.ports.values()] for each in (one, other))
-    return one.workloads is other.workloads and next(overheads) == next(overheads)
+    return (
+        one.workloads is other.workloads
+        and one.inner is other.inner
+        and next(overheads) == next(overheads)
+    )

@@ -102,8 +102,10 @@ def sizes(slots: Mapping[str, int | None]) -> str:
 
 
 def statistic(target: Target) -> str:
-    """`the p95`, `the mean of chat`."""
-    return f"the {target.statistic}{f' of {target.workload}' if target.workload else ''}"
+    """`the p95`, `the mean of chat`, `the share shed of small in chat`."""
+    whose = " in ".join(filter(None, (target.tenant, target.workload)))
+    name = "share shed" if target.statistic == "shed" else target.statistic
+    return f"the {name} of {whose}" if whose else f"the {name}"
 
 
 def figure(target: Target, value: float) -> str:

@@ -39,11 +39,15 @@ class Wall:
 
 @dataclass(frozen=True)
 class Runs:
-    """How many runs were measured, how long they took, and the share that ended each way."""
+    """How many runs were measured, how long they took, and the share that ended each way.
+
+    `shed` is the share that did not succeed after a port had turned one of their ops away.
+    """
 
     runs: int
     wall: Wall
     shares: Mapping[str, float]
+    shed: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -203,6 +207,8 @@ class Analysis:
     recorded: float | None = None
     journal_time: float = 0.0
     random: bool = True
+    shed: float = 0.0
+    tenants: Mapping[str, Runs] = field(default_factory=dict)
     period: float | None = None
     by_time: tuple[TimeOfPeriod, ...] = ()
     histograms: Mapping[str | None, Histogram] = field(
@@ -222,7 +228,9 @@ class Analysis:
         if table == "ports":
             return [{"port": name, **_row(use)} for name, use in self.ports.items()]
         if table == "workloads":
-            workloads = self.workloads or {self.name: Runs(self.runs, self.wall, self.shares)}
+            workloads = self.workloads or {
+                self.name: Runs(self.runs, self.wall, self.shares, self.shed)
+            }
             return [{"workload": name, **_row(runs)} for name, runs in workloads.items()]
         raise ValueError(f"no table {table!r}: choose ports, ops, gains or workloads")
 
@@ -231,7 +239,7 @@ class Analysis:
 class Target:
     """`statistic` (mean, max, p95, ...) of one workload's run times, or of all, within `limit`.
 
-    The statistic `shed` is a share of runs, and not a time.
+    The statistic `shed` is a share of runs, and not a time. With a `tenant`, only its runs count.
     """
 
     statistic: str
@@ -239,6 +247,7 @@ class Target:
     workload: str | None = None
     strict: bool = False
     text: str = ""
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -275,6 +284,8 @@ class Point:
     outcome: Outcome | None = None
     likelihood: float | None = None
     replications: int = 1
+    shed: float = 0.0
+    tenants: Mapping[str, Runs] = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
 
     @property

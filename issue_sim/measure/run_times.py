@@ -32,21 +32,25 @@ _FEWEST_JAMS, _MANY_JAMS = 1.5, 20
 
 @dataclass(frozen=True)
 class RunTimes:
-    """Sorted distinct `seconds`, with the runs that took each and those of them that succeeded."""
+    """Sorted distinct `seconds`, with the runs that took each and those of them that succeeded.
+
+    `shed` counts the runs that did not succeed after a port had turned one of their ops away.
+    """
 
     seconds: Floats = field(default_factory=lambda: np.zeros(0))
     runs: Floats = field(default_factory=lambda: np.zeros(0))
     succeeded: Floats = field(default_factory=lambda: np.zeros(0))
     total_ns: int = 0
     statuses: Mapping[str, float] = field(default_factory=dict)
+    shed: float = 0
 
     @classmethod
-    def of(cls, walls_ns: Sequence[int], statuses: Sequence[str]) -> Self:
+    def of(cls, walls_ns: Sequence[int], statuses: Sequence[str], shed: int = 0) -> Self:
         """The runs that took these times and ended in these ways."""
         seconds = np.array(walls_ns, dtype=float) / NS_PER_SECOND
         succeeded = np.array([status == "succeeded" for status in statuses], dtype=float)
         grouped = _grouped(seconds, np.ones(len(seconds)), succeeded)
-        return cls(*grouped, sum(walls_ns), Counter(statuses))
+        return cls(*grouped, sum(walls_ns), Counter(statuses), shed)
 
     @classmethod
     def pooled(cls, parts: Sequence["RunTimes"]) -> Self:
@@ -60,13 +64,15 @@ class RunTimes:
         for part in parts:
             for status, runs in part.statuses.items():
                 statuses[status] = statuses.get(status, 0) + runs
-        return cls(*grouped, sum(part.total_ns for part in parts), statuses)
+        total_ns, shed = sum(part.total_ns for part in parts), sum(part.shed for part in parts)
+        return cls(*grouped, total_ns, statuses, shed)
 
     def weighted(self, weight: float) -> "RunTimes":
         """The same runs, each of which counts for `weight`."""
         statuses = {status: runs * weight for status, runs in self.statuses.items()}
         runs, succeeded = self.runs * weight, self.succeeded * weight
-        return RunTimes(self.seconds, runs, succeeded, round(self.total_ns * weight), statuses)
+        total_ns = round(self.total_ns * weight)
+        return RunTimes(self.seconds, runs, succeeded, total_ns, statuses, self.shed * weight)
 
     def __add__(self, other: "RunTimes") -> "RunTimes":
         both = RunTimes.pooled([self, other])
@@ -74,7 +80,8 @@ class RunTimes:
             return both
         mantissa, exponent = np.frexp(both.seconds)
         rounded = np.ldexp(np.round(mantissa * 2**_ROUNDED_BITS), exponent - _ROUNDED_BITS)
-        return RunTimes(*_grouped(rounded, both.runs, both.succeeded), both.total_ns, both.statuses)
+        seconds, runs, succeeded = _grouped(rounded, both.runs, both.succeeded)
+        return replace(both, seconds=seconds, runs=runs, succeeded=succeeded)
 
     @property
     def count(self) -> int:
@@ -153,7 +160,7 @@ class Batches:
         return self._wary(totals)
 
     def _wary(self, totals: Sequence[float]) -> Estimate:
-        """For a figure that rare jams move by more than a control, fitted without them, can tell."""
+        """For a figure that rare jams move by more than a control that missed them can tell."""
         estimate = ratio(totals, self._counts, self._control)
         if self._control is None:
             return estimate
@@ -162,9 +169,13 @@ class Batches:
 
     def beyond(self, limit: float, near: float, *, misses: bool) -> Estimate:
         """The share of runs that are not within `limit`, which is to be compared with `near`."""
-        return self.share(self._beyond(limit, misses), near)
+        return self._share(self._beyond(limit, misses), near)
 
-    def share(self, runs: Sequence[float], near: float) -> Estimate:
+    def shed(self, near: float) -> Estimate:
+        """The share of runs that were shed, which is to be compared with `near`."""
+        return self._share([batch.shed for batch in self.batches], near)
+
+    def _share(self, runs: Sequence[float], near: float) -> Estimate:
         """The share that so many runs of each batch make."""
         estimate = self._wary(runs) if near < _RARE else ratio(runs, self._counts, self._control)
         # Batches that happen to agree are no evidence of more precision than independent runs give.
@@ -254,4 +265,4 @@ class Batches:
         )
         statuses, total = self.all.statuses, sum(self.all.statuses.values())
         ended = {status: statuses.get(status, 0) / total for status in get_args(RunStatus)}
-        return Runs(self.all.count, wall, ended)
+        return Runs(self.all.count, wall, ended, self.all.shed / total)

@@ -48,7 +48,7 @@ def _how_sure(model: Model, chosen: Point, safe: Point | None) -> str:
             more = {port: size for port, size in safe.slots.items() if size != chosen.slots[port]}
             sentences.append(f"To be safe, use {formatting.sizes(more)}.")
     if any(verdict.likelihood is None for verdict in chosen.verdicts):
-        sentences.append("A max is only that of the runs played, and more runs may pass it.")
+        sentences.append("That holds for the runs played, and more runs may bring a worse one.")
     return " ".join(sentences)
 
 

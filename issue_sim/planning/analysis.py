@@ -37,6 +37,14 @@ def by_workload(
     return {name: measurement.of(name, control).figures(steady=steady) for name in names}
 
 
+def by_tenant(
+    measurement: Measurement, control: Control | None, *, steady: bool
+) -> dict[str, Runs]:
+    """Each tenant's own figures, over all workloads."""
+    names = sorted({tenant for _, tenant in measurement.tenants})
+    return {name: measurement.of(None, control, name).figures(steady=steady) for name in names}
+
+
 def analyse_model(
     model: Model,
     measurement: Measurement,
@@ -122,6 +130,8 @@ def analyse(
         critical_path=tuple(critical_path(detail.examples[0].trace)),
         ops=_op_uses(measurement),
         workloads=workloads,
+        shed=figures.shed,
+        tenants=by_tenant(played, control, steady=steady),
         notes=tuple(caveats.about_failures(detail, runs)),
         histograms={name: played.of(name, control).all.histogram() for name in (None, *workloads)},
         examples=detail.examples,
@@ -150,8 +160,9 @@ def port_use(
 
     bounded = totals.slots is not None and totals.size_area < inf
     return PortUse(
-        slots=totals.slots,
-        utilization=_ratio(totals.busy_area, totals.size_area) if bounded else None,
+        slots=port.slots if port else totals.slots,
+        # Work goes on in slots that a port has given up.
+        utilization=min(1.0, _ratio(totals.busy_area, totals.size_area)) if bounded else None,
         offered_load=demand.on_slots(name, port) if port else None,
         busy=_ratio(totals.busy_area, measured_ns),
         peak=totals.peak,

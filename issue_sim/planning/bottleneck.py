@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
+import msgspec
+
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.formatting import listed
 from issue_sim.measure.results import Analysis
 from issue_sim.model import Model
+from issue_sim.model.limits import MAX_COUNT
+from issue_sim.model.parts import WorkloadModel
 from issue_sim.planning.conclusions import LIMITING, Savings, rate_wait, slot_wait
 from issue_spec.limits import RateLimit
 
@@ -26,8 +30,10 @@ def savings_of(experiment: Experiment, analysis: Analysis) -> Mapping[str | None
     groups = [None, *analysis.workloads]
     model = experiment.model
     lifts = dict(list(_lifts(model, analysis))[:_MOST_LIFTED])
-    slowed = any(port.slowdown for port in model.ports.values())
-    if not lifts or not (len(lifts) > 1 or slowed or analysis.path_time.held):
+    # Waiting that a window, a slowdown or an inner run hides is not on the critical path as such.
+    hidden = analysis.path_time.held or model.inner or any(p.slowdown for p in model.ports.values())
+    shared = any(use.queue.for_other for use in analysis.ports.values())
+    if not lifts or not (len(lifts) > 1 or hidden or shared):
         return None
     trial = experiment.within(_EFFORT / (len(lifts) + 2), _FEWEST_REPLICATIONS).drawing_once()
 
@@ -60,6 +66,8 @@ def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Lift]]:
         yield "being held by the window", partial(with_window, factor=None)
     if analysis.path_time.held and any(each.pause_for_ns for each in model.workloads):
         yield "being paused", _without_pauses
+    if any(op.inner and op.inner.window > 1 for op in model.ops()):
+        yield "being held by a stream's window", _with_wide_streams
     for name in sorted(analysis.ports, key=lambda name: -analysis.ports[name].waiting):
         port, use = model.ports[name], analysis.ports[name]
         # A limit that is reached but never waited for may only be hidden by the window.
@@ -70,6 +78,8 @@ def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Lift]]:
         for rate, rate_use in zip(dict.fromkeys(port.rates), use.rates, strict=False):
             if rate_use.wait:
                 yield rate_wait(name, rate_use), partial(_without_rate, name, rate)
+        if port.per_key and use.queue.for_other:
+            yield f"waiting for a key's limit on {name}", partial(_without_key_limit, name)
         if port.slowdown:
             yield f"work slowing down under load on {name}", partial(_without_slowdown, name)
 
@@ -85,6 +95,24 @@ def with_window(model: Model, factor: int | None) -> Model:
         for each, window in zip(model.workloads, windows, strict=True)
     )
     return replace(model, workloads=tuple(workloads))
+
+
+def _with_wide_streams(model: Model) -> Model:
+    def widened(each: WorkloadModel) -> WorkloadModel:
+        ops = [
+            msgspec.structs.replace(op, inner=op.inner._replace(window=MAX_COUNT))
+            if op.inner and op.inner.window > 1
+            else op
+            for op in each.ops
+        ]
+        return replace(each, ops=ops)
+
+    inner = {name: widened(each) for name, each in model.inner.items()}
+    return replace(model, workloads=tuple(map(widened, model.workloads)), inner=inner)
+
+
+def _without_key_limit(name: str, model: Model) -> Model:
+    return replace(model, ports={**model.ports, name: replace(model.ports[name], per_key=None)})
 
 
 def _without_pauses(model: Model) -> Model:

@@ -64,10 +64,11 @@ def _how_long(runs: Analysis | Runs, of_workload: str) -> str:
         how = "" if ending == "succeeded" else f" and ends {ending}"
         return f"The run{of_workload} takes {duration(wall.mean)}{how}."
     missed = 1 - runs.shares["succeeded"]
+    shed = f" ({percent(runs.shed)} are shed)" if runs.shed else ""
     return (
         f"A run{of_workload} takes {duration(wall.mean)} on average, "
         f"and 95% take at most {duration(wall.p95)}"
-        + (f"; {percent(missed)} do not succeed." if missed else ".")
+        + (f"; {percent(missed)} do not succeed{shed}." if missed else ".")
     )
 
 
@@ -156,4 +157,8 @@ def overload(name: str, port: PortUse) -> str:
     else:
         load, cause = on_slots, f"{sizes({name: port.slots})} can serve"
     sentence = f"the work that arrives is {percent(load)} of what {cause}"
-    return sentence if load > 0.98 else f"{sentence}, in pieces too large to fill all of that"
+    if load > 0.98:
+        return sentence
+    if port.queue.other:
+        return f"{sentence}, but it also waits for {port.queue.other}"
+    return f"{sentence}, in pieces too large to fill all of that"

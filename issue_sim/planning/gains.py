@@ -79,7 +79,7 @@ def _port_changes(model: Model, analysis: Analysis, queued: list[str]) -> Iterat
         yield _Change("window", "", "twice the window", partial(with_window, model, 2))
     for name in queued:
         port = model.ports[name]
-        if port.slots is not None and not port.built_in:
+        if port.slots is not None and not (port.built_in or port.schedule or port.autoscale):
             resized = partial(model.with_slots, {name: port.slots + 1})
             yield _Change("slot", name, f"one more slot on {name}", resized)
         for index, use in enumerate(analysis.ports[name].rates):

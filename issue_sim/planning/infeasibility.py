@@ -9,7 +9,7 @@ from issue_sim.measure.results import Analysis, Point, Target, Verdict
 from issue_sim.model.parts import PortModel
 from issue_sim.planning.conclusions import overload, waiting_for
 from issue_sim.planning.points import Question
-from issue_sim.planning.targets import allows, value_of
+from issue_sim.planning.targets import allows, runs_of, value_of
 from issue_spec.analysis import critical_path
 
 _MOST_STEPS = 8
@@ -22,8 +22,9 @@ def why_not(question: Question, largest: Point, analysis: Analysis, sample: Meas
     if analysis.overloaded:
         reason = _overload(question, analysis)
     else:
+        nested = bool(question.experiment.model.inner)
         reason = _with_no_waiting(question, missed, sample) or _waiting(
-            largest, analysis, missed[0]
+            largest, analysis, missed[0], nested=nested
         )
     return f"No sizes meet {targets}. {reason}"
 
@@ -52,7 +53,7 @@ def _with_no_waiting(question: Question, missed: list[Verdict], sample: Measurem
     experiment = question.experiment
     ideal = experiment.measure("Finding out why", without_limits(experiment.model))
     for target in (verdict.target for verdict in missed):
-        times = ideal.of(target.workload)
+        times = runs_of(target, ideal)
         value = value_of(target, times)
         if value == inf:
             share = formatting.percent(times.all.unsuccessful / times.all.count)
@@ -88,24 +89,27 @@ def _path(target: Target, sample: Measurement) -> str:
     return f" ({' -> '.join(steps)})"
 
 
-def _waiting(largest: Point, analysis: Analysis, missed: Verdict) -> str:
+def _waiting(largest: Point, analysis: Analysis, missed: Verdict, *, nested: bool) -> str:
     """The port at which the target's runs lose most time, even at the largest sizes."""
     lost = dict.fromkeys(analysis.ports, 0.0)
     for op in analysis.ops:
         if missed.target.workload in (None, op.workload):
-            lost[op.port] += op.critical * op.queue
+            # An op inside another is on no critical path of the outer run.
+            lost[op.port] += (op.critical or nested) * op.queue
     name = max(lost, key=lost.__getitem__)
     use = analysis.ports[name]
     statistic = formatting.statistic(missed.target)
     result = (
         f"too many runs fail or are aborted for {statistic} to be met"
         if missed.value == inf
-        else f"{statistic} is {formatting.duration(missed.value)}"
+        else f"{statistic} is {formatting.figure(missed.target, missed.value)}"
     )
     opening = f"With the largest, {formatting.choice(largest.slots, largest.settings)}, {result}"
     if not lost[name]:
         return f"{opening}."
-    if use.queue.for_rates > use.queue.for_slots:
+    if use.queue.for_other > max(use.queue.for_slots, use.queue.for_rates):
+        advice = "More of its slots would not help."
+    elif use.queue.for_rates > use.queue.for_slots:
         advice = "No number of slots lifts a rate."
     else:
         advice = f"Let {name} --vary{' further' if name in largest.slots else ' too'}."

@@ -105,7 +105,7 @@ def _work_varies(model: Model) -> bool:
 
 
 def _for_sale(model: Model, fixed: Slots) -> list[str]:
-    used = {op.port for op in model.ops()} - {*fixed}
+    used = {port for op in model.ops() for port in (op.port, *op.other_ports)} - {*fixed}
     return [name for name, port in model.ports.items() if name in used and not port.built_in]
 
 
@@ -143,9 +143,12 @@ def _waiting_never_helps(model: Model) -> bool:
 
 
 def _order_never_matters(model: Model) -> bool:
-    """A window or a pause depends on the order of ops, and a refused child saves its time."""
+    """A window, a pause or a batch depends on the order of ops, and a refusal may save time."""
     return not any(each.workload.window for each in model.workloads) and not any(
-        op.pauses or (op.terms.fan_out == "tolerant" and (op.terms.slots > 1 or op.spend))
+        op.pauses
+        or op.terms.batch
+        or op.fallback
+        or (op.terms.fan_out == "tolerant" and (op.terms.slots > 1 or op.spend))
         for op in model.ops()
     )
 

@@ -11,9 +11,9 @@ from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Outcome, Point, Settings, Slots, Target
 from issue_sim.model import Model
-from issue_sim.planning.analysis import analyse_model, by_workload
+from issue_sim.planning.analysis import analyse_model, by_tenant, by_workload
 from issue_sim.planning.sizes import cost_of
-from issue_sim.planning.targets import is_clear, judge, tail_of
+from issue_sim.planning.targets import is_clear, judge, runs_of, tail_of
 
 # A size whose true figure is nearer than this to its target may be judged either way.
 TOLERANCE = 0.02
@@ -90,7 +90,7 @@ class Question:
 
         That takes at `most` so many replications, and at least `fewest` if the targets are met.
         """
-        if any(target.statistic == "max" for target in self.targets):
+        if any(verdict.likelihood is None for verdict in trial.point.verdicts):
             fewest = self.experiment.replications  # Maxima compare only over as many runs.
         while (played := trial.measurement.replications) < most:
             if not self.is_clear(trial, tolerance):
@@ -110,7 +110,7 @@ class Question:
             return True
         control, met = trial.control, trial.point.met
         clear = (
-            is_clear(verdict, trial.measurement.of(verdict.target.workload, control), tolerance)
+            is_clear(verdict, runs_of(verdict.target, trial.measurement, control), tolerance)
             for verdict in trial.point.verdicts
             if verdict.met == met
         )
@@ -129,7 +129,7 @@ class Question:
         overloaded = bool(self.demand.overloaded_ports(model, measurement))
         figures = measurement.of(None, control).figures(steady=not overloaded)
         verdicts = tuple(
-            judge(target, measurement.of(target.workload, control), overloaded=overloaded)
+            judge(target, runs_of(target, measurement, control), overloaded=overloaded)
             for target in self.targets
         )
         met = all(verdict.met for verdict in verdicts)
@@ -147,6 +147,8 @@ class Question:
             likelihood=_all_of(chances) if met or len(chances) == len(verdicts) else None,
             replications=measurement.replications,
             settings=self.settings,
+            shed=figures.shed,
+            tenants=by_tenant(measurement, control, steady=not overloaded),
         )
 
     def in_full(self, stage: str, slots: Slots) -> Trial:

@@ -22,7 +22,9 @@ def distribution_section(analysis: Analysis, verdicts: Sequence[Verdict] = ()) -
     """
     wall, apart = analysis.wall, 0 < len(analysis.workloads) <= MOST_WORKLOADS
     names: list[str | None] = [*analysis.workloads] if apart else [None]
-    timed = [each for each in verdicts if each.target.statistic != "shed"]
+    timed = [
+        each for each in verdicts if each.target.statistic != "shed" and not each.target.tenant
+    ]
     charts, any_limit = [], False
     for name in names:
         own = [each for each in timed if each.target.workload == name or not analysis.workloads]

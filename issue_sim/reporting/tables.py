@@ -24,8 +24,9 @@ def busiest(analysis: Analysis, most: int) -> list[tuple[str, Runs]]:
 
 def workloads(analysis: Analysis) -> Table:
     """The run times of each workload, and of all."""
-    whole = "all runs" if analysis.workloads else "run time"
-    return run_times([*busiest(analysis, _MOST_ROWS), (whole, analysis)])
+    whole = "all runs" if analysis.workloads or analysis.tenants else "run time"
+    tenants = [(f"tenant {name}", runs) for name, runs in analysis.tenants.items()][:_MOST_ROWS]
+    return run_times([*busiest(analysis, _MOST_ROWS), *tenants, (whole, analysis)])
 
 
 def run_times(groups: Sequence[tuple[str, Runs | Analysis]]) -> Table:
@@ -33,15 +34,16 @@ def run_times(groups: Sequence[tuple[str, Runs | Analysis]]) -> Table:
     several = any(runs.runs > 1 for _, runs in groups)
     figures = STATISTICS if several else STATISTICS[:1]
     seen = [each for each in _BAD_ENDINGS if any(runs.shares[each] for _, runs in groups)]
-    rows = []
+    sheds, rows = any(runs.shed for _, runs in groups), []
     for name, runs in groups:
         wall = runs.wall
         times = [duration(getattr(wall, figure)) for figure in figures]
-        rows.append([name, *times, *(percent(runs.shares[each]) for each in seen)])
+        shares = [*(runs.shares[each] for each in seen), *[runs.shed] * sheds]
+        rows.append([name, *times, *map(percent, shares)])
         for end, title in enumerate(("  95% interval from", "  to") if wall.intervals else ()):
             ends = [wall.intervals.get(figure) for figure in figures]
             rows.append([title, *(_bound(each[end]) if each else "" for each in ends)])
-    return Table.of(["", *(figures if several else ["run time"]), *seen], rows)
+    return Table.of(["", *(figures if several else ["run time"]), *seen, *["shed"] * sheds], rows)
 
 
 def _bound(seconds: float) -> str:
