@@ -6,25 +6,8 @@ This needs the extra `conformance`. The guide is docs/conformance.md.
 from issue_sim.conformance.async_backend import AsyncBackend
 from issue_sim.conformance.cases import play_case, write_cases
 from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
-from issue_sim.conformance.reference.steps import (
-    Abandon,
-    Abort,
-    AddPort,
-    Advance,
-    Answer,
-    Correct,
-    Event,
-    Finish,
-    Hold,
-    OpPlan,
-    PrepareNow,
-    RatePlan,
-    Resize,
-    Resume,
-    Start,
-    Step,
-    Together,
-)
+from issue_sim.conformance.reference.plans import OpPlan, RatePlan, BatchPlan, UndoPlan
+from issue_sim.conformance.reference.steps import Abandon, Abort, AddPort, Advance, Answer, Correct, Event, Finish, Hold, PrepareNow, Resize, Resume, Start, Step, Together, SetRates
 from issue_sim.conformance.rules import Rules
 
 try:
@@ -42,6 +25,7 @@ __all__ = [
     "Answer",
     "AsyncBackend",
     "Backend",
+    "BatchPlan",
     "ConformanceMachine",
     "Correct",
     "Divergence",
@@ -55,9 +39,11 @@ __all__ = [
     "Resize",
     "Resume",
     "Rules",
+    "SetRates",
     "Start",
     "Step",
     "Together",
+    "UndoPlan",
     "graphs",
     "play_case",
     "ports",

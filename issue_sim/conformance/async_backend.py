@@ -9,7 +9,8 @@ from itertools import count
 from typing import Any
 
 from issue_runtime.testing.virtual_loop import Ready, Select, VirtualLoop
-from issue_sim.conformance.reference.steps import AddPort, Event, Finish, OpPlan, Start, Step
+from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.reference.steps import AddPort, Event, Finish, Start, Step
 
 _MOST_BUSY_TURNS = 1000
 

@@ -3,7 +3,6 @@
 import json
 import os
 from dataclasses import asdict
-from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -12,6 +11,7 @@ from issue_sim.conformance.lockstep import Divergence, Lockstep
 from issue_sim.conformance.moves import MOVES
 from issue_sim.conformance.rules import ANY_ORDER, Rules
 from issue_sim.conformance.shrinking import smallest
+from issue_spec.atomic_write import atomic_write
 
 FORMAT = 1
 
@@ -56,7 +56,8 @@ def write_cases(
             "Rules.SAFETY expects no events in particular, so it has no cases to write"
         )
     lines = [json.dumps(_case(each, rules)) + "\n" for each in range(seed, seed + count)]
-    Path(path).write_text("".join(lines), encoding="utf-8")
+    with atomic_write(path) as file:
+        file.writelines(lines)
 
 
 def _case(seed: int, rules: Rules) -> dict[str, Any]:

@@ -5,10 +5,12 @@ option is always the plainest, since that is what a failing case shrinks towards
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Literal, Protocol, TypeVar
 
-from issue_sim.conformance.reference.steps import AddPort, OpPlan, RatePlan, Start
+from issue_sim.conformance.reference.plans import OpPlan, RatePlan, BatchPlan, UndoPlan
+from issue_sim.conformance.reference.steps import AddPort, Start, OnFault
 from issue_sim.conformance.rules import Rules
 
 T = TypeVar("T")
@@ -35,7 +37,15 @@ _SPENDS: tuple[dict[str, int] | Literal["raises"] | None, ...] = (
     "raises",
 )
 _FAN_OUTS: tuple[Literal["strict", "tolerant"] | None, ...] = (*[None] * 5, "strict", "tolerant")
-_ON_FAULT: tuple[Literal["squash", "halt"], ...] = ("squash", "squash", "halt")
+_RESERVES = ((RatePlan(2, 2, reserve=0.5),), (RatePlan(6, 3, "tokens", 0.5),))
+_MORE_PORTS: tuple[tuple[str, ...], ...] = (("p", "q"), ("p", "q", "r"))
+_WHENS: tuple[bool | Literal["raises"] | None, ...] = (*[None] * 14, True, True, False, False, "raises")
+_BATCHES = (*[None] * 7, BatchPlan(2, 1), BatchPlan(2, 1), BatchPlan(3, 2), BatchPlan(3, 0))
+_ON_FAULT: dict[Rules, Sequence[OnFault]] = {
+    Rules.HALT: ("squash", "halt"),
+    Rules.CANCEL: ("cancel",),
+    Rules.SUSPEND: ("suspend",),
+}
 
 
 class Pick(Protocol):
@@ -53,37 +63,66 @@ class Chooser:
         """Any of the options if the back end follows the `needed` rules, else the first."""
         return self.pick(options) if needed in self.rules else options[0]
 
+    def among(self, plain: Sequence[T], further: dict[Rules, Sequence[T]]) -> T:
+        """Any plain option, or one whose rules the back end follows."""
+        allowed = [each for rules, more in further.items() if rules in self.rules for each in more]
+        return self.pick([*plain, *allowed]) if allowed else plain[0]
+
     def ports(self) -> list[AddPort]:
-        names = ("p", "q") if self.pick((False, True)) else ("p",)
+        names = self.among([("p",)], {Rules.BASIC: [("p", "q")], Rules.SEVERAL_PORTS: _MORE_PORTS})
         return [
-            AddPort(name, self.pick((1, 2, 2, 3, 3, 4)), self.under(Rules.RATES, _RATES))
+            AddPort(
+                name,
+                self.pick((1, 2, 2, 3, 3, 4)),
+                self.rates() if Rules.RATES in self.rules else (),
+                per_key=self.under(Rules.KEYS, (None, None, None, 1, 2, 2)),
+                max_pending=self.under(Rules.SHEDDING, (None, None, None, 1, 1, 2)),
+            )
             for name in names
         ] + [AddPort(OPEN, None)]
+
+    def rates(self) -> tuple[RatePlan, ...]:
+        return self.among(_RATES[:1], {Rules.BASIC: _RATES[1:], Rules.RESERVES: _RESERVES})
 
     def start(self, run: int, ports: Sequence[str]) -> Start:
         return Start(
             run,
             self.graph(ports),
-            self.under(Rules.HALT, _ON_FAULT),
+            self.among(("squash",), _ON_FAULT),
             self.under(Rules.WINDOWS, (None, None, None, 1, 2, 3)),
             self.under(Rules.ABORT, RARELY),
+            key=self.under(Rules.KEYS, (None, None, "x", "x", "y")),
+            deadline=self.under(Rules.DEADLINES, (*[None] * 6, 1, 2, 4)),
+            undo=self.undo_policy() if self.under(Rules.UNDO_POLICY, (False, True)) else None,
         )
+
+    def undo_policy(self) -> UndoPlan:
+        parallel, attempts = self.pick((False, True, True)), self.pick((1, 1, 2, 3))
+        backoff = self.pick((0, 1)) if attempts > 1 else 0
+        return UndoPlan(parallel, attempts, backoff, self.pick((None, None, 1, 2)))
 
     def graph(self, ports: Sequence[str]) -> tuple[OpPlan, ...]:
         """Ops need only earlier ones, but are listed in any order (G3). A dep may repeat."""
         listed: list[OpPlan] = []
+        # In a graph that has a batch, most ops share it, or groups would seldom fill.
+        batch = self.under(Rules.BATCHES, _BATCHES)
         for count, label in enumerate(LABELS):
             if count and not self.pick((False, *[True] * 5)):
                 break
             op = self.op(label, LABELS[:count], ports)
+            if batch and op.deps and not self.pick(SOMETIMES):
+                op = self.batched(op, batch, ports[0])
+            fallbacks = self.fallbacks(op, LABELS[:count], ports)
+            op = replace(op, fallback=fallbacks[0].label) if fallbacks else op
             listed.insert(self.pick((count, count, *range(count))), op)
+            listed += fallbacks
         return tuple(listed)
 
     def op(self, label: str, earlier: Sequence[str], ports: Sequence[str]) -> OpPlan:
         wanted = self.pick((0, 0, 1, 1, 2, 3)) if earlier else 0
         deps = tuple(self.pick(earlier) for _ in range(wanted))
         attempts = self.under(Rules.RETRIES, (1, 1, 2, 3))
-        return OpPlan(
+        op = OpPlan(
             label,
             self.pick((ports[0], *ports)),
             deps,
@@ -95,4 +134,34 @@ class Chooser:
             backoff=self.pick((0, 1, 2)) if attempts > 1 else 0,
             fan_out=self.under(Rules.FAN_OUT, _FAN_OUTS) if deps else None,
             items=self.under(Rules.FAN_OUT, (0, 1, 2, 2, 2, 3, 3, None)),
+            max_wait=self.under(Rules.SHEDDING, (*[None] * 6, 1, 2)),
+            when=self.under(Rules.BRANCHES, _WHENS),
+            undo=self.under(Rules.UNDO, (False, True)),
+            swallows=self.under(Rules.UNDO, SOMETIMES),
         )
+        others = [port for port in ports if port != op.port]
+        further_ports = [(), *permutations(others, 1), *permutations(others, 2)]
+        several = self.under(Rules.SEVERAL_PORTS, (False, False, True))
+        return replace(
+            op,
+            other_ports=self.pick(further_ports) if several else (),
+            after=(self.pick(earlier),) if earlier and self.under(Rules.BRANCHES, SOMETIMES) else (),
+            always=not op.fan_out and self.under(Rules.BRANCHES, (*[False] * 5, True)),
+        )
+
+    def batched(self, op: OpPlan, batch: BatchPlan, port: str) -> OpPlan:
+        """B4, B5: one dep, one slot of one port, and no effects."""
+        timeout = op.timeout if self.pick(SOMETIMES) else None
+        op = replace(op, batch=batch, port=port, other_ports=(), slots=1, timeout=timeout)
+        return replace(op, deps=op.deps[:1], undo=False, swallows=False)
+
+    def fallbacks(self, op: OpPlan, earlier: Sequence[str], ports: Sequence[str]) -> list[OpPlan]:
+        """The op's fallback, that one's, and so on."""
+        chain: list[OpPlan] = []
+        for depth in range(0 if op.fan_out else self.under(Rules.FALLBACKS, (*[0] * 7, 1, 1, 2))):
+            fallback = self.op(f"{op.label}{depth + 2}", earlier, ports)
+            always = [op, *chain][-1].always and self.pick((False, True))
+            if chain:
+                chain[-1] = replace(chain[-1], fallback=fallback.label)
+            chain.append(replace(fallback, fan_out=None, always=always))
+        return chain

@@ -67,7 +67,7 @@ class Lockstep:
     @property
     def reached(self) -> Counter[str]:
         """How often the case met each rare situation, such as "tie" or "double pause"."""
-        return self.judge.world.reached
+        return +self.judge.world.reached
 
     def take(self, step: Step) -> list[Event]:
         """Give everyone the step, and return the events that it led to. Raises `Divergence`."""

@@ -1,13 +1,15 @@
 """The steps that can come next, given where the judge stands."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from issue_sim.conformance.choices import OPEN, SOMETIMES, Chooser
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.ops import Op
+from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.refusals import can_nest
 from issue_sim.conformance.reference.run import Run
 from issue_sim.conformance.reference.safety import SafetyJudge
 from issue_sim.conformance.rules import ANY_ORDER, TIMED, Rules
@@ -48,6 +50,14 @@ def _next_run(judge: Judge) -> list[int]:
 
 def _at_work(judge: Judge) -> list[Op]:
     return [op for run in judge.runs.values() for op in run.ops if op.at_work]
+
+
+def _at_work_unbatched(judge: Judge) -> list[Op]:
+    return [op for op in _at_work(judge) if not op.plan.batch]
+
+
+def _enclosing(judge: Judge) -> list[Op]:
+    return [op for op in _at_work(judge) if can_nest(judge, op)] if _next_run(judge) else []
 
 
 def _several_at_work(judge: Judge) -> list[list[Op]]:
@@ -92,12 +102,19 @@ def _start(chooser: Chooser, judge: Judge, run: int) -> steps.Step:
     return chooser.start(run, list(judge.world.ports))
 
 
-def _effects(chooser: Chooser) -> int:
-    return chooser.under(Rules.EFFECTS, (0, 0, 1, 1, 2))
+def _start_inside(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
+    start = chooser.start(_unused_run(judge), list(judge.world.ports))
+    return replace(start, inside=(op.run, op.label))
+
+
+def _effects(chooser: Chooser, op: Op) -> int:
+    return 0 if op.plan.batch else chooser.under(Rules.EFFECTS, (0, 0, 1, 1, 2))
 
 
 def _finish(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
-    return steps.Finish(op.run, op.label, "returns", _effects(chooser))
+    group = op.issued_with if op.plan.batch else ()
+    failing = tuple(position for position in range(len(group)) if chooser.pick(SOMETIMES))
+    return steps.Finish(op.run, op.label, "returns", _effects(chooser, op), failing=failing)
 
 
 def _together(chooser: Chooser, judge: Judge, at_work: list[Op]) -> steps.Step:
@@ -110,7 +127,7 @@ def _together(chooser: Chooser, judge: Judge, at_work: list[Op]) -> steps.Step:
 
 
 def _pause(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
-    return steps.Finish(op.run, op.label, "returns", _effects(chooser), pauses=True)
+    return steps.Finish(op.run, op.label, "returns", _effects(chooser, op), pauses=True)
 
 
 def _fail(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
@@ -119,10 +136,10 @@ def _fail(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
     if not op.prepare_failed:
         if op.plan.attempts > 1:
             endings += ["fails", "fails", "fails_for_good"]
-        if judge.runs[op.run].aborted:
+        if judge.runs[op.run].aborted and not op.plan.batch and not op.plan.always:
             endings += ["raises_abort"] * 3
-    pauses = chooser.under(Rules.PAUSES, SOMETIMES)
-    return steps.Finish(op.run, op.label, chooser.pick(endings), _effects(chooser), pauses)
+    pauses = not op.plan.batch and chooser.under(Rules.PAUSES, SOMETIMES)
+    return steps.Finish(op.run, op.label, chooser.pick(endings), _effects(chooser, op), pauses)
 
 
 def _prepare_now(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
@@ -161,26 +178,33 @@ def _hold(chooser: Chooser, judge: Judge, port: str) -> steps.Step:
     return steps.Hold(port, chooser.pick((1, 2, 3)))
 
 
+def _set_rates(chooser: Chooser, judge: Judge, port: str) -> steps.Step:
+    return steps.SetRates(port, chooser.rates())
+
+
 _JOURNAL = Rules.EFFECTS | Rules.ON_THE_SPOT
+_SUSPENDING = Rules.PAUSES | Rules.SUSPEND
 MOVES = {
     "start": Move(_next_run, _start, 3),
     "finish": Move(_at_work, _finish, 12),
     "fail": Move(_at_work, _fail, 5),
     "together": Move(_several_at_work, _together, 12, ANY_ORDER),
-    "pause": Move(_at_work, _pause, 3, Rules.PAUSES),
-    "prepare_on_the_spot": Move(_at_work, _prepare_now, 4, Rules.ON_THE_SPOT),
+    "pause": Move(_at_work_unbatched, _pause, 3, Rules.PAUSES),
+    "prepare_on_the_spot": Move(_at_work_unbatched, _prepare_now, 4, Rules.ON_THE_SPOT),
     "correct_charge": Move(_charged, _correct, 2, Rules.RATES),
     "prepare": Move(_calls("prepare"), _answer, 14, _JOURNAL),
     "commit": Move(_calls("commit"), _answer, 6, _JOURNAL),
-    "compensate": Move(_calls("compensate"), _answer, 8, _JOURNAL),
+    "compensate": Move(_calls("compensate"), _answer, 8, _JOURNAL | Rules.UNDO),
     "abort": Move(_abortable, _abort, 1, Rules.ABORT),
     # For Hypothesis, whose cases either never abort or abort long before any commit.
     "abort_a_commit": Move(_committing, _abort, 0, Rules.ABORT),
-    "resume": Move(_suspended, _resume, 6, Rules.PAUSES),
-    "abandon": Move(_suspended, _abandon, 2, Rules.PAUSES),
+    "resume": Move(_suspended, _resume, 6, _SUSPENDING),
+    "abandon": Move(_suspended, _abandon, 2, _SUSPENDING),
     "advance": Move(_delays, _advance, 4, TIMED),
     "resize": Move(_changeable_ports, _resize, 1, Rules.RESIZE),
     "hold": Move(_changeable_ports, _hold, 1, Rules.HOLDS),
+    "set_rates": Move(_changeable_ports, _set_rates, 1, Rules.NEW_RATES),
+    "start_inside": Move(_enclosing, _start_inside, 3, Rules.NESTING),
 }
 
 
@@ -190,7 +214,7 @@ def all_goes_well(judge: Judge, effects: int) -> Iterator[steps.Step]:
         if calls := _calls("prepare")(judge):
             yield steps.Answer(*calls[0])
         elif ops := _at_work(judge):
-            yield steps.Finish(ops[0].run, ops[0].label, effects=effects)
+            yield steps.Finish(ops[0].run, ops[0].label, effects=0 if ops[0].plan.batch else effects)
         else:
             return
 
@@ -203,7 +227,9 @@ def wind_down(judge: Judge) -> Iterator[steps.Step]:
         elif ops := _at_work(judge):
             yield steps.Finish(ops[0].run, ops[0].label)
         elif runs := _suspended(judge):
-            yield steps.Resume(runs[0])
+            # An op that was refused would stall again for ever.
+            stalled = judge.runs[runs[0]].those("stalled")
+            yield steps.Abandon(runs[0]) if stalled else steps.Resume(runs[0])
         else:
             yield _to_next_timer(judge)
 
@@ -211,7 +237,7 @@ def wind_down(judge: Judge) -> Iterator[steps.Step]:
 def fill_ports(judge: Judge) -> Iterator[steps.Step]:
     """A last run that uses every slot at once, which shows from outside that none has leaked."""
     ops = [
-        steps.OpPlan(f"{name}.{slot + 1}", name)
+        OpPlan(f"{name}.{slot + 1}", name)
         for name, port in judge.world.ports.items()
         for slot in range(port.slots or 0)
     ]

@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
+from issue_sim.conformance.choices import OPEN
 from issue_sim.conformance.reference import steps
+from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.judge import Judge
+from issue_sim.conformance.reference.plans import OpPlan
 from issue_sim.conformance.reference.run import Run
 from issue_sim.conformance.reference.safety import SafetyJudge
 
@@ -24,7 +27,7 @@ def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
         case steps.AddPort():
             if step.port in judge.world.ports:
                 yield f"there is a port {step.port!r} already"
-        case steps.Resize() | steps.Hold():
+        case steps.Resize() | steps.Hold() | steps.SetRates():
             if step.port not in judge.world.ports:
                 yield f"there is no port {step.port!r}"
         case steps.Start():
@@ -46,7 +49,7 @@ def _is_plain(step: steps.Step) -> bool:
         case steps.AddPort(port, slots):
             return step == steps.AddPort(port, slots)
         case steps.Start(run, ops):
-            plain = tuple(steps.OpPlan(op.label, op.port, op.deps) for op in ops)
+            plain = tuple(OpPlan(op.label, op.port, op.deps) for op in ops)
             return step == steps.Start(run, plain)
         case steps.Finish(run, op):
             return step in (steps.Finish(run, op), steps.Finish(run, op, "fails"))
@@ -54,21 +57,52 @@ def _is_plain(step: steps.Step) -> bool:
 
 
 def _to_start(judge: Judge, start: steps.Start) -> Iterator[str]:
-    deps = {plan.label: plan.deps for plan in start.ops}
+    deps = {plan.label: plan.numbered_after for plan in start.ops}
     if start.run in judge.runs:
         yield f"there is a run {start.run} already"
     if len(deps) < len(start.ops):
         yield "a label is used twice"
     for plan in start.ops:
-        if plan.port not in judge.world.ports:
-            yield f"there is no port {plan.port!r}"
-        if plan.fan_out and not plan.deps:
-            yield f"the fan-out {plan.label!r} needs a dep to list its items"
-        yield from (f"there is no op {dep!r}" for dep in plan.deps if dep not in deps)
+        yield from (f"there is no port {p!r}" for p in plan.ports if p not in judge.world.ports)
+        yield from (f"there is no op {dep!r}" for dep in plan.numbered_after if dep not in deps)
+        yield from _to_plan(plan, start.ops)
+    if start.inside:
+        run, label = start.inside
+        if not any(op.label == label and can_nest(judge, op) for op in judge.those("running") if op.run == run):
+            yield f"{label!r} is not at work by itself on the port {OPEN!r}, in a run that is not nested"
     try:
         TopologicalSorter(deps).prepare()
     except CycleError:
         yield "the ops form a cycle"
+
+
+def _to_plan(plan: OpPlan, plans: tuple[OpPlan, ...]) -> Iterator[str]:
+    needing = [other for other in plans for dep in other.numbered_after if dep == plan.label]
+    served = [other for other in needing if other.fallback == plan.label]
+    if plan.fan_out and not plan.deps:
+        yield f"the fan-out {plan.label!r} needs a dep to list its items"
+    if plan.fan_out and (plan.always or plan.fallback or served):
+        yield f"the fan-out {plan.label!r} cannot be `always`, or have or be a fallback"
+    if served and (len(needing) > 1 or (plan.always and not served[0].always)):
+        yield f"the fallback {plan.label!r} serves one op alone, and is `always` only if that is"
+    if len(set(plan.ports)) < len(plan.ports):
+        yield f"{plan.label!r} names a port twice"
+    if plan.batch and (len(plan.deps) != 1 or plan.slots > 1 or plan.other_ports):
+        yield f"the batched op {plan.label!r} needs one dep, and one slot of one port"
+    if plan.batch and (plan.undo or plan.swallows):
+        yield f"the batched op {plan.label!r} cannot have an undo or swallow a cancellation"
+
+
+def _has_effects(step: steps.Step) -> bool:
+    if isinstance(step, steps.Finish):
+        return bool(step.effects or step.pauses)
+    return isinstance(step, steps.PrepareNow)
+
+
+def can_nest(judge: Judge, op: Op) -> bool:
+    """The kit nests runs only where L9 has nothing to refuse."""
+    alone = op.plan.ports == (OPEN,) and not op.plan.batch
+    return op.at_work and alone and not judge.runs[op.run].start.inside
 
 
 def _to_step_of_run(run: Run, step: steps.Step) -> Iterator[str]:
@@ -76,6 +110,8 @@ def _to_step_of_run(run: Run, step: steps.Step) -> Iterator[str]:
         case steps.Finish() | steps.PrepareNow() | steps.Correct():
             if not any(op.label == step.op and op.at_work for op in run.ops):
                 yield f"{step.op!r} is not at work"
+            elif run.op(step.op).plan.batch and _has_effects(step):
+                yield "batched work has no effects or pauses"
             if isinstance(step, steps.Finish) and step.ending == "raises_abort" and not run.aborted:
                 yield "the run is not aborted"
         case steps.Answer() if step.key not in run.journal.calls:

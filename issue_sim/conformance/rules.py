@@ -9,6 +9,9 @@ class Rules(Flag):
     `BASIC` is part of every choice: canonical order, readiness, ports that runs share, first come
     first served, a fault that squashes its dependents, and a run's status.
 
+    `ALL` is the rules I, S, J, P and L, and never grows, so a back end that claims it goes on
+    passing. `EXTENDED` adds the rules K, B and U.
+
     `SAFETY` stands in place of all that, for a scheduler with an order of its own. It goes with no
     other member but `FAIL_FAST`, which includes it and lets a run stop at its first fault.
     """
@@ -35,8 +38,29 @@ class Rules(Flag):
     )  # fmt: skip
     SAFETY = auto()
     FAIL_FAST = auto()
+    KEYS = auto()
+    SHEDDING = auto()
+    DEADLINES = auto()
+    RESERVES = auto()
+    NEW_RATES = auto()
+    SEVERAL_PORTS = auto()
+    BRANCHES = auto()
+    FALLBACKS = auto()
+    BATCHES = auto()
+    NESTING = auto()
+    UNDO = auto()
+    UNDO_POLICY = auto()
+    CANCEL = auto()
+    SUSPEND = auto()
+    EXTENDED = (
+        ALL | KEYS | SHEDDING | DEADLINES | RESERVES | NEW_RATES | SEVERAL_PORTS | BRANCHES
+        | FALLBACKS | BATCHES | NESTING | UNDO | UNDO_POLICY | CANCEL | SUSPEND
+    )  # fmt: skip
 
 
 ANY_ORDER = Rules.SAFETY | Rules.FAIL_FAST
 # A back end that follows none of these needs no clock.
-TIMED = Rules.RATES | Rules.HOLDS | Rules.TIMEOUTS | Rules.RETRIES
+TIMED = (
+    Rules.RATES | Rules.HOLDS | Rules.TIMEOUTS | Rules.RETRIES | Rules.SHEDDING | Rules.DEADLINES
+    | Rules.NEW_RATES | Rules.BATCHES | Rules.UNDO_POLICY
+)  # fmt: skip

@@ -13,7 +13,8 @@ from issue_runtime.testing.virtual_loop import REST, VirtualLoop
 from issue_sim.conformance.choices import OPEN
 from issue_sim.conformance.lockstep import Divergence
 from issue_sim.conformance.reference import steps
-from issue_sim.conformance.reference.steps import Event, OpPlan, Step
+from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.translation import graph_of
 from issue_spec import Trace
 from issue_spec.limits import NS_PER_SECOND

@@ -5,7 +5,8 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 from issue_sim.conformance.lockstep import Divergence, Lockstep
-from issue_sim.conformance.reference.steps import OpPlan, Start, Step
+from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.reference.steps import Start, Step
 from issue_sim.conformance.refusals import objections
 
 Case = tuple[Step, ...]

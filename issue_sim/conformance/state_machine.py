@@ -83,6 +83,8 @@ class ConformanceMachine(RuleBasedStateMachine):
     advance = _rule("advance")
     resize = _rule("resize")
     hold = _rule("hold")
+    set_rates = _rule("set_rates")
+    start_inside = _rule("start_inside")
 
     @precondition(lambda machine: Rules.EFFECTS in machine.follows)
     @rule()

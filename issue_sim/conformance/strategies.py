@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from issue_sim.conformance.choices import OPEN, Chooser
 from issue_sim.conformance.moves import Move
 from issue_sim.conformance.reference.judge import Judge
-from issue_sim.conformance.reference.steps import AddPort, OpPlan, Start, Step
+from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.reference.steps import AddPort, Start, Step
 from issue_sim.conformance.rules import Rules
 
 T = TypeVar("T")

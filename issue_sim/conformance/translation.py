@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from issue_sim.conformance.reference.steps import OpPlan, RatePlan
+from issue_sim.conformance.reference.plans import OpPlan, RatePlan
 from issue_spec.limits import NS_PER_SECOND, PLAIN, RateLimit, RetryPolicy, Terms
 from issue_spec.machine import Graph, canonical_order
 

@@ -1,63 +1,83 @@
-"""One attempt of an op, from its issue until it gives up its slot (J2, J7, L5 to L8)."""
+"""One attempt of an op, from its issue until it gives up its slot (J2, J7, L5 to L8, B5, U1)."""
 
+from collections.abc import Callable
+from functools import partial
+
+from issue_sim.conformance.reference.admitting import back_off
+from issue_sim.conformance.reference.flows import Flow
 from issue_sim.conformance.reference.journal import Entry
-from issue_sim.conformance.reference.ops import Flow, Op
+from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.run import Run
+from issue_sim.conformance.reference.settling import fault, instead_of_a_fault, retire
 from issue_sim.conformance.reference.steps import Finish
 
 
 class Attempt:
-    def __init__(self, run: Run, op: Op) -> None:
-        self.run, self.op, self.world = run, op, run.world
+    def __init__(self, run: Run, op: Op, free_slot: Callable[[], None]) -> None:
+        self.run, self.op, self.world, self.free_slot = run, op, run.world, free_slot
         self.prepared: list[Entry] = []
         op.attempts += 1
-        op.timed_out = op.prepare_failed = False
+        op.state, op.cut_short_by, op.prepare_failed = "running", None, False
 
     def flow(self) -> Flow:
         run, op = self.run, self.op
+        op.working = True
         finish = yield from self.work()
-        self.world.clock.cancel(op.timer)
+        op.working = False
         requests = self.request(finish.effects)
         ending = finish.ending
         if ending == "returns":
+            self.enter_undo()
             yield from self.prepare(requests)
-        if op.prepare_failed:
+        if op.prepare_failed or op.cut_short_by == "timeout":
             ending = "fails"
         if ending == "returns":
-            self.free_slot()
-            run.retire(op, finish.pauses)
-            return
+            self.leave_slot()
+            retire(run, op, op.plan.items, finish.pauses)
+        else:
+            yield from self.fail(may_retry=ending == "fails", is_failure=ending != "raises_abort")
 
-        retries = ending == "fails" and op.attempts < op.plan.attempts and not run.stopped
+    def fail(self, may_retry: bool, is_failure: bool) -> Flow:
+        run, op = self.run, self.op
+        op.error = ()
+        retries = may_retry and op.attempts_of_allowance() < op.plan.attempts and not self.stopped()
         undone = True
-        if self.prepared and (retries or op.tolerated):
+        if self.prepared and (retries or op.tolerated or instead_of_a_fault(run, op, is_failure)):
             self.world.reached["undo in the slot"] += 1
             undone = yield from run.journal.compensate(self.prepared)
-        self.free_slot()
+        self.leave_slot()
         if not retries or not undone:
-            run.fault(op, is_failure=ending != "raises_abort")
-        elif run.stopped:
-            run.fault(op, is_failure=False)
+            fault(run, op, is_failure)
+        elif self.stopped():
+            fault(run, op, is_failure=False)
         else:
             self.world.reached["retry"] += 1
-            run.back_off(op, self.world.clock.now + self.world.backoff(op))
+            back_off(run, op, self.world.clock.now + self.world.backoff(op))
+
+    def stopped(self) -> bool:
+        """L6, B1."""
+        return self.run.stopped and not self.op.plan.always
 
     def work(self) -> Flow:
-        """Follow the steps for the op's work until it ends, and tell how it did."""
+        """Follow the steps for the op's work until it ends, and tell how it did.
+
+        An end by cancellation counts as raising the abort's reason does: a fault, but no failure.
+        """
         op = self.op
-        while not op.timed_out:
+        while not op.cut_short_by:
             op.at_work = True
-            step = yield
+            step = yield partial(setattr, op, "go_on")
             op.at_work = False
-            if op.timed_out:
+            if op.cut_short_by:
                 break
             if isinstance(step, Finish):
                 return step
             self.world.reached["prepare on the spot"] += 1
             all_prepared = yield from self.prepare(self.request(step.effects + 1))
-            if not (all_prepared or step.catches or op.timed_out):
+            if not (all_prepared or step.catches or op.cut_short_by):
                 return Finish(op.run, op.label, "fails" if op.prepare_failed else "raises_abort")
-        return Finish(op.run, op.label, "fails")
+        self.world.reached["late return"] += op.plan.swallows
+        return Finish(op.run, op.label, "returns" if op.plan.swallows else "raises_abort")
 
     def request(self, count: int) -> list[Entry]:
         """J3: every request takes a number, whatever becomes of it."""
@@ -65,9 +85,17 @@ class Attempt:
         self.op.requests += count
         return [Entry(self.op, request) for request in range(first, first + count)]
 
+    def enter_undo(self) -> None:
+        """U1."""
+        for entry in self.request(self.op.plan.undo):
+            self.world.reached["undo of an op"] += 1
+            entry.is_undo = True
+            self.prepared.append(entry)
+            self.run.journal.entries.append(entry)
+
     def prepare(self, requests: list[Entry]) -> Flow:
         for entry in requests:
-            if self.run.aborted or self.op.timed_out or self.op.prepare_failed:
+            if self.run.aborted or self.op.cut_short_by or self.op.prepare_failed:
                 return False
             if not (yield from self.run.journal.prepare(entry)):
                 self.op.prepare_failed = True
@@ -75,5 +103,9 @@ class Attempt:
             self.prepared.append(entry)
         return True
 
-    def free_slot(self) -> None:
-        self.world.touch(self.op.plan.port).running.remove(self.op)
+    def leave_slot(self) -> None:
+        """B5."""
+        self.world.concern(self.op.run)
+        self.op.slot_sharers.remove(self.op)
+        if not self.op.slot_sharers:
+            self.free_slot()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(eq=False)
 class Timer:
     due: int
-    fire: Callable[[], None]
+    fire: Callable[[], object]
     rank: int = 0
 
 
@@ -16,7 +16,7 @@ class Clock:
         self.now = 0
         self.timers: list[Timer] = []
 
-    def set(self, due: int, fire: Callable[[], None], rank: int = 0) -> Timer:
+    def set(self, due: int, fire: Callable[[], object], rank: int = 0) -> Timer:
         self.timers.append(Timer(due, fire, rank))
         return self.timers[-1]
 

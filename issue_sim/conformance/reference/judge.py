@@ -1,20 +1,21 @@
 """Steps in, events out: one input at a time, each in full (I5)."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from issue_sim.conformance.reference import steps
+from issue_sim.conformance.reference import lifecycle, queueing, steps
+from issue_sim.conformance.reference.admitting import admit
 from issue_sim.conformance.reference.attempt import Attempt
-from issue_sim.conformance.reference.ops import Charge, Flow, Op, Port
+from issue_sim.conformance.reference.clock import Timer
+from issue_sim.conformance.reference.flows import drive
+from issue_sim.conformance.reference.ops import SETTLED, Op
+from issue_sim.conformance.reference.ports import Claim, Port
+from issue_sim.conformance.reference.queueing import Served
 from issue_sim.conformance.reference.run import Run
+from issue_sim.conformance.reference.settling import cut_short, refuse
 from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.reference.world import World
-
-
-def _wake(flow: Flow | None, step: Step | None) -> None:
-    assert flow is not None
-    with suppress(StopIteration):
-        flow.send(step)
 
 
 class Judge:
@@ -24,6 +25,7 @@ class Judge:
         self.world = world or World()
         self.clock = self.world.clock
         self.runs: dict[int, Run] = {}
+        self.timeouts: dict[Claim, Timer] = {}
 
     def take(self, step: Step) -> list[Event]:
         """Handle the step and every timer that is then due, and tell what was seen."""
@@ -41,125 +43,158 @@ class Judge:
     def add_run(self, start: steps.Start) -> Run:
         if any(len(set(plan.deps)) < len(plan.deps) for plan in start.ops):
             self.world.reached["dep listed twice"] += 1
-        run = self.runs[start.run] = Run(self.world, start, self.conclude)
+        run = self.runs[start.run] = Run(self.world, start, start.inside and self.runs[start.inside[0]])
         return run
 
     def pass_time(self, until: int) -> None:
         while timer := self.clock.pop_due(until):
             if any(other.due == timer.due for other in self.clock.timers):
                 self.world.reached["tie"] += 1
-            timer.fire()
+            self.handle_input(timer.fire)
 
     def handle(self, step: Step) -> None:
+        self.handle_input(partial(self.apply, step))
+
+    def handle_input(self, first_half: Callable[[], object]) -> None:
+        """Handle an input, and those that follow from it at once."""
+        first_half()
+        self.conclude()
+        while self.world.next_inputs:
+            self.world.next_inputs.pop(0)()
+            self.conclude()
+
+    # The first half of an input
+
+    def apply(self, step: Step) -> None:
         world = self.world
         match step:
             case steps.AddPort():
-                world.ports[step.port] = Port(step.slots, step.rates)
+                world.ports[step.port] = Port(step.slots, step.rates, step.per_key, step.max_pending)
             case steps.Resize():
-                self.resize(world.touch(step.port), step.slots)
+                world.ports[step.port].slots = step.slots
+                self.refuse_misfits(world.ports[step.port], "shrink below a claim")
+            case steps.SetRates():
+                world.ports[step.port].set_rates(step.rates, self.clock.now)
+                world.reached["charge under new rates"] += bool(world.ports[step.port].charges)
+                self.refuse_misfits(world.ports[step.port], "new rates below a claim")
             case steps.Hold():
-                port = world.touch(step.port)
+                port = world.touch(world.ports[step.port])
                 port.held_until = max(port.held_until, self.clock.now + step.seconds)
-                self.conclude()
             case steps.Start():
-                run = self.add_run(step)
-                run.hear_signal()
-                self.conclude(run)
+                world.concern(step.run)
+                lifecycle.begin(self.add_run(step))
             case steps.Advance() | steps.Together():
                 raise ValueError(f"{step} is not one input")
             case _:
-                self.tell(self.runs[step.run], step)
-                self.conclude(self.runs[step.run])
+                world.concern(step.run)
+                self.apply_to_run(self.runs[step.run], step)
 
-    def tell(self, run: Run, step: Step) -> None:
+    def apply_to_run(self, run: Run, step: Step) -> None:
         match step:
+            case steps.Finish() if run.op(step.op).plan.batch:
+                self.finish_group(run.op(step.op), step)
             case steps.Finish() | steps.PrepareNow():
-                _wake(run.op(step.op).flow, step)
+                run.op(step.op).wake(step)
             case steps.Answer():
-                _, op = run.journal.calls[step.key]
-                _wake(run.closing or op.flow, step)
+                run.journal.answer(step.key, step.ok)
             case steps.Correct():
                 self.world.reached["corrected charge"] += 1
-                op = run.op(step.op)
-                assert op.charge is not None
-                op.charge.spend.update(step.spend)
-                self.world.touch(op.plan.port)
+                run.op(step.op).charge.update(step.spend)
+                for name in run.op(step.op).plan.ports:
+                    self.world.touch(self.world.ports[name])
             case steps.Abort():
                 run.signal_aborted = True
-                run.hear_signal()
+                lifecycle.hear_signal(run)
             case steps.Resume():
-                run.resume(step.new_signal)
+                lifecycle.resume(run, step.new_signal)
             case steps.Abandon():
-                run.abandon()
+                lifecycle.abandon(run)
 
-    def resize(self, port: Port, slots: int) -> None:
-        """L1, L4."""
-        port.slots = slots
-        concerned = []
-        for op in sorted(port.queue, key=Op.turn):
-            if op.state == "queued" and port.never_fits(op):
-                self.world.reached["shrink below a claim"] += 1
-                self.runs[op.run].fault(op)
-                concerned.append(self.runs[op.run])
-        self.conclude(*concerned)
+    def finish_group(self, member: Op, finish: steps.Finish) -> None:
+        """B5."""
+        for position, op in enumerate(member.issued_with):
+            if op in member.slot_sharers:
+                op.working = False
+                own = replace(finish, ending="fails") if position in finish.failing else finish
+                self.world.next_inputs.append(partial(op.wake, own))
 
-    def conclude(self, *runs: Run) -> None:
-        """The second half of every input: admit, issue, and only then see what has ended."""
-        for run in runs:
-            if run.phase == "active":
-                run.admit()
-        issued = [op for port in self.world.touched for op in self.issue(port)]
-        self.set_port_timers()
-        self.world.touched.clear()
-        for op in sorted(issued, key=Op.turn):
-            self.begin(op)
-        for run in runs:
-            run.end_if_done()
+    def refuse_misfits(self, port: Port, situation: str) -> None:
+        """L1, K7."""
+        self.world.touch(port)
+        for claim in sorted(self.world.waiting, key=Claim.order):
+            if claim in self.world.waiting and port in claim.waits_at() and port.never_fits(claim):
+                self.world.reached[situation] += 1
+                self.refuse(claim)
 
-    def issue(self, port: Port) -> list[Op]:
-        """I3, L1, L2, L4."""
-        now, issued = self.clock.now, []
-        while (next_up := port.next_up(now)) and next_up[1] == now:
-            op = next_up[0]
-            op.state, op.charge = "running", Charge(now, dict(op.spend))
-            port.queue.remove(op)
-            port.running.append(op)
-            port.charges.append(op.charge)
-            issued.append(op)
-        if port.queue and not next_up:
-            self.world.reached["contention"] += 1
-            if len({op.run for op in port.queue + port.running}) > 1:
-                self.world.reached["contention between runs"] += 1
-        return issued
+    def refuse(self, claim: Claim, *error: str) -> None:
+        assert claim.op is not None
+        refuse(self.runs[claim.run], claim.op, *error)
 
-    def set_port_timers(self) -> None:
-        """A timer stands while its head and due time do. New ones go in their heads' order."""
-        new = []
-        for port in self.world.touched:
-            if (next_up := port.next_up(self.clock.now)) != port.timer_is_for:
-                self.clock.cancel(port.timer)
-                port.timer_is_for = next_up
-                if next_up:
-                    new.append((*next_up, port))
-        for _, due, port in sorted(new, key=lambda wait: wait[0].turn()):
-            self.world.reached["hold" if due == port.held_until else "rate wait"] += 1
-            port.timer = self.clock.set(due, partial(self.look_again, port))
+    # The second half
 
-    def look_again(self, port: Port) -> None:
-        self.world.touched.append(port)
-        self.conclude()
+    def conclude(self) -> None:
+        """Admit, issue, shed, and only then see what has ended; again while that changes more."""
+        world, issues = self.world, []
+        while True:
+            for number in world.concerned:
+                if self.runs[number].phase == "active":
+                    admit(self.runs[number])
+            still_waiting = len(world.waiting)
+            while served := queueing.serve_next(world, self.refuse):
+                self.issue(served)
+                issues.append(served)
+                still_waiting -= len(served.claims)
+            self.shed()
+            some_faulted = len(world.waiting) < still_waiting
+            if not some_faulted and not any(lifecycle.review(self.runs[number]) for number in world.concerned):
+                break
+        queueing.set_port_timers(world)
+        for served in sorted(issues, key=lambda served: served.head.order()):
+            self.begin(served)
+        self.publish()
 
-    def begin(self, op: Op) -> None:
-        op.flow = Attempt(self.runs[op.run], op).flow()
-        next(op.flow)
-        if op.plan.timeout is not None:
-            op.timer = self.clock.set(self.clock.now + op.plan.timeout, lambda: self.time_out(op))
-        self.world.see(op.run, "issued", op.label)
+    def shed(self) -> None:
+        """K3."""
+        newcomers, self.world.newcomers = self.world.newcomers, []
+        for claim in newcomers:
+            waits = claim.op is not None and claim in self.world.waiting
+            if waits and queueing.is_one_too_many(self.world, claim):
+                self.world.reached["queue full"] += 1
+                self.refuse(claim, "QueueFull")
 
-    def time_out(self, op: Op) -> None:
-        """L5. A prepare under way is not cancelled: the attempt fails when that has ended."""
-        self.world.reached["timeout"] += 1
-        op.timed_out = True
-        if op.at_work:
-            _wake(op.flow, None)
-            self.conclude(self.runs[op.run])
+    def issue(self, served: Served) -> None:
+        def free_slot() -> None:
+            self.clock.cancel(self.timeouts.pop(served.head, None))
+            queueing.release(self.world, served.head)
+
+        ops = [claim.op for claim in served.claims if claim.op]
+        for op in ops:
+            self.clock.cancel(op.timer)
+            op.charge, op.issued_with, op.slot_sharers = served.charge, tuple(ops), ops
+            drive(Attempt(self.runs[op.run], op, free_slot).flow())
+
+    def begin(self, served: Served) -> None:
+        if served.head.begin:
+            served.head.begin(None)
+            return
+        ops = [claim.op for claim in served.claims if claim.op]
+        if (timeout := ops[0].plan.timeout) is not None:
+            time_out = partial(self.time_out, ops[0].slot_sharers)
+            self.timeouts[served.head] = self.clock.set(self.clock.now + timeout, time_out)
+        for position, op in enumerate(ops):
+            in_group = (str(position), str(len(ops))) if op.plan.batch else ()
+            self.world.tell(op.run, "issued", op.label, in_group)
+
+    def time_out(self, ops: list[Op]) -> None:
+        """L5."""
+        for op in ops:
+            if op.working and not op.cut_short_by:
+                self.world.reached["timeout"] += 1
+                cut_short(self.runs[op.run], op, "timeout")
+
+    def publish(self) -> None:
+        """Settlements are seen first, then issues, and then calls and ends."""
+        world = self.world
+        news, world.news, world.touched, world.concerned = world.news, [], [], []
+        for each in sorted(news, key=lambda each: (each[1] not in SETTLED, each[1] != "issued")):
+            world.see(*each)

@@ -107,8 +107,7 @@ class SafetyJudge(Judge):
             if port.slots is not None and len(holders) > port.slots:
                 listed = ", ".join(map(str, holders))
                 yield Violation(WITHIN_SIZE, f"{name!r} has {port.slots}, and runs {listed}")
-            if len(holders) == port.slots:
-                self.world.reached["full port"] += 1
+            self.world.reached["full port"] += len(holders) == port.slots
 
     def standstill(self) -> Iterator[Violation]:
         """An op may start late, but not when no step is left that could set it off."""

@@ -1,89 +1,50 @@
 """What a back end is told (steps) and what it is seen to do (events). Times are whole seconds."""
 
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from issue_sim.conformance.reference.plans import Brief, OpPlan, RatePlan, UndoPlan
 
 Ending = Literal["returns", "fails", "fails_for_good", "raises_abort"]
+OnFault = Literal["squash", "halt", "cancel", "suspend"]
 Stage = Literal["prepare", "commit", "compensate"]
 
 
 @dataclass(frozen=True, repr=False)
-class _Brief:
-    """Prints as the code that makes it, without the fields that have their default."""
-
-    def __repr__(self) -> str:
-        arguments = [
-            repr(given) if field.default is MISSING else f"{field.name}={given!r}"
-            for field in fields(self)
-            if (given := getattr(self, field.name)) != field.default
-        ]
-        return f"{type(self).__name__}({', '.join(arguments)})"
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """Hypothesis would list every field."""
-        printer.text(repr(self))
-
-
-@dataclass(frozen=True, repr=False)
-class RatePlan(_Brief):
-    """At most `limit` issues, or that much of `unit`, in any half-open span of `per`."""
-
-    limit: int
-    per: int
-    unit: str | None = None
-
-
-@dataclass(frozen=True, repr=False)
-class OpPlan(_Brief):
-    """One op of a graph.
-
-    Its work waits for steps, and returns a list of `items` things (None: a value that cannot be
-    listed). A fan-out has a child for each item of its first dep. The backoff doubles each time.
-    """
-
-    label: str
-    port: str
-    deps: tuple[str, ...] = ()
-    priority: int = 0
-    slots: int = 1
-    spend: dict[str, int] | Literal["raises"] | None = None
-    timeout: int | None = None
-    attempts: int = 1
-    backoff: int = 0
-    fan_out: Literal["strict", "tolerant"] | None = None
-    items: int | None = 0
-
-    def without(self, label: str, instead: tuple[str, ...] = ()) -> "OpPlan":
-        """This op in a graph that has lost another."""
-        deps = [each for dep in self.deps for each in (instead if dep == label else [dep])]
-        return replace(self, deps=tuple(deps))
-
-
-@dataclass(frozen=True, repr=False)
-class AddPort(_Brief):
+class AddPort(Brief):
     """Make a port for later runs to share. With `slots=None` it is unbounded."""
 
     port: str
     slots: int | None
     rates: tuple[RatePlan, ...] = ()
+    per_key: int | None = None
+    max_pending: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
-class Start(_Brief):
-    """Start a run whose graph names `ops` in this order. `aborted` aborts its signal first."""
+class Start(Brief):
+    """Start a run whose graph names `ops` in this order. `aborted` aborts its signal first.
+
+    If it is `inside` an op, given by run and label, that op's work starts it and does not wait.
+    """
 
     run: int
     ops: tuple[OpPlan, ...]
-    on_fault: Literal["squash", "halt"] = "squash"
+    on_fault: OnFault = "squash"
     window: int | None = None
     aborted: bool = False
+    key: str | None = None
+    deadline: int | None = None
+    undo: UndoPlan | None = None
+    inside: tuple[int, str] | None = None
 
 
 @dataclass(frozen=True, repr=False)
-class Finish(_Brief):
+class Finish(Brief):
     """The op's work asks for so many effects, perhaps for a pause, and ends.
 
-    `fails_for_good` raises an error that the op's retries do not cover.
+    `fails_for_good` raises an error that the op's retries do not cover. Naming a batched op
+    ends the work of its whole group, with an error as the result at each position in `failing`.
     """
 
     run: int
@@ -91,17 +52,18 @@ class Finish(_Brief):
     ending: Ending = "returns"
     effects: int = 0
     pauses: bool = False
+    failing: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
-class Together(_Brief):
+class Together(Brief):
     """These ops' work ends in one tick, before the scheduler hears of any of them."""
 
     finishes: tuple[Finish, ...]
 
 
 @dataclass(frozen=True, repr=False)
-class PrepareNow(_Brief):
+class PrepareNow(Brief):
     """The op's work asks for so many effects, then prepares one more on the spot.
 
     If that raises, the work raises the same error, unless it `catches` it and waits for steps.
@@ -114,7 +76,7 @@ class PrepareNow(_Brief):
 
 
 @dataclass(frozen=True, repr=False)
-class Correct(_Brief):
+class Correct(Brief):
     """The op's work replaces its charge for these units."""
 
     run: int
@@ -123,7 +85,7 @@ class Correct(_Brief):
 
 
 @dataclass(frozen=True, repr=False)
-class Answer(_Brief):
+class Answer(Brief):
     """The prepare, commit or compensation that is under way for this key returns, or raises."""
 
     run: int
@@ -132,14 +94,14 @@ class Answer(_Brief):
 
 
 @dataclass(frozen=True, repr=False)
-class Abort(_Brief):
+class Abort(Brief):
     """Abort the run's signal."""
 
     run: int
 
 
 @dataclass(frozen=True, repr=False)
-class Resume(_Brief):
+class Resume(Brief):
     """Resume a suspended run, with the signal that it had or with a new one."""
 
     run: int
@@ -147,21 +109,21 @@ class Resume(_Brief):
 
 
 @dataclass(frozen=True, repr=False)
-class Abandon(_Brief):
+class Abandon(Brief):
     """Abandon a suspended run."""
 
     run: int
 
 
 @dataclass(frozen=True, repr=False)
-class Advance(_Brief):
+class Advance(Brief):
     """Let time pass. No other step takes any."""
 
     seconds: int
 
 
 @dataclass(frozen=True, repr=False)
-class Resize(_Brief):
+class Resize(Brief):
     """Give a port a new size."""
 
     port: str
@@ -169,11 +131,19 @@ class Resize(_Brief):
 
 
 @dataclass(frozen=True, repr=False)
-class Hold(_Brief):
+class Hold(Brief):
     """Keep a port from issuing for a time."""
 
     port: str
     seconds: int
+
+
+@dataclass(frozen=True, repr=False)
+class SetRates(Brief):
+    """Give a port new rates."""
+
+    port: str
+    rates: tuple[RatePlan, ...]
 
 
 Step = (
@@ -190,6 +160,7 @@ Step = (
     | Advance
     | Resize
     | Hold
+    | SetRates
 )
 
 
@@ -199,7 +170,9 @@ class Event(NamedTuple):
     | `kind` | `name` | `detail` |
     |---|---|---|
     | issued (an attempt's work begins) | the op | |
-    | retired, faulted | the op | |
+    | issued, for each op of a batch | the op | its position in the group, then the group's size |
+    | retired | the op | |
+    | faulted | the op | QueueFull or WaitTooLong, if that is its error |
     | squashed | the op | upstream, halted, aborted or abandoned; then the op to blame, if any |
     | prepare, commit, compensate (the call begins) | the key | "receipt", if it is given one |
     | succeeded, failed, aborted, suspended, abandoned | | the op of each failure, by rank |
