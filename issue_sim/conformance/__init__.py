@@ -6,8 +6,25 @@ This needs the extra `conformance`. The guide is docs/conformance.md.
 from issue_sim.conformance.async_backend import AsyncBackend
 from issue_sim.conformance.cases import play_case, write_cases
 from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
-from issue_sim.conformance.reference.plans import OpPlan, RatePlan, BatchPlan, UndoPlan
-from issue_sim.conformance.reference.steps import Abandon, Abort, AddPort, Advance, Answer, Correct, Event, Finish, Hold, PrepareNow, Resize, Resume, Start, Step, Together, SetRates
+from issue_sim.conformance.reference.plans import BatchPlan, OpPlan, RatePlan, UndoPlan
+from issue_sim.conformance.reference.steps import (
+    Abandon,
+    Abort,
+    AddPort,
+    Advance,
+    Answer,
+    Correct,
+    Event,
+    Finish,
+    Hold,
+    PrepareNow,
+    Resize,
+    Resume,
+    SetRates,
+    Start,
+    Step,
+    Together,
+)
 from issue_sim.conformance.rules import Rules
 
 try:

@@ -88,7 +88,8 @@ class AsyncBackend(ABC):
             await self.run(start.ops, partial(self._work, start.run))
         except Exception as error:
             # An error that no step asked for is likely the cause of what is found next.
-            detail = () if isinstance(error, _WorkFailed) else (repr(error),)
+            _, unasked = ExceptionGroup("errors", [error]).split(_WorkFailed)
+            detail = tuple(map(repr, unasked.exceptions)) if unasked else ()
             self._seen.append(Event(start.run, "failed", detail=detail))
         else:
             self._seen.append(Event(start.run, "succeeded"))

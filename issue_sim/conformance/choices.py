@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Literal, Protocol, TypeVar
 
-from issue_sim.conformance.reference.plans import OpPlan, RatePlan, BatchPlan, UndoPlan
-from issue_sim.conformance.reference.steps import AddPort, Start, OnFault
+from issue_sim.conformance.reference.plans import BatchPlan, OpPlan, RatePlan, UndoPlan
+from issue_sim.conformance.reference.steps import AddPort, OnFault, Start
 from issue_sim.conformance.rules import Rules
 
 T = TypeVar("T")
@@ -39,7 +39,8 @@ _SPENDS: tuple[dict[str, int] | Literal["raises"] | None, ...] = (
 _FAN_OUTS: tuple[Literal["strict", "tolerant"] | None, ...] = (*[None] * 5, "strict", "tolerant")
 _RESERVES = ((RatePlan(2, 2, reserve=0.5),), (RatePlan(6, 3, "tokens", 0.5),))
 _MORE_PORTS: tuple[tuple[str, ...], ...] = (("p", "q"), ("p", "q", "r"))
-_WHENS: tuple[bool | Literal["raises"] | None, ...] = (*[None] * 14, True, True, False, False, "raises")
+_RAISES: Literal["raises"] = "raises"
+_WHENS = (*[None] * 14, True, True, False, False, _RAISES)
 _BATCHES = (*[None] * 7, BatchPlan(2, 1), BatchPlan(2, 1), BatchPlan(3, 2), BatchPlan(3, 0))
 _ON_FAULT: dict[Rules, Sequence[OnFault]] = {
     Rules.HALT: ("squash", "halt"),
@@ -142,10 +143,11 @@ class Chooser:
         others = [port for port in ports if port != op.port]
         further_ports = [(), *permutations(others, 1), *permutations(others, 2)]
         several = self.under(Rules.SEVERAL_PORTS, (False, False, True))
+        ordered = bool(earlier) and self.under(Rules.BRANCHES, SOMETIMES)
         return replace(
             op,
             other_ports=self.pick(further_ports) if several else (),
-            after=(self.pick(earlier),) if earlier and self.under(Rules.BRANCHES, SOMETIMES) else (),
+            after=(self.pick(earlier),) if ordered else (),
             always=not op.fan_out and self.under(Rules.BRANCHES, (*[False] * 5, True)),
         )
 

@@ -9,9 +9,9 @@ from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.plans import OpPlan
-from issue_sim.conformance.refusals import can_nest
 from issue_sim.conformance.reference.run import Run
 from issue_sim.conformance.reference.safety import SafetyJudge
+from issue_sim.conformance.refusals import can_nest
 from issue_sim.conformance.rules import ANY_ORDER, TIMED, Rules
 
 MOST_LIVE_RUNS = 3
@@ -214,7 +214,9 @@ def all_goes_well(judge: Judge, effects: int) -> Iterator[steps.Step]:
         if calls := _calls("prepare")(judge):
             yield steps.Answer(*calls[0])
         elif ops := _at_work(judge):
-            yield steps.Finish(ops[0].run, ops[0].label, effects=0 if ops[0].plan.batch else effects)
+            yield steps.Finish(
+                ops[0].run, ops[0].label, effects=0 if ops[0].plan.batch else effects
+            )
         else:
             return
 

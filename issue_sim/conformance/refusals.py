@@ -5,8 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from issue_sim.conformance.choices import OPEN
 from issue_sim.conformance.reference import steps
-from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.judge import Judge
+from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.plans import OpPlan
 from issue_sim.conformance.reference.run import Run
 from issue_sim.conformance.reference.safety import SafetyJudge
@@ -68,8 +68,12 @@ def _to_start(judge: Judge, start: steps.Start) -> Iterator[str]:
         yield from _to_plan(plan, start.ops)
     if start.inside:
         run, label = start.inside
-        if not any(op.label == label and can_nest(judge, op) for op in judge.those("running") if op.run == run):
-            yield f"{label!r} is not at work by itself on the port {OPEN!r}, in a run that is not nested"
+        if not any(
+            op.label == label and can_nest(judge, op)
+            for op in judge.those("running")
+            if op.run == run
+        ):
+            yield f"{label!r} is not at work on the port {OPEN!r}, or is batched or nested"
     try:
         TopologicalSorter(deps).prepare()
     except CycleError:

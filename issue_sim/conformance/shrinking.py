@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from issue_sim.conformance.lockstep import Divergence, Lockstep
 from issue_sim.conformance.reference.plans import OpPlan
-from issue_sim.conformance.reference.steps import Start, Step
+from issue_sim.conformance.reference.steps import Start, Step, Together
 from issue_sim.conformance.refusals import objections
 
 Case = tuple[Step, ...]
@@ -67,12 +67,26 @@ def _taken(lockstep: Lockstep) -> Case:
 
 def _cuts(case: Case) -> list[Case]:
     cuts = []
-    for index, start in enumerate(case):
-        if isinstance(start, Start):
+    for index, step in enumerate(case):
+        if isinstance(step, Start):
             cuts.append(_with(case, index, ()))
-            cuts += [_with(case, index, [replace(start, ops=ops)]) for ops in _graphs(start.ops)]
-    cuts += _simpler(case)
+            cuts += [_with(case, index, [replace(step, ops=ops)]) for ops in _graphs(step.ops)]
+        elif isinstance(step, Together):
+            cuts.append(_with(case, index, step.finishes))
+    cuts += [*_simpler(case), _renumbered(case, [s.run for s in case if isinstance(s, Start)])]
     return [cut for cut in cuts if all(step.ops for step in cut if isinstance(step, Start))]
+
+
+def _renumbered(case: Sequence[Any], runs: list[int]) -> tuple[Any, ...]:
+    """With the runs counted from 0."""
+    renumbered = []
+    for step in case:
+        if isinstance(step, Together):
+            step = Together(_renumbered(step.finishes, runs))
+        elif isinstance(step, Start) and step.inside:
+            step = replace(step, inside=(runs.index(step.inside[0]), step.inside[1]))
+        renumbered.append(replace(step, run=runs.index(step.run)) if hasattr(step, "run") else step)
+    return tuple(renumbered)
 
 
 def _graphs(ops: tuple[OpPlan, ...]) -> Iterator[tuple[OpPlan, ...]]:

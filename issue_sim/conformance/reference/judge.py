@@ -43,7 +43,9 @@ class Judge:
     def add_run(self, start: steps.Start) -> Run:
         if any(len(set(plan.deps)) < len(plan.deps) for plan in start.ops):
             self.world.reached["dep listed twice"] += 1
-        run = self.runs[start.run] = Run(self.world, start, start.inside and self.runs[start.inside[0]])
+        run = self.runs[start.run] = Run(
+            self.world, start, start.inside and self.runs[start.inside[0]]
+        )
         return run
 
     def pass_time(self, until: int) -> None:
@@ -69,7 +71,9 @@ class Judge:
         world = self.world
         match step:
             case steps.AddPort():
-                world.ports[step.port] = Port(step.slots, step.rates, step.per_key, step.max_pending)
+                world.ports[step.port] = Port(
+                    step.slots, step.rates, step.per_key, step.max_pending
+                )
             case steps.Resize():
                 world.ports[step.port].slots = step.slots
                 self.refuse_misfits(world.ports[step.port], "shrink below a claim")
@@ -146,7 +150,9 @@ class Judge:
                 still_waiting -= len(served.claims)
             self.shed()
             some_faulted = len(world.waiting) < still_waiting
-            if not some_faulted and not any(lifecycle.review(self.runs[number]) for number in world.concerned):
+            if not some_faulted and not any(
+                lifecycle.review(self.runs[number]) for number in world.concerned
+            ):
                 break
         queueing.set_port_timers(world)
         for served in sorted(issues, key=lambda served: served.head.order()):

@@ -132,7 +132,9 @@ class Port:
 
     def never_fits(self, claim: Claim) -> bool:
         """L1, K2, K6."""
-        too_wide = any(most is not None and claim.slots > most for most in (self.slots, self.per_key))
+        too_wide = any(
+            most is not None and claim.slots > most for most in (self.slots, self.per_key)
+        )
         return too_wide or self.above_a_rate(claim.spend, claim.priority)
 
     def above_a_rate(self, spend: dict[str, int], priority: int) -> bool:

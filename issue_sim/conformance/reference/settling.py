@@ -1,4 +1,4 @@
-"""Retiring, faulting and squashing, and what comes instead of a fault (S1 to S5, B1, B3, U4, U5)."""
+"""Retiring, faulting, squashing, and what comes instead of a fault (S1 to S5, B1, B3, U4, U5)."""
 
 from functools import partial
 
