@@ -155,7 +155,7 @@ class Chooser:
         """B4, B5: one dep, one slot of one port, and no effects."""
         timeout = op.timeout if self.pick(SOMETIMES) else None
         op = replace(op, batch=batch, port=port, other_ports=(), slots=1, timeout=timeout)
-        return replace(op, deps=op.deps[:1], undo=False, swallows=False)
+        return replace(op, deps=op.deps[:1], items=0, undo=False, swallows=False)
 
     def fallbacks(self, op: OpPlan, earlier: Sequence[str], ports: Sequence[str]) -> list[OpPlan]:
         """The op's fallback, that one's, and so on."""

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from issue_sim.conformance.reference.steps import Event, Step
 
 _ORDER_OF_KIND = {
-    "issued": "issues",
+    **dict.fromkeys(("issued", "batch"), "issues"),
     **dict.fromkeys(("retired", "faulted", "squashed"), "settlements"),
     **dict.fromkeys(("prepare", "commit", "compensate"), "journal"),
 }
 _RULES_OF_ORDER = {
-    "issues": "issuing (I1 to I7)",
-    "settlements": "settling (S1 to S5)",
-    "journal": "the journal (J1 to J7)",
-    "status": "the end of a run (S6 to S8)",
+    "issues": "issuing (I, L and K)",
+    "settlements": "settling (S and B)",
+    "journal": "the journal (J and U)",
+    "status": "the end of a run (S6 to S8, and P)",
 }
 
 
@@ -54,6 +54,8 @@ def _orders(events: list[Event]) -> dict[str, list[Event]]:
 def _tell(events: list[Event]) -> str:
     def one(event: Event) -> str:
         subject = f"{event.run}/{event.name}" if event.name else f"run {event.run}"
+        if event.kind == "batch":
+            subject = f"of {event.name}"
         detail = f" ({' '.join(event.detail)})" if event.detail else ""
         return f"{event.kind} {subject}{detail}" + (f" at {event.at}" if event.at else "")
 

@@ -52,8 +52,8 @@ def _at_work(judge: Judge) -> list[Op]:
     return [op for run in judge.runs.values() for op in run.ops if op.at_work]
 
 
-def _at_work_unbatched(judge: Judge) -> list[Op]:
-    return [op for op in _at_work(judge) if not op.plan.batch]
+def _batches(judge: Judge) -> range:
+    return range(len(judge.batches_at_work()))
 
 
 def _enclosing(judge: Judge) -> list[Op]:
@@ -107,14 +107,23 @@ def _start_inside(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
     return replace(start, inside=(op.run, op.label))
 
 
-def _effects(chooser: Chooser, op: Op) -> int:
-    return 0 if op.plan.batch else chooser.under(Rules.EFFECTS, (0, 0, 1, 1, 2))
+def _effects(chooser: Chooser) -> int:
+    return chooser.under(Rules.EFFECTS, (0, 0, 1, 1, 2))
 
 
 def _finish(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
-    group = op.issued_with if op.plan.batch else ()
-    failing = tuple(position for position in range(len(group)) if chooser.pick(SOMETIMES))
-    return steps.Finish(op.run, op.label, "returns", _effects(chooser, op), failing=failing)
+    return steps.Finish(op.run, op.label, "returns", _effects(chooser))
+
+
+def _finish_batch(chooser: Chooser, judge: Judge, nth: int) -> steps.Step:
+    positions = range(len(judge.batches_at_work()[nth].ops))
+    if chooser.pick(SOMETIMES):
+        return steps.FinishBatch(nth, chooser.pick(("fails", "fails_for_good")))
+    return steps.FinishBatch(
+        nth,
+        failing=tuple(position for position in positions if chooser.pick(SOMETIMES)),
+        spend=chooser.under(Rules.RATES, (None, None, {"tokens": 0}, {"tokens": 6})),
+    )
 
 
 def _together(chooser: Chooser, judge: Judge, at_work: list[Op]) -> steps.Step:
@@ -127,7 +136,7 @@ def _together(chooser: Chooser, judge: Judge, at_work: list[Op]) -> steps.Step:
 
 
 def _pause(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
-    return steps.Finish(op.run, op.label, "returns", _effects(chooser, op), pauses=True)
+    return steps.Finish(op.run, op.label, "returns", _effects(chooser), pauses=True)
 
 
 def _fail(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
@@ -136,10 +145,10 @@ def _fail(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
     if not op.prepare_failed:
         if op.plan.attempts > 1:
             endings += ["fails", "fails", "fails_for_good"]
-        if judge.runs[op.run].aborted and not op.plan.batch and not op.plan.always:
+        if judge.runs[op.run].aborted and not op.plan.always:
             endings += ["raises_abort"] * 3
-    pauses = not op.plan.batch and chooser.under(Rules.PAUSES, SOMETIMES)
-    return steps.Finish(op.run, op.label, chooser.pick(endings), _effects(chooser, op), pauses)
+    pauses = chooser.under(Rules.PAUSES, SOMETIMES)
+    return steps.Finish(op.run, op.label, chooser.pick(endings), _effects(chooser), pauses)
 
 
 def _prepare_now(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
@@ -188,9 +197,10 @@ MOVES = {
     "start": Move(_next_run, _start, 3),
     "finish": Move(_at_work, _finish, 12),
     "fail": Move(_at_work, _fail, 5),
+    "finish_batch": Move(_batches, _finish_batch, 6, Rules.BATCHES),
     "together": Move(_several_at_work, _together, 12, ANY_ORDER),
-    "pause": Move(_at_work_unbatched, _pause, 3, Rules.PAUSES),
-    "prepare_on_the_spot": Move(_at_work_unbatched, _prepare_now, 4, Rules.ON_THE_SPOT),
+    "pause": Move(_at_work, _pause, 3, Rules.PAUSES),
+    "prepare_on_the_spot": Move(_at_work, _prepare_now, 4, Rules.ON_THE_SPOT),
     "correct_charge": Move(_charged, _correct, 2, Rules.RATES),
     "prepare": Move(_calls("prepare"), _answer, 14, _JOURNAL),
     "commit": Move(_calls("commit"), _answer, 6, _JOURNAL),
@@ -214,9 +224,9 @@ def all_goes_well(judge: Judge, effects: int) -> Iterator[steps.Step]:
         if calls := _calls("prepare")(judge):
             yield steps.Answer(*calls[0])
         elif ops := _at_work(judge):
-            yield steps.Finish(
-                ops[0].run, ops[0].label, effects=0 if ops[0].plan.batch else effects
-            )
+            yield steps.Finish(ops[0].run, ops[0].label, effects=effects)
+        elif _batches(judge):
+            yield steps.FinishBatch()
         else:
             return
 
@@ -228,6 +238,8 @@ def wind_down(judge: Judge) -> Iterator[steps.Step]:
             yield steps.Answer(*calls[0])
         elif ops := _at_work(judge):
             yield steps.Finish(ops[0].run, ops[0].label)
+        elif _batches(judge):
+            yield steps.FinishBatch()
         elif runs := _suspended(judge):
             # An op that was refused would stall again for ever.
             stalled = judge.runs[runs[0]].those("stalled")

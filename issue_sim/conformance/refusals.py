@@ -32,6 +32,9 @@ def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
                 yield f"there is no port {step.port!r}"
         case steps.Start():
             yield from _to_start(judge, step)
+        case steps.FinishBatch():
+            if step.nth not in range(len(judge.batches_at_work())):
+                yield "there is no such batch at work"
         case steps.Advance():
             pass
         case _ if step.run not in judge.runs:
@@ -73,7 +76,7 @@ def _to_start(judge: Judge, start: steps.Start) -> Iterator[str]:
             for op in judge.those("running")
             if op.run == run
         ):
-            yield f"{label!r} is not at work on the port {OPEN!r}, or is batched or nested"
+            yield f"{label!r} is not at work on the port {OPEN!r}, or its run is nested"
     try:
         TopologicalSorter(deps).prepare()
     except CycleError:
@@ -97,16 +100,9 @@ def _to_plan(plan: OpPlan, plans: tuple[OpPlan, ...]) -> Iterator[str]:
         yield f"the batched op {plan.label!r} cannot have an undo or swallow a cancellation"
 
 
-def _has_effects(step: steps.Step) -> bool:
-    if isinstance(step, steps.Finish):
-        return bool(step.effects or step.pauses)
-    return isinstance(step, steps.PrepareNow)
-
-
 def can_nest(judge: Judge, op: Op) -> bool:
     """The kit nests runs only where L9 has nothing to refuse."""
-    alone = op.plan.ports == (OPEN,) and not op.plan.batch
-    return op.at_work and alone and not judge.runs[op.run].start.inside
+    return op.at_work and op.plan.ports == (OPEN,) and not judge.runs[op.run].start.inside
 
 
 def _to_step_of_run(run: Run, step: steps.Step) -> Iterator[str]:
@@ -114,8 +110,6 @@ def _to_step_of_run(run: Run, step: steps.Step) -> Iterator[str]:
         case steps.Finish() | steps.PrepareNow() | steps.Correct():
             if not any(op.label == step.op and op.at_work for op in run.ops):
                 yield f"{step.op!r} is not at work"
-            elif run.op(step.op).plan.batch and _has_effects(step):
-                yield "batched work has no effects or pauses"
             if isinstance(step, steps.Finish) and step.ending == "raises_abort" and not run.aborted:
                 yield "the run is not aborted"
         case steps.Answer() if step.key not in run.journal.calls:

@@ -69,6 +69,7 @@ class ConformanceMachine(RuleBasedStateMachine):
     start = _rule("start")
     finish = _rule("finish")
     fail = _rule("fail")
+    finish_batch = _rule("finish_batch")
     together = _rule("together")
     pause = _rule("pause")
     prepare_on_the_spot = _rule("prepare_on_the_spot")

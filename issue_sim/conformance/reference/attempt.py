@@ -33,7 +33,7 @@ class Attempt:
             ending = "fails"
         if ending == "returns":
             self.leave_slot()
-            retire(run, op, op.plan.items, finish.pauses)
+            retire(run, op, 0 if op.plan.batch else op.plan.items, finish.pauses)
         else:
             yield from self.fail(may_retry=ending == "fails", is_failure=ending != "raises_abort")
 
@@ -65,9 +65,9 @@ class Attempt:
         """
         op = self.op
         while not op.cut_short_by:
-            op.at_work = True
+            op.at_work = not op.plan.batch
             step = yield partial(setattr, op, "go_on")
-            op.at_work = False
+            op.at_work, op.go_on = False, None
             if op.cut_short_by:
                 break
             if isinstance(step, Finish):

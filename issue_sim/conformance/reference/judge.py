@@ -1,8 +1,8 @@
 """Steps in, events out: one input at a time, each in full (I5)."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from issue_sim.conformance.reference import lifecycle, queueing, steps
 from issue_sim.conformance.reference.admitting import admit
@@ -18,6 +18,13 @@ from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.reference.world import World
 
 
+class Batch(NamedTuple):
+    """The ops that a group issued with, and those that have not left it yet."""
+
+    ops: tuple[Op, ...]
+    remaining: list[Op]
+
+
 class Judge:
     """The rules, as a back end."""
 
@@ -25,6 +32,7 @@ class Judge:
         self.world = world or World()
         self.clock = self.world.clock
         self.runs: dict[int, Run] = {}
+        self.batches: list[Batch] = []
         self.timeouts: dict[Claim, Timer] = {}
 
     def take(self, step: Step) -> list[Event]:
@@ -39,6 +47,9 @@ class Judge:
 
     def those(self, *states: str) -> list[Op]:
         return [op for run in self.runs.values() for op in run.those(*states)]
+
+    def batches_at_work(self) -> list[Batch]:
+        return [batch for batch in self.batches if batch.remaining]
 
     def add_run(self, start: steps.Start) -> Run:
         if any(len(set(plan.deps)) < len(plan.deps) for plan in start.ops):
@@ -87,6 +98,8 @@ class Judge:
             case steps.Start():
                 world.concern(step.run)
                 lifecycle.begin(self.add_run(step))
+            case steps.FinishBatch():
+                self.finish_batch(step)
             case steps.Advance() | steps.Together():
                 raise ValueError(f"{step} is not one input")
             case _:
@@ -95,17 +108,12 @@ class Judge:
 
     def apply_to_run(self, run: Run, step: Step) -> None:
         match step:
-            case steps.Finish() if run.op(step.op).plan.batch:
-                self.finish_group(run.op(step.op), step)
             case steps.Finish() | steps.PrepareNow():
                 run.op(step.op).wake(step)
             case steps.Answer():
                 run.journal.answer(step.key, step.ok)
             case steps.Correct():
-                self.world.reached["corrected charge"] += 1
-                run.op(step.op).charge.update(step.spend)
-                for name in run.op(step.op).plan.ports:
-                    self.world.touch(self.world.ports[name])
+                self.correct(run.op(step.op), step.spend)
             case steps.Abort():
                 run.signal_aborted = True
                 lifecycle.hear_signal(run)
@@ -114,13 +122,24 @@ class Judge:
             case steps.Abandon():
                 lifecycle.abandon(run)
 
-    def finish_group(self, member: Op, finish: steps.Finish) -> None:
+    def correct(self, op: Op, spend: dict[str, int]) -> None:
+        """L2."""
+        self.world.reached["corrected charge"] += 1
+        op.charge.update(spend)
+        for name in op.plan.ports:
+            self.world.touch(self.world.ports[name])
+
+    def finish_batch(self, step: steps.FinishBatch) -> None:
         """B5."""
-        for position, op in enumerate(member.issued_with):
-            if op in member.slot_sharers:
+        batch = self.batches_at_work()[step.nth]
+        if step.spend:
+            self.correct(batch.remaining[0], step.spend)
+        for position, op in enumerate(batch.ops):
+            if op in batch.remaining:
                 op.working = False
-                own = replace(finish, ending="fails") if position in finish.failing else finish
-                self.world.next_inputs.append(partial(op.wake, own))
+                fails_alone = step.ending == "returns" and position in step.failing
+                finish = steps.Finish(op.run, op.label, "fails" if fails_alone else step.ending)
+                self.world.next_inputs.append(partial(op.wake, finish))
 
     def refuse_misfits(self, port: Port, situation: str) -> None:
         """L1, K7."""
@@ -176,7 +195,7 @@ class Judge:
         ops = [claim.op for claim in served.claims if claim.op]
         for op in ops:
             self.clock.cancel(op.timer)
-            op.charge, op.issued_with, op.slot_sharers = served.charge, tuple(ops), ops
+            op.charge, op.slot_sharers = served.charge, ops
             drive(Attempt(self.runs[op.run], op, free_slot).flow())
 
     def begin(self, served: Served) -> None:
@@ -187,9 +206,11 @@ class Judge:
         if (timeout := ops[0].plan.timeout) is not None:
             time_out = partial(self.time_out, ops[0].slot_sharers)
             self.timeouts[served.head] = self.clock.set(self.clock.now + timeout, time_out)
-        for position, op in enumerate(ops):
-            in_group = (str(position), str(len(ops))) if op.plan.batch else ()
-            self.world.tell(op.run, "issued", op.label, in_group)
+        if ops[0].plan.batch:
+            self.batches.append(Batch(tuple(ops), ops[0].slot_sharers))
+            self.world.tell(steps.NO_RUN, "batch", str(len(ops)))
+        else:
+            self.world.tell(ops[0].run, "issued", ops[0].label)
 
     def time_out(self, ops: list[Op]) -> None:
         """L5."""
@@ -202,5 +223,7 @@ class Judge:
         """Settlements are seen first, then issues, and then calls and ends."""
         world = self.world
         news, world.news, world.touched, world.concerned = world.news, [], [], []
-        for each in sorted(news, key=lambda each: (each[1] not in SETTLED, each[1] != "issued")):
+        for each in sorted(
+            news, key=lambda each: (each[1] not in SETTLED, each[1] not in ("issued", "batch"))
+        ):
             world.see(*each)

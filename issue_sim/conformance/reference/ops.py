@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from issue_sim.conformance.reference.clock import Timer
-from issue_sim.conformance.reference.plans import OpPlan
+from issue_sim.conformance.reference.plans import OpPlan, entries
 
 ADMITTED = ("queued", "running", "backoff")
 SETTLED = ("retired", "faulted", "squashed")
@@ -38,12 +38,11 @@ class Op:
     requests: int = 0
     backoff_until: int = 0
     timer: Timer | None = None
-    # The rest is about the attempt under way. Work is `at_work` while it waits for a step.
+    # The rest is about the attempt under way. `at_work`: it waits for a step that names it.
     working: bool = False
     at_work: bool = False
     go_on: Callable[[Any], None] | None = None
     charge: dict[str, int] = field(default_factory=dict)
-    issued_with: tuple["Op", ...] = ()
     slot_sharers: list["Op"] = field(default_factory=list)
     cut_short_by: str | None = None
     prepare_failed: bool = False
@@ -78,9 +77,8 @@ class Op:
 def number(run: int, plans: Sequence[OpPlan]) -> list[Op]:
     """G3: the entries as listed, each after its deps as listed."""
     by_label = {plan.label: plan for plan in plans}
-    fallbacks = [plan.fallback for plan in plans]
     ops: dict[str, Op] = {}
-    for entry in [plan for plan in plans if plan.label not in fallbacks]:
+    for entry in entries(plans):
         path = [entry]
         while entry.label not in ops:
             plan = path[-1]

@@ -1,5 +1,6 @@
 """The parts that steps describe: rates, batches, ops and a policy for undoing."""
 
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, Literal
 
@@ -59,7 +60,7 @@ class OpPlan(Brief):
     Its work waits for steps, and returns a list of `items` things (None: a value that cannot be
     listed). A fan-out has a child for each item of its first dep. The backoff doubles each time.
     Work that `swallows` a cancellation returns at once. An op that another names as its `fallback`
-    is listed with the rest, but is no entry of the graph.
+    is listed with the rest, but is no entry of the graph. Batched work returns empty lists.
     """
 
     label: str
@@ -102,3 +103,9 @@ class OpPlan(Brief):
             after=tuple(each for each in self.after if each != label),
             fallback=None if self.fallback == label else self.fallback,
         )
+
+
+def entries(plans: Sequence[OpPlan]) -> list[OpPlan]:
+    """The ops that the graph names, which are all but the fallbacks."""
+    fallbacks = [plan.fallback for plan in plans]
+    return [plan for plan in plans if plan.label not in fallbacks]

@@ -125,5 +125,5 @@ def cancel_work(run: Run) -> None:
 def cut_short(run: Run, op: Op, reason: str) -> None:
     """L5, K5. A prepare under way is not cancelled: the work ends when that has."""
     op.cut_short_by = reason
-    if op.at_work:
+    if op.go_on:
         run.world.next_inputs.append(partial(op.wake, None))

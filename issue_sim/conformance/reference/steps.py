@@ -9,6 +9,8 @@ Ending = Literal["returns", "fails", "fails_for_good", "raises_abort"]
 OnFault = Literal["squash", "halt", "cancel", "suspend"]
 Stage = Literal["prepare", "commit", "compensate"]
 
+NO_RUN = -1
+
 
 @dataclass(frozen=True, repr=False)
 class AddPort(Brief):
@@ -43,8 +45,7 @@ class Start(Brief):
 class Finish(Brief):
     """The op's work asks for so many effects, perhaps for a pause, and ends.
 
-    `fails_for_good` raises an error that the op's retries do not cover. Naming a batched op
-    ends the work of its whole group, with an error as the result at each position in `failing`.
+    `fails_for_good` raises an error that the op's retries do not cover.
     """
 
     run: int
@@ -52,7 +53,20 @@ class Finish(Brief):
     ending: Ending = "returns"
     effects: int = 0
     pauses: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class FinishBatch(Brief):
+    """A batch's work ends. `nth` counts the batches at work from 0, the oldest first.
+
+    It first replaces its charge with any `spend`. If it returns, its result at each position in
+    `failing` is an error.
+    """
+
+    nth: int = 0
+    ending: Literal["returns", "fails", "fails_for_good"] = "returns"
     failing: tuple[int, ...] = ()
+    spend: dict[str, int] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,6 +164,7 @@ Step = (
     AddPort
     | Start
     | Finish
+    | FinishBatch
     | Together
     | PrepareNow
     | Correct
@@ -170,7 +185,7 @@ class Event(NamedTuple):
     | `kind` | `name` | `detail` |
     |---|---|---|
     | issued (an attempt's work begins) | the op | |
-    | issued, for each op of a batch | the op | its position in the group, then the group's size |
+    | batch (a group's work begins; `run` is -1) | the number of its items | |
     | retired | the op | |
     | faulted | the op | QueueFull or WaitTooLong, if that is its error |
     | squashed | the op | upstream, halted, aborted or abandoned; then the op to blame, if any |
