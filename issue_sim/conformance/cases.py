@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from issue_sim.conformance.choices import Chooser
-from issue_sim.conformance.lockstep import Divergence, Lockstep
+from issue_sim.conformance.lockstep import Lockstep
 from issue_sim.conformance.moves import MOVES
 from issue_sim.conformance.rules import ANY_ORDER, Rules
 from issue_sim.conformance.shrinking import smallest
@@ -19,12 +19,12 @@ FORMAT = 1
 def play_case(lockstep: Lockstep, seed: int, moves: int = 40) -> None:
     """Make up to so many random moves, then finish. The seed and the rules decide them all.
 
-    A case that diverges is shrunk, on fresh back ends, and the smallest one is what is raised.
+    A case that fails is shrunk, on fresh back ends, and the smallest one is what is raised.
     """
     try:
         _play(lockstep, seed, moves)
-    except Divergence as found:
-        shrunk = smallest(lockstep, found).divergence
+    except Exception as found:
+        shrunk = smallest(lockstep, found).error
         shrunk.add_note(f"Found with seed {seed}, at step {len(lockstep.transcript)}.")
         raise shrunk from None
 

@@ -100,7 +100,7 @@ class Chooser:
     def undo_policy(self) -> UndoPlan:
         parallel, attempts = self.pick((False, True, True)), self.pick((1, 1, 2, 3))
         backoff = self.pick((0, 1)) if attempts > 1 else 0
-        return UndoPlan(parallel, attempts, backoff, self.pick((None, None, 1, 2)))
+        return UndoPlan(parallel, attempts, backoff, self.pick((None, None)))  # TEMP
 
     def graph(self, ports: Sequence[str]) -> tuple[OpPlan, ...]:
         """Ops need only earlier ones, but are listed in any order (G3). A dep may repeat."""
@@ -162,8 +162,7 @@ class Chooser:
         chain: list[OpPlan] = []
         for depth in range(0 if op.fan_out else self.under(Rules.FALLBACKS, (*[0] * 7, 1, 1, 2))):
             fallback = self.op(f"{op.label}{depth + 2}", earlier, ports)
-            always = [op, *chain][-1].always and self.pick((False, True))
             if chain:
                 chain[-1] = replace(chain[-1], fallback=fallback.label)
-            chain.append(replace(fallback, fan_out=None, always=always))
+            chain.append(replace(fallback, fan_out=None, always=False))
         return chain

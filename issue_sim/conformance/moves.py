@@ -145,7 +145,7 @@ def _fail(chooser: Chooser, judge: Judge, op: Op) -> steps.Step:
     if not op.prepare_failed:
         if op.plan.attempts > 1:
             endings += ["fails", "fails", "fails_for_good"]
-        if judge.runs[op.run].aborted and not op.plan.always:
+        if judge.runs[op.run].aborted:
             endings += ["raises_abort"] * 3
     pauses = chooser.under(Rules.PAUSES, SOMETIMES)
     return steps.Finish(op.run, op.label, chooser.pick(endings), _effects(chooser), pauses)

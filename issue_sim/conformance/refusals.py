@@ -90,8 +90,8 @@ def _to_plan(plan: OpPlan, plans: tuple[OpPlan, ...]) -> Iterator[str]:
         yield f"the fan-out {plan.label!r} needs a dep to list its items"
     if plan.fan_out and (plan.always or plan.fallback or served):
         yield f"the fan-out {plan.label!r} cannot be `always`, or have or be a fallback"
-    if served and (len(needing) > 1 or (plan.always and not served[0].always)):
-        yield f"the fallback {plan.label!r} serves one op alone, and is `always` only if that is"
+    if served and (len(needing) > 1 or plan.always):
+        yield f"the fallback {plan.label!r} serves one op alone, and cannot be `always`"
     if len(set(plan.ports)) < len(plan.ports):
         yield f"{plan.label!r} names a port twice"
     if plan.batch and (len(plan.deps) != 1 or plan.slots > 1 or plan.other_ports):

@@ -34,7 +34,8 @@ class _LastingFailure(Exception):
 
 
 def _retry(attempts: int, backoff: int) -> issue.Retry | None:
-    return issue.Retry(attempts, backoff, on=(_Failure, TimeoutError)) if attempts > 1 else None
+    retried = _Failure, TimeoutError, issue.Aborted, issue.DeadlineExceeded
+    return issue.Retry(attempts, backoff, on=retried) if attempts > 1 else None
 
 
 def _fail(*values: object) -> Any:

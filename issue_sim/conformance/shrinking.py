@@ -1,4 +1,4 @@
-"""Making a case that diverges smaller, one cut at a time, until no cut leaves it diverging."""
+"""Making a case that fails smaller, one cut at a time, until no cut leaves it failing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, fields, is_dataclass, replace
@@ -16,31 +16,35 @@ class Failing(NamedTuple):
     """The steps that were taken, and what the last of them raised."""
 
     case: Case
-    divergence: Divergence
+    error: Exception
 
     def size(self) -> tuple[int, int, str]:
         ops = sum(len(step.ops) for step in self.case if isinstance(step, Start))
         return ops, len(repr(self.case)), repr(self.case)
 
 
-def replay(like: Lockstep, case: Case, rule: str) -> Failing | None:
-    """Take those of the steps that can be taken, on fresh back ends, and see if `rule` breaks."""
+def kind_of(error: Exception) -> object:
+    """What a smaller case must keep: the rule broken, or the type of a back end's own error."""
+    return error.rule if isinstance(error, Divergence) else type(error)
+
+
+def replay(like: Lockstep, case: Case, found: Exception) -> Failing | None:
+    """Take those of the steps that can be taken, on fresh back ends, and see if they fail alike."""
+    like.close()
     with Lockstep(*like.makers, rules=like.rules) as lockstep:
         try:
             for step in case:
                 if not any(objections(lockstep.judge, step)):
                     lockstep.take(step)
             lockstep.finish()
-        except Divergence as divergence:
-            return Failing(_taken(lockstep), divergence) if divergence.rule == rule else None
-        except Exception:
-            return None  # Another fault of the back end must not hide the one that was found.
+        except Exception as error:
+            return Failing(_taken(lockstep), error) if kind_of(error) == kind_of(found) else None
     return None
 
 
-def smallest(lockstep: Lockstep, found: Divergence) -> Failing:
-    """A case that breaks the same rule as `lockstep` just has, and from which nothing can go."""
-    best = replay(lockstep, _taken(lockstep), found.rule)
+def smallest(lockstep: Lockstep, found: Exception) -> Failing:
+    """A case that fails as `lockstep` just has, and from which nothing can go."""
+    best = replay(lockstep, _taken(lockstep), found)
     if best is None:
         found.add_note("The same steps passed when taken again, so they are not shrunk.")
         return Failing(_taken(lockstep), found)
@@ -51,7 +55,7 @@ def smallest(lockstep: Lockstep, found: Divergence) -> Failing:
         cuts, position = _cuts(best.case), 0
         while position < len(cuts):
             key = repr(cuts[position])
-            failing = None if key in tried else replay(lockstep, cuts[position], found.rule)
+            failing = None if key in tried else replay(lockstep, cuts[position], found)
             tried.add(key)
             if failing and failing.size() < best.size():
                 best, cuts = failing, _cuts(failing.case)

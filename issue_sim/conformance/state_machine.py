@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from issue_sim.conformance import strategies
-from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
+from issue_sim.conformance.lockstep import Backend, Lockstep
 from issue_sim.conformance.moves import MOVES, all_goes_well
 from issue_sim.conformance.rules import Rules
-from issue_sim.conformance.shrinking import Case, replay, smallest
+from issue_sim.conformance.shrinking import Case, kind_of, replay, smallest
 
 
 def _rule(name: str) -> Any:
@@ -36,8 +36,8 @@ class ConformanceMachine(RuleBasedStateMachine):
 
     backends: ClassVar[Sequence[Callable[[], Backend]]] = ()
     follows: ClassVar[Rules] = Rules.ALL
-    # By rule. Hypothesis meets a divergence many times, and one shrinking serves them all.
-    _smallest: ClassVar[dict[str, Case]]
+    # Hypothesis meets one kind of failure many times, and one shrinking serves them all.
+    _smallest: ClassVar[dict[object, Case]]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -54,12 +54,12 @@ class ConformanceMachine(RuleBasedStateMachine):
         """Hypothesis alone shrinks badly here, as each draw depends on all the steps before."""
         try:
             yield
-        except Divergence as found:
-            known = self._smallest.get(found.rule)
-            failing = replay(self.lockstep, known, found.rule) if known else None
+        except Exception as found:
+            known = self._smallest.get(kind_of(found))
+            failing = replay(self.lockstep, known, found) if known else None
             failing = failing or smallest(self.lockstep, found)
-            self._smallest[found.rule] = failing.case
-            raise failing.divergence from None
+            self._smallest[kind_of(found)] = failing.case
+            raise failing.error from None
 
     @initialize(data=st.data())
     def add_ports(self, data: st.DataObject) -> None:

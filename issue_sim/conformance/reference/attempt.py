@@ -29,13 +29,14 @@ class Attempt:
         if ending == "returns":
             self.enter_undo()
             yield from self.prepare(requests)
-        if op.prepare_failed or op.cut_short_by == "timeout":
+        by_cancellation = op.cut_short_by == "cancellation" and ending != "returns"
+        if (op.prepare_failed and not by_cancellation) or op.cut_short_by == "timeout":
             ending = "fails"
         if ending == "returns":
             self.leave_slot()
             retire(run, op, 0 if op.plan.batch else op.plan.items, finish.pauses)
         else:
-            yield from self.fail(may_retry=ending == "fails", is_failure=ending != "raises_abort")
+            yield from self.fail(ending != "fails_for_good", is_failure=ending != "raises_abort")
 
     def fail(self, may_retry: bool, is_failure: bool) -> Flow:
         run, op = self.run, self.op

@@ -142,10 +142,12 @@ class Judge:
                 self.world.next_inputs.append(partial(op.wake, finish))
 
     def refuse_misfits(self, port: Port, situation: str) -> None:
-        """L1, K7."""
+        """L1, K7, K8: first in its queue, then in its groups, then wherever else they stand."""
         self.world.touch(port)
-        for claim in sorted(self.world.waiting, key=Claim.order):
-            if claim in self.world.waiting and port in claim.waits_at() and port.never_fits(claim):
+        queued = sorted(port.queue, key=Claim.order)
+        gathering = [claim for claim in self.world.waiting if claim.group]
+        for claim in [*queued, *gathering, *self.world.waiting]:
+            if claim in self.world.waiting and port in claim.ports and port.never_fits(claim):
                 self.world.reached[situation] += 1
                 self.refuse(claim)
 
@@ -163,7 +165,7 @@ class Judge:
                 if self.runs[number].phase == "active":
                     admit(self.runs[number])
             still_waiting = len(world.waiting)
-            while served := queueing.serve_next(world, self.refuse):
+            while served := queueing.serve_next(world):
                 self.issue(served)
                 issues.append(served)
                 still_waiting -= len(served.claims)

@@ -97,7 +97,8 @@ def _end_drain(run: Run) -> None:
         run.phase = "suspended"
         for timer in [run.deadline_timer, *[op.timer for op in run.those("backoff")]]:
             run.world.clock.cancel(timer)
-        run.world.tell(run.start.run, "suspended")
+        stalled = tuple(op.label for op in run.those("stalled"))
+        run.world.tell(run.start.run, "suspended", detail=stalled)
 
 
 def _close(run: Run) -> Flow:

@@ -33,6 +33,7 @@ class Op:
     wanted: bool = False
     items: int | None = None
     error: tuple[str, ...] = ()
+    cause: tuple[str, ...] = ()
     attempts: int = 0
     attempts_before_stall: int = 0
     requests: int = 0

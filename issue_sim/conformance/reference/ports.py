@@ -106,6 +106,8 @@ class Port:
 
         passed_over = []
         for claim in sorted(self.queue, key=place):
+            if claim.insists:
+                return claim
             if self.takes_key_over(claim):
                 passed_over.append(claim.key)
             elif claim.key not in passed_over:
@@ -145,7 +147,7 @@ class Port:
         wanted = claim.slots + sum(other.slots for other in self.running)
         if self.slots is not None and wanted > self.slots:
             return None
-        if self.takes_key_over(claim) or self.never_fits(claim):
+        if self.takes_key_over(claim):
             return None
         spend = summed_spend(self.served_with(claim))
         earliest = max(now, self.held_until)

@@ -1,6 +1,5 @@
 """Joining and leaving the ports' queues, singly or in groups, and being served (I3, K8, B4)."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -32,8 +31,8 @@ def join(world: World, claim: Claim) -> None:
     if group.due:
         world.reached["late member of a group"] += 1
         _enqueue(world, claim)
-    elif len(group.claims) == batch.size:
-        world.reached["full group"] += 1
+    elif len(group.claims) == batch.size or batch.max_wait == 0:
+        world.reached["full group"] += len(group.claims) == batch.size
         _fall_due(world, group)
     elif len(group.claims) == 1:
         _time_the_oldest(world, group)
@@ -80,16 +79,13 @@ def release(world: World, claim: Claim) -> None:
         world.touch(port).running.remove(claim)
 
 
-def serve_next(world: World, refuse: Callable[[Claim], None]) -> Served | None:
+def serve_next(world: World) -> Served | None:
     """Let heads act, the first by priority and joining first, until one of them issues."""
     while heads := [head for port in world.touched if (head := _acting_head(world, port))]:
         head = min(heads, key=Claim.order)
         if (obstacle := _first_obstacle(world, head)) is None:
             return _serve(world, head)
-        if obstacle.never_fits(head):
-            refuse(head)
-        else:
-            _move(world, head, obstacle)
+        _move(world, head, obstacle)
     return None
 
 
@@ -127,8 +123,9 @@ def _serve(world: World, head: Claim) -> Served:
     for port in head.ports:
         if any(other.order() < head.order() and other.key != head.key for other in port.queue):
             world.reached["turn of a later key"] += 1
-        world.touch(port).send_to_back(head)
-        port.running.append(head)
+        if not head.insists and port in head.waits_at():
+            port.send_to_back(head)
+        world.touch(port).running.append(head)
         port.charges.append(Charge(world.clock.now, charge))
     if head.group:
         head.group.issued = True

@@ -17,6 +17,7 @@ def withdraw(run: Run, op: Op, state: str = "waiting") -> None:
 
 def _settle(run: Run, op: Op, state: str, cause: tuple[str, ...] = ()) -> None:
     withdraw(run, op, state)
+    op.cause = cause
     run.world.tell(op.run, state, op.label, op.error if state == "faulted" else cause)
 
 
@@ -88,7 +89,8 @@ def _give_up_on_fallbacks(run: Run) -> None:
     for op in run.ops:
         if op.state == "replaced" and op.fallback and op.fallback.state in SETTLED:
             run.world.reached[f"{op.fallback.state} fallback"] += 1
-            fault(run, op, is_failure=op.fallback in run.failed_ops)
+            lost_a_dep = op.fallback.cause[:1] == ("upstream",)
+            fault(run, op, is_failure=lost_a_dep or op.fallback in run.failed_ops)
 
 
 def stop(run: Run, *cause: str) -> None:

@@ -190,7 +190,7 @@ class Event(NamedTuple):
     | faulted | the op | QueueFull or WaitTooLong, if that is its error |
     | squashed | the op | upstream, halted, aborted or abandoned; then the op to blame, if any |
     | prepare, commit, compensate (the call begins) | the key | "receipt", if it is given one |
-    | succeeded, failed, aborted, suspended, abandoned | | the op of each failure, by rank |
+    | a run's status, such as succeeded | | the op of each failure, by rank, or each stalled op |
     """
 
     run: int
