@@ -100,7 +100,7 @@ class Chooser:
     def undo_policy(self) -> UndoPlan:
         parallel, attempts = self.pick((False, True, True)), self.pick((1, 1, 2, 3))
         backoff = self.pick((0, 1)) if attempts > 1 else 0
-        return UndoPlan(parallel, attempts, backoff, self.pick((None, None)))  # TEMP
+        return UndoPlan(parallel, attempts, backoff, self.pick((None, None, 1, 2)))
 
     def graph(self, ports: Sequence[str]) -> tuple[OpPlan, ...]:
         """Ops need only earlier ones, but are listed in any order (G3). A dep may repeat."""

@@ -83,15 +83,15 @@ class Program:
             if not gate.done():
                 gate.set_exception(_LastingFailure())
 
-    def batch(self, plan: BatchPlan) -> issue.Batch[Any, Any, Any]:
+    def batch_for(self, plan: BatchPlan) -> issue.Batch[Any, Any, Any]:
         if plan not in self.batches:
-            self.batches[plan] = issue.Batch(self.serve, size=plan.size, max_wait=plan.max_wait)
+            self.batches[plan] = issue.Batch(self.batch, size=plan.size, max_wait=plan.max_wait)
         return self.batches[plan]
 
     def batch_gates(self) -> list["asyncio.Future[Any]"]:
         return [gate for name, gate in self.gates.items() if isinstance(name, issue.Context)]
 
-    async def serve(self, ctx: issue.Context[None], items: list[object]) -> list[object]:
+    async def batch(self, ctx: issue.Context[None], items: list[object]) -> list[object]:
         self.see(steps.NO_RUN, "batch", str(len(items)))
         step: steps.FinishBatch = await self.next_step(ctx)
         if step.spend:
@@ -163,7 +163,7 @@ class UserRun:
         }
         if plan.when is not None:
             options["when"] = _fail if plan.when == "raises" else lambda *values: plan.when
-        does: Callable[..., Any] = self.program.batch(plan.batch) if plan.batch else work
+        does: Callable[..., Any] = self.program.batch_for(plan.batch) if plan.batch else work
         deps = [ops[label] for label in plan.deps]
         if plan.fan_out:
             return issue.fan_out(does, *deps, tolerant=plan.fan_out == "tolerant", **options)

@@ -1,58 +1,28 @@
 """The SimPy back end under the kit: its work and participants end when a step says so."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from issue_sim.backends.simpy_backend import Alarm, SimpyBackend
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, Step
-from issue_sim.conformance.translation import graph_of, rate_limits
+from issue_sim.conformance.simulator_user import Owner, Work
+from issue_sim.conformance.translation import rate_limits
 from issue_spec import Trace
-from issue_spec.limits import NS_PER_SECOND, Spend
-from issue_spec.machine import Act, Entry, Labels, Phase, Port, Run, check_invariants, trace_of
-from issue_spec.trace import Ending
-
-
-@dataclass(eq=False)
-class _Work:
-    """An attempt. `last_step` tells what its prepares are for, and so what follows them."""
-
-    run: Run
-    op: int
-    last_step: steps.Finish | steps.PrepareNow | None = None
-    wanted: Entry | None = None
-    preparing: bool = False
-    prepare_failed: bool = False
-    timed_out: bool = False
-    failed: bool = False
-
-
-class _Owner:
-    """Answers the spec from a run's plans, and holds what waits for a step."""
-
-    def __init__(self, start: steps.Start, ports: dict[str, Port]) -> None:
-        self.number = start.run
-        self.plans, graph = graph_of(start.ops)
-        used = [ports[plan.port] for plan in self.plans]
-        self.run = Run(graph, used, self, start.on_fault, start.window, observed=True)
-        self.labels = Labels(self.run, [plan.label for plan in self.plans].__iter__)
-        self.aborted = start.aborted
-        self.work: dict[str, _Work] = {}
-        self.calls: dict[str, Entry] = {}
-        self.receipts: set[Entry] = set()
-
-    def spend_of(self, op: int) -> Spend | None:
-        spend = self.plans[op].spend
-        return spend if isinstance(spend, dict) else None
-
-    def list_items(self, fan_out: int) -> int | None:
-        source = self.run.graph.deps[fan_out][0]
-        children = self.run.children.get(source)
-        count = self.plans[source].items if children is None else len(children)
-        self.plans += [self.plans[fan_out]] * (count or 0)
-        return count
-
-    def gather(self, fan_out: int) -> None:
-        """Only the number of a fan-out's values matters here."""
+from issue_spec.limits import NS_PER_SECOND
+from issue_spec.machine import (
+    Act,
+    Entry,
+    Group,
+    Phase,
+    Port,
+    Run,
+    check_invariants,
+    inherit,
+    trace_of,
+)
+from issue_spec.trace import Enclosing
 
 
 class SimulatorBackend(SimpyBackend):
@@ -61,33 +31,27 @@ class SimulatorBackend(SimpyBackend):
     def __init__(self) -> None:
         super().__init__()
         self.ports: dict[str, Port] = {}
-        self.owners: dict[int, _Owner] = {}
+        self.owners: dict[int, Owner] = {}
+        # The groups at work, each with the ops that it issued with.
+        self.batches: dict[Group, list[tuple[Run, int]]] = {}
+        self.next_inputs: list[Callable[[int], None]] = []
         self.seen: list[Event] = []
         self.traces: dict[int, Trace] = {}
 
     def take(self, step: Step) -> list[Event]:
         self.seen = []
         until = self.now
-        match step:
-            case steps.AddPort():
-                self.ports[step.port] = Port(step.slots, step.port, rate_limits(step.rates))
-            case steps.Resize():
-                self.scheduler.resize(self.ports[step.port], step.slots, self.now)
-            case steps.Hold():
-                self.scheduler.hold(self.ports[step.port], step.seconds * NS_PER_SECOND, self.now)
-            case steps.Advance():
-                until += step.seconds * NS_PER_SECOND
-                Alarm(self.env, until - self.now, lambda alarm: None, None)
-            case steps.Start():
-                owner = self.owners[step.run] = _Owner(step, self.ports)
-                self.scheduler.start(owner.run, self.now, owner.aborted)
-            case steps.Together():
-                raise ValueError(f"{step} is for a back end that has `take_together`")
-            case _:
-                self._tell(self.owners[step.run], step)
+        if isinstance(step, steps.Advance):
+            until += step.seconds * NS_PER_SECOND
+            Alarm(self.env, until - self.now, lambda alarm: None, None)
+        self._apply(step, self.now)
         self.act()
-        while self.env.peek() <= until:
-            self.env.step()
+        while self.next_inputs or self.env.peek() <= until:
+            if self.next_inputs:
+                self.next_inputs.pop(0)(self.now)
+                self.act()
+            else:
+                self.env.step()
         check_invariants(owner.run for owner in self.owners.values())
         self.owners = {key: owner for key, owner in self.owners.items() if key not in self.traces}
         return self.seen
@@ -95,113 +59,149 @@ class SimulatorBackend(SimpyBackend):
     def close(self) -> None:
         """Nothing here outlives its last reference."""
 
-    def _tell(self, owner: _Owner, step: Step) -> None:
-        run, scheduler, now = owner.run, self.scheduler, self.now
-        match step:
-            case steps.Finish() | steps.PrepareNow():
-                self._work_on(owner.work[step.op], step)
-            case steps.Correct():
-                scheduler.spent(run, owner.work[step.op].op, step.spend, now)
-            case steps.Answer():
-                self._answer(owner, owner.calls.pop(step.key), step.ok)
-            case steps.Abort():
-                owner.aborted = True
-                if run.phase is not Phase.SUSPENDED:
-                    scheduler.abort(run, now)
-            case steps.Resume():
-                owner.aborted = owner.aborted and not step.new_signal
-                scheduler.resume(run, now, owner.aborted)
-            case steps.Abandon():
-                scheduler.abandon(run, now)
+    # Steps
 
-    def _see(self, run: Run, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
-        self.seen.append(Event(run.owner.number, kind, name, self.now // NS_PER_SECOND, detail))
+    def _apply(self, step: Step, now: int) -> None:
+        scheduler = self.scheduler
+        match step:
+            case steps.AddPort():
+                self.ports[step.port] = Port(
+                    step.slots,
+                    step.port,
+                    rate_limits(step.rates),
+                    per_key=step.per_key,
+                    max_pending=step.max_pending,
+                )
+            case steps.Resize():
+                scheduler.resize(self.ports[step.port], step.slots, now)
+            case steps.SetRates():
+                scheduler.set_rates(self.ports[step.port], rate_limits(step.rates), now)
+            case steps.Hold():
+                scheduler.hold(self.ports[step.port], step.seconds * NS_PER_SECOND, now)
+            case steps.Start():
+                self._start(step, now)
+            case steps.Finish() | steps.PrepareNow():
+                self.owners[step.run].work[step.op].take(step, now)
+            case steps.FinishBatch():
+                self._finish_batch(list(self.batches)[step.nth], step, now)
+            case steps.Correct():
+                work = self.owners[step.run].work[step.op]
+                scheduler.spent(work.run, work.op, step.spend, now)
+            case steps.Answer():
+                self._answer(self.owners[step.run], step.key, step.ok, now)
+            case steps.Abort() if owner := self.owners.get(step.run):
+                owner.aborted = True
+                if owner.run.phase is not Phase.SUSPENDED:
+                    scheduler.abort(owner.run, now)
+            case steps.Resume():
+                owner = self.owners[step.run]
+                owner.aborted = owner.aborted and not step.new_signal
+                if owner.aborted:
+                    scheduler.abort(owner.run, now)
+                scheduler.resume(owner.run, now)
+            case steps.Abandon():
+                scheduler.abandon(self.owners[step.run].run, now)
+
+    def _start(self, start: steps.Start, now: int) -> None:
+        owner = self.owners[start.run] = Owner(start, self.ports)
+        if start.inside:
+            number, label = start.inside
+            outer = self.owners[number].work[label]
+            inherit(owner.run, outer.run, outer.op, now)
+            outer.run.id = str(number)
+            owner.run.inside = Enclosing(outer.run.id, label, outer.run.attempt(outer.op))
+        if start.aborted:
+            self.scheduler.abort(owner.run, now)
+        self.scheduler.start(owner.run, now)
+
+    def _finish_batch(self, group: Group, step: steps.FinishBatch, now: int) -> None:
+        ops, remaining = self.batches.pop(group), list(group.ops)
+        if step.spend:
+            self.scheduler.spent(*remaining[0], step.spend, now)
+        for run, op in remaining:
+            self.scheduler.work_ended(run, op, now, returned=step.ending == "returns")
+        for run, op in remaining:
+            if step.ending == "returns" and ops.index((run, op)) not in step.failing:
+                run.owner.lengths[op] = 0
+                self.scheduler.finish(run, op, now)
+            else:
+                self.scheduler.fail(run, op, now, retryable=step.ending != "fails_for_good")
+
+    def _answer(self, owner: Owner, key: str, ok: bool, now: int) -> None:
+        stage, entry = owner.calls.pop(key)
+        if stage == "commit" and ok:
+            owner.receipts.add(entry)
+        if stage == "prepare":
+            owner.work[owner.labels[entry.op]].hear_of_prepare(entry, ok)
+        self.scheduler.called(owner.run, entry, now, ok)
+
+    # Actions
+
+    def _see(self, run: int, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
+        self.seen.append(Event(run, kind, name, self.now // NS_PER_SECOND, detail))
 
     def act(self) -> None:
         for act, run, op in self.scheduler.actions:
             if act is Act.SETTLED:
                 labels, cause = run.owner.labels, run.reasons.get(op, ())
                 detail = (*cause[:1], *[labels[one] for one in cause[1:] if one is not None])
-                self._see(run, run.states[op].name.lower(), labels[op], detail)
+                self._see(run.owner.number, run.states[op].name.lower(), labels[op], detail)
         super().act()
 
-    def run_ended(self, run: Run) -> None:
-        owner: _Owner = run.owner
-        failed = tuple(owner.labels[failure.op] for failure in run.ranked_failures())
-        self._see(run, run.status, detail=failed)
-        if run.phase is Phase.ENDED:
-            self.traces[owner.number] = trace_of(run, owner.labels)
-
-    # Work
-
     def begin_attempt(self, run: Run, op: int) -> None:
-        label = run.owner.labels[op]
-        work = run.owner.work[label] = _Work(run, op)
-        self._see(run, "issued", label)
-        if (deadline := run.deadline(op)) is not None:
-            Alarm(self.env, deadline - self.now, self._time_out, work)
-
-    def _work_on(self, work: _Work, step: steps.Finish | steps.PrepareNow) -> None:
-        work.last_step = step
-        for _ in range(step.effects):
-            self.scheduler.request(work.run, work.op)
-        if isinstance(step, steps.PrepareNow):
-            work.wanted = self.scheduler.request(work.run, work.op)
-        elif step.ending != "returns":
-            ending: Ending = "aborted" if step.ending == "raises_abort" else "failed"
-            self._fail(work, ending, retryable=step.ending == "fails")
-            return
-        self._go_on(work)
-
-    def _go_on(self, work: _Work) -> None:
-        """Prepare the next request or, if there is none, do what the prepares came before."""
-        run, step = work.run, work.last_step
-        if work.timed_out:
-            self._fail(work, "timed_out")
-        elif entry := self.scheduler.next_prepare(run, work.op, self.now):
-            work.preparing = True
-            self._call(run, entry, "prepare")
-        elif isinstance(step, steps.PrepareNow):
-            if work.wanted is not None and not step.catches:
-                self._fail(work, "failed" if work.prepare_failed else "aborted")
-        elif work.prepare_failed:
-            self._fail(work, "failed")
-        else:
-            self.scheduler.finish(run, work.op, self.now, step is not None and step.pauses)
-
-    def _fail(self, work: _Work, ending: Ending, retryable: bool = True) -> None:
-        work.failed = True
-        self.scheduler.fail(work.run, work.op, self.now, ending, retryable)
-
-    def _time_out(self, alarm: Alarm) -> None:
-        work: _Work = alarm.subject
-        if not work.failed and not isinstance(work.last_step, steps.Finish):
-            work.timed_out = True
-            if not work.preparing:
-                self._fail(work, "timed_out")
-                self.act()
-
-    # Participants
+        owner: Owner = run.owner
+        owner.work[owner.labels[op]] = Work(self.scheduler, owner, op)
+        self._see(owner.number, "issued", owner.labels[op])
 
     def begin_commit(self, run: Run, entry: Entry) -> None:
-        self._call(run, entry, "commit")
+        self._call(run.owner, "commit", entry)
 
     def begin_compensation(self, run: Run, entry: Entry) -> None:
-        self._call(run, entry, "compensate")
+        self._call(run.owner, "compensate", entry)
 
-    def _call(self, run: Run, entry: Entry, stage: steps.Stage) -> None:
-        key = run.owner.labels.key(entry)
-        run.owner.calls[key] = entry
-        self._see(run, stage, key, ("receipt",) if entry in run.owner.receipts else ())
+    def _call(self, owner: Owner, stage: steps.Stage, entry: Entry) -> None:
+        key = owner.labels.key(entry)
+        owner.calls[key] = stage, entry
+        self._see(owner.number, stage, key, ("receipt",) if entry in owner.receipts else ())
 
-    def _answer(self, owner: _Owner, entry: Entry, ok: bool) -> None:
-        stage = entry.stage
-        if stage == "commit" and ok:
-            owner.receipts.add(entry)
-        self.scheduler.called(owner.run, entry, self.now, ok)
-        if stage == "prepare":
-            work = owner.work[owner.labels[entry.op]]
-            work.preparing, work.prepare_failed = False, not ok
-            if ok and entry is work.wanted:
-                work.wanted = None
-            self._go_on(work)
+    def carry_out(self, act: Act, run: Run, subject: Any) -> None:
+        owner: Owner = run.owner
+        if act is Act.ISSUE_BATCH:
+            self.batches[subject] = list(subject.ops)
+            self._see(steps.NO_RUN, "batch", str(len(subject.ops)))
+        elif act is Act.PREPARE:
+            self._call(owner, "prepare", subject)
+        elif act is Act.PREPARED:
+            self.next_inputs.append(owner.work[owner.labels[subject]].go_on)
+        elif act is Act.CANCEL:
+            for op in subject:
+                self._cancel(owner, op)
+        elif act is Act.CANCEL_CALL:
+            self.next_inputs.append(partial(self._answer, owner, owner.labels.key(subject), False))
+        else:
+            super().carry_out(act, run, subject)
+
+    def _cancel(self, owner: Owner, op: int) -> None:
+        if (group := owner.run.groups.get(op)) is None:
+            work = owner.work[owner.labels[op]]
+            if work.step is None and not work.cancelled:
+                self.next_inputs.append(work.go_on)
+            work.cancelled = True
+        elif self.batches.pop(group, None):
+            self.next_inputs.append(partial(self._end_cancelled_batch, group))
+
+    def _end_cancelled_batch(self, group: Group, now: int) -> None:
+        remaining = list(group.ops)
+        for run, op in remaining:
+            self.scheduler.work_ended(run, op, now, returned=False)
+        for run, op in remaining:
+            self.scheduler.fail(run, op, now, by_stop=op not in run.timed_out)
+
+    def run_ended(self, run: Run) -> None:
+        owner: Owner = run.owner
+        failed = [failure.op for failure in run.ranked_failures()]
+        if run.phase is Phase.ENDED:
+            self.traces[owner.number] = trace_of(run, owner.labels)
+        else:
+            failed = sorted(run.stalled)
+        self._see(owner.number, run.status, detail=tuple(owner.labels[op] for op in failed))

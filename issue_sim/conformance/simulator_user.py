@@ -1,0 +1,103 @@
+"""What stands in for user code on the simulator under the kit: a run's values, and its work."""
+
+from issue_sim.conformance.reference import steps
+from issue_sim.conformance.translation import graph_of, nanoseconds, undo_policy
+from issue_spec.limits import Spend
+from issue_spec.machine import Entry, Labels, Port, Run, Scheduler
+
+
+class Owner:
+    """Answers the spec from a run's plans, and holds what waits for a step."""
+
+    def __init__(self, start: steps.Start, ports: dict[str, Port]) -> None:
+        self.number = start.run
+        self.plans, graph = graph_of(start.ops)
+        self.run = Run(
+            graph,
+            [ports[plan.port] for plan in self.plans],
+            self,
+            start.on_fault,
+            start.window,
+            observed=True,
+            key=start.key,
+            deadline_ns=nanoseconds(start.deadline),
+            undo=undo_policy(start.undo) if start.undo else None,
+            other_ports={
+                op: tuple(ports[name] for name in plan.other_ports)
+                for op, plan in enumerate(self.plans)
+                if plan.other_ports
+            },
+        )
+        self.labels = Labels(self.run, [plan.label for plan in self.plans].__iter__)
+        self.aborted = start.aborted
+        self.lengths: dict[int, int | None] = {}  # of the values so far
+        self.work: dict[str, Work] = {}
+        self.calls: dict[str, tuple[steps.Stage, Entry]] = {}
+        self.receipts: set[Entry] = set()
+
+    def spend_of(self, op: int) -> Spend | None:
+        spend = self.plans[op].spend
+        return spend if isinstance(spend, dict) else None
+
+    def is_wanted(self, op: int) -> bool | None:
+        when = self.plans[op].when
+        return when if isinstance(when, bool) else None
+
+    def list_items(self, fan_out: int) -> int | None:
+        count = self.lengths[fan_out] = self.lengths.get(self.run.graph.deps[fan_out][0])
+        self.plans += [self.plans[fan_out]] * (count or 0)
+        return count
+
+    def gather(self, op: int) -> None:
+        if self.plans[op].fallback:
+            self.lengths[op] = self.lengths.get(self.run.graph.deps[op][-1])
+
+
+class Work:
+    """An attempt. Each method is the spec's next input from it, if it has one."""
+
+    def __init__(self, scheduler: Scheduler, owner: Owner, op: int) -> None:
+        self.scheduler, self.owner, self.run, self.op = scheduler, owner, owner.run, op
+        # The step whose prepares are under way, and the entry that `PrepareNow` waits for.
+        self.step: steps.Finish | steps.PrepareNow | None = None
+        self.awaited: Entry | None = None
+        self.prepare_failed = self.cancelled = False
+
+    def take(self, step: steps.Finish | steps.PrepareNow, now: int) -> None:
+        scheduler, run, op = self.scheduler, self.run, self.op
+        self.step = step
+        for _ in range(step.effects):
+            scheduler.request(run, op)
+        if isinstance(step, steps.PrepareNow):
+            self.awaited = scheduler.request(run, op)
+        else:
+            scheduler.work_ended(run, op, now, returned=step.ending == "returns")
+            if step.ending != "returns" or op in run.timed_out:
+                self.fail(step.ending, now)
+                return
+        scheduler.prepare(run, op, now)
+
+    def hear_of_prepare(self, entry: Entry, ok: bool) -> None:
+        self.prepare_failed = not ok
+        if ok and entry is self.awaited:
+            self.awaited = None
+
+    def go_on(self, now: int) -> None:
+        """Its prepares are over, or it was cancelled while it waited for a step."""
+        step, self.step = self.step, None
+        label, plan = self.owner.labels[self.op], self.owner.plans[self.op]
+        if isinstance(step, steps.Finish) and self.prepare_failed:
+            self.fail("fails", now)
+        elif isinstance(step, steps.Finish):
+            self.owner.lengths[self.op] = plan.items
+            self.scheduler.finish(self.run, self.op, now, step.pauses)
+        elif self.cancelled:
+            self.take(steps.Finish(0, label, "returns" if plan.swallows else "raises_abort"), now)
+        elif step and self.awaited and not step.catches:
+            self.take(
+                steps.Finish(0, label, "fails" if self.prepare_failed else "raises_abort"), now
+            )
+
+    def fail(self, ending: steps.Ending, now: int) -> None:
+        by_stop = ending == "raises_abort" and self.op not in self.run.timed_out
+        self.scheduler.fail(self.run, self.op, now, by_stop, retryable=ending != "fails_for_good")
