@@ -192,10 +192,6 @@ class UserRun:
             case issue.OpSettled(label, issue.Squashed(cause=cause)):
                 blamed = (cause.label,) if hasattr(cause, "label") else ()
                 self.see("squashed", label, (_CAUSES[type(cause)], *blamed))
-            case issue.OpSettled(
-                label, issue.Faulted(error=issue.QueueFull() | issue.WaitTooLong() as error)
-            ):
-                self.see("faulted", label, (type(error).__name__,))
             case issue.OpSettled(label, settlement):
                 self.see(settlement.status, label)
 

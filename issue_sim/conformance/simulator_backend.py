@@ -183,10 +183,7 @@ class SimulatorBackend(SimpyBackend):
 
     def _cancel(self, owner: Owner, op: int) -> None:
         if (group := owner.run.groups.get(op)) is None:
-            work = owner.work[owner.labels[op]]
-            if work.step is None and not work.cancelled:
-                self.next_inputs.append(work.go_on)
-            work.cancelled = True
+            self.next_inputs.append(owner.work[owner.labels[op]].cancel)
         elif self.batches.pop(group, None):
             self.next_inputs.append(partial(self._end_cancelled_batch, group))
 
@@ -203,5 +200,5 @@ class SimulatorBackend(SimpyBackend):
         if run.phase is Phase.ENDED:
             self.traces[owner.number] = trace_of(run, owner.labels)
         else:
-            failed = sorted(run.stalled)
+            failed = sorted(run.stalled, key=lambda op: (owner.plans.index(owner.plans[op]), op))
         self._see(owner.number, run.status, detail=tuple(owner.labels[op] for op in failed))

@@ -49,33 +49,44 @@ class Owner:
         return count
 
     def gather(self, op: int) -> None:
-        if self.plans[op].fallback:
-            self.lengths[op] = self.lengths.get(self.run.graph.deps[op][-1])
+        if fallback := self.plans[op].fallback:
+            ordinal = [plan.label for plan in self.plans].index(fallback)
+            self.lengths[op] = self.lengths.get(ordinal)
 
 
 class Work:
-    """An attempt. Each method is the spec's next input from it, if it has one."""
+    """An attempt. It gives the spec the inputs that the runtime would for the same steps."""
 
     def __init__(self, scheduler: Scheduler, owner: Owner, op: int) -> None:
         self.scheduler, self.owner, self.run, self.op = scheduler, owner, owner.run, op
         # The step whose prepares are under way, and the entry that `PrepareNow` waits for.
         self.step: steps.Finish | steps.PrepareNow | None = None
         self.awaited: Entry | None = None
-        self.prepare_failed = self.cancelled = False
+        self.prepare_failed = False
 
     def take(self, step: steps.Finish | steps.PrepareNow, now: int) -> None:
         scheduler, run, op = self.scheduler, self.run, self.op
-        self.step = step
+        is_preparing, self.step = self.step is not None, step
         for _ in range(step.effects):
             scheduler.request(run, op)
         if isinstance(step, steps.PrepareNow):
             self.awaited = scheduler.request(run, op)
+            scheduler.prepare(run, op, now)
+            return
+        scheduler.work_ended(run, op, now, returned=step.ending == "returns")
+        if is_preparing:
+            scheduler.drop_requests(run, op)
+        elif step.effects and step.ending == "returns":
+            scheduler.prepare(run, op, now)
         else:
-            scheduler.work_ended(run, op, now, returned=step.ending == "returns")
-            if step.ending != "returns" or op in run.timed_out:
-                self.fail(step.ending, now)
-                return
-        scheduler.prepare(run, op, now)
+            self.go_on(now)
+
+    def cancel(self, now: int) -> None:
+        if not isinstance(self.step, steps.Finish):
+            self.end("returns" if self.owner.plans[self.op].swallows else "raises_abort", now)
+
+    def end(self, ending: steps.Ending, now: int) -> None:
+        self.take(steps.Finish(self.owner.number, self.owner.labels[self.op], ending), now)
 
     def hear_of_prepare(self, entry: Entry, ok: bool) -> None:
         self.prepare_failed = not ok
@@ -83,21 +94,17 @@ class Work:
             self.awaited = None
 
     def go_on(self, now: int) -> None:
-        """Its prepares are over, or it was cancelled while it waited for a step."""
-        step, self.step = self.step, None
-        label, plan = self.owner.labels[self.op], self.owner.plans[self.op]
-        if isinstance(step, steps.Finish) and self.prepare_failed:
-            self.fail("fails", now)
-        elif isinstance(step, steps.Finish):
-            self.owner.lengths[self.op] = plan.items
-            self.scheduler.finish(self.run, self.op, now, step.pauses)
-        elif self.cancelled:
-            self.take(steps.Finish(0, label, "returns" if plan.swallows else "raises_abort"), now)
-        elif step and self.awaited and not step.catches:
-            self.take(
-                steps.Finish(0, label, "fails" if self.prepare_failed else "raises_abort"), now
-            )
-
-    def fail(self, ending: steps.Ending, now: int) -> None:
-        by_stop = ending == "raises_abort" and self.op not in self.run.timed_out
-        self.scheduler.fail(self.run, self.op, now, by_stop, retryable=ending != "fails_for_good")
+        """No prepare is under way any more."""
+        run, op, step = self.run, self.op, self.step
+        if not isinstance(step, steps.Finish):
+            self.step = None
+            if step and self.awaited and not step.catches:
+                self.end("fails" if self.prepare_failed else "raises_abort", now)
+        elif op in run.timed_out or (step.ending == "returns" and self.prepare_failed):
+            self.scheduler.fail(run, op, now)
+        elif step.ending == "returns":
+            self.owner.lengths[op] = self.owner.plans[op].items
+            self.scheduler.finish(run, op, now, step.pauses)
+        else:
+            by_stop, retryable = step.ending == "raises_abort", step.ending != "fails_for_good"
+            self.scheduler.fail(run, op, now, by_stop, retryable)

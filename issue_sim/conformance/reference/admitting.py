@@ -4,7 +4,7 @@ from issue_sim.conformance.reference import queueing
 from issue_sim.conformance.reference.ops import ADMITTED, SETTLED, Op
 from issue_sim.conformance.reference.ports import Claim
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import refuse, retire
+from issue_sim.conformance.reference.settling import fault, retire
 
 
 def admit(run: Run) -> None:
@@ -34,7 +34,7 @@ def _look_at(run: Run, op: Op) -> None:
     elif op.is_fan_out:
         _list_items(run, op)
     elif op.plan.when == "raises":
-        refuse(run, op)
+        fault(run, op)
     elif op.plan.when:
         op.wanted = True
     else:
@@ -45,7 +45,7 @@ def _look_at(run: Run, op: Op) -> None:
 def _list_items(run: Run, fan_out: Op) -> None:
     items, plan = fan_out.deps[0].items, fan_out.plan
     if items is None:
-        refuse(run, fan_out)
+        fault(run, fan_out)
         return
     run.world.reached["fan-out" if items else "empty fan-out"] += 1
     fan_out.children = [
@@ -65,12 +65,12 @@ def _join(run: Run, op: Op) -> None:
     claim.spend = plan.spend if isinstance(plan.spend, dict) else {}
     if plan.spend == "raises" or any(port.never_fits(claim) for port in claim.ports):
         world.reached["refused claim"] += 1
-        refuse(run, op)
+        fault(run, op)
         return
 
     def wait_no_longer() -> None:
         world.reached["wait too long"] += 1
-        refuse(run, op, "WaitTooLong")
+        fault(run, op)
 
     op.state = "queued"
     if plan.max_wait is not None:

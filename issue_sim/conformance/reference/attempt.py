@@ -40,7 +40,6 @@ class Attempt:
 
     def fail(self, may_retry: bool, is_failure: bool) -> Flow:
         run, op = self.run, self.op
-        op.error = ()
         retries = may_retry and op.attempts_of_allowance() < op.plan.attempts and not self.stopped()
         undone = True
         if self.prepared and (retries or op.tolerated or instead_of_a_fault(run, op, is_failure)):

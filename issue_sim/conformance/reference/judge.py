@@ -13,7 +13,7 @@ from issue_sim.conformance.reference.ops import SETTLED, Op
 from issue_sim.conformance.reference.ports import Claim, Port
 from issue_sim.conformance.reference.queueing import Served
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import cut_short, refuse
+from issue_sim.conformance.reference.settling import cut_short, fault
 from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.reference.world import World
 
@@ -151,9 +151,9 @@ class Judge:
                 self.world.reached[situation] += 1
                 self.refuse(claim)
 
-    def refuse(self, claim: Claim, *error: str) -> None:
+    def refuse(self, claim: Claim) -> None:
         assert claim.op is not None
-        refuse(self.runs[claim.run], claim.op, *error)
+        fault(self.runs[claim.run], claim.op)
 
     # The second half
 
@@ -187,7 +187,7 @@ class Judge:
             waits = claim.op is not None and claim in self.world.waiting
             if waits and queueing.is_one_too_many(self.world, claim):
                 self.world.reached["queue full"] += 1
-                self.refuse(claim, "QueueFull")
+                self.refuse(claim)
 
     def issue(self, served: Served) -> None:
         def free_slot() -> None:

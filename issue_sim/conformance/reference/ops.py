@@ -32,7 +32,6 @@ class Op:
     serves: "Op | None" = None
     wanted: bool = False
     items: int | None = None
-    error: tuple[str, ...] = ()
     cause: tuple[str, ...] = ()
     attempts: int = 0
     attempts_before_stall: int = 0

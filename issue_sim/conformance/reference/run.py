@@ -24,6 +24,7 @@ class Run:
         self.signal_aborted = start.aborted
         self.aborted = self.abandoned = self.stopped = False
         self.failed_ops: list[Op] = []
+        self.lost_fallbacks: list[Op] = []
         self.pausing: list[Op] = []
 
     def inherit(self, outer: "Run", op: Op) -> None:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from issue_sim.conformance.reference import queueing
-from issue_sim.conformance.reference.ops import SETTLED, Op
+from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.run import Run
 
 
@@ -18,7 +18,9 @@ def withdraw(run: Run, op: Op, state: str = "waiting") -> None:
 def _settle(run: Run, op: Op, state: str, cause: tuple[str, ...] = ()) -> None:
     withdraw(run, op, state)
     op.cause = cause
-    run.world.tell(op.run, state, op.label, op.error if state == "faulted" else cause)
+    if state != "retired" and op.serves and op.serves.state == "replaced":
+        run.lost_fallbacks.append(op)
+    run.world.tell(op.run, state, op.label, cause)
 
 
 def retire(run: Run, op: Op, items: int | None, pauses: bool = False) -> None:
@@ -43,12 +45,6 @@ def instead_of_a_fault(run: Run, op: Op, is_failure: bool) -> str | None:
         return "replaced"
     stalls = run.start.on_fault == "suspend" and not run.stopped and not op.tolerated
     return "stalled" if stalls and is_failure else None
-
-
-def refuse(run: Run, op: Op, *error: str) -> None:
-    """Fault an op with an error that no attempt raised."""
-    op.error = error
-    fault(run, op)
 
 
 def fault(run: Run, op: Op, is_failure: bool = True) -> None:
@@ -85,12 +81,14 @@ def _doomed_by(run: Run, faulted: Op) -> list[Op]:
 
 
 def _give_up_on_fallbacks(run: Run) -> None:
-    """B3."""
-    for op in run.ops:
-        if op.state == "replaced" and op.fallback and op.fallback.state in SETTLED:
-            run.world.reached[f"{op.fallback.state} fallback"] += 1
-            lost_a_dep = op.fallback.cause[:1] == ("upstream",)
-            fault(run, op, is_failure=lost_a_dep or op.fallback in run.failed_ops)
+    """B3: the ops that waited for them fault, in the order in which their fallbacks settled."""
+    while run.lost_fallbacks:
+        lost = run.lost_fallbacks.pop(0)
+        assert lost.serves is not None
+        run.world.reached[f"{lost.state} fallback"] += 1
+        fault(
+            run, lost.serves, is_failure=lost in run.failed_ops or lost.cause[:1] == ("upstream",)
+        )
 
 
 def stop(run: Run, *cause: str) -> None:

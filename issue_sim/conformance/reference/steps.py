@@ -186,8 +186,7 @@ class Event(NamedTuple):
     |---|---|---|
     | issued (an attempt's work begins) | the op | |
     | batch (a group's work begins; `run` is -1) | the number of its items | |
-    | retired | the op | |
-    | faulted | the op | QueueFull or WaitTooLong, if that is its error |
+    | retired, faulted | the op | |
     | squashed | the op | upstream, halted, aborted or abandoned; then the op to blame, if any |
     | prepare, commit, compensate (the call begins) | the key | "receipt", if it is given one |
     | a run's status, such as succeeded | | the op of each failure, by rank, or each stalled op |
