@@ -75,7 +75,8 @@ class Work:
             return
         scheduler.work_ended(run, op, now, returned=step.ending == "returns")
         if is_preparing:
-            scheduler.drop_requests(run, op)
+            if step.ending != "returns":
+                scheduler.drop_requests(run, op)
         elif step.effects and step.ending == "returns":
             scheduler.prepare(run, op, now)
         else:

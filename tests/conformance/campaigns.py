@@ -1,6 +1,9 @@
 """One random case of each kind, by seed. The suite, the planted bugs and the soak all use these."""
 
 from dataclasses import replace
+from functools import reduce
+from operator import or_
+from random import Random
 
 from issue_sim.backends.rehearsal import rehearse_script
 from issue_sim.backends.simulator import play
@@ -13,19 +16,44 @@ from tests.conformance.scripts import MIXES, assert_as_judged, random_scenario, 
 BACKENDS = (SimulatorBackend, RuntimeBackend)
 
 
-def stepped_case(seed, backends=BACKENDS, moves=40, laws=True):
+def _rules(names):
+    return reduce(or_, (Rules[name] for name in names.split()))
+
+
+# With everything on, few runs live long enough for the rarer meetings, so these leave much out.
+FOCUSED = (
+    _rules("BATCHES FAN_OUT RATES RESERVES PRIORITIES KEYS NEW_RATES TIMEOUTS RETRIES"),
+    _rules("BATCHES FAN_OUT CANCEL DEADLINES SHEDDING PAUSES FALLBACKS"),
+    _rules("SEVERAL_PORTS KEYS PRIORITIES CLAIMS RESIZE SHEDDING HOLDS RATES NEW_RATES"),
+    _rules("UNDO UNDO_POLICY EFFECTS ON_THE_SPOT SEVERAL_PORTS KEYS RETRIES SUSPEND DEADLINES"),
+)
+
+
+def extended_rules(seed):
+    """In turn: every rule, a focused mix, and a random half."""
+    random = Random(seed)
+    half = reduce(or_, (rule for rule in Rules.EXTENDED if random.random() < 0.5), Rules.BASIC)
+    return (Rules.EXTENDED, random.choice(FOCUSED), half)[seed % 3]
+
+
+def stepped_case(seed, backends=BACKENDS, moves=40, laws=True, rules=None):
     """Back ends and the judge in lockstep. Returns the situations that the case reached."""
-    with Lockstep(*backends, rules=MIXES[seed % len(MIXES)] | Rules.BLAME) as lockstep:
+    rules = MIXES[seed % len(MIXES)] if rules is None else rules
+    with Lockstep(*backends, rules=rules | Rules.BLAME) as lockstep:
         play_case(lockstep, seed, moves)
     assert_traces_agree(lockstep, laws)
     return lockstep.reached
+
+
+def extended_case(seed, **options):
+    return stepped_case(seed, rules=extended_rules(seed), **options)
 
 
 def assert_traces_agree(lockstep, laws=True):
     runs = sorted(lockstep.judge.runs)
     first, *others = [[backend.traces[run] for run in runs] for backend in lockstep.backends]
     for traces in others:
-        assert_equal(first, [_without_port_ids(trace) for trace in traces])
+        assert_equal([_without_ids(one) for one in first], [_without_ids(one) for one in traces])
     if laws:
         assert_lawful(first)
 
@@ -56,5 +84,12 @@ def assert_lawful(traces):
     assert not violations, violations
 
 
-def _without_port_ids(trace):
-    return replace(trace, ports={name: replace(p, id=None) for name, p in trace.ports.items()})
+def _without_ids(trace):
+    """Each back end makes up its own."""
+    ports = {name: replace(port, id=None) for name, port in trace.ports.items()}
+    inside = trace.inside and replace(trace.inside, run="")
+    ops = {
+        label: replace(op, batch=replace(op.batch, serial=0)) if op.batch else op
+        for label, op in trace.ops.items()
+    }
+    return replace(trace, ports=ports, ops=ops, id=None, inside=inside)

@@ -6,28 +6,33 @@ for those, since its adapter does not run the spec's own check of its invariants
 
 import asyncio
 from collections import defaultdict, deque
-from functools import partial
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
 
 import pytest
 
-from issue_runtime.engine.attempt import Attempt
+import issue_runtime as issue
 from issue_sim.backends.simpy_backend import SimpyBackend
 from issue_sim.backends.simulator import play
-from issue_sim.conformance import AddPort, Divergence, Finish, Lockstep, OpPlan, Start, cases
+from issue_sim.conformance import (
+    AddPort,
+    Advance,
+    Divergence,
+    Finish,
+    Lockstep,
+    OpPlan,
+    RatePlan,
+    SetRates,
+    Start,
+    UndoPlan,
+    cases,
+)
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.shrinking import Failing
 from issue_sim.conformance.simulator_backend import SimulatorBackend
-from issue_spec.machine import (
-    Act,
-    BrokenInvariant,
-    Phase,
-    Port,
-    Scheduler,
-    State,
-    journal,
-    settling,
-)
-from tests.conformance.campaigns import stepped_case
+from issue_spec.limits import RetryPolicy
+from issue_spec.machine import Act, BrokenInvariant, Run, Scheduler
+from tests.conformance.campaigns import extended_case, stepped_case
 from tests.conformance.scripts import assert_as_judged, random_scenario, script_of
 
 SEEDS = range(100)
@@ -35,7 +40,7 @@ SEEDS = range(100)
 
 @pytest.fixture(autouse=True)
 def unshrunk(monkeypatch):
-    """Some of these bugs leave tasks behind in cases that only shrinking would try."""
+    """Shrinking would take most of the time."""
     monkeypatch.setattr(cases, "smallest", lambda lockstep, found: Failing((), found))
 
 
@@ -53,16 +58,6 @@ def wrap(monkeypatch):
 # In the spec
 
 
-def last_in_first_out(wrap):
-    class Stack(deque):
-        append = deque.appendleft
-
-    @wrap(Port, "__init__")
-    def _(sound, port, *args, **options):
-        sound(port, *args, **options)
-        port.line = Stack()
-
-
 def a_failed_attempt_leaks_its_slot(wrap):
     @wrap(Scheduler, "fail")
     def _(sound, scheduler, run, op, *args, **options):
@@ -72,22 +67,28 @@ def a_failed_attempt_leaks_its_slot(wrap):
 
 
 def a_squash_too_wide(wrap):
-    @wrap(settling, "_blocked_behind")
-    def _(sound, run, op):
-        return {other for other, state in enumerate(run.states) if state is State.BLOCKED}
+    @wrap(Run, "__init__")
+    def _(sound, run, graph, ports, owner, on_fault, *args, **options):
+        sound(run, graph, ports, owner, "halt", *args, **options)
 
 
-def forward_compensation(wrap):
-    @wrap(journal, "in_journal_order")
-    def _(sound, run):
-        return sound(run)[:: -1 if run.phase is Phase.COMPENSATING else 1]
+def a_backoff_does_not_grow(wrap):
+    @wrap(RetryPolicy, "wait_ns")
+    def _(sound, policy, attempt, draw):
+        return sound(policy, 1, draw)
+
+
+def a_failed_commit_counts_as_done(wrap):
+    @wrap(Scheduler, "called")
+    def _(sound, scheduler, run, entry, now, ok, *args):
+        sound(scheduler, run, entry, now, ok or entry.stage == "commit", *args)
 
 
 IN_THE_SPEC = [
-    last_in_first_out,
     a_failed_attempt_leaks_its_slot,
     a_squash_too_wide,
-    forward_compensation,
+    a_backoff_does_not_grow,
+    a_failed_commit_counts_as_done,
 ]
 
 
@@ -124,37 +125,35 @@ IN_THE_SIMULATOR = [the_simulator_drops_a_completion, the_simulator_starts_seria
 # In the runtime
 
 
-def the_runtime_drops_a_completion(wrap):
-    """A run's third op returns, and the spec is not told."""
-    dropped = []
+def around_work(wrap, bug):
+    @wrap(issue, "op")
+    def _(sound, work, *deps, **options):
+        async def faulty(ctx, *values):
+            return await bug(lambda: work(ctx, *values))
 
-    @wrap(Attempt, "_retire")
-    def _(sound, attempt, value):
-        if len(attempt.run.spec.settled) == 2:
-            dropped.append(partial(sound, attempt, value))
-        else:
-            sound(attempt, value)
+        return sound(faulty, *deps, **options)
 
-    # Once the case is over it is told after all, or the run's task could never end.
-    @wrap(RuntimeBackend, "close")
-    def _(sound, backend):
-        for tell in dropped:
-            backend.loop.call_soon(tell)
-        dropped.clear()
-        sound(backend)
+
+def the_runtime_swallows_an_error(wrap):
+    async def bug(work):
+        with suppress(Exception):
+            return await work()
+
+    around_work(wrap, bug)
 
 
 def the_runtime_starts_serially(wrap):
-    """Each op of a run is awaited before the next one starts."""
+    """Each op is awaited before the next one starts."""
     turns = defaultdict(asyncio.Lock)
 
-    @wrap(Attempt, "perform")
-    async def _(sound, attempt):
-        async with turns[attempt.run]:
-            await sound(attempt)
+    async def bug(work):
+        async with turns[asyncio.get_running_loop()]:
+            return await work()
+
+    around_work(wrap, bug)
 
 
-IN_THE_RUNTIME = [the_runtime_drops_a_completion, the_runtime_starts_serially]
+IN_THE_RUNTIME = [the_runtime_swallows_an_error, the_runtime_starts_serially]
 
 
 def by_steps(backend):
@@ -196,11 +195,11 @@ def test_timed_scripts_catch(plant, wrap):
 
 
 def test_a_task_that_outlives_its_run_is_caught(wrap):
-    @wrap(Attempt, "perform")
-    def _(sound, attempt):
+    def bug(work):
         strays.append(asyncio.create_task(asyncio.sleep(3600)))
-        return sound(attempt)
+        return work()
 
+    around_work(wrap, bug)
     strays = []
     with Lockstep(RuntimeBackend) as lockstep:
         lockstep.take(AddPort("p", 1))
@@ -214,3 +213,43 @@ def test_the_specs_own_check_catches_a_leaked_slot(wrap):
     a_failed_attempt_leaks_its_slot(wrap)
     with pytest.raises(BrokenInvariant):
         by_steps(SimulatorBackend)
+
+
+OPTIONS = {
+    AddPort: "per_key max_pending",
+    RatePlan: "reserve",
+    Start: "key deadline inside",
+    UndoPlan: "parallel attempts backoff timeout",
+    OpPlan: "other_ports max_wait after when always batch undo swallows",
+    SetRates: "",
+}
+
+
+def without(value, kind, option):
+    """The step, with that option at its default wherever it comes up."""
+    if isinstance(value, tuple):
+        return tuple(without(item, kind, option) for item in value)
+    if not is_dataclass(value):
+        return value
+    if isinstance(value, kind) and not option:
+        return Advance(0)
+    plain = {
+        field.name: field.default
+        if isinstance(value, kind) and field.name == option
+        else without(getattr(value, field.name), kind, option)
+        for field in fields(value)
+    }
+    return replace(value, **plain)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"), [(kind, name) for kind in OPTIONS for name in OPTIONS[kind].split(" ")]
+)
+def test_a_back_end_that_ignores_an_option_of_the_extended_rules_is_caught(kind, option):
+    class Ignoring(SimulatorBackend):
+        def take(self, step):
+            return super().take(without(step, kind, option))
+
+    with pytest.raises(Divergence):
+        for seed in range(300):
+            extended_case(seed, backends=[Ignoring], laws=False)

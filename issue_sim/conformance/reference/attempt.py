@@ -95,13 +95,19 @@ class Attempt:
 
     def prepare(self, requests: list[Entry]) -> Flow:
         for entry in requests:
-            if self.run.aborted or self.op.cut_short_by or self.op.prepare_failed:
+            if self.run.aborted or self.is_lost():
                 return False
             if not (yield from self.run.journal.prepare(entry)):
                 self.op.prepare_failed = True
                 return False
             self.prepared.append(entry)
         return True
+
+    def is_lost(self) -> bool:
+        """J2, L5: whether the attempt is going to fail, whatever its work does from now on."""
+        op = self.op
+        cancelled = op.cut_short_by == "cancellation" and not op.plan.swallows
+        return op.prepare_failed or cancelled or op.cut_short_by == "timeout"
 
     def leave_slot(self) -> None:
         """B5."""
