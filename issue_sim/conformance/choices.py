@@ -140,9 +140,9 @@ class Chooser:
             undo=self.under(Rules.UNDO, (False, True)),
             swallows=self.under(Rules.UNDO, SOMETIMES),
         )
-        others = [port for port in ports if port != op.port]
+        others = [port for port in ports if port not in (op.port, OPEN)]
         further_ports = [(), *permutations(others, 1), *permutations(others, 2)]
-        several = self.under(Rules.SEVERAL_PORTS, (False, False, True))
+        several = op.port != OPEN and self.under(Rules.SEVERAL_PORTS, (False, False, True))
         ordered = bool(earlier) and self.under(Rules.BRANCHES, SOMETIMES)
         return replace(
             op,

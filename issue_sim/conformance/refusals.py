@@ -92,8 +92,8 @@ def _to_plan(plan: OpPlan, plans: tuple[OpPlan, ...]) -> Iterator[str]:
         yield f"the fan-out {plan.label!r} cannot be `always`, or have or be a fallback"
     if served and (len(needing) > 1 or plan.always):
         yield f"the fallback {plan.label!r} serves one op alone, and cannot be `always`"
-    if len(set(plan.ports)) < len(plan.ports):
-        yield f"{plan.label!r} names a port twice"
+    if len(set(plan.ports)) < len(plan.ports) or (plan.other_ports and OPEN in plan.ports):
+        yield f"{plan.label!r} names a port twice, or {OPEN!r} among several"
     if plan.batch and (len(plan.deps) != 1 or plan.slots > 1 or plan.other_ports):
         yield f"the batched op {plan.label!r} needs one dep, and one slot of one port"
     if plan.batch and (plan.undo or plan.swallows):

@@ -30,8 +30,9 @@ from issue_sim.conformance import (
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.shrinking import Failing
 from issue_sim.conformance.simulator_backend import SimulatorBackend
+from issue_sim.errors import InputError
 from issue_spec.limits import RetryPolicy
-from issue_spec.machine import Act, BrokenInvariant, Run, Scheduler
+from issue_spec.machine import Act, BrokenInvariant, Scheduler
 from tests.conformance.campaigns import extended_case, stepped_case
 from tests.conformance.scripts import assert_as_judged, random_scenario, script_of
 
@@ -67,9 +68,10 @@ def a_failed_attempt_leaks_its_slot(wrap):
 
 
 def a_squash_too_wide(wrap):
-    @wrap(Run, "__init__")
-    def _(sound, run, graph, ports, owner, on_fault, *args, **options):
-        sound(run, graph, ports, owner, "halt", *args, **options)
+    @wrap(Scheduler, "start")
+    def _(sound, scheduler, run, now):
+        run.on_fault = "halt"
+        sound(scheduler, run, now)
 
 
 def a_backoff_does_not_grow(wrap):
@@ -190,7 +192,7 @@ def test_steps_on_the_simulator_catch(plant, wrap):
 @pytest.mark.parametrize("plant", IN_THE_SPEC + IN_THE_SIMULATOR)
 def test_timed_scripts_catch(plant, wrap):
     plant(wrap)
-    with pytest.raises(AssertionError, match=r"the rules say|a run never ended"):
+    with pytest.raises((AssertionError, InputError), match=r"the rules say|never end"):
         by_timed_scripts()
 
 
