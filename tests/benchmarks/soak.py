@@ -1,35 +1,42 @@
 """Random scenarios on the simulator, the runtime and the judge, until one diverges.
 
-    python -m tests.benchmarks.soak [--first 0] [--count 1000000]
+    python -m tests.benchmarks.soak [--first 0] [--count 1000000] [--minutes N]
 
 A scenario depends on its seed alone, so ranges can be run apart, or taken up where they stopped.
+Nine in eleven are steps under the extended rules. The others are a timed script under the rules I
+to L, and a random model with every key, on which the two back ends are held only to each other.
 """
 
 import argparse
+import math
 import sys
 import time
 import traceback
 from collections import Counter
 
-from tests.conformance.campaigns import stepped_case, timed_case
+from tests.conformance.campaigns import extended_case, model_case, timed_case
 
 # Both are coprime with the number of mixes of rules, so each mix gets its share.
-STEPPED_EVERY = 11
+KINDS = 11
 LAWS_EVERY = 13
 REPORT_EVERY = 10_000
 
 
 def scenario(seed):
     laws = seed % LAWS_EVERY == 0
-    if seed % STEPPED_EVERY == 0:
-        return stepped_case(seed, moves=20, laws=laws)
-    return timed_case(seed, most_runs=2, laws=laws)
+    if seed % KINDS == 0:
+        return {"a timed script": 1, **timed_case(seed, most_runs=2, laws=laws)}
+    if seed % KINDS == 1:
+        model_case(seed, laws=laws)
+        return {"a random model": 1}
+    return {"the extended rules": 1, **extended_case(seed, moves=25, laws=laws)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1_000_000, help="how many seeds")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after so much CPU")
     parser.add_argument("--keep-going", action="store_true", help="go on past a divergence")
     options = parser.parse_args()
     reached, diverged, done = Counter(), [], 0
@@ -49,7 +56,8 @@ def main():
                 diverged.append(seed)
                 print(f"Replay with --first {seed} --count 1\n{traceback.format_exc()}", flush=True)
             done += 1
-            if diverged and not options.keep_going:
+            out_of_time = time.process_time() > 60 * options.minutes
+            if out_of_time or (diverged and not options.keep_going):
                 break
             if done % REPORT_EVERY == 0:
                 report()

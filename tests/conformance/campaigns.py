@@ -5,12 +5,14 @@ from functools import reduce
 from operator import or_
 from random import Random
 
+import issue_sim
 from issue_sim.backends.rehearsal import rehearse_script
 from issue_sim.backends.simulator import play
 from issue_sim.conformance import Lockstep, Rules, play_case
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.simulator_backend import SimulatorBackend
 from issue_spec.laws import check_traces
+from tests.conformance.models import random_model
 from tests.conformance.scripts import MIXES, assert_as_judged, random_scenario, script_of
 
 BACKENDS = (SimulatorBackend, RuntimeBackend)
@@ -45,8 +47,8 @@ def stepped_case(seed, backends=BACKENDS, moves=40, laws=True, rules=None):
     return lockstep.reached
 
 
-def extended_case(seed, **options):
-    return stepped_case(seed, rules=extended_rules(seed), **options)
+def extended_case(seed, laws=False, **options):
+    return stepped_case(seed, rules=extended_rules(seed), laws=laws, **options)
 
 
 def assert_traces_agree(lockstep, laws=True):
@@ -68,6 +70,16 @@ def timed_case(seed, laws=True, most_runs=3):
     if laws:
         assert_lawful(traces)
     return reached
+
+
+def model_case(seed, laws=True):
+    """A model with every key, on the simulator and the runtime. Returns its traces."""
+    model = issue_sim.from_dict(random_model(seed))
+    traces = issue_sim.simulate(model)
+    assert_equal(traces, issue_sim.rehearse(model))
+    if laws:
+        assert_lawful(traces)
+    return traces
 
 
 def assert_equal(simulated, real):

@@ -127,7 +127,8 @@ def assert_as_judged(scenario, traces):
     world = TimedWorld(scenario).play()
     assert len(traces) == len(scenario.runs), "a run never ended"
     for number, trace in enumerate(traces):
-        judged = _from_events([event for event in world.events if event.run == number])
+        events = [event for event in world.events if event.run == number]
+        judged = _from_events(events, scenario.runs[number])
         traced = _from_trace(trace)
         for part in judged:
             assert traced[part] == judged[part], (
@@ -136,7 +137,7 @@ def assert_as_judged(scenario, traces):
     return world.reached
 
 
-def _from_events(events):
+def _from_events(events, run):
     def of(*kinds):
         return [event for event in events if event.kind in kinds]
 
@@ -147,7 +148,9 @@ def _from_events(events):
         "prepares": sorted((event.name, event.at) for event in of("prepare")),
         "commits": [(event.name, event.at) for event in of("commit")],
         "compensations": sorted((event.name, event.at) for event in of("compensate")),
-        "compensated": [event.name for event in of("compensate")],
+        "compensated": [
+            event.name for event in of("compensate") if run.effect(event.name).fails != "compensate"
+        ],
         "suspensions": [event.at for event in of("suspended")],
         "end": (events[-1].kind, events[-1].at, events[-1].detail),
     }

@@ -135,6 +135,13 @@ def test_a_back_end_that_raises_is_closed_and_its_error_carries_the_steps():
         (conformance.Resize("q", 1), "no port 'q'"),
         (conformance.Resize("p", 0), "1 or more"),
         (conformance.Advance(-1), "go back"),
+        (conformance.FinishBatch(), "no such batch"),
+        (conformance.Together((Finish(0, "a"),)), "needs Rules.SAFETY"),
+        (Start(1, TWO_OPS.ops, inside=(0, "a")), "not at work on the port 'open'"),
+        (Start(1, (OpPlan("a", "p", fallback="z"),)), "no op 'z'"),
+        (Start(1, (OpPlan("a", "p", other_ports=("p",)),)), "a port twice"),
+        (Start(1, (OpPlan("a", "p", batch=conformance.BatchPlan(2, 1)),)), "needs one dep"),
+        (Start(1, (OpPlan("a", "p", ("b",), fallback="b"), OpPlan("b", "p"))), "one op alone"),
         (AddPort("p", 1), "already"),
         (TWO_OPS, "already"),
         (Start(1, (OpPlan("a", "q"),)), "no port 'q'"),
@@ -181,7 +188,17 @@ def test_each_member_of_rules_asks_for_something_by_itself():
 
     basic = features(Rules.BASIC)
     assert [rule for rule in Rules.ALL if not features(rule) > basic] == []
-    assert ~Rules.ALL == Rules.SAFETY | Rules.FAIL_FAST
+    assert ~Rules.EXTENDED == Rules.SAFETY | Rules.FAIL_FAST
+
+
+def test_the_default_rules_ask_for_nothing_that_the_extended_ones_add():
+    released = {"AddPort", "Start", "Finish", "PrepareNow", "Correct", "Answer", "Abort", "Resume"}
+    released |= {"Abandon", "Advance", "Resize", "Hold", "OpPlan", "RatePlan", "rates", "unit"}
+    released |= {"deps", "priority", "slots", "spend", "timeout", "attempts", "backoff", "fan_out"}
+    released |= {"items", "on_fault", "window", "aborted", "ending", "effects", "pauses"}
+    released |= {"catches", "ok", "new_signal", "halt"}
+    steps = repr([step for seed in range(50) for step, _ in transcript(seed)])
+    assert {*re.findall(r"(\w+)[(=]", steps), *re.findall(r"on_fault='(\w+)", steps)} == released
 
 
 @settings(max_examples=30)
@@ -198,8 +215,9 @@ def test_the_strategies_make_steps_that_a_back_end_can_take(data):
     assert set(lockstep.backends[0].traces) == {0, 1, 2}
 
 
-def test_cases_written_as_json_are_enough_to_check_a_back_end(tmp_path):
-    write_cases(tmp_path / "cases.jsonl", 50, seed=7)
+@pytest.mark.parametrize("rules", [Rules.ALL, Rules.EXTENDED])
+def test_cases_written_as_json_are_enough_to_check_a_back_end(tmp_path, rules):
+    write_cases(tmp_path / "cases.jsonl", 50, rules=rules, seed=7)
     cases = [json.loads(line) for line in (tmp_path / "cases.jsonl").read_text().splitlines()]
     assert [case["seed"] for case in cases] == list(range(7, 57))
     for case in cases:

@@ -1,7 +1,8 @@
 """The campaigns can fail: each of these bugs is planted, and must be caught.
 
 A bug in the spec is in both back ends at once, so only the judge can see it. The runtime is used
-for those, since its adapter does not run the spec's own check of its invariants.
+for those, since its adapter does not run the spec's own check of its invariants. With nothing
+planted, the same seeds pass in the random campaigns.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ import pytest
 
 import issue_runtime as issue
 from issue_sim.backends.simpy_backend import SimpyBackend
-from issue_sim.backends.simulator import play
+from issue_sim.backends.simulator import play_each
 from issue_sim.conformance import (
     AddPort,
     Advance,
@@ -166,13 +167,8 @@ def by_steps(backend):
 def by_timed_scripts():
     for seed in SEEDS:
         scenario = random_scenario(seed)
-        assert_as_judged(scenario, play(script_of(scenario)))
-
-
-def test_with_nothing_planted_nothing_is_caught():
-    by_steps(SimulatorBackend)
-    by_steps(RuntimeBackend)
-    by_timed_scripts()
+        traces = dict(play_each(script_of(scenario)))
+        assert_as_judged(scenario, [traces[run] for run in sorted(traces)])
 
 
 @pytest.mark.parametrize("plant", IN_THE_SPEC + IN_THE_RUNTIME)

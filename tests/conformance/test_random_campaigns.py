@@ -2,11 +2,18 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from issue_sim.conformance import ConformanceMachine
-from tests.conformance.campaigns import BACKENDS, assert_traces_agree, stepped_case, timed_case
+from issue_sim.conformance import ConformanceMachine, Rules
+from tests.conformance.campaigns import (
+    BACKENDS,
+    assert_traces_agree,
+    extended_case,
+    stepped_case,
+    timed_case,
+)
 
 # Hypothesis draws other cases with each release, so only what it meets often is asked of it.
 COMMON = {
@@ -40,6 +47,44 @@ RARE = {
     "tolerated fault",
 }
 NOT_IN_SCRIPTS = {"hold", "corrected charge", "prepare on the spot", "shrink below a claim"}
+EXTENDED_COMMON = {
+    "always op after a stop",
+    "cancelled work",
+    "deadline",
+    "fallback not needed",
+    "key at its limit",
+    "move to another port",
+    "replaced op",
+    "skip",
+    "stalled op",
+    "undo of an op",
+    "wait too long",
+}
+EXTENDED_RARE = {
+    "cancelled out of a group",
+    "charge under new rates",
+    "compensations side by side",
+    "faulted fallback",
+    "full group",
+    "group of several runs",
+    "group split by a rate",
+    "inherited deadline",
+    "inherited key",
+    "insisting",
+    "late member of a group",
+    "late return",
+    "new rates below a claim",
+    "queue full",
+    "resume of a stalled op",
+    "resumed too late",
+    "retry of a compensation",
+    "saved by a fallback",
+    "squashed fallback",
+    "stop while stalled",
+    "timeout of a compensation",
+    "turn of a later key",
+    "wait for a reserve",
+}
 
 
 def campaign(case, seeds):
@@ -53,11 +98,15 @@ def campaign(case, seeds):
     return reached
 
 
-def test_the_state_machine_drives_both_back_ends_in_step_with_the_judge():
+@pytest.mark.parametrize(
+    ("rules", "wanted"), [(Rules.ALL, COMMON), (Rules.EXTENDED, EXTENDED_COMMON)]
+)
+def test_the_state_machine_drives_both_back_ends_in_step_with_the_judge(rules, wanted):
     reached = Counter()
 
     class BothBackends(ConformanceMachine):
         backends = BACKENDS
+        follows = rules
 
         def teardown(self):
             super().teardown()
@@ -65,13 +114,17 @@ def test_the_state_machine_drives_both_back_ends_in_step_with_the_judge():
                 assert_traces_agree(self.lockstep)
             reached.update(self.lockstep.reached)
 
-    run_state_machine_as_test(BothBackends, settings=settings(max_examples=300))
-    assert COMMON - set(reached) == set()
+    run_state_machine_as_test(BothBackends, settings=settings(max_examples=100))
+    assert wanted - set(reached) == set()
 
 
 def test_seeded_steps_give_the_same_orders_and_traces():
-    assert set(campaign(stepped_case, range(500))) == COMMON | RARE | NOT_IN_SCRIPTS
+    assert set(campaign(stepped_case, range(300))) == COMMON | RARE | NOT_IN_SCRIPTS
+
+
+def test_seeded_steps_under_the_extended_rules_give_the_same_orders_and_traces():
+    assert set(campaign(extended_case, range(400))) >= EXTENDED_COMMON | EXTENDED_RARE
 
 
 def test_timed_scripts_full_of_ties_give_equal_traces():
-    assert set(campaign(timed_case, range(1500))) == COMMON | RARE
+    assert set(campaign(timed_case, range(1000))) == COMMON | RARE

@@ -44,6 +44,11 @@ class TimedRun:
     pause_for: int = 0
     jitter: float = 0.0
 
+    def effect(self, key):
+        label, request = key.split("#")
+        effects = self.work[label].effects
+        return effects[int(request) % len(effects)]
+
 
 @dataclass
 class Scenario:
@@ -92,9 +97,7 @@ class TimedWorld(World):
             returns = steps.Finish(run, name, "returns", len(work.effects), work.pauses)
             self.after(duration, steps.Finish(run, name, "fails") if fails else returns)
         elif kind in ("prepare", "commit", "compensate"):
-            label, request = name.split("#")
-            effects = timed.work[label].effects
-            effect = effects[int(request) % len(effects)]
+            effect = timed.effect(name)
             self.after(getattr(effect, kind), steps.Answer(run, name, effect.fails != kind))
         elif kind == "suspended":
             step = steps.Resume(run) if timed.on_pause == "resume" else steps.Abandon(run)
