@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from issue_sim.conformance import ConformanceMachine, Rules
@@ -114,7 +114,10 @@ def test_the_state_machine_drives_both_back_ends_in_step_with_the_judge(rules, w
                 assert_traces_agree(self.lockstep)
             reached.update(self.lockstep.reached)
 
-    run_state_machine_as_test(BothBackends, settings=settings(max_examples=100))
+    # The kit shrinks a divergence by itself, in a fraction of the time.
+    run_state_machine_as_test(
+        BothBackends, settings=settings(max_examples=100, phases=[Phase.generate])
+    )
     assert wanted - set(reached) == set()
 
 

@@ -6,15 +6,16 @@ from tests.conformance.recorded import recorded_runs, scenario_of
 from tests.conformance.timed import TimedWorld
 
 
+def fails(model, key, stage):
+    label, request = key.split("#")
+    return model["ops"][label]["effects"][int(request)].get("fails") == stage
+
+
 def judged(model):
     events = TimedWorld(scenario_of(model)).play().events
 
     def names(*kinds):
         return [event.name for event in events if event.kind in kinds]
-
-    def prepare_fails(key):
-        label, request = key.split("#")
-        return model["ops"][label]["effects"][int(request)].get("fails") == "prepare"
 
     end = events[-1]
     return {
@@ -23,7 +24,7 @@ def judged(model):
         "issued": names("issued"),
         "finished": names("retired", "faulted"),
         "ops": {name: kind for kind in ("retired", "faulted", "squashed") for name in names(kind)},
-        "prepared": [key for key in names("prepare") if not prepare_fails(key)],
+        "prepared": [key for key in names("prepare") if not fails(model, key, "prepare")],
         "committed": names("commit"),
         "compensated": names("compensate"),
     }
@@ -50,5 +51,9 @@ def played(trace):
 def test_each_back_end_matches_every_recorded_run(shared, player):
     for run in recorded_runs(shared):
         traces = player(draw(from_dict(run["model"])))
-        assert [played(trace) for trace in traces] == [run["expect"]], run["model"]["name"]
+        # The recording lists every call, and a trace those that succeeded.
+        calls = run["expect"]["compensated"]
+        undone = [key for key in calls if not fails(run["model"], key, "compensate")]
+        expected = run["expect"] | {"compensated": undone}
+        assert [played(trace) for trace in traces] == [expected], run["model"]["name"]
         assert_lawful(traces)
