@@ -23,6 +23,8 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 Opts = TypeVar("Opts")
 
+_USUAL = RunOptions()
+
 
 class RunSettings(TypedDict, total=False):
     """The keywords of `retire`, for its overloads."""
@@ -63,7 +65,10 @@ async def retire(
     at once. Runs take turns at ports by `key`. After `deadline` seconds the run is aborted.
     Cancelling this call cancels the work and compensates the effects.
     """
-    run = LiveRun(graph, opts, RunOptions(on_fault, window, observers, key, deadline, undo))
+    options = _USUAL
+    if on_fault != "squash" or observers != () or not (window is key is deadline is undo is None):
+        options = RunOptions(on_fault, window, observers, key, deadline, undo)
+    run = LiveRun(graph, opts, options)
     bind(run, "start", signal)
     await run_to_end(run, "start")
     return Outcome(run)

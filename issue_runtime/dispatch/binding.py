@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from threading import RLock
 from typing import Any
+from weakref import ref
 
 from issue_runtime.dispatch.dispatcher import Dispatcher
 from issue_runtime.dispatch.leases import AdoptedLimiter, Lessor
@@ -23,7 +24,7 @@ class PortBinding:
     """The spec's port, and the dispatcher whose runs are using it."""
 
     __slots__ = (
-        "_is_named", "_last_reading", "_runs", "_serial", "dispatcher", "lessor", "observers",
+        "_bound_last", "_is_named", "_last_reading", "_runs", "_serial", "dispatcher", "lessor", "observers",
         "serves_all_loops", "spec",
     )  # fmt: skip
 
@@ -34,6 +35,7 @@ class PortBinding:
         self.dispatcher: Dispatcher | None = None
         self.serves_all_loops = False
         self._runs = 0
+        self._bound_last: Callable[[], Dispatcher | None] = lambda: None
         self._is_named = is_named
         self._serial = next(_serials)
         self._last_reading: ClockReading | None = None
@@ -78,6 +80,12 @@ class PortBinding:
                 self.spec.vacate()
                 self.dispatcher, self._runs = None, 0
 
+    def _meet(self, dispatcher: Dispatcher) -> None:
+        self._bound_last = ref(dispatcher)
+        self._follow(dispatcher.clock)
+        if not self.spec.shared:
+            self.spec.id = dispatcher.clock.port_id(self._serial, self._is_named)
+
     def _follow(self, clock: Clock) -> None:
         """Charges and holds keep the time that they have left, also on another clock."""
         if self._last_reading is not None and (lead := clock.lead_over(self._last_reading)):
@@ -107,11 +115,10 @@ def bind(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
         for binding in bindings:
             spec = binding.spec
             if binding.dispatcher is not dispatcher:
-                binding._follow(dispatcher.clock)
                 binding.dispatcher = dispatcher
-                if not spec.shared:
-                    spec.id = dispatcher.clock.port_id(binding._serial, binding._is_named)
-            if isinstance(binding.lessor, AdoptedLimiter):
+                if binding._bound_last() is not dispatcher or not spec.plain:
+                    binding._meet(dispatcher)
+            if spec.adopted and isinstance(binding.lessor, AdoptedLimiter):
                 spec.lent_slots = binding.lessor.size()
             binding._runs += 1
 

@@ -14,6 +14,7 @@ from issue_runtime.drivers.loops import (
     Loop,
     call_from_any_thread,
     clock_of,
+    is_asyncio,
     is_closed,
     running_loop,
 )
@@ -59,6 +60,7 @@ class Dispatcher:
 
     def _take_loop(self, loop: Loop) -> None:
         self.loop = loop
+        self.is_on_asyncio = is_asyncio(loop)
         self.driver = None if loop is None else driver_for(loop, self.clock, self.crash)
         self._read_this_turn = 0
         self._next_turn_is_due = False

@@ -1,13 +1,12 @@
 """The job of a group: one call of a batch's work, and then an input for each of its ops (B5)."""
 
 from inspect import isawaitable
-from typing import Any
+from typing import Any, Self
 
 from issue_runtime.api.contexts import Context
 from issue_runtime.api.signals import Signal
 from issue_runtime.engine.attempt import Attempt
 from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.state import RunState
 from issue_runtime.engine.user_code import caught
 from issue_spec.limits import Spend
 from issue_spec.machine import Group
@@ -71,10 +70,10 @@ class BatchWork(Attempt):
     def _remaining(self) -> list[Attempt]:
         return list(filter(self._has, self._members))
 
-    def cancel(self, run: RunState) -> None:
-        """It has timed out, or nobody wants any of its results."""
+    def give_up(self) -> Self:
+        """It has timed out, or nobody wants any of its results. Return what to interrupt."""
         self._signal.abort("the batch was cancelled")
-        run.driver.interrupt(self)
+        return self
 
     @property
     def signal(self) -> Signal:

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Self
 
 import issue_spec
-from issue_runtime.engine import results, user_code
+from issue_runtime.engine import user_code, work
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__))
 _OURS = (
@@ -15,7 +15,7 @@ _OURS = (
     *[os.path.join(_RUNTIME, part, "") for part in ("api", "dispatch", "drivers", "engine")],
 )
 # Whatever these call is the user's, and whatever it raises is caught.
-_CALLING_USER = (user_code.invoke.__code__, results.Results.call.__code__)
+_CALLING_USER = (user_code.invoke.__code__, work.Work.call.__code__)
 
 _deferring: list["DeferredCtrlC"] = []
 
@@ -53,6 +53,8 @@ def _on_ctrl_c(number: int, frame: FrameType | None) -> None:
 
 def _is_in_users_code(innermost: FrameType | None) -> bool:
     frame = innermost
-    while frame is not None and not frame.f_code.co_filename.startswith(_OURS):
+    while frame is not None and (
+        not frame.f_code.co_filename.startswith(_OURS) or frame.f_code.co_qualname == "Results.call"
+    ):
         frame = frame.f_back
     return frame is None or (frame is not innermost and frame.f_code in _CALLING_USER)

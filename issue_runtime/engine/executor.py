@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from issue_runtime.api.options import RunOptions
@@ -24,8 +23,6 @@ from issue_spec.machine import Act, Entry, EntryState, Group, Lease, Phase, Time
 
 T = TypeVar("T")
 
-_observers_of = attrgetter("observers")
-
 
 class LiveRun(RunState):
     """The spec's `Owner`, and the dispatcher's `Dispatched`."""
@@ -41,8 +38,10 @@ class LiveRun(RunState):
 
     def __init__(self, graph: Mapping[str, Any], opts: object, options: RunOptions) -> None:
         super().__init__(graph, opts, options)
-        of_ports = map(_observers_of, self.bindings.values())
-        if options.observers or observers.everywhere or any(of_ports):
+        is_observed = bool(options.observers or observers.everywhere)
+        for port in self.bindings.values():
+            is_observed = is_observed or bool(port.observers)
+        if is_observed:
             self.observers = Observers(options.observers, self)
             self.spec.observed = True
 
@@ -114,10 +113,8 @@ class LiveRun(RunState):
 
     def _cancel(self, ops: list[int]) -> None:
         groups = self.spec.groups
-        for op in ops if groups else ():
-            if op in groups:
-                groups[op].handle.cancel(self)
-        cancellation.interrupt(self, [self.guards[op] for op in ops if op not in groups])
+        guards = [groups[op].handle.give_up() if op in groups else self.guards[op] for op in ops]
+        cancellation.interrupt(self, guards)
 
     def _prepare(self, entry: Entry) -> None:
         """The job that asked for this makes the call, so that it is in the work's context."""

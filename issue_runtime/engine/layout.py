@@ -1,6 +1,6 @@
 """A user's graph, checked and laid out by ordinal (G2 to G5)."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -16,14 +16,27 @@ from issue_spec.machine import Graph, Port, canonical_order
 class Layout:
     """`ops` are the user's own objects, `nodes` the runtime's form of them and of children."""
 
-    __slots__ = ("_keys", "_ordinals", "entries", "graph", "nodes", "open_port", "ops")
+    __slots__ = (
+        "_is_listed_in_order",
+        "_keys",
+        "_ordinals",
+        "entries",
+        "graph",
+        "nodes",
+        "open_port",
+        "ops",
+    )
 
-    def __init__(self, graph: Mapping[str, Any]) -> None:
-        if not isinstance(graph, dict | Mapping):
+    def __init__(self, graph: object) -> None:
+        if not isinstance(graph, dict) and not isinstance(graph, Mapping):
             raise NotAnOp(f"a graph maps names to ops, as {{'name': op}}; this is {graph!r:.80}")
-        self.entries = dict(graph)
-        self._keys: dict[int, str] | None = None
+        self.entries: dict[Any, Any] = dict(graph)
+        self._keys: dict[int, object] | None = None
         self.ops, deps = canonical_order(self.entries.values(), deps_of, self._wanted_label)
+        # Most graphs name every op, each after its deps, which makes much of this quick.
+        self._is_listed_in_order = len(self.entries) == len(self.ops) and all(
+            map(is_, self.entries.values(), self.ops)
+        )
         self.nodes: list[Node] = self.ops
         terms = None
         for op in self.ops:
@@ -90,18 +103,23 @@ class Layout:
         return self._ordinals
 
     def names_all(self) -> bool:
-        """Whether the graph names every op. Most that do list them deps first, which is quick."""
-        if len(self.entries) < len(self.ops):
-            return False
-        return all(map(is_, self.entries.values(), self.ops)) or len(self.named()) == len(self.ops)
+        """Whether the graph names every op."""
+        return self._is_listed_in_order or (
+            len(self.entries) >= len(self.ops) and len(self.named()) == len(self.ops)
+        )
 
     def named(self) -> set[int]:
         """The `id`s of the ops that the graph names."""
         return set(map(id, self.entries.values()))
 
-    def wanted_labels(self) -> Iterator[str]:
+    def wanted_labels(self) -> list[str]:
         """The labels before they are made unique, by ordinal."""
-        return map(self._wanted_label, self.ops, self.nodes)
+        if not self._is_listed_in_order:
+            return list(map(self._wanted_label, self.ops, self.nodes))
+        labels: list[str] = []
+        for key, node in zip(self.entries, self.nodes, strict=False):
+            labels.append(str(key) if node.label is None else node.label)
+        return labels
 
     def _wanted_label(self, op: Any, node: Node | None = None) -> str:
         """G5: the op's own label, else its first key in the graph, else its function's name."""

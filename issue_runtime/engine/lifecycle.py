@@ -12,7 +12,7 @@ from issue_runtime.dispatch import binding
 from issue_runtime.dispatch.dispatcher import current_dispatcher
 from issue_runtime.drivers.inline import InlineDriver
 from issue_runtime.drivers.jobs import Driver
-from issue_runtime.drivers.loops import is_asyncio, running_loop
+from issue_runtime.drivers.loops import running_loop
 from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.drivers.shielding import outlast
 from issue_runtime.engine import cancellation, nesting
@@ -82,17 +82,27 @@ def open_run(run: LiveRun, opening: Opening, driver: Driver) -> None:
 @defers_ctrl_c
 async def run_to_end(run: LiveRun, opening: Opening | None) -> None:
     """Open a bound run, unless it began inline, and wait until it is done."""
-    cancelled = await _wait_until_done(run, opening)
+    cancelled = None
+    if not run.done:
+        open_on_loop(run, opening)
+        try:
+            await woken(run)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            cancelled = error
     if cancelled is None and run.fatal is None:
         return
+    cancellation.cancel(run)
+    cancelled = await _outlast(run) or cancelled
     if not run.dispatcher.crashed:
         if (undoing := bind_to_undo(run)) is not None:
-            with anyio.CancelScope(shield=True):
-                cancelled = await _wait_until_done(run, undoing) or cancelled
+            open_on_loop(run, undoing)
+            cancelled = await _outlast(run) or cancelled
         run.log_left_undone("the run was cancelled")
-    error = run.fatal or cancelled
-    assert error is not None
-    raise error
+    raised = run.fatal or cancelled
+    assert raised is not None
+    raise raised
 
 
 def bind_to_undo(run: LiveRun) -> Opening | None:
@@ -122,30 +132,21 @@ def open_on_loop(run: LiveRun, opening: Opening | None) -> None:
         attach_with_neighbours(run)
 
 
-async def _wait_until_done(run: LiveRun, opening: Opening | None) -> BaseException | None:
-    """Wait, however often this task is cancelled. Return the cancellation that is to go on."""
+async def _outlast(run: LiveRun) -> BaseException | None:
+    """Wait, however often this task is cancelled. Return the last cancellation, if any."""
     if run.done:
         return None
-    open_on_loop(run, opening)
-    try:
-        await woken(run)
-        return None
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        cancelled = error
-    cancellation.cancel(run)
-    if run.done:
-        return cancelled
     done = anyio.Event()
     run.wake = done.set
-    return await outlast(done) or cancelled
+    return await outlast(done)
 
 
 def woken(run: LiveRun) -> Awaitable[object]:
     """A wait for the next call of `run.wake`."""
     loop = run.dispatcher.loop
-    if is_asyncio(loop):  # Every run waits here, and a bare future is the cheapest wait.
+    if (
+        run.dispatcher.is_on_asyncio
+    ):  # Every run waits here, and a bare future is the cheapest wait.
         future: asyncio.Future[None] = loop.create_future()
         run.wake = partial(_resolve, future)
         return future

@@ -3,6 +3,7 @@
 import warnings
 from functools import partial
 from inspect import isawaitable
+from operator import itemgetter
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
@@ -32,7 +33,7 @@ class PlainWork(Attempt):
             elif len(deps) == 1:
                 value = work(Context(self), values[deps[0]])
             else:
-                value = work(Context(self), *[values[dep] for dep in deps])
+                value = work(Context(self), *itemgetter(*deps)(values))
             if type(value) is CoroutineType or isawaitable(value):
                 value = await run.driver.wait(value, self)
             elif type(value) is AsyncGeneratorType:
@@ -69,12 +70,13 @@ class Work(Attempt):
             if options is not None and options.undo and isinstance(work, Uncancellable):
                 work = partial(work.perform, late_values.append)  # U1: it has acted all the same.
             self.turn = "work"
-            value, error = await call_user(run, self._call, work, guard=self)
+            value, error = await call_user(run, self.call, work, guard=self)
             if error is None:
                 late_values.append(value)
         await _conclude(self, value, error, (late_values[0],) if late_values else None, entered)
 
-    def _call(self, work: Any) -> Any:
+    def call(self, work: Any) -> Any:
+        """Call the work with its deps' values."""
         value = self.run.results.call(work, self.op, Context(self))
         if type(value) is AsyncGeneratorType:
             _warn_of_generator(self.name)

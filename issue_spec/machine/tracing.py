@@ -1,9 +1,9 @@
 """A run's record, read back as labels, timings and a trace when somebody asks."""
 
 from collections.abc import Callable, Iterable
-from copy import copy
 from dataclasses import replace
 from functools import partial
+from inspect import isdatadescriptor
 from typing import Any, Literal
 
 from issue_spec.analysis import Timing, split_time
@@ -33,14 +33,23 @@ class Labels:
         """`wanted` gives the label that each op of the graph would like, by ordinal."""
         self._run = run
         self._wanted = wanted
-        self._labeller = Labeller()
+        self._labeller: Labeller | None = None  # Only children need one that lasts.
         self._labels: list[str] = []
 
     def all(self) -> list[str]:
         """Every op's label, the children so far included."""
-        labels, run, take = self._labels, self._run, self._labeller.take
+        labels, run = self._labels, self._run
         if not labels:
-            labels += map(take, self._wanted())
+            labels += self._wanted()
+            if len(set(labels)) < len(labels):
+                labels[:] = map(Labeller().take, labels[:])
+        if len(labels) == len(run.states):
+            return labels
+        if self._labeller is None:
+            self._labeller = Labeller()
+            for label in labels:
+                self._labeller.take(label)
+        take = self._labeller.take
         for child in range(len(labels), len(run.states)):
             parent = run.parents[child]
             labels.append(take(f"{labels[parent]}[{child - run.children[parent].start}]"))
@@ -60,10 +69,11 @@ class Labels:
 
 def snapshot(run: Run) -> Run:
     """A copy whose record stays as it is when the run goes on."""
-    frozen = copy(run)
-    for name in Run.__slots__:
-        if isinstance(value := getattr(run, name), list | dict):
-            setattr(frozen, name, value.copy())
+    frozen = Run(run.graph, [], None)
+    for name in dir(Run):  # A compiled class has no `__slots__` to go by.
+        if isdatadescriptor(getattr(Run, name)) and name != "status" and name[0] != "_":
+            value = getattr(run, name)
+            setattr(frozen, name, value.copy() if isinstance(value, (list, dict)) else value)
     return frozen
 
 
