@@ -19,8 +19,9 @@ import sys
 from mypyc.build import mypycify
 from setuptools import setup
 
+GROUP = "issue_spec.compiled"
 options = ["--follow-imports=silent", "--ignore-missing-imports"]
-modules = mypycify(options + sys.argv[1:], opt_level="2", debug_level="0", group_name="issue_spec.c")
+modules = mypycify(options + sys.argv[1:], opt_level="1", debug_level="0", group_name=GROUP)
 setup(name="c", packages=[], ext_modules=modules, script_args=["build_ext", "--build-lib=out"])
 """
 

@@ -46,19 +46,27 @@ from issue_spec.trace import RunStatus
 
 if TYPE_CHECKING:
     from issue_runtime import maybe, testing
+    from issue_runtime.api.progress import Progress
     from issue_runtime.blocking import WorkerDied, in_process, in_thread, on_executor
     from issue_runtime.buffering import Buffer, buffer
+    from issue_runtime.mermaid import to_mermaid
     from issue_runtime.recording import Recorder, RecordingFailed, record_to
+    from issue_runtime.scripts import run
     from issue_runtime.steps import Step, serial
+    from issue_runtime.streams import Stream, stream
 else:
     __getattr__, __dir__ = on_first_use(
         __name__,
         {
+            "api.progress": ["Progress"],
             "blocking": ["WorkerDied", "in_process", "in_thread", "on_executor"],
             "buffering": ["Buffer", "buffer"],
             "maybe": ["maybe"],
+            "mermaid": ["to_mermaid"],
             "recording": ["Recorder", "RecordingFailed", "record_to"],
+            "scripts": ["run"],
             "steps": ["Step", "serial"],
+            "streams": ["Stream", "stream"],
             "testing": ["testing"],
         },
     )
@@ -99,6 +107,7 @@ __all__ = [
     "Port",
     "PortLoad",
     "PortReentry",
+    "Progress",
     "QueueFull",
     "Rate",
     "Receipt",
@@ -112,6 +121,7 @@ __all__ = [
     "Signal",
     "Squashed",
     "Step",
+    "Stream",
     "Suspension",
     "SuspensionSpent",
     "Undo",
@@ -132,8 +142,11 @@ __all__ = [
     "record_to",
     "resume",
     "retire",
+    "run",
     "scoreboard",
     "serial",
+    "stream",
     "summarize",
     "testing",
+    "to_mermaid",
 ]

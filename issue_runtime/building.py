@@ -22,7 +22,7 @@ from issue_runtime.api.batches import Batch
 from issue_runtime.api.nodes import Node
 from issue_runtime.api.options import Options, Retry, Spend
 from issue_runtime.ops import Op
-from issue_runtime.ports import Port
+from issue_runtime.ports import OPEN, Port
 from issue_spec.limits import FanOut
 
 if TYPE_CHECKING:
@@ -311,6 +311,7 @@ def _with_options(
                 f"an op of a batch has one dep, whose value is its item, not {len(deps)}"
             )
     if isinstance(port, list | tuple) and port:
+        port = [one for one in port if one is not OPEN] or [OPEN]  # Nothing may wait there.
         if len(set(map(id, port))) < len(port):
             raise ValueError("a port is listed twice; claim more of it with slots=")
         port, options["other_ports"] = port[0], tuple(port[1:])

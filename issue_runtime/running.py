@@ -66,7 +66,7 @@ async def retire(
     Cancelling this call cancels the work and compensates the effects.
     """
     options = _USUAL
-    if on_fault != "squash" or observers != () or not (window is key is deadline is undo is None):
+    if (on_fault, window, observers, key, deadline, undo) != ("squash", None, (), None, None, None):
         options = RunOptions(on_fault, window, observers, key, deadline, undo)
     run = LiveRun(graph, opts, options)
     bind(run, "start", signal)

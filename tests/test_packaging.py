@@ -33,13 +33,15 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_install_works(source, tmp_path):
+def test_an_install_works(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")  # CI tests a compiled install apart.
     site = tmp_path / "site"
     install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site]
     output(sys.executable, "-m", "pip", *install, source(tmp_path))
     outside = {"cwd": tmp_path, "env": {**environ, "PYTHONPATH": str(site)}}
 
     assert output(sys.executable, "-c", PROGRAM, **outside).startswith(f"7 {site}")
+    assert output(site / "bin" / "issue-sim", "--version", **outside).endswith(", pure Python\n")
     (tmp_path / "one.toml").write_text('[ops.a]\nport = "open"\nduration = "2s"\n')
     command = [site / "bin" / "issue-sim", "run", "one.toml", "--json", "--html", "one.html"]
     assert json.loads(output(*command, **outside))["wall"]["mean"] == 2

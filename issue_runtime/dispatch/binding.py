@@ -24,8 +24,8 @@ class PortBinding:
     """The spec's port, and the dispatcher whose runs are using it."""
 
     __slots__ = (
-        "_bound_last", "_is_named", "_last_reading", "_runs", "_serial", "dispatcher", "lessor", "observers",
-        "serves_all_loops", "spec",
+        "_bound_last", "_is_named", "_last_reading", "_runs", "_serial", "dispatcher", "lessor",
+        "observers", "serves_all_loops", "spec",
     )  # fmt: skip
 
     def __init__(self, spec: Port, is_named: bool) -> None:

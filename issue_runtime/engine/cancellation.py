@@ -31,6 +31,11 @@ def cancel_for(run: RunState, error: BaseException) -> None:
     """Cancel the run from anywhere, and raise `error` to its caller when it has ended."""
     if run.fatal is None:
         run.fatal = error
+    post_cancel(run)
+
+
+def post_cancel(run: RunState) -> None:
+    """Cancel the run, from anywhere."""
     _post(run, partial(cancel, run))
 
 

@@ -176,15 +176,20 @@ class Requests:
                 self._waiting.pop(effect).set()
 
 
+def not_undone(run: RunState) -> list[Entry]:
+    """The entries that were prepared, or are being, and have not been compensated."""
+    prepared = [entry for entry, stage in list(run.spec.calls) if stage == "prepare"]
+    return [entry for entry in prepared if entry.state not in _HARMLESS]
+
+
 def log_left_undone(run: RunState, why: str) -> None:
-    """M6: log the entries that were prepared, and that the run has not seen to their end."""
+    """M6: log the entries that the run has not seen to their end."""
     if run.spec.phase is Phase.ENDED and run.spec.status == "succeeded" and not run.is_cancelled:
         return
-    for entry, stage in list(run.spec.calls):
-        if stage == "prepare" and entry.state not in _HARMLESS:
-            logging.getLogger("issue_runtime").error(
-                "effect %r was left undone, and no outcome can report it: %s",
-                run.results.labels.key(entry),
-                why,
-                exc_info=run.results.errors.get((entry, "compensate")),
-            )
+    for entry in not_undone(run):
+        logging.getLogger("issue_runtime").error(
+            "effect %r was left undone, and no outcome can report it: %s",
+            run.results.labels.key(entry),
+            why,
+            exc_info=run.results.errors.get((entry, "compensate")),
+        )

@@ -93,16 +93,29 @@ async def run_to_end(run: LiveRun, opening: Opening | None) -> None:
             cancelled = error
     if cancelled is None and run.fatal is None:
         return
-    cancellation.cancel(run)
-    cancelled = await _outlast(run) or cancelled
-    if not run.dispatcher.crashed:
-        if (undoing := bind_to_undo(run)) is not None:
-            open_on_loop(run, undoing)
-            cancelled = await _outlast(run) or cancelled
-        run.log_left_undone("the run was cancelled")
+    cancelled = await see_out([run]) or cancelled
     raised = run.fatal or cancelled
     assert raised is not None
     raise raised
+
+
+@defers_ctrl_c
+async def see_out(runs: list[LiveRun]) -> BaseException | None:
+    """Cancel and undo runs whose outcomes nobody will get. Return any cancellation of this wait."""
+    for run in runs:
+        run.wake = None
+        if not run.done:
+            cancellation.post_cancel(run)
+    cancelled = None
+    for run in runs:
+        cancelled = await _outlast(run) or cancelled
+        if not run.dispatcher.crashed and (undoing := bind_to_undo(run)) is not None:
+            open_on_loop(run, undoing)
+    for run in runs:
+        cancelled = await _outlast(run) or cancelled
+        if not run.dispatcher.crashed:
+            run.log_left_undone("the run was cancelled")
+    return cancelled
 
 
 def bind_to_undo(run: LiveRun) -> Opening | None:

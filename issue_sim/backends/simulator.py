@@ -290,7 +290,7 @@ class _Simulator(SimpyBackend):
         if act is Act.ISSUE_BATCH:
             self._begin_batch(subject)
         elif act is Act.CANCEL:
-            for op in sorted(subject, key=lambda op: op not in run.groups):  # As the runtime does.
+            for op in subject:
                 (run.groups[op].handle if op in run.groups else run.owner.performances[op]).cancel()
         elif act is Act.CANCEL_CALL:
             run.owner.performances[subject].cancel()

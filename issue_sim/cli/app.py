@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from errno import ENOSPC
 from functools import wraps
+from typing import Annotated
 
 import typer
 
@@ -37,8 +38,29 @@ app = typer.Typer(
 )
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        from issue_spec.machine import scheduler
+
+        how = "pure Python" if scheduler.__file__.endswith(".py") else "compiled with mypyc"
+        print(f"issue-scheduler {version('issue-scheduler')}, {how}")
+        raise typer.Exit
+
+
 @app.callback()
-def issue_sim() -> None:
+def issue_sim(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            callback=_show_version,
+            is_eager=True,
+            help="Say which version this is, and whether it is compiled.",
+        ),
+    ] = False,
+) -> None:
     """Simulate graphs of work on shared ports, and find out how many slots they need.
 
     Exit 0 is success, 1 a missed target or a broken law, 2 bad input.

@@ -178,7 +178,7 @@ def test_k8_a_port_that_something_else_leases_out_cannot_be_one_of_several():
 
     asyncio.run(main())
     with pytest.raises(ValueError, match="listed twice"):
-        op(nothing, port=[issue.OPEN, issue.OPEN])
+        op(nothing, port=[issue.Port(2)] * 2)
 
 
 @on_virtual_clocks
