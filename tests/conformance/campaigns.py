@@ -60,9 +60,9 @@ def assert_traces_agree(lockstep, laws=True):
         assert_lawful(first)
 
 
-def timed_case(seed, laws=True, most_runs=3):
+def timed_case(seed, laws=True, most_runs=3, rules=None):
     """A script full of ties, on the simulator, the runtime and the judge."""
-    scenario = random_scenario(seed, most_runs)
+    scenario = random_scenario(seed, most_runs, rules)
     script = script_of(scenario)
     traces = play(script)
     reached = assert_as_judged(scenario, traces)
@@ -70,6 +70,10 @@ def timed_case(seed, laws=True, most_runs=3):
     if laws:
         assert_lawful(traces)
     return reached
+
+
+def extended_timed_case(seed, laws=False):
+    return timed_case(seed, laws, rules=extended_rules(seed))
 
 
 def model_case(seed, laws=True):

@@ -11,6 +11,7 @@ from tests.conformance.campaigns import (
     BACKENDS,
     assert_traces_agree,
     extended_case,
+    extended_timed_case,
     stepped_case,
     timed_case,
 )
@@ -131,3 +132,16 @@ def test_seeded_steps_under_the_extended_rules_give_the_same_orders_and_traces()
 
 def test_timed_scripts_full_of_ties_give_equal_traces():
     assert set(campaign(timed_case, range(1000))) == COMMON | RARE
+
+
+def test_timed_scripts_under_the_extended_rules_give_equal_traces():
+    missed = (EXTENDED_COMMON | EXTENDED_RARE) - set(campaign(extended_timed_case, range(400)))
+    # A script changes no rates and swallows no cancellation. Random models have the nested runs.
+    assert missed <= {
+        "cancelled out of a group",
+        "charge under new rates",
+        "inherited deadline",
+        "inherited key",
+        "late return",
+        "new rates below a claim",
+    }

@@ -2,9 +2,7 @@
 
 from collections import Counter
 
-import issue_sim
-from tests.conformance.campaigns import assert_equal
-from tests.conformance.models import random_model
+from tests.conformance.campaigns import model_case
 
 
 def reached_by(trace):
@@ -29,10 +27,7 @@ def reached_by(trace):
 def test_both_back_ends_give_the_same_traces():
     reached = Counter()
     for seed in range(80):
-        model = issue_sim.from_dict(random_model(seed))
-        simulated = issue_sim.simulate(model)
-        assert_equal(simulated, issue_sim.rehearse(model))
-        for trace in simulated:
+        for trace in model_case(seed, laws=False):
             reached.update(reached_by(trace))
     wanted = {
         "abandoned", "aborted", "batch failed", "batch returned", "expired", "fell_back_ns",

@@ -1,6 +1,8 @@
 """Timed scenarios, and what the reference model makes of them. Nothing here knows the spec."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from issue_sim.conformance.reference import steps
@@ -9,6 +11,7 @@ from issue_sim.conformance.reference.world import World
 
 ARRIVAL, ABORT = -2, -1  # I7: at one instant, these come before the rest
 FOR_EVER = 10**30
+MAX_RESUMES = 1
 
 
 class TimedTry(NamedTuple):
@@ -30,6 +33,7 @@ class TimedWork(NamedTuple):
     tries: tuple[TimedTry, ...]
     effects: tuple[TimedEffect, ...] = ()
     pauses: bool = False
+    undo: TimedEffect | None = None
 
 
 @dataclass
@@ -46,7 +50,8 @@ class TimedRun:
 
     def effect(self, key):
         label, request = key.split("#")
-        effects = self.work[label].effects
+        work = self.work[label]
+        effects = [*work.effects, *([work.undo] if work.undo else [])]
         return effects[int(request) % len(effects)]
 
 
@@ -63,6 +68,8 @@ class TimedWorld(World):
         super().__init__()
         self.scenario = scenario
         self.judge = Judge(self)
+        self.batch_numbers = count()
+        self.stalls = Counter()
 
     def play(self):
         for port in self.scenario.ports:
@@ -87,18 +94,52 @@ class TimedWorld(World):
 
     def see(self, run, kind, name="", detail=()):
         super().see(run, kind, name, detail)
-        timed = self.scenario.runs[run]
         if kind == "issued":
-            op = next(op for op in self.judge.runs[run].ops if op.label == name)
-            work = timed.work[name]
-            duration, fails, _ = self.present_try(op)
-            if op.plan.timeout is not None and op.plan.timeout <= duration:
-                return
-            returns = steps.Finish(run, name, "returns", len(work.effects), work.pauses)
-            self.after(duration, steps.Finish(run, name, "fails") if fails else returns)
+            self.begin_work(self.judge.runs[run].op(name))
+        elif kind == "batch":
+            self.begin_batch(self.judge.batches[next(self.batch_numbers)])
         elif kind in ("prepare", "commit", "compensate"):
-            effect = timed.effect(name)
-            self.after(getattr(effect, kind), steps.Answer(run, name, effect.fails != kind))
+            self.begin_call(run, kind, name)
         elif kind == "suspended":
-            step = steps.Resume(run) if timed.on_pause == "resume" else steps.Abandon(run)
-            self.after(timed.pause_for, step)
+            timed = self.scenario.runs[run]
+            self.stalls[run] += bool(detail)
+            resumes = timed.on_pause == "resume" and self.stalls[run] <= MAX_RESUMES
+            self.after(timed.pause_for, steps.Resume(run) if resumes else steps.Abandon(run))
+
+    def after_unless_cut_short(self, delay, step_if_going_on):
+        """The step is made when it is due. There is none for what was cancelled or timed out."""
+
+        def end():
+            if step := step_if_going_on():
+                self.judge.handle(step)
+
+        self.clock.set(self.clock.now + delay, end)
+
+    def begin_work(self, op):
+        work, attempt = self.scenario.runs[op.run].work[op.label], op.attempts
+        duration, fails, _ = self.present_try(op)
+        step = steps.Finish(op.run, op.label, "returns", len(work.effects), work.pauses)
+        if fails:
+            step = steps.Finish(op.run, op.label, "fails")
+        self.after_unless_cut_short(
+            duration, lambda: op.at_work and op.attempts == attempt and step
+        )
+
+    def begin_batch(self, batch):
+        tries = [self.present_try(op) for op in batch.ops]
+        failing = tuple(position for position, one in enumerate(tries) if one.fails)
+        for op in batch.ops:
+            super().see(op.run, "issued", op.label)
+
+        def step():
+            at_work = [each is batch for each in self.judge.batches_at_work()]
+            return any(at_work) and steps.FinishBatch(at_work.index(True), failing=failing)
+
+        self.after_unless_cut_short(tries[0].duration, step)
+
+    def begin_call(self, run, stage, key):
+        effect, calls = self.scenario.runs[run].effect(key), self.judge.runs[run].journal.calls
+        answer, call = steps.Answer(run, key, effect.fails != stage), calls[key]
+        self.after_unless_cut_short(
+            getattr(effect, stage), lambda: calls.get(key) is call and answer
+        )
