@@ -4,7 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from issue_sim.backends.timers import PORTS, SCHEDULE, Cancel, Timers
+from issue_sim.errors import InputError
+from issue_sim.model.limits import MAX_STEPS_PLAYED
 from issue_sim.model.script import PortScript, Schedule, Script, Sizes
+from issue_sim.model.validation import place_of
 from issue_spec.machine import Port
 from issue_spec.machine.autoscaling import Autoscaler, slots_wanted
 
@@ -34,6 +37,7 @@ class Schedules:
         self._timers = timers
         self._resize = resize
         self._runs = 0
+        self._steps = 0
         self._cancels: dict[Port, Cancel] = {}
 
     def before_run(self) -> None:
@@ -41,6 +45,7 @@ class Schedules:
         self._runs += 1
         if self._runs == 1:
             for port, schedule in self.of_ports.items():
+                self._steps -= 1  # Only time adds to them.
                 self._step(port, schedule)
 
     def after_run(self) -> None:
@@ -50,6 +55,10 @@ class Schedules:
             self._cancels.popitem()[1]()
 
     def _step(self, port: Port, schedule: Schedule) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS_PLAYED:
+            cause = f"runs outlast the limit of {MAX_STEPS_PLAYED:,} steps; make the steps longer"
+            raise InputError(cause, f"{place_of('ports', port.name)}.period")
         now = self._timers.now
         slots, until = schedule.at(now)
         step = partial(self._step, port, schedule)

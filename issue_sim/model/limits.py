@@ -15,6 +15,7 @@ MAX_SLOTS = 1_000_000_000
 MAX_AMOUNT = 10**18
 MAX_FACTOR = 1_000_000  # a scale, a slowdown, or so many times the traffic
 MAX_STEPS_IN_A_PERIOD = 100_000
+MAX_STEPS_PLAYED = 2_000_000  # of the ports' schedules, in one replication
 MAX_SPREAD = 10**9  # a lognormal's p95 over its p50
 MAX_RUN_DEPTH = 16  # of runs inside the ops of others
 MAX_NESTING = 64  # of brackets, in TOML and JSON

@@ -14,7 +14,7 @@ _NOT_IN_A_BATCH = ("effects", "pauses", "undo", "run")
 
 def op_from(label: str, op: schema.Op, ports: Mapping[str, PortModel]) -> OpModel:
     """The op that these keys describe."""
-    own_ports = names(op.port)
+    own_ports = tuple(port for port in names(op.port) if port != OPEN) or (OPEN,)
     _check(op, own_ports, ports)
     deps, fails_after = names(op.deps), op.fails_after
     return OpModel(

@@ -53,6 +53,7 @@ def with_keys(model: Model, settings: Mapping[str, Any]) -> Model:
             if model.source is None and path[0] not in ("ports", "scale"):
                 cause = "recorded runs take only 'ports' and 'scale'; 'fit' makes a model of them"
                 raise InputError(cause, key)
+            _drop_other_sizes(data, path, settings[key])
             _set(data, path, settings[key], key)
         changed = from_dict(data) if model.source else _replayed(model, data)
     except InputError as error:
@@ -92,6 +93,16 @@ def _path(key: str) -> list[str]:
     if not steps or "".join(step[0] for step in steps) != key:
         raise InputError("write a key as in ops.test.count", f"--set {quoted(key)}")
     return [step[step.lastindex or 0].strip() for step in steps]
+
+
+def _drop_other_sizes(data: dict[str, Any], path: list[str], value: Any) -> None:
+    """New `slots` replace an autoscaler, which would override them. One size ends a schedule."""
+    if len(path) == 3 and path[0] == "ports" and path[2] == "slots":
+        ports = data.get("ports")
+        if isinstance(ports, dict) and isinstance(port := ports.get(path[1]), dict):
+            port.pop("autoscale", None)
+            if not isinstance(value, list):
+                port.pop("period", None)
 
 
 def _set(data: dict[str, Any], path: list[str], value: Any, key: str) -> None:

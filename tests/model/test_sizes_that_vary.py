@@ -8,7 +8,7 @@ import pytest
 import issue_runtime as issue
 import issue_sim
 from issue_sim.backends.simulator import play
-from issue_sim.model import draw, from_dict
+from issue_sim.model import draw, from_dict, with_keys
 from issue_sim.model.script import mean_size
 
 S = 10**9
@@ -72,16 +72,18 @@ def test_work_waits_through_a_step_of_no_slots_and_running_work_goes_on():
     assert ends == [13, 28, 28, 1_000_018]
 
 
-def test_a_size_takes_the_place_of_a_schedule():
-    keys = {
-        "ports": {"p": {"slots": [0, 1], "period": 10}},
-        "ops": {"a": {"port": "p", "duration": 1}},
-    }
-    model = from_dict(keys)
-    assert [issue_sim.simulate(m)[0].wall_ns for m in (model, model.with_slots({"p": 1}))] == [
-        6 * S,
-        S,
-    ]
+@pytest.mark.parametrize("port", [autoscale(0, 1, 5, 0), {"slots": [0, 1], "period": 10}])
+def test_a_size_that_is_set_takes_the_place_of_one_that_varies(port):
+    model = from_dict({"ports": {"p": port}, "ops": {"a": {"port": "p", "duration": 1}}})
+    models = (model, model.with_slots({"p": 1}), with_keys(model, {"ports.p.slots": 1}))
+    assert [issue_sim.simulate(each)[0].wall_ns / S for each in models] == [6, 1, 1]
+
+
+def test_a_schedule_of_far_too_many_steps_is_refused(monkeypatch):
+    monkeypatch.setattr("issue_sim.backends.sizing.MAX_STEPS_PLAYED", 100)
+    assert played({"slots": [1, 2], "period": 20}, [*range(0, 2_000, 10)], duration=1)
+    with pytest.raises(issue_sim.InputError, match="make the steps longer"):
+        played({"slots": [1, 2], "period": "1ms"}, [0], duration="1d")
 
 
 @pytest.mark.parametrize("seed", range(5))
