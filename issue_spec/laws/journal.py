@@ -42,13 +42,19 @@ def lists_match_the_calls(run: Run) -> Iterator[Violation]:
     effects = {_key(effect): effect for effect in trace.effects}
     prepares = {key: it.prepare.ended_ns for key, it in effects.items() if it.prepare.ok}
     commits = {key: it.commit.began_ns for key, it in effects.items() if it.commit}
-    undos = {key: it.compensate.began_ns for key, it in effects.items() if it.compensate}
-    for rule, name, listed, times in (
+    # Earlier releases listed the compensations that failed too.
+    listed = set(trace.compensated)
+    undos = {
+        key: it.compensate.began_ns
+        for key, it in effects.items()
+        if it.compensate and (it.compensate.ok or key in listed)
+    }
+    for rule, name, keys, times in (
         ("J2", "prepared", trace.prepared, prepares),
         ("J4", "committed", trace.committed, commits),
         ("J5", "compensated", trace.compensated, undos),
     ):
-        for found in lists_in_order(run, rule, name, listed, times):
+        for found in lists_in_order(run, rule, name, keys, times):
             key = str(found.op)
             yield replace(found, op=_op(key), message=f"entry {key!r}: {found.message}")
 
@@ -81,7 +87,10 @@ def committed_in_order(run: Run) -> Iterator[Violation]:
 def nothing_left_prepared(run: Run) -> Iterator[Violation]:
     """J5: a run that ends any other way than in success compensates every entry, in reverse."""
     due = [] if run.trace.status in ("succeeded", "suspended") else _journal(run)[::-1]
-    yield from _first_difference(run, "J5", "compensated", _kept(run, run.trace.compensated), due)
+    failed = {_key(it) for it in run.trace.effects if it.compensate and not it.compensate.ok}
+    done = [key for key in _kept(run, run.trace.compensated) if key not in failed]
+    due = [key for key in due if key not in failed]
+    yield from _first_difference(run, "J5", "compensated", done, due)
 
 
 def _first_difference(

@@ -1,9 +1,13 @@
-"""Drives the machine by transcript: on each line a time, an input, `|`, and the answer."""
+"""Drives the machine by transcript: on each line a time, an input, `|`, and the answer.
+
+A timer is named after its op, port or run: `a` for a backoff or a port's wait, else `a.timeout`,
+`a.wait_limit`, `a.batch` or `run.deadline`. A compensation goes by its entry's key, such as `a#0`.
+"""
 
 import re
 
 from issue_spec import check_traces
-from issue_spec.limits import Terms
+from issue_spec.limits import RateLimit, Terms
 from issue_spec.machine import (
     Act,
     Graph,
@@ -11,9 +15,16 @@ from issue_spec.machine import (
     Port,
     Run,
     Scheduler,
+    TimerKind,
     check_invariants,
+    inherit,
+    snapshot,
     trace_of,
 )
+from issue_spec.trace import Enclosing
+from tests.spec.loans import Loans
+
+VALUES = ("spend", "items", "when")
 
 
 class Script:
@@ -26,15 +37,21 @@ class Script:
         self.asked = []
 
     def spend_of(self, op):
-        self.asked.append(f"spend {self.labels[op]}")
-        return self.options[self.labels[op].partition("[")[0]]["spend"]
+        return self._answer("spend", op, "spend")
+
+    def is_wanted(self, op):
+        return self._answer("when", op, "when")
 
     def list_items(self, fan_out):
-        self.asked.append(f"list {self.labels[fan_out]}")
-        return self.options[self.labels[fan_out]]["items"]
+        return self._answer("list", fan_out, "items")
 
-    def gather(self, fan_out):
-        self.asked.append(f"gather {self.labels[fan_out]}")
+    def gather(self, op):
+        self.asked.append(f"gather {self.labels[op]}")
+
+    def _answer(self, question, op, option):
+        label = self.labels[op]
+        self.asked.append(f"{question} {label}")
+        return (self.options.get(label) or self.options[label.partition("[")[0]])[option]
 
 
 class Desk:
@@ -47,35 +64,45 @@ class Desk:
             for name, port in {"open": None, **ports}.items()
         }
         self.scheduler = Scheduler(0)
+        self.loans = Loans()
         self.runs = {}
         self.started = []
         self.entries = {}
         self.timers = {}
+        self.leases = {}
         self.traces = []
 
     def add(self, ops, name="run", *, on_fault="squash", window=None, observed=False, **options):
         """Add a run of `ops` such as "a@p b(a)": a on the port p, and b, which needs a, on open.
 
-        Each of `options` gives an op's terms, with its `spend` or its number of `items`.
+        "a@p+q" is on two ports. `key`, `deadline_ns` and `undo` are the run's. Each other option
+        gives an op's terms, with its `spend`, its number of `items` or the answer to its `when`.
         """
+        settings = {it: options.pop(it) for it in ("key", "deadline_ns", "undo") if it in options}
         labels, deps, ports, terms = [], [], [], []
-        for label, port, needs in re.findall(r"(\w+)(?:@(\w+))?(?:\((.*?)\))?", ops):
+        for label, names, needs in re.findall(r"(\w+)(?:@([\w+]+))?(?:\((.*?)\))?", ops):
             own = options.get(label, {})
             labels.append(label)
             deps.append([labels.index(dep) for dep in needs.split()])
-            ports.append(self.ports[port or "open"])
-            plain = {key: value for key, value in own.items() if key not in ("spend", "items")}
-            terms.append(Terms(spends="spend" in own, **plain))
-        run = self.runs[name] = Run(Graph(deps, terms), ports, None, on_fault, window, observed)
+            ports.append([self.ports[port or "open"] for port in names.split("+")])
+            plain = {key: value for key, value in own.items() if key not in VALUES}
+            terms.append(Terms(spends="spend" in own, conditional="when" in own, **plain))
+        settings["other_ports"] = {op: tuple(own[1:]) for op, own in enumerate(ports) if own[1:]}
+        firsts = [own[0] for own in ports]
+        run = Run(Graph(deps, terms), firsts, None, on_fault, window, observed, **settings)
         run.owner = Script(name, Labels(run, labels.__iter__), options)
+        self.runs[name] = run
         return self
 
     def follow(self, transcript):
         """Give each input, and expect just that answer, sound invariants and lawful traces."""
-        for line in transcript.strip().splitlines():
+        for line in re.sub(r"\n *\|", "", transcript).strip().splitlines():
             given, _, expected = line.partition("|")
-            assert self.give(given) == expected.strip(), line
-        assert check_traces(self.traces, complete=len(self.traces) == len(self.runs)) == []
+            answer = self.give(given)
+            assert answer == expected.strip(), f"{given.strip()} | {answer}"
+        ended = {trace.name for trace in self.traces if trace.status != "suspended"}
+        complete = all(run.owner.name in ended for run in self.started)
+        assert check_traces(self.traces, complete=complete) == []
         return self
 
     def play(self, inputs):
@@ -90,55 +117,107 @@ class Desk:
         said = getattr(self, f"_{verb}")(int(now), *words)
         answer = [said] if said else []
         answer += [self._describe(*action) for action in self.scheduler.actions]
+        self.loans.note(self.scheduler.actions)
         self.scheduler.actions.clear()
-        check_invariants(self.started)
-        return ", ".join(answer)
+        if not self.scheduler.issuing_deferred:
+            check_invariants(self.started)
+        self.loans.check(self.scheduler, self.started)
+        return ", ".join(filter(None, answer))
 
     def find(self, label):
         """An op's run and number."""
         [run] = [run for run in self.runs.values() if label in run.owner.labels.all()]
         return run, run.owner.labels.all().index(label)
 
+    def _name(self, run, op):
+        for key, (_, entry) in self.entries.items():
+            if entry.compensation == (run, op):
+                return key
+        return run.owner.labels[op]
+
     def _describe(self, act, run, subject):
-        labels = run.owner.labels
+        labels, verb = run.owner.labels, act.name.lower()
         if act is Act.END:
-            frozen = run.snapshot()
-            self.traces.append(trace_of(frozen, labels, run.owner.name, self.clock))
+            self.traces.append(trace_of(snapshot(run), labels, run.owner.name, self.clock))
             return f"{run.owner.name} {run.status}"
+        if act is Act.EXPIRED:
+            return f"{run.owner.name} expired"
         if act is Act.SETTLED:
             return f"{labels[subject]} {run.states[subject].name.lower()}"
         if act is Act.EFFECT:
             return f"{labels.key(subject[0])} {subject[1].name.lower()}"
-        if act in (Act.COMMIT, Act.COMPENSATE):
-            return f"{act.name.lower()} {labels.key(subject)}"
+        if act in (Act.PREPARE, Act.COMMIT, Act.COMPENSATE, Act.CANCEL_CALL):
+            return f"{verb} {labels.key(subject)}"
+        if act is Act.CANCEL:
+            return f"cancel {' '.join(labels[op] for op in subject)}"
+        if act is Act.ISSUE_BATCH:
+            return f"issue {'+'.join(self._name(*op) for op in subject.ops)}"
+        if act in (Act.ASK, Act.UNASK, Act.RELEASE):
+            name = self._name(subject.run, subject.op)
+            self.leases[name] = subject
+            return f"{verb} {name}"
         if act in (Act.SET_TIMER, Act.CLEAR_TIMER):
-            assert subject.run is run
-            name = subject.port.name if subject.port else labels[subject.op]
+            assert subject.run is run or subject.run not in self.started
+            name = self._timer_name(subject)
             self.timers[name] = subject
-            return f"wake {name} at {subject.due}" if act is Act.SET_TIMER else f"cancel {name}"
-        return f"{act.name.lower()} {labels[subject]}"
+            return f"wake {name} at {subject.due}" if act is Act.SET_TIMER else f"clear {name}"
+        return f"{verb} {labels[subject]}"
+
+    def _timer_name(self, timer):
+        if timer.kind is TimerKind.RATE:
+            return timer.port.name
+        if timer.kind is TimerKind.DEADLINE:
+            return f"{timer.run.owner.name}.deadline"
+        name = self._name(timer.run, timer.op)
+        return name if timer.kind is TimerKind.BACKOFF else f"{name}.{timer.kind.name.lower()}"
 
     # The inputs
 
     def _start(self, now, name="run", aborted=None):
-        run = self.runs[name]
         if aborted:
-            self.scheduler.start(run, now, aborted=True)
-        else:
-            self.scheduler.start(run, now)
-        self.started.append(run)
+            self._abort(now, name)
+        self.scheduler.start(self.runs[name], now)
+        self.started.append(self.runs[name])
+
+    def _nest(self, now, name, label):
+        """Start a run inside an op."""
+        run, (outer, op) = self.runs[name], self.find(label)
+        outer.id = outer.owner.name
+        run.outer, run.inside = (outer, op), Enclosing(outer.id, label, outer.attempt(op))
+        inherit(run, outer, op, now)
+        self._start(now, name)
 
     def _abort(self, now, name="run"):
         self.scheduler.abort(self.runs[name], now)
 
+    def _cancel(self, now, name="run"):
+        self.scheduler.abort(self.runs[name], now, cancel=True)
+
     def _resume(self, now, name="run", aborted=None):
-        self.scheduler.resume(self.runs[name], now, *[True] if aborted else [])
+        if aborted:
+            self._abort(now, name)
+        self.scheduler.resume(self.runs[name], now)
 
     def _abandon(self, now, name="run"):
         self.scheduler.abandon(self.runs[name], now)
 
+    def _recall(self, now, name="run"):
+        self.scheduler.recall(self.runs[name], now)
+        self.traces[:] = [trace for trace in self.traces if trace.name != name]
+
+    def _defer(self, now, state):
+        self.scheduler.defer_issuing(state == "on", now)
+
     def _launch(self, now, label):
         self.scheduler.launched(*self.find(label), now)
+
+    def _returned(self, now, label):
+        run, op = self.find(label)
+        entry = self.scheduler.work_ended(run, op, now, returned=True)
+        return entry and self._keep(run, entry)
+
+    def _raised(self, now, label):
+        assert self.scheduler.work_ended(*self.find(label), now, returned=False) is None
 
     def _finish(self, now, label):
         self.scheduler.finish(*self.find(label), now)
@@ -146,11 +225,14 @@ class Desk:
     def _pause(self, now, label):
         self.scheduler.finish(*self.find(label), now, pause=True)
 
-    def _fail(self, now, label, *ending):
-        self.scheduler.fail(*self.find(label), now, *ending)
+    def _fail(self, now, label, aborted=None):
+        self.scheduler.fail(*self.find(label), now, *[True] if aborted else [])
 
-    def _give_up(self, now, label):
-        self.scheduler.fail(*self.find(label), now, retryable=False)
+    def _give_up(self, now, name):
+        if name in self.entries:
+            self.scheduler.called(*self.entries[name], now, ok=False, retryable=False)
+        else:
+            self.scheduler.fail(*self.find(name), now, retryable=False)
 
     def _blame(self, _, label):
         return f"{self.scheduler.blame(*self.find(label)).kind} failure"
@@ -160,21 +242,22 @@ class Desk:
 
     def _request(self, _, label):
         run, op = self.find(label)
-        entry = self.scheduler.request(run, op)
+        return self._keep(run, self.scheduler.request(run, op))
+
+    def _keep(self, run, entry):
         key = run.owner.labels.key(entry)
         self.entries[key] = run, entry
         return key
 
     def _prepare(self, now, label):
-        run, op = self.find(label)
-        entry = self.scheduler.next_prepare(run, op, now)
-        return entry and f"prepare {run.owner.labels.key(entry)}"
+        self.scheduler.prepare(*self.find(label), now)
 
     def _effect(self, now, label):
         """A request that is prepared on the spot, and at once."""
-        key = self._request(now, label)
+        key, actions = self._request(now, label), self.scheduler.actions
         self._prepare(now, label)
         self._done(now, key)
+        assert (actions.pop(0)[0], actions.pop()[0]) == (Act.PREPARE, Act.PREPARED)
         return key
 
     def _done(self, now, key):
@@ -185,12 +268,24 @@ class Desk:
 
     def _wake(self, now, name):
         self.scheduler.fire(self.timers[name], now)
+        self.loans.timers.pop(self.timers[name])
 
-    def _grant(self, now, label):
-        self.scheduler.grant(*self.find(label), now)
+    def _grant(self, now, name):
+        self.scheduler.grant(self.leases[name], now)
+        self.loans.answer(self.leases[name], granted=True)
+
+    def _deny(self, now, name):
+        self.scheduler.deny(self.leases[name], now)
+        self.loans.answer(self.leases[name], granted=False)
 
     def _resize(self, now, port, slots):
         self.scheduler.resize(self.ports[port], int(slots), now)
 
     def _hold(self, now, port, duration):
         self.scheduler.hold(self.ports[port], int(duration), now)
+
+    def _rates(self, now, port, *rates):
+        """Each as "limit/span" or "limit/span/unit"."""
+        parts = [rate.split("/") for rate in rates]
+        limits = [RateLimit(float(limit), int(span), *unit) for limit, span, *unit in parts]
+        self.scheduler.set_rates(self.ports[port], limits, now)

@@ -26,8 +26,8 @@ def every_key():
     )
     desk.add("a@llm wide@llm(a) b(wide) c@llm d(a)", "broken", on_fault="halt", wide={"slots": 2})
     return desk.play("""
-        100 start ingest, 101 effect ask, 102 spent ask 50 tokens, 104 fail ask timed_out,
-        105 done ask#0, 108 wake ask, 109 launch ask, 110 start broken, 111 hold llm 4,
+        100 start ingest, 101 effect ask, 102 spent ask 50 tokens, 104 wake ask.timeout,
+        104 fail ask, 105 done ask#0, 108 wake ask, 109 launch ask, 110 start broken, 111 hold llm 4,
         111 resize llm 1, 112 pause ask, 115 wake llm, 116 effect a, 117 finish a, 118 abort broken,
         119 broke a#0, 120 resume ingest, 121 fail each[0], 122 finish each[1], 123 grant send,
         124 effect send, 125 finish send, 126 done send#0

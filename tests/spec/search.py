@@ -15,6 +15,7 @@ from issue_spec.machine import (
     check_invariants,
     trace_of,
 )
+from issue_spec.machine.rules import queues
 
 # The sizes of the ports, which the ops take in turn, and the window.
 SETTINGS = [
@@ -83,7 +84,9 @@ def _replay(graph, sizes, window, on_fault, path):
     ports = [Port(size, f"p{number}") for number, size in enumerate(sizes)]
     run = Run(graph, (ports * len(graph.deps))[: len(graph.deps)], None, on_fault, window)
     scheduler = Scheduler(0)
-    scheduler.start(run, 0, aborted=path[0][1])
+    if path[0][1]:
+        scheduler.abort(run, 0)
+    scheduler.start(run, 0)
     for now, (move, op) in enumerate(path[1:], 1):
         if move == "abort":
             scheduler.abort(run, now)
@@ -94,7 +97,9 @@ def _replay(graph, sizes, window, on_fault, path):
 
 def _state(run):
     """All that later decisions or the invariants depend on. The record of times is left out."""
-    ports = [(it.active, it.pending, [place[3] for place in it.queue()]) for it in run.used_ports]
+    ports = [
+        (it.active, it.pending, [place[3] for place in queues.entries(it)]) for it in run.used_ports
+    ]
     counts = run.unsettled, run.admitted, run.running, run.missing
     waiting = sorted(run.held), run.newly_ready, sorted(run.settled)
     ending = run.phase.value, run.stopped and run.stopped.kind, run.aborted_at is None

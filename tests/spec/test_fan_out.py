@@ -37,7 +37,7 @@ def test_empty_fan_outs_cascade_before_anything_is_admitted():
 def test_a_listing_that_raises_faults_the_fan_out():
     desk = Desk().add("f g", on_fault="halt", f=strict(None), g=strict(1))
     desk.follow("0 start | f faulted, g squashed, run failed")
-    assert desk.runs["run"].objections == {0: None}
+    assert desk.runs["run"].refusals == {0: (None, None)}
 
 
 def test_a_childs_fault_squashes_a_strict_fan_out_and_its_siblings_go_on():

@@ -121,7 +121,7 @@ def test_an_observed_run_is_told_of_retirements_and_effects():
         1 finish a  | a retired, issue b
         2 request b | b#0
         2 prepare b | prepare b#0
-        3 broke b#0 | b#0 prepare_failed
+        3 broke b#0 | b#0 prepare_failed, prepared b
         3 fail b    | b faulted, compensate a#0
         4 done a#0  | a#0 compensated, run failed
     """)

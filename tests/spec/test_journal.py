@@ -19,12 +19,10 @@ def test_requests_are_prepared_one_by_one_in_the_ops_slot():
         0 request a | a#0
         0 request a | a#1
         1 prepare a | prepare a#0
-        2 done a#0  |
-        2 prepare a | prepare a#1
-        3 done a#1  |
-        3 prepare a |
+        2 done a#0  | prepare a#1
+        3 done a#1  | prepared a
         3 finish a  | issue b
-        4 prepare b |
+        4 prepare b | prepared b
     """)
 
 
@@ -35,8 +33,8 @@ def test_a_failed_prepare_skips_the_rest_and_is_not_compensated():
         0 request a | a#1
         0 request a | a#2
         1 prepare a | prepare a#1
-        2 broke a#1 |
-        2 prepare a |
+        2 broke a#1 | prepared a
+        2 prepare a | prepared a
         2 fail a    | a faulted, compensate a#0
         3 done a#0  | run failed
     """)
@@ -82,8 +80,7 @@ def test_after_an_abort_a_prepare_finishes_and_no_other_begins():
         0 request a | a#1
         1 prepare a | prepare a#0
         2 abort     |
-        3 done a#0  |
-        3 prepare a |
+        3 done a#0  | prepared a
         3 finish a  | compensate a#0
         4 broke a#0 | run failed
     """)
@@ -111,7 +108,7 @@ def test_a_failed_prepare_spoils_only_its_own_attempt():
          0 start     | issue a
          0 request a | a#0
          1 prepare a | prepare a#0
-         2 broke a#0 |
+         2 broke a#0 | prepared a
          2 fail a    | wake a at 12
         12 wake a    | issue a
         13 finish a  | run succeeded

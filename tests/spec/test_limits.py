@@ -3,7 +3,7 @@
 import pytest
 
 from issue_spec.limits import LONGEST_BACKOFF_NS, RateLimit, RetryPolicy
-from issue_spec.machine import Port
+from issue_spec.machine import Port, shift
 from issue_spec.trace import PortChange
 from tests.spec.desk import Desk
 
@@ -46,7 +46,7 @@ def test_a_wide_head_waits_for_its_whole_claim_and_is_not_overtaken():
 )
 def test_a_claim_that_can_never_fit_faults_on_joining(port, terms, objection):
     desk = Desk(p=port).add("a@p b", a=terms).follow("0 start | a faulted, issue b")
-    assert desk.runs["run"].objections == {0: objection}
+    assert desk.runs["run"].refusals == {0: (None, objection)}
 
 
 def test_a_shrink_faults_the_queued_ops_that_no_longer_fit():
@@ -58,7 +58,7 @@ def test_a_shrink_faults_the_queued_ops_that_no_longer_fit():
         1 resize p 2  | b faulted, x faulted, y squashed, issue d, other failed
         2 finish a    | issue c
     """)
-    assert desk.runs["run"].objections == {1: "claims 3 slots, but port 'p' has only 2"}
+    assert desk.runs["run"].refusals == {1: (None, "claims 3 slots, but port 'p' has only 2")}
 
 
 def test_a_rate_counts_issues_in_a_half_open_span():
@@ -66,7 +66,7 @@ def test_a_rate_counts_issues_in_a_half_open_span():
          0 start    | wake p at 10, issue a, issue b
          0 finish a |
         10 wake p   | wake p at 20, issue c, issue d
-        20 finish b | cancel p, issue e
+        20 finish b | clear p, issue e
     """)
 
 
@@ -76,8 +76,8 @@ def test_a_rate_waits_for_just_enough_charges_to_expire():
         0 start       | issue a
         1 finish a    | issue b
         2 finish b    | wake p at 10
-        3 start other | cancel p, wake p at 11
-        4 abort other | x squashed, cancel p, wake p at 10, other aborted
+        3 start other | clear p, wake p at 11
+        4 abort other | x squashed, clear p, wake p at 10, other aborted
     """)
 
 
@@ -91,7 +91,7 @@ def test_a_corrected_charge_keeps_the_date_of_its_issue():
     desk.follow("""
          1 start             | wake p at 11, issue a
          2 spent a 1 pages   |
-         3 spent a 5 tokens  | cancel p, issue b
+         3 spent a 5 tokens  | clear p, issue b
          4 spent b 20 tokens |
          5 finish b          | issue c
          6 finish c          | wake p at 13
@@ -115,11 +115,11 @@ def test_a_retry_pays_the_rates_again_but_its_spend_is_computed_once():
 def test_an_idle_port_takes_its_charges_and_hold_to_another_clock():
     desk = rated(1).add("a@p")
     desk.play("0 start, 1 hold p 3, 2 finish a")
-    desk.ports["p"].shift(100)
+    shift(desk.ports["p"], 100)
     assert desk.ports["p"].held_until == 104
     Desk(p=desk.ports["p"]).add("b@p").follow("102 start | wake p at 110")
     unheld = Port(1)
-    unheld.shift(100)
+    shift(unheld, 100)
     assert unheld.held_until is None
 
 
@@ -138,14 +138,18 @@ def test_higher_priority_goes_first_in_the_window():
     Desk().add("a b", window=1, b={"priority": 1}).follow("0 start | issue b")
 
 
-def test_ops_that_left_a_queue_are_forgotten_once_they_are_the_majority():
-    up = {"priority": 1}
-    desk = Desk(p=1).add("a@p b@p c@p(a)", a=up).add("x@p y@p", "two", y={"priority": -1})
-    desk.add("z@p", "three").play("0 start, 0 start two, 0 start three, 1 abort three")
-    port = desk.ports["p"]
-    assert (len(port.line), len(port.ranked), port.disowned) == (3, 1, 1)
+@pytest.mark.parametrize("key", [None, "x"])
+def test_ops_that_left_a_queue_are_forgotten_once_they_are_the_majority(key):
+    desk = Desk(p=1).add("a@p b@p c@p(a)", key=key).add("x@p", "two", key=key)
+    desk.add("z@p", "three", key=key).play("0 start, 0 start two, 0 start three, 1 abort three")
+    queue = desk.ports["p"].queue
+
+    def kept():
+        return len(queue.line) + sum(len(lane.entries) for lane in queue.lanes.values())
+
+    assert kept() == 3
     desk.play("2 abort two")
-    assert (len(port.line), len(port.ranked), port.disowned) == (1, 0, 0)
+    assert kept() == 1
 
 
 def test_a_resize_never_disturbs_running_ops():
@@ -167,7 +171,7 @@ def test_a_hold_can_be_extended_and_never_shortened():
         0 hold p 5 |
         1 start    | wake p at 5
         2 hold p 0 |
-        3 hold p 4 | cancel p, wake p at 7
+        3 hold p 4 | clear p, wake p at 7
         7 wake p   | issue a
         8 hold p 0 |
         8 finish a | run succeeded
@@ -187,14 +191,16 @@ def test_an_adopted_limiter_grants_in_its_own_order():
 def test_a_timed_out_op_frees_its_slot_for_the_backoff_and_keeps_its_window_place():
     desk = Desk(p=1).add("a@p b@p c@p d@p", window=3, a={**TWICE, "timeout_ns": 5})
     desk.follow("""
-         1 start            | issue a
-         6 fail a timed_out | wake a at 16, issue b
-        16 wake a           |
-        17 finish b         | issue c
-        18 finish c         | issue a
+         1 start          | wake a.timeout at 6, issue a
+         6 wake a.timeout | cancel a
+         6 fail a         | wake a at 16, issue b
+        16 wake a         |
+        17 finish b       | issue c
+        18 finish c       | wake a.timeout at 23, issue a
+        19 fail a         | clear a.timeout, a faulted, issue d
+        20 finish d       | run failed
     """)
-    assert [desk.runs["run"].deadline(op) for op in (0, 1)] == [23, None]
-    desk.follow("19 fail a | a faulted, issue d")
+    assert [it.ending for it in desk.traces[0].ops["a"].attempts] == ["timed_out", "failed"]
 
 
 def test_an_error_that_is_not_retryable_settles_the_op():
@@ -208,7 +214,7 @@ def test_an_abort_between_attempts_faults_the_op_without_failing_the_run():
     Desk().add("a b(a)", a=TWICE).follow("""
         0 start  | issue a
         1 fail a | wake a at 11
-        2 abort  | cancel a, a faulted, b squashed, run aborted
+        2 abort  | clear a, a faulted, b squashed, run aborted
     """)
 
 

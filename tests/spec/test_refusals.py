@@ -5,40 +5,50 @@ import pickle
 import pytest
 
 from issue_spec.limits import RetryPolicy
-from issue_spec.machine import BrokenInvariant, Phase, Port, Refused, State, check_invariants
+from issue_spec.machine import (
+    BrokenInvariant,
+    Phase,
+    Port,
+    Refused,
+    State,
+    check_invariants,
+    snapshot,
+)
 from tests.spec.desk import Desk
 
 
 def busy_desk():
     """At time 5, with an op or a run in nearly every state."""
-    desk = Desk(p=1, lent=Port(1, "lent", adopted=True))
+    desk = Desk(p=1, lent=Port(1, "lent", adopted=True), varying=Port(0, "v", largest=2))
     desk.add(
         "running@p queued@p blocked(running) waiting preparing spoiled resting asking@lent done",
         running={"timeout_ns": 7},
         resting={"retry": RetryPolicy(2, 10)},
     )
     desk.add("x", "new").add("y", "paused").add("z", "ended")
+    desk.add("late@lent", "slow", late={"timeout_ns": 1})
+    desk.play("0 start slow, 0 grant late")
     desk.play(
         "0 start, 0 start paused, 0 start ended, 1 pause y, 1 finish z, 1 request waiting,"
         "1 request preparing, 1 prepare preparing, 1 request spoiled, 1 prepare spoiled,"
-        "1 broke spoiled#0, 2 fail resting, 5 finish done"
+        "1 broke spoiled#0, 1 wake late.timeout, 2 fail resting, 5 finish done"
     )
     return desk
 
 
 def state_of(desk):
     scheduler = desk.scheduler
-    parts = [run.snapshot() for run in desk.runs.values()], desk.ports
-    return pickle.dumps((parts, scheduler.now, scheduler.actions, scheduler.stirred))
+    parts = [snapshot(run) for run in desk.runs.values()], desk.ports
+    return pickle.dumps((parts, scheduler.now, scheduler.actions, scheduler.dirty))
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
         ("6 start", "the run has started already"),
-        ("6 abort new", "the run is not under way"),
-        ("6 abort paused", "the run is not under way"),
-        ("6 abort ended", "the run is not under way"),
+        ("6 abort ended", "the run has ended"),
+        ("6 recall paused", "the run has not succeeded"),
+        ("6 recall", "the run has not succeeded"),
         ("6 resume", "the run is not suspended"),
         ("6 abandon ended", "the run is not suspended"),
         ("6 finish queued", "op 1 is queued, not running"),
@@ -53,15 +63,19 @@ def state_of(desk):
         ("6 finish spoiled", "the op has requests that are not prepared"),
         ("6 fail preparing", "a prepare of the op is under way"),
         ("6 prepare preparing", "a prepare of the op is under way"),
-        ("6 fail running aborted", "the attempt cannot have ended as 'aborted'"),
-        ("6 fail running timed_out", "the attempt cannot have ended as 'timed_out'"),
-        ("9 fail waiting timed_out", "the attempt cannot have ended as 'timed_out'"),
-        ("9 fail running returned", "the attempt cannot have ended as 'returned'"),
+        ("6 fail running aborted", "the run is not aborted or cancelled"),
+        ("6 wake running.timeout", "the timer is not set, or not due"),
+        ("6 finish late", "the attempt has timed out"),
+        ("6 launch queued", "op 1 is queued, not running"),
+        ("6 returned queued", "op 1 is queued, not running"),
         ("6 done waiting#0", "no participant is being called for this entry"),
         ("6 done spoiled#0", "no participant is being called for this entry"),
         ("6 wake resting", "the timer is not set, or not due"),
-        ("6 grant queued", "the port grants its own slots"),
-        ("6 grant running", "op 0 is running, not queued"),
+        ("6 grant late", "the lease is not being asked for"),
+        ("6 deny late", "the lease is not being asked for"),
+        ("6 rates lent 1/5", "an adopted port has no rates"),
+        ("6 resize varying 3", "the port cannot have this size"),
+        ("6 resize varying -1", "the port cannot have this size"),
         ("6 resize p 0", "the port cannot have this size"),
         ("6 resize lent 2", "the port cannot have this size"),
         ("6 hold p -1", "the port cannot be so held"),
@@ -140,7 +154,7 @@ def op_in(op, state, **values):
         (op_in(3, State.QUEUED, admitted=3), "I1: an op waits for its deps"),
         (changed("port", active=2), "I3: a port's slots are held by running ops"),
         (changed("port", pending=0), "I3: a port counts its queued ops"),
-        (changed("port", line=[]), "I3: every queued op has a place"),
+        (lambda _, port: port.queue.line.clear(), "I3: every queued op has a place"),
         (changed("port", slots=2), "I3: a head that fits waits only for a timer"),
     ],
 )

@@ -1,0 +1,51 @@
+"""What a back end holds for the machine, by its actions alone. In the end it must be nothing."""
+
+from issue_spec.machine import Act, Phase
+
+
+class Loans:
+    """The timers that are set, and the leases that are asked for or granted."""
+
+    def __init__(self):
+        self.timers = {}
+        self.asked = {}
+        self.granted = {}
+
+    def note(self, actions):
+        """Taking back what is not out is a `KeyError`."""
+        for act, _, subject in actions:
+            if act is Act.SET_TIMER:
+                self.timers[subject] = None
+            elif act is Act.CLEAR_TIMER:
+                del self.timers[subject]
+            elif act is Act.ASK:
+                self.asked[subject] = None
+            elif act is Act.UNASK:
+                del self.asked[subject]
+            elif act is Act.RELEASE:
+                del self.granted[subject]
+
+    def answer(self, lease, granted):
+        del self.asked[lease]
+        if granted:
+            self.granted[lease] = None
+
+    def check(self, scheduler, runs):
+        """An input leaves nothing to the next, and once no run is under way nothing is kept."""
+        assert not scheduler.touched
+        if scheduler.issuing_deferred:
+            return
+        assert not scheduler.dirty and not scheduler.joined
+        if any(run.phase not in (Phase.ENDED, Phase.SUSPENDED) for run in runs):
+            return
+        assert not self.timers and not self.asked and not self.granted
+        assert not scheduler.open_claims and not scheduler.may_deadlock
+        assert not scheduler.nested and not scheduler.waits_for
+        for run in runs:
+            assert not (run.claims or run.groups or run.leases or run.holdings or run.timers)
+            for port in run.used_ports:
+                queue = port.queue
+                assert not (port.active or port.pending or port.runs or port.timer or port.asked)
+                assert not (port.held_by_key or port.waiting or port.groups)
+                assert not (queue.line or queue.lanes or queue.turns or queue.passed_over)
+                assert not queue.insisting
