@@ -1,33 +1,12 @@
-"""The way from ready to a port's queue: deps, the window and pauses."""
+"""The way from ready to a port's queue: the window and pauses."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 
-from issue_spec.laws.run import Run, Violation, seconds
+from issue_spec.laws.run import Run, Violation
 from issue_spec.laws.timeline import NEVER, Level, Wait, overtakings
 from issue_spec.trace import Pause
-
-
-def deps_before_issue(run: Run) -> Iterator[Violation]:
-    """I1, L8: an op is ready just when its last dep retires, and gets nowhere before."""
-    for label, op in run.ops.items():
-        started = op.issued_ns is not None or op.status == "retired"
-        if not started and op.ready_ns is None and op.status != "pending":
-            continue
-        times = {dep: run.settled_ns(dep) if run.delivered(dep) else NEVER for dep in op.deps}
-        due_ns = max(times.values(), default=0)
-        began_ns = run.settled_ns(label) if op.issued_ns is None else op.issued_ns
-        out_of_turn = run.settle_turn.get(label, NEVER) < run.ready_turn[label]
-        if started and op.deps and (began_ns < due_ns or out_of_turn):
-            last = max(op.deps, key=lambda dep: (times[dep], run.settle_turn.get(dep, NEVER)))
-            yield run.broke("I1", label, began_ns, f"went ahead before its dep {last!r} retired")
-        elif due_ns != (NEVER if op.ready_ns is None else op.ready_ns):
-            when = "never all retired" if due_ns == NEVER else f"had retired at {seconds(due_ns)}"
-            yield run.broke("I1", label, op.ready_ns, f"its ready time is wrong: its deps {when}")
-        elif op.fan_out and run.settled_ns(label) != due_ns:
-            yield run.broke("L8", label, due_ns, "did not settle with the last of its children")
 
 
 def window_never_exceeded(run: Run) -> Iterator[Violation]:
@@ -94,52 +73,16 @@ def _waits_for_admission(run: Run) -> Iterator[tuple[Wait[str], bool]]:
             continue
         visits = run.visits[label]
         # An op with no deps is ready before anything at all is admitted.
-        starts = [op.ready_ns if op.deps else -1]
+        starts = [op.ready_ns if op.deps or not run.follows_its_deps(label) else -1]
         starts += [visit.ended_ns if visit.issued_ns is None else None for visit in visits]
         for since_ns, visit in zip_longest(starts, visits):
             if since_ns is not None:
                 until_ns = run.settled_ns(label) if visit is None else visit.queued_ns
-                rank = (-op.priority, run.ordinal[label])
-                yield Wait(rank, since_ns, until_ns, label), visit is not None
-
-
-def issued_in_order_of_joining(run: Run) -> Iterator[Violation]:
-    """I3, L3: the orders of a trace show who overtook whom even where the times are equal."""
-    by_port = defaultdict(list)
-    for label in joining_order(run):
-        by_port[run.ops[label].port].append(label)
-    for port, labels in by_port.items():
-        if not run.trace.ports[port].adopted:
-            for first, second in pairwise(labels):
-                if overtook(run, second, first):
-                    yield jumped_queue(run, second, run.ops[second].issued_ns, repr(first))
-
-
-def joining_order(run: Run) -> list[str]:
-    """The ops that issued on their first visit, in the likeliest order of joining."""
-    keys = {
-        label: (visits[0].queued_ns, run.ready_turn[label], -run.ops[label].priority)
-        for label, visits in run.visits.items()
-        if visits and visits[0].issued_ns is not None and label in run.issue_turn
-    }
-    return sorted(keys, key=keys.__getitem__)
-
-
-def overtook(run: Run, second: str, first: str) -> bool:
-    """Whether `second` issued before `first`, which precedes it in `joining_order`, for sure."""
-    if run.issue_turn[first] < run.issue_turn[second]:
-        return False
-    lead = run.ops[first].priority - run.ops[second].priority
-    if lead < 0:
-        return False
-    if run.detailed and run.visits[first][0].queued_ns < run.visits[second][0].queued_ns:
-        return True
-    return run.admits_as_ready or lead > 0 or run.ordinal[first] < run.ordinal[second]
-
-
-def jumped_queue(run: Run, label: str, at_ns: int | None, passed: str) -> Violation:
-    """The violation of queue order, worded alike by the laws that can find it."""
-    return run.broke("I3", label, at_ns, f"issued before {passed}, which was ahead in the queue")
+                # A fault takes it out of the line, even one that leaves it unsettled.
+                faults = [at_ns for at_ns in (*op.stalled_ns, op.fell_back_ns) if at_ns is not None]
+                left_ns = min([until_ns, *(at_ns for at_ns in faults if at_ns >= since_ns)])
+                wait = Wait((-op.priority, run.ordinal[label]), since_ns, left_ns, label)
+                yield wait, visit is not None and left_ns == until_ns
 
 
 def pauses_drain_the_run(run: Run) -> Iterator[Violation]:

@@ -10,7 +10,7 @@ from issue_spec.laws.timeline import NEVER
 from issue_spec.trace import Call, EffectTrace
 
 
-def _key(effect: EffectTrace) -> str:
+def key_of(effect: EffectTrace) -> str:
     return f"{effect.op}#{effect.request}"
 
 
@@ -26,7 +26,7 @@ def _place(run: Run, key: str) -> tuple[int, int, str]:
 
 def _kept(run: Run, keys: Sequence[str]) -> list[str]:
     """Without the entries that left the journal in their op's own slot."""
-    undone = {_key(effect) for effect in run.trace.effects if effect.undone}
+    undone = {key_of(effect) for effect in run.trace.effects if effect.undone}
     return [key for key in keys if key not in undone]
 
 
@@ -39,7 +39,7 @@ def lists_match_the_calls(run: Run) -> Iterator[Violation]:
     trace = run.trace
     if not run.detailed:
         return
-    effects = {_key(effect): effect for effect in trace.effects}
+    effects = {key_of(effect): effect for effect in trace.effects}
     prepares = {key: it.prepare.ended_ns for key, it in effects.items() if it.prepare.ok}
     commits = {key: it.commit.began_ns for key, it in effects.items() if it.commit}
     # Earlier releases listed the compensations that failed too.
@@ -62,8 +62,11 @@ def lists_match_the_calls(run: Run) -> Iterator[Violation]:
 def prepared_in_order(run: Run) -> Iterator[Violation]:
     """J2: only an op that ran prepares anything, each request once and in the order asked."""
     latest: dict[str, str] = {}
+    at_once = {key_of(effect) for effect in run.trace.effects if effect.is_undo}
     for key in run.trace.prepared:
         label = _op(key)
+        if key in at_once:
+            continue
         if label not in run.ops or run.ops[label].issued_ns is None:
             yield run.broke("J2", label, None, f"never ran, yet {key!r} was prepared")
         elif label in latest and _place(run, key) <= _place(run, latest[label]):
@@ -87,10 +90,17 @@ def committed_in_order(run: Run) -> Iterator[Violation]:
 def nothing_left_prepared(run: Run) -> Iterator[Violation]:
     """J5: a run that ends any other way than in success compensates every entry, in reverse."""
     due = [] if run.trace.status in ("succeeded", "suspended") else _journal(run)[::-1]
-    failed = {_key(it) for it in run.trace.effects if it.compensate and not it.compensate.ok}
+    failed = {key_of(it) for it in run.trace.effects if it.compensate and not it.compensate.ok}
     done = [key for key in _kept(run, run.trace.compensated) if key not in failed]
     due = [key for key in due if key not in failed]
+    if is_parallel(run):  # The order is for U3 to judge.
+        done.sort(key=lambda key: _place(run, key), reverse=True)
     yield from _first_difference(run, "J5", "compensated", done, due)
+
+
+def is_parallel(run: Run) -> bool:
+    """Whether U3 applies."""
+    return run.trace.undo is not None and run.trace.undo.parallel
 
 
 def _first_difference(
@@ -112,24 +122,26 @@ def calls_come_in_their_turn(run: Run) -> Iterator[Violation]:
     trace = run.trace
     aborted_ns = NEVER if trace.aborted_ns is None else trace.aborted_ns
     for effect in trace.effects:
-        for call in (effect.prepare, effect.commit):
+        for call in (None if effect.is_undo else effect.prepare, effect.commit):
             if call and call.began_ns > aborted_ns:
-                message = f"a call for {_key(effect)!r} began after the abort"
+                message = f"a call for {key_of(effect)!r} began after the abort"
                 yield run.broke("J7", effect.op, call.began_ns, message)
-    for earlier, effect in pairwise(trace.effects):
+    for earlier, effect in pairwise(it for it in trace.effects if not it.is_undo):
         if earlier.op == effect.op and effect.prepare.began_ns < earlier.prepare.ended_ns:
-            message = f"began to prepare {_key(effect)!r} before {_key(earlier)!r} was done"
+            message = f"began to prepare {key_of(effect)!r} before {key_of(earlier)!r} was done"
             yield run.broke("J2", effect.op, effect.prepare.began_ns, message)
     free_ns = max((op.settled_ns or 0 for op in run.ops.values()), default=0)
     may_commit = True
     for rule, effect, call in _closing_calls(run):
         if call.began_ns < free_ns or (rule == "J4" and not may_commit):
-            message = f"the call for {_key(effect)!r} began before its turn, or after a failure"
+            message = f"the call for {key_of(effect)!r} began before its turn, or after a failure"
             yield run.broke(rule, effect.op, call.began_ns, message)
         if call.ended_ns > trace.wall_ns:
-            message = f"the call for {_key(effect)!r} outlasted the run"
+            message = f"the call for {key_of(effect)!r} outlasted the run"
             yield run.broke("S6", effect.op, call.ended_ns, message)
-        free_ns, may_commit = call.ended_ns, may_commit and call.ok
+        may_commit &= call.ok
+        if rule == "J4" or not is_parallel(run):
+            free_ns = call.ended_ns
 
 
 def _closing_calls(run: Run) -> Iterator[tuple[str, EffectTrace, Call]]:
@@ -142,7 +154,7 @@ def _closing_calls(run: Run) -> Iterator[tuple[str, EffectTrace, Call]]:
 
 
 def failed_attempts_are_undone(run: Run) -> Iterator[Violation]:
-    """J2, L7, L8: a retried attempt or a tolerated child undoes its effects in its own slot."""
+    """J2, L7: an attempt that fails, and leaves the run able to commit, is undone in its slot."""
     attempts = {
         (label, number): attempt
         for label in {effect.op for effect in run.trace.effects} & run.ops.keys()
@@ -157,10 +169,17 @@ def failed_attempts_are_undone(run: Run) -> Iterator[Violation]:
             and (attempt.issued_ns or 0) <= first.began_ns
             and last.ended_ns <= attempt.ended_ns
         ):
-            message = f"a call for {_key(effect)!r} fell outside the op's slot"
+            message = f"a call for {key_of(effect)!r} fell outside the op's slot"
             yield run.broke("J2", effect.op, first.began_ns, message)
             continue
-        must_undo = attempt.backoff_until_ns is not None or run.tolerated(effect.op)
+        op = run.ops[effect.op]
+        must_undo = (
+            attempt.backoff_until_ns is not None
+            or run.tolerated(effect.op)
+            or op.fell_back_ns is not None
+            or (effect.op, effect.attempt + 1) in attempts
+            or (op.status == "pending" and attempt.ending != "returned")
+        )
         if must_undo and first.ok and last is first:
-            message = f"{_key(effect)!r} was not undone when its attempt failed"
+            message = f"{key_of(effect)!r} was not undone when its attempt failed"
             yield run.broke("L7", effect.op, attempt.ended_ns, message)

@@ -11,11 +11,12 @@ from issue_spec.trace import OpTrace
 def names_are_known(run: Run) -> Iterator[Violation]:
     """G1 to G3. No other law can be applied to a trace that breaks this one."""
     for label, op in run.ops.items():
-        if run.visits[label] and op.port not in run.trace.ports:
-            yield run.broke("G1", label, 0, f"its port {op.port!r} is not in the trace")
+        for port in (op.port, *op.other_ports) if run.visits[label] else ():
+            if port not in run.trace.ports:
+                yield run.broke("G1", label, 0, f"its port {port!r} is not in the trace")
         if op.parent is not None and op.parent not in run.ops:
             yield run.broke("L8", label, 0, f"its fan-out {op.parent!r} is not in the trace")
-        for dep in op.deps:
+        for dep in op.deps if op.fallback is None else (*op.deps, op.fallback):
             if dep not in run.ops:
                 yield run.broke("G2", label, 0, f"its dep {dep!r} is not in the trace")
             elif run.ordinal[dep] >= run.ordinal[label]:
@@ -37,17 +38,19 @@ def one_settlement_each(run: Run) -> Iterator[Violation]:
 
 def _possible_statuses(run: Run, label: str) -> tuple[str, ...]:
     op = run.ops[label]
+    if op.fell_back_ns is not None:
+        return ("retired", "faulted", "pending")
+    if op.skipped or (op.attempts and op.attempts[-1].ending == "returned" and not op.refused):
+        return ("retired",)
     if op.refused:
-        return ("faulted",)
+        return ("faulted", "pending") if op.stalled_ns else ("faulted",)
     if op.fan_out:
         return ("retired", "squashed", "pending")
     if op.issued_ns is None:
         return ("squashed", "pending")
-    if run.between_attempts(label):
+    if run.between_attempts(label) or op.stalled_ns:
         return ("faulted", "pending")
-    if not op.attempts:
-        return ("retired", "faulted")
-    return ("retired",) if op.attempts[-1].ending == "returned" else ("faulted",)
+    return ("faulted",) if op.attempts else ("retired", "faulted")
 
 
 def orders_follow_time(run: Run) -> Iterator[Violation]:
@@ -91,7 +94,7 @@ def stages_follow_each_other(run: Run) -> Iterator[Violation]:
                 yield run.broke("S9", label, op.issued_ns, "its issue is not its first attempt's")
             final = op.attempts[-1]
             decisive = final.issued_ns is not None and final.backoff_until_ns is None
-            if decisive and op.settled_ns != final.ended_ns:
+            if decisive and final.ended_ns not in (op.settled_ns, op.fell_back_ns, *op.stalled_ns):
                 yield run.broke("I5", label, final.ended_ns, "did not settle when its work ended")
 
 
@@ -104,24 +107,5 @@ def _stages(op: OpTrace) -> Iterator[tuple[int | None, str]]:
         yield visit.queued_ns, "it joined its queue"
         yield visit.issued_ns, "it issued"
         yield visit.ended_ns, "it left its port"
+    yield op.fell_back_ns, "it fell back"
     yield op.settled_ns, "it settled"
-
-
-def retries_keep_their_terms(run: Run) -> Iterator[Violation]:
-    """L6, L8: no more attempts than allowed, each after a failure and its backoff."""
-    for label, op in run.ops.items():
-        attempts = run.attempts(label)
-        if op.fan_out and attempts:
-            yield run.broke("L8", label, op.issued_ns, "was issued, though it is a fan-out")
-        elif len(attempts) > (allowed := op.retry.attempts if op.retry else 1):
-            message = f"made {len(attempts)} attempts, and may make {allowed}"
-            yield run.broke("L6", label, op.issued_ns, message)
-        for attempt, following in pairwise(attempts):
-            due_ns = attempt.backoff_until_ns
-            if due_ns is None or attempt.ending == "returned":
-                message = "was tried again after its last attempt"
-                yield run.broke("L6", label, following.issued_ns, message)
-            elif following.queued_ns < due_ns and run.trace.clock == "virtual":
-                # A real loop's timer may fire a little early.
-                message = f"rejoined before its backoff ended at {seconds(due_ns)}"
-                yield run.broke("L6", label, following.queued_ns, message)

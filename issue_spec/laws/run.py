@@ -43,9 +43,12 @@ class Run:
         self.issue_turn = {label: turn for turn, label in enumerate(trace.issued)}
         self.settle_turn = {label: turn for turn, label in enumerate(trace.settled)}
         self.visits = {label: _visits(op) for label, op in trace.ops.items()}
+        self.stands_in_for = {op.fallback: label for label, op in trace.ops.items() if op.fallback}
+        self.suspensions = [pause for pause in trace.pauses if pause.suspended_ns is not None]
         # With only the required keys, a trace may have had a window, a halt or an abort unsaid.
         self.detailed = trace.aborted_ns is not None or any(
-            op.attempts or op.refused or op.fan_out for op in trace.ops.values()
+            op.attempts or op.refused or op.fan_out or op.skipped or op.stalled_ns
+            for op in trace.ops.values()
         )
 
     def broke(self, rule: str, label: str, at_ns: int | None, message: str) -> Violation:
@@ -78,6 +81,16 @@ class Run:
         """Whether an op gave its dependents what they wait for."""
         return self.ops[label].status == "retired" or self.tolerated(label)
 
+    def is_spare(self, label: str) -> bool:
+        """Whether this is a fallback whose op never fell back (B3)."""
+        served = self.stands_in_for.get(label)
+        return served is not None and self.ops[served].fell_back_ns is None
+
+    def follows_its_deps(self, label: str) -> bool:
+        """Whether its deps alone decided when an op was ready, and no fault or resuming."""
+        first = self.ops[label].parent or label
+        return first not in self.stands_in_for and not self.ops[first].stalled_ns
+
     def between_attempts(self, label: str) -> bool:
         """Whether an op was last waiting to be tried again (L6)."""
         attempts = self.attempts(label)
@@ -98,15 +111,28 @@ class Run:
         """Whether ops joined their queues just in the order in which they became ready."""
         if not self.detailed or self.trace.window or self.trace.pauses:
             return False
-        return not any(op.fan_out for op in self.ops.values())
+        return not any(op.fan_out or op.conditional or op.fallback for op in self.ops.values())
+
+    @cached_property
+    def abandoned_ns(self) -> int | None:
+        """When the run was abandoned, if its status says so."""
+        pauses = self.suspensions or self.trace.pauses
+        return pauses[-1].ended_ns if pauses and self.trace.status == "abandoned" else None
+
+    @cached_property
+    def may_outlast_a_drain(self) -> bool:
+        """Whether ops may have run, or failed, after a drain had halted the run (B1, U5)."""
+        return any(op.always or op.stalled_ns for op in self.ops.values())
 
     @cached_property
     def stop(self) -> tuple[int, str]:
-        """When the run was aborted or halted, else `NEVER`, and the rule that says so."""
+        """When the run was aborted, halted or abandoned, else `NEVER`, and by which rule."""
         stops = [(NEVER, "S4")]
         if self.trace.aborted_ns is not None:
             stops.append((self.trace.aborted_ns, "S5"))
-        if self.trace.on_fault == "halt":
+        if self.abandoned_ns is not None:
+            stops.append((self.abandoned_ns, "P4"))
+        if self.trace.on_fault in ("halt", "cancel"):
             stops += [
                 (self.settled_ns(label), "S4")
                 for label, op in self.ops.items()

@@ -23,11 +23,10 @@ def faults_squash_their_dependents(run: Run) -> Iterator[Violation]:
 
 
 def _first_lost_dep(run: Run, label: str) -> str | None:
-    lost = [
-        dep
-        for dep in run.ops[label].deps
-        if run.ops[dep].status != "pending" and not run.delivered(dep)
-    ]
+    op = run.ops[label]
+    if op.always or (op.skipped and run.is_spare(label)):
+        return None
+    lost = [dep for dep in op.deps if run.ops[dep].status != "pending" and not run.delivered(dep)]
     return min(lost, key=lambda dep: run.settle_turn.get(dep, NEVER), default=None)
 
 
@@ -37,7 +36,8 @@ def _cause_from_upstream(run: Run, label: str) -> Cause | None:
     if dep is None or run.settle_turn.get(dep, NEVER) > run.settle_turn.get(label, NEVER):
         return None
     if run.ops[dep].status == "faulted":
-        return None if run.between_attempts(dep) else Cause("upstream", dep)
+        by_stop = run.between_attempts(dep) or run.ops[dep].stalled_ns
+        return None if by_stop else Cause("upstream", dep)
     cause = run.ops[dep].cause
     return cause if cause and cause.kind == "upstream" else None
 
@@ -48,7 +48,7 @@ def squashes_have_a_cause(run: Run) -> Iterator[Violation]:
     stop_times = set(stops.values())
     for label, op in run.ops.items():
         if op.status == "faulted" and run.between_attempts(label):
-            if op.settled_ns not in stop_times:
+            if op.always or op.settled_ns not in stop_times:
                 yield run.broke("L6", label, op.settled_ns, "was denied its retry for no reason")
         elif op.status == "squashed" and not _may_be_squashed(run, label, stops):
             message = "was squashed, but no fault upstream, halt or abort accounts for it"
@@ -59,18 +59,39 @@ def _stops(run: Run) -> dict[Cause, int]:
     """The causes with which this run could squash all its unissued ops, and when."""
     trace = run.trace
     stops = {}
-    if trace.pauses and trace.pauses[-1].suspended_ns is None and trace.failures:
-        ends = [visit.ended_ns for visits in run.visits.values() for visit in visits]
-        stops[Cause("halted", trace.failures[0].label)] = max(ends, default=0)
-    if trace.on_fault == "halt":
+    if (at_ns := _halted_by_a_drain(run)) is not None:
+        for failure in trace.failures[: None if run.may_outlast_a_drain else 1]:
+            stops[Cause("halted", failure.label)] = at_ns
+    if trace.on_fault in ("halt", "cancel"):
         for label, op in run.ops.items():
             if op.status == "faulted" and run.settled_ns(label) == run.stop[0]:
                 stops[Cause("halted", label)] = run.stop[0]
     if trace.aborted_ns is not None:
         stops[Cause("aborted")] = trace.aborted_ns
-    if trace.status == "abandoned" and trace.pauses and trace.pauses[-1].ended_ns is not None:
-        stops[Cause("abandoned")] = trace.pauses[-1].ended_ns
+    if run.abandoned_ns is not None:
+        stops[Cause("abandoned")] = run.abandoned_ns
     return stops
+
+
+def _halted_by_a_drain(run: Run) -> int | None:
+    """P2, U5: when the run came to rest with a failure, if that may have happened."""
+    drains = [pause for pause in run.trace.pauses if pause.suspended_ns is None]
+    stalled = [label for label, op in run.ops.items() if op.stalled_ns]
+    if not run.trace.failures or not (drains or stalled):
+        return None
+    visits = [visit for visits in run.visits.values() for visit in visits]
+    if not run.may_outlast_a_drain:
+        return max((visit.ended_ns for visit in visits), default=0)
+    # Only its victims date this halt. Nothing can have been running across it.
+    victims = [label for label, op in run.ops.items() if op.cause and op.cause.kind == "halted"]
+    victims += [
+        label
+        for label, op in run.ops.items()
+        if op.status == "faulted" and (run.between_attempts(label) or op.stalled_ns)
+    ]
+    at_ns = min(map(run.settled_ns, victims), default=NEVER)
+    running = (it.issued_ns is not None and it.issued_ns < at_ns < it.ended_ns for it in visits)
+    return None if any(running) else at_ns
 
 
 def _may_be_squashed(run: Run, label: str, stops: dict[Cause, int]) -> bool:
@@ -78,6 +99,9 @@ def _may_be_squashed(run: Run, label: str, stops: dict[Cause, int]) -> bool:
     at_ns = run.settled_ns(label)
     if op.cause is not None and op.cause.kind != "upstream":
         return stops.get(op.cause) == at_ns
+    served = run.ops.get(run.stands_in_for.get(label, ""))
+    if served and op.cause and (served.cause, served.settled_ns) == (op.cause, at_ns):
+        return True
     dep = _first_lost_dep(run, label)
     if not run.detailed:
         return dep is not None or run.trace.status not in ("succeeded", "suspended")
@@ -105,6 +129,8 @@ def nothing_issues_after_a_stop(run: Run) -> Iterator[Violation]:
             if op.status == "squashed" and _first_lost_dep(run, label) is None:
                 stop_ns = min(stop_ns, run.settled_ns(label))
     for label, op in run.ops.items():
+        if op.always or (op.fell_back_ns is not None and op.fell_back_ns <= stop_ns):
+            continue
         if run.settled_ns(label) > stop_ns and not any(
             attempt.issued_ns is not None
             and attempt.issued_ns <= stop_ns

@@ -1,6 +1,6 @@
 """Sweeps over time, each in n log n. Spans are half-open."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from heapq import heappop, heappush
@@ -35,6 +35,32 @@ class Level:
     def at(self, at_ns: int) -> Amount:
         """The quantity once everything at this instant has happened."""
         return self._totals[bisect_right(self.moments, at_ns)]
+
+
+class DatedAmounts:
+    """Amounts that each have a date, and may change later. Ask at times that never go back."""
+
+    def __init__(self, changes: Iterable[tuple[int, int, Amount]]) -> None:
+        """Each change is when it became known, the date that it concerns, and a difference."""
+        self._coming = sorted(changes, reverse=True)
+        self._dates = sorted({date for _, date, _ in self._coming})
+        self._tree: list[Amount] = [0] * (len(self._dates) + 1)  # A Fenwick tree.
+
+    def total(self, since_ns: int, at_ns: int) -> Amount:
+        """The sum of those dated from one time on, as it was known at another."""
+        tree = self._tree
+        while self._coming and self._coming[-1][0] <= at_ns:
+            _, date, difference = self._coming.pop()
+            place = bisect_right(self._dates, date)
+            while place:
+                tree[place] += difference
+                place -= place & -place
+        total: Amount = 0
+        place = bisect_left(self._dates, since_ns) + 1
+        while place < len(tree):
+            total += tree[place]
+            place += place & -place
+        return total
 
 
 class Wait(NamedTuple, Generic[T]):

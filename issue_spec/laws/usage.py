@@ -1,28 +1,37 @@
 """What all the runs on one port did with it, on the clock that they share."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from issue_spec.laws.journal import is_parallel
 from issue_spec.laws.run import Run, Violation
-from issue_spec.laws.timeline import NEVER, Amount, Level
-from issue_spec.limits import RateLimit
+from issue_spec.laws.timeline import NEVER, Amount, DatedAmounts, Level, Wait
 from issue_spec.trace import Attempt, OpTrace, PortTrace
+
+Key = str | None
 
 
 class KnownPort:
     """A port as one run knew it. Each issue is judged by that. An unbounded size is `NEVER`."""
 
-    def __init__(self, port: PortTrace, started_ns: int) -> None:
+    def __init__(self, name: str, port: PortTrace, started_ns: int) -> None:
         changes = sorted(port.changes, key=lambda change: change.at_ns)
         holds = [started_ns + (change.held_until_ns or 0) for change in changes]
         sizes = [port.slots, *(change.slots for change in changes)]
-        self.rates = port.rates
+        self.name = name
+        self.trace = port
         self.change_times = [started_ns + change.at_ns for change in changes]
         self.hold_ends = [-NEVER, *accumulate(holds, max)]
-        self.has_timers = bool(port.rates) or any(change.held_until_ns for change in changes)
+        # The rates at first, and after each of `rate_times`.
+        self.rates = [port.rates, *(it.rates for it in changes if it.rates is not None)]
+        self.rate_times = [started_ns + it.at_ns for it in changes if it.rates is not None]
+        self.has_rates = any(self.rates)
+        self.has_timers = self.has_rates or any(change.held_until_ns for change in changes)
         self._sizes = [NEVER if size is None else size for size in sizes]
         self._largest: dict[int, int] = {}
         for at_ns, size in zip(self.change_times, self._sizes, strict=False):
@@ -40,14 +49,19 @@ class KnownPort:
         """The end of the holds that were placed before this instant."""
         return self.hold_ends[bisect_left(self.change_times, before_ns)]
 
+    def rate_changes_by(self, at_ns: int) -> int:
+        """Which of `rates` held once everything at this instant had happened."""
+        return bisect_right(self.rate_times, at_ns)
+
 
 class Visit(NamedTuple):
-    """An op's stay at the port. It left the queue at `left_ns`, issued or not."""
+    """An op's stay at the port, or its undo's (U3). It stopped waiting at `left_ns`."""
 
     run: Run
     label: str
     op: OpTrace
     attempt: Attempt
+    is_undo: bool
     port: KnownPort
     queued_ns: int
     left_ns: int
@@ -57,13 +71,135 @@ class Visit(NamedTuple):
     def issued(self) -> bool:
         return self.attempt.issued_ns is not None
 
+    @property
+    def slots(self) -> int:
+        return 1 if self.is_undo else self.op.slots
+
+    @property
+    def priority(self) -> int:
+        return 0 if self.is_undo else self.op.priority
+
+    @property
+    def leads(self) -> bool:
+        """Whether it issued for its own sake, and was not taken along (B4)."""
+        return self.attempt.group is None or self.attempt.group.leads
+
+    @property
+    def is_on_several(self) -> bool:
+        return bool(self.op.other_ports)
+
+    @property
+    def keeps_its_place(self) -> bool:
+        """Whether it stood in this port's queue for as long as it waited."""
+        return self.op.batch is None and not self.op.other_ports
+
+    def wait(self, *rank: Amount) -> "Wait[Visit]":
+        """Its wait, in a line in which it has this rank."""
+        return Wait(rank, self.queued_ns, self.left_ns, self)
+
     def broke(self, rule: str, at_ns: int, message: str) -> Violation:
         """A violation at a time on the shared clock."""
         return self.run.broke(rule, self.label, at_ns - self.run.trace.started_ns, message)
 
-    def charge(self, rate: RateLimit) -> Amount:
-        """What it is charged at issue."""
-        return 1 if rate.unit is None else exact((self.op.spend or {}).get(rate.unit, 0))
+    def spend(self, unit: str) -> Amount:
+        """What it spends of a unit, before any correction."""
+        return 0 if self.is_undo else exact((self.op.spend or {}).get(unit, 0))
+
+
+class Holding(NamedTuple):
+    """One claim that the port granted: to one op, or to the members of a group that are seen."""
+
+    visit: Visit
+    members: list[Visit]
+    ended_ns: int
+
+    @property
+    def is_whole(self) -> bool:
+        group = self.visit.attempt.group
+        return group is None or len(self.members) == group.size
+
+    def charge(self, unit: str | None) -> Amount:
+        """What it was charged at issue. A missing member may have corrected that to nothing."""
+        if unit is None:
+            return 1
+        return sum(visit.spend(unit) for visit in self.members) if self.is_whole else 0
+
+
+class Usage:
+    """The visits to one port, and whether they are all that it had."""
+
+    def __init__(self, visits: list[Visit], complete: bool | None) -> None:
+        self.visits = visits
+        self.issues = [visit for visit in visits if visit.issued]
+        self.virtual = visits[0].run.trace.clock == "virtual"
+        self.complete = self.virtual if complete is None else complete
+        self.known = list(dict.fromkeys(visit.port for visit in visits))
+        self.adopted = any(port.trace.adopted for port in self.known)
+        self.shared = any(port.trace.shared for port in self.known)
+        self.per_key = max(port.trace.per_key or 0 for port in self.known)
+        self.holdings = _holdings(self.issues)
+        self.busy = slots_in_use(self.holdings)
+        # Only a detailed trace says when its ops joined the queue.
+        self.waits = [visit for visit in visits if visit.run.detailed]
+        self.waits_by_key: defaultdict[Key, list[Visit]] = defaultdict(list)
+        for visit in self.waits:
+            self.waits_by_key[visit.run.trace.key].append(visit)
+
+    @cached_property
+    def holdings_by_key(self) -> defaultdict[Key, list[Holding]]:
+        """B5: a group's slot counts against the key of the op that it was served for."""
+        by_key = defaultdict(list)
+        for holding in self.holdings:
+            if holding.visit.leads:
+                by_key[holding.visit.run.trace.key].append(holding)
+        return by_key
+
+    @cached_property
+    def key_room(self) -> dict[Key, Level]:
+        """K2: the slots that each key could take beyond its widest claim. It may be negative."""
+        return {
+            key: Level.of_spans(
+                [(-NEVER, NEVER, self.per_key - max(visit.slots for visit in visits))]
+                + [
+                    (it.visit.left_ns, it.ended_ns, -it.visit.slots)
+                    for it in self.holdings_by_key[key]
+                ]
+            )
+            for key, visits in self.waits_by_key.items()
+        }
+
+    @cached_property
+    def _key_issues(self) -> set[tuple[Key, int]]:
+        return {(visit.run.trace.key, visit.left_ns) for visit in self.issues}
+
+    def may_be_at_its_limit(self, key: Key, at_ns: int) -> bool:
+        """Whether K2 may have passed over the key in some part of this instant."""
+        if not self.per_key:
+            return False
+        return self.key_room[key].at(at_ns - 1) < 0 or (key, at_ns) in self._key_issues
+
+    def charges(self, unit: str | None, *, at_most: bool) -> DatedAmounts:
+        """The charges for a unit or for issues, as known at each time.
+
+        Within an instant, corrections come in the order that makes them the most, or the least.
+        """
+        changes = []
+        for holding in self.holdings:
+            amount, date_ns = holding.charge(unit), holding.visit.left_ns
+            changes.append((date_ns, date_ns, amount))
+            corrections = [
+                (visit.run.trace.started_ns + correction.at_ns, exact(correction.spend[unit]))
+                for visit in (holding.members if holding.is_whole else ())
+                for correction in visit.attempt.corrections
+                if unit is not None and unit in correction.spend
+            ]
+            if len(holding.members) > 1:
+                corrections.sort(key=lambda it: (it[0], it[1] if at_most else -it[1]))
+            for at_ns, corrected in corrections:
+                is_put_off = corrected > amount and not at_most
+                changes.append((at_ns + is_put_off, date_ns, corrected - amount))
+                amount = corrected
+        return DatedAmounts(changes)
 
 
 def exact(amount: float) -> Amount:
@@ -71,32 +207,34 @@ def exact(amount: float) -> Amount:
     return int(amount) if amount == int(amount) else Fraction(str(amount))
 
 
+def slots_in_use(holdings: list[Holding]) -> Level:
+    """How many slots they held at each time."""
+    return Level.of_spans((it.visit.left_ns, it.ended_ns, it.visit.slots) for it in holdings)
+
+
+def _holdings(issues: list[Visit]) -> list[Holding]:
+    claims = defaultdict(list)
+    for position, visit in enumerate(issues):
+        group = visit.attempt.group
+        claims[(position,) if group is None else (group.number, visit.left_ns)].append(visit)
+    return [
+        Holding(max(members, key=lambda it: it.leads), members, max(it.ended_ns for it in members))
+        for members in claims.values()
+    ]
+
+
 def visits_of(run: Run) -> Iterator[Visit]:
-    """A run's visits to all its ports, in the order of its first attempts."""
-    started_ns = run.trace.started_ns
-    known = {name: KnownPort(port, started_ns) for name, port in run.trace.ports.items()}
-    for label in sorted(run.ops, key=lambda label: run.issue_turn.get(label, NEVER)):
+    """A run's visits to all its ports, in the order of its first attempts, and then its undos'."""
+    trace, started_ns = run.trace, run.trace.started_ns
+    known = {name: KnownPort(name, port, started_ns) for name, port in trace.ports.items()}
+    labels = sorted(run.ops, key=lambda label: run.issue_turn.get(label, NEVER))
+    stays = [(label, visit, False) for label in labels for visit in run.visits[label]]
+    for effect in trace.effects if is_parallel(run) else ():
+        if not effect.undone and run.visits.get(effect.op):
+            stays += [(effect.op, visit, True) for visit in effect.undo_attempts]
+    for label, visit, is_undo in stays:
         op = run.ops[label]
-        for visit in run.visits[label]:
-            left_ns = visit.ended_ns if visit.issued_ns is None else visit.issued_ns
-            times = (started_ns + at_ns for at_ns in (visit.queued_ns, left_ns, visit.ended_ns))
-            yield Visit(run, label, op, visit, known[op.port], *times)
-
-
-def charged(issues: list[Visit], rate: RateLimit, *, rises_lag_ns: int) -> Level:
-    """What counted against a rate at each time, by the corrections known at that time.
-
-    With a lag of one, a correction upwards is taken to follow the issues of its own instant.
-    """
-    spans = []
-    for visit in issues:
-        amount = visit.charge(rate)
-        expiry_ns = visit.left_ns + rate.per_ns
-        spans.append((visit.left_ns, expiry_ns, amount))
-        for correction in visit.attempt.corrections:
-            if rate.unit is not None and rate.unit in correction.spend:
-                rise = exact(correction.spend[rate.unit]) - amount
-                at_ns = visit.run.trace.started_ns + correction.at_ns
-                spans.append((at_ns + rises_lag_ns * (rise > 0), expiry_ns, rise))
-                amount += rise
-    return Level.of_spans(spans)
+        left_ns = visit.ended_ns if visit.issued_ns is None else visit.issued_ns
+        times = [started_ns + at_ns for at_ns in (visit.queued_ns, left_ns, visit.ended_ns)]
+        for port in (op.port, *op.other_ports):
+            yield Visit(run, label, op, visit, is_undo, known[port], *times)

@@ -15,6 +15,10 @@ def minimal(trace):
     ops = {name: {key: op[key] for key in REQUIRED_OF_AN_OP} for name, op in line["ops"].items()}
     ports = {name: {"slots": port["slots"]} for name, port in line["ports"].items()}
     run = {key: line[key] for key in REQUIRED_OF_A_RUN}
+    if any(it.compensate and not it.compensate.ok for it in trace.effects):
+        # With no `effects` to tell of them, compensations that failed are listed with the rest.
+        keys = [f"{it.op}#{it.request}" for it in reversed(trace.effects) if it.compensate]
+        run["compensated"] = keys
     return Trace.from_dict({**run, "ports": ports, "ops": ops})
 
 

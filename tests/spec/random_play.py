@@ -39,6 +39,7 @@ class RandomPlay:
         self.features = self.random.choice([0, 0.1, 0.3, 0.3, 0.5])
         count = min(self.random.choice([0, 1, 1, 2, 2, 3, 4, 9]), len(themes))
         self.themes = self.random.sample(themes, count) if self.features else []
+        self.rate_changes = 0
         self.ports = [self.new_port(name) for name in "pqr"] + [Port(None, "open")]
         self.new = [self.new_run() for _ in range(self.random.randint(1, 3 + 2 * bool(count)))]
         self.runs = []
@@ -61,7 +62,10 @@ class RandomPlay:
         reserve = self.random.choice([0.5, 0.3]) if self.often("rates") else 0.0
         rates = [RateLimit(2, 5, None, reserve), RateLimit(1, 7, "tokens", reserve)]
         rates += [RateLimit(3, self.random.choice([2, 9]))] * self.often("rates")
-        return [rate for rate in rates if self.sometimes() or self.often("rates")]
+        rates = [rate for rate in rates if self.sometimes() or self.often("rates")]
+        # No trace shows rates that are changed and changed back unseen, so they never repeat.
+        self.rate_changes += 1
+        return rates and [*rates, RateLimit(self.rate_changes, 1, "unused")]
 
     def new_port(self, name):
         pick = self.random.choice
@@ -92,7 +96,7 @@ class RandomPlay:
         if self.often("waits"):
             terms["max_wait_ns"] = pick([0, 1, 3])
         terms["conditional"] = self.often("branches", 0.2)
-        terms["always"] = self.often("branches", 0.2)
+        terms["always"] = self.often("branches", 0.2) and "fan_out" not in terms
         if self.often("batches", 0.7) and len(ports) == 1 and not ports[0].adopted:
             return {**terms, "batch": pick(BATCHES), "slots": 1}
         return {**terms, "undo": self.often("undo")}
@@ -235,9 +239,12 @@ class RandomPlay:
         inherit(run, outer, op, self.now)
 
     def resume(self, run):
-        (self.scheduler.abandon if self.random.random() < 0.25 else self.scheduler.resume)(
-            run, self.now
-        )
+        for (outer, op), inner in self.inner.items():
+            if inner is run and outer.states[op] is State.RUNNING:
+                run.outer = outer, op
+        self.inner = {op: it for op, it in self.inner.items() if it is not run or run.outer}
+        go_on = self.scheduler.abandon if self.random.random() < 0.25 else self.scheduler.resume
+        go_on(run, self.now)
 
     def fire(self, timer):
         del self.loans.timers[timer]
