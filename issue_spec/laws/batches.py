@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from issue_spec.laws.run import Run, Violation
-from issue_spec.laws.usage import Holding, Usage
+from issue_spec.laws.usage import Usage
 
 
 def batched_ops_issue_in_groups(run: Run) -> Iterator[Violation]:
@@ -46,25 +46,20 @@ def groups_are_one_attempt(usage: Usage) -> Iterator[Violation]:
 
 
 def groups_wait_until_they_are_due(usage: Usage) -> Iterator[Violation]:
-    """B4: a group that is not full waits its batch's `max_wait`, unless it has lost some ops."""
-    if not usage.complete or usage.shared:  # A lease is for the ops that waited when it was asked.
+    """B4: a group that is not full waits its `max_wait`, unless it may have had other ops."""
+    if not usage.complete:
         return
-    may_split = any(rate.unit for port in usage.known for rates in port.rates for rate in rates)
-    losses = defaultdict(list)
-    for visit in sorted(usage.visits, key=lambda visit: visit.left_ns):
-        if visit.op.batch is not None and (not visit.issued or may_split):
-            losses[visit.op.batch].append(visit.left_ns)
-    for holding in usage.holdings:
-        visit = holding.visit
-        if visit.op.batch is not None and _is_early(holding, losses[visit.op.batch], may_split):
-            message = "issued before its group was full or had waited its batch's max_wait"
-            yield visit.broke("B4", visit.left_ns, message)
-
-
-def _is_early(holding: Holding, losses: list[int], includes_own: bool) -> bool:
-    visit, members = holding.visit, holding.members
-    batch, oldest_ns = visit.op.batch, min(member.queued_ns for member in members)
-    lost = bisect_right(losses, visit.left_ns) - bisect_left(losses, oldest_ns)
-    if batch is None or not holding.is_whole or lost > len(members) * includes_own:
-        return False
-    return len(members) < batch.size and visit.left_ns < oldest_ns + batch.max_wait_ns
+    joined, left = defaultdict(list), defaultdict(list)
+    for visit in usage.visits:
+        if visit.op.batch is not None:
+            joined[visit.op.batch].append(visit.queued_ns)
+            left[visit.op.batch].append(visit.left_ns)
+    for times in (*joined.values(), *left.values()):
+        times.sort()
+    for visit, members, _ in usage.holdings:
+        batch, oldest_ns = visit.op.batch, min(member.queued_ns for member in members)
+        if batch is not None and visit.left_ns < oldest_ns + batch.max_wait_ns:
+            seen = bisect_right(joined[batch], visit.left_ns) - bisect_left(left[batch], oldest_ns)
+            if seen == len(members) < batch.size:
+                message = "issued before its group was full or had waited its batch's max_wait"
+                yield visit.broke("B4", visit.left_ns, message)

@@ -33,7 +33,7 @@ def deps_before_issue(run: Run) -> Iterator[Violation]:
         elif due_ns != ready_ns and not is_put_off:
             when = "never all retired" if due_ns == NEVER else f"had retired at {seconds(due_ns)}"
             yield run.broke("I1", label, op.ready_ns, f"its ready time is wrong: its deps {when}")
-        elif run.settled_ns(label) != due_ns and not op.stalled_ns:
+        elif run.settled_ns(label) != ready_ns and not op.stalled_ns:
             if op.fan_out:
                 yield run.broke("L8", label, due_ns, "did not settle with the last of its children")
             elif op.skipped:

@@ -14,13 +14,17 @@ Rates = tuple[RateLimit, ...]
 
 
 def slots_never_exceeded(usage: Usage) -> Iterator[Violation]:
-    """I3, L4, K2, K8: no issue takes a port over its size at the time, or a key over its limit."""
+    """I3, L1, L4, K8: no issue takes a port over the size that it had at that time."""
     for visit, taken in _slots_at_each_issue(usage.holdings):
         if taken > (size := visit.port.largest_size(visit.left_ns)):
             message = (
                 f"its issue makes {taken} slots in use on {visit.port.name!r}, which has {size}"
             )
             yield visit.broke("I3", visit.left_ns, message)
+
+
+def keys_keep_to_their_share(usage: Usage) -> Iterator[Violation]:
+    """K2."""
     for key, holdings in usage.holdings_by_key.items() if usage.per_key else ():
         for visit, taken in _slots_at_each_issue(holdings):
             if taken > usage.per_key:

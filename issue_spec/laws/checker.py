@@ -1,6 +1,6 @@
 """Apply the laws of one run to each trace, and the laws of a port to all runs that shared it."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 from issue_spec.laws import (
@@ -81,7 +81,7 @@ def check_traces(traces: Iterable[Trace], *, complete: bool | None = None) -> li
 
 
 def _latest_of_each(runs: list[Run]) -> list[Run]:
-    """Leave out a suspended trace that another extends, or its slots would count twice."""
+    """Leave out a suspended or recalled trace that another extends, or its slots count twice."""
     suspended: defaultdict[int, deque[Run]] = defaultdict(deque)
     extended = set()
     for run in sorted(runs, key=_progress):
@@ -93,7 +93,26 @@ def _latest_of_each(runs: list[Run]) -> list[Run]:
                 break
         if _is_suspended(run):
             suspended[history[-1]].append(run)
+    recalled = Counter(_success(run) for run in runs if _may_be_recalled(run))
+    for run in runs if recalled else ():
+        if run.trace.status == "succeeded" and recalled[mark := _success(run)]:
+            recalled[mark] -= 1
+            extended.add(run)
     return [run for run in runs if run not in extended]
+
+
+def _may_be_recalled(run: Run) -> bool:
+    """M6: whether the run was aborted only once it had done all that success takes."""
+    trace = run.trace
+    if trace.aborted_ns is None:
+        return False
+    ends = [op.settled_ns or 0 for op in run.ops.values()]
+    ends += [effect.commit.ended_ns for effect in trace.effects if effect.commit]
+    return trace.aborted_ns >= max(ends, default=0)
+
+
+def _success(run: Run) -> int:
+    return hash((_history(run.trace)[-1], run.trace.committed))
 
 
 def _progress(run: Run) -> tuple[int, bool, int]:

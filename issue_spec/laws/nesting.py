@@ -25,9 +25,7 @@ def judge(runs: Sequence[Run]) -> Iterator[Violation]:
 def _fault(run: Run, outer: Run, inside: Enclosing) -> str:
     attempts = outer.attempts(inside.label) if inside.label in outer.ops else []
     if len(attempts) < inside.attempt:
-        return (
-            f"the run is inside attempt {inside.attempt} of {inside.label!r}, which never began"
-        )
+        return f"the run is inside attempt {inside.attempt} of {inside.label!r}, which never began"
     if run.trace.clock != "virtual":  # Each loop reads a real clock for itself.
         return ""
     attempt, op = attempts[inside.attempt - 1], outer.ops[inside.label]

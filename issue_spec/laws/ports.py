@@ -11,10 +11,12 @@ from issue_spec.laws import batches, capacity, idling, order, shedding
 from issue_spec.laws.run import Run, Violation
 from issue_spec.laws.usage import Usage, Visit, visits_of
 
+# Each process that shares a port has a queue of its own, and their server dates the charges.
+SHARED_LAWS = (capacity.slots_never_exceeded, capacity.holds_are_kept)
 PORT_LAWS = (
-    capacity.slots_never_exceeded,
+    *SHARED_LAWS,
+    capacity.keys_keep_to_their_share,
     capacity.rates_never_exceeded,
-    capacity.holds_are_kept,
     order.first_come_first_served,
     order.keys_take_turns,
     idling.no_slot_is_left_free,
@@ -37,7 +39,7 @@ def judge(runs: Iterable[Run], complete: bool | None) -> Iterator[Violation]:
         usage = Usage(visits, complete)
         # An adopted limiter has its own order, and a size and other users that no trace shows.
         if not usage.adopted:
-            for law in PORT_LAWS:
+            for law in SHARED_LAWS if usage.shared and not usage.virtual else PORT_LAWS:
                 yield from law(usage)
             lone_waits += idling.lone_waits_with_room(usage)
             for visit in order.issued_on_joining(usage):

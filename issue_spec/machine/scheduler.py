@@ -110,6 +110,7 @@ class Scheduler(Step):
         """M6: the run has succeeded, but its caller was cancelled before hearing of it."""
         succeeded = run.phase is ENDED and run.status == "succeeded"
         self._accept(now, succeeded, "the run has not succeeded")
+        self._use_ports(run)
         self._stop_for_abort(run, cancel=False)
         closing.compensate(self, run)
         advance_all(self)
@@ -285,7 +286,9 @@ class Scheduler(Step):
         possible = slots >= 1 if port.largest is None else 0 <= slots <= port.largest
         self._accept(now, possible and not port.adopted, "the port cannot have this size")
         shrinks = port.largest is None and (port.slots is None or slots < port.slots)
-        port.slots = slots
+        was_unbounded, port.slots = port.slots is None, slots
+        if was_unbounded:
+            nesting.watch_anew(self)
         self._ask_anew(port)
         self._change(port, shrinks)
 
@@ -313,9 +316,7 @@ class Scheduler(Step):
 
     def _go_live(self, run: Run) -> None:
         was_suspended, run.phase = run.phase is SUSPENDED, LIVE
-        for port in run.used_ports:
-            port.runs[run] = None
-            capacity.put_on_record(run, port, self.now)
+        self._use_ports(run)
         if run.outer is not None:
             nesting.watch(self, run)
         if run.abort_due and not run.abandoned:
@@ -329,6 +330,11 @@ class Scheduler(Step):
         if was_suspended:
             pausing.lift(self, run)
         advance(self, run)
+
+    def _use_ports(self, run: Run) -> None:
+        for port in run.used_ports:
+            port.runs[run] = None
+            capacity.put_on_record(run, port, self.now)
 
     def _expire(self, run: Run) -> None:
         if run.aborted_at is None:

@@ -203,7 +203,6 @@ class Desk:
 
     def _recall(self, now, name="run"):
         self.scheduler.recall(self.runs[name], now)
-        self.traces[:] = [trace for trace in self.traces if trace.name != name]
 
     def _defer(self, now, state):
         self.scheduler.defer_issuing(state == "on", now)

@@ -295,6 +295,7 @@ class RandomPlay:
 
     def act(self):
         self.loans.note(self.scheduler.actions)
+        recalled = []
         for act, run, subject in self.scheduler.actions:
             self.acts[act] += 1
             if act in (Act.PREPARE, Act.COMMIT, Act.COMPENSATE):
@@ -302,6 +303,11 @@ class RandomPlay:
             elif act is Act.CANCEL:
                 self.cancelled.update((run, op) for op in subject if op not in run.timed_out)
             elif act is Act.END:
+                is_recalled = run.status == "succeeded" and self.often("undo", 0.2)
+                recalled += [run] * is_recalled
                 name, frozen = str(self.runs.index(run)), snapshot(run)
                 self.traces.append(trace_of(frozen, self.labels(frozen), name, self.clock))
         self.scheduler.actions.clear()
+        for run in recalled:
+            self.scheduler.recall(run, self.now)
+            self.act()

@@ -7,7 +7,7 @@ from tests.spec.random_play import RandomPlay
 
 def assert_lawful(seeds):
     for seed in seeds:
-        play = RandomPlay(seed, clock="real" if seed % 2 else "virtual", themes=())
+        play = RandomPlay(seed, clock="real" if seed % 2 else "virtual")
         traces = play.play()
         assert check_traces(traces, complete=True) == [], seed
         assert check_traces(traces[1::2], complete=False) == [], seed

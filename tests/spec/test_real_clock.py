@@ -11,6 +11,11 @@ from tests.shared_data import ROOT
 from tests.spec.service import RUNS, record
 
 
+def count_runs(traces):
+    """One whose caller is cancelled just as it succeeds is recorded again when undone (M6)."""
+    return len({(trace.started_ns, repr(trace.ops)) for trace in traces})
+
+
 def situations(traces):
     ops = [op for trace in traces for op in trace.ops.values()]
     attempts = [attempt for op in ops for attempt in op.attempts if attempt.issued_ns is not None]
@@ -33,7 +38,7 @@ def test_a_busy_service_breaks_no_law_in_whole_or_in_part(loop, tmp_path):
     for seed in range(5):
         record(tmp_path / "runs.jsonl", seed, run)
     traces = read_traces(tmp_path / "runs.jsonl")
-    assert len(traces) == 5 * RUNS
+    assert count_runs(traces) == 5 * RUNS
     assert {trace.clock for trace in traces} == {"real"}
     assert [name for name, met in situations(traces).items() if not met] == []
     assert check_traces(traces, complete=True) == []
@@ -47,6 +52,6 @@ def test_processes_that_share_a_file_and_their_ports_names_break_no_law(tmp_path
     processes = [subprocess.Popen([*command, str(seed)], cwd=ROOT) for seed in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     traces = read_traces(path)
-    assert len(traces) == 3 * RUNS
+    assert count_runs(traces) == 3 * RUNS
     assert len({trace.ports["llm"].id for trace in traces if "llm" in trace.ports}) == 3
     assert check_traces(traces, complete=True) == []

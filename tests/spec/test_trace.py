@@ -3,15 +3,16 @@
 import json
 import pickle
 from copy import copy
+from dataclasses import replace
 
 import pytest
 
 import issue_spec
-from issue_spec import Trace, TraceError, plain_data, read_traces
+from issue_spec import Trace, TraceError, check_traces, plain_data, read_traces
 from issue_spec.machine import Port, trace_of
 from tests.spec.desk import Desk
 from tests.spec.doctor import edited
-from tests.spec.every_key import KEYS, SAMPLE, every_key
+from tests.spec.every_key import KEYS, SAMPLE, SERVING_SAMPLE, first_keys, serving_keys
 
 LINES = [json.loads(line) for line in SAMPLE.read_text("utf-8").splitlines()]
 
@@ -23,12 +24,23 @@ def readers_are_built_anew():
 
 
 def test_format_1_is_still_read_and_written():
-    assert read_traces(SAMPLE) == every_key()
-    assert [each.to_dict() for each in every_key()] == LINES
+    stored, now = read_traces(SAMPLE), first_keys()
+    assert [each.to_dict() for each in stored] == LINES
+    # The first release listed a compensation that had failed.
+    assert (stored[1].compensated, now[1].compensated) == (("a#0",), ())
+    assert [stored[0], replace(stored[1], compensated=()), stored[2]] == now
+    assert check_traces(stored) == check_traces(now) == []
 
 
-def test_the_sample_has_every_key():
-    sample = SAMPLE.read_text("utf-8")
+def test_so_are_the_keys_that_it_has_gained():
+    lines = [json.loads(line) for line in SERVING_SAMPLE.read_text("utf-8").splitlines()]
+    assert read_traces(SERVING_SAMPLE) == serving_keys()
+    assert [each.to_dict() for each in serving_keys()] == lines
+    assert check_traces(serving_keys()) == []
+
+
+def test_the_samples_have_every_key():
+    sample = SAMPLE.read_text("utf-8") + SERVING_SAMPLE.read_text("utf-8")
     assert [key for key in KEYS if f'"{key}":' not in sample] == []
 
 
@@ -39,8 +51,8 @@ def test_unknown_keys_are_passed_over():
 
 def test_a_trace_that_is_built_on_first_use_is_a_value_like_any_other():
     for duplicate in (copy, lambda it: pickle.loads(pickle.dumps(it))):
-        assert duplicate(every_key()[1]) == Trace.from_dict(LINES[1])
-    fresh = every_key()[2]
+        assert duplicate(first_keys()[0]) == Trace.from_dict(LINES[0])
+    fresh = first_keys()[2]
     assert not hasattr(fresh, "nonsense")
     assert "ops" not in vars(fresh)
     assert (fresh.window, fresh.ops is fresh.ops) == (2, True)
@@ -93,8 +105,8 @@ def test_a_number_that_nothing_could_be_computed_from_is_refused():
     for place, least in {
         "wall_ns": 0,
         "window": 1,
-        "ports.llm.slots": 1,
-        "ports.llm.changes.0.slots": 1,
+        "ports.llm.slots": 0,
+        "ports.llm.changes.0.slots": 0,
         "ports.llm.rates.0.per_ns": 1,
         "ports.llm.rates.0.limit": 1e-28,
         "ops.ask.slots": 1,

@@ -82,7 +82,7 @@ def test_other_faults_are_refused_with_the_line_and_the_cause(path):
         (f"{FIRST}x", f"line 1, column {len(FIRST) + 1}: Extra data; {whole}"),
         (FIRST + SECOND, f"line 1, column {len(FIRST) + 1}: Extra data; {whole}"),
         (f"[{FIRST}]", "line 1: not a trace, which is an object"),
-        (f"{FIRST}\n" + SECOND.replace('"slots":2', '"slots":0'), "line 2: ports.llm.slots: exp"),
+        (f"{FIRST}\n" + SECOND.replace('"slots":2', '"slots":-1'), "line 2: ports.llm.slots: exp"),
         ('{"format":' + "9" * 5000 + "}", "line 1: Exceeds the limit"),
     ]:
         assert refusal(path, content).startswith(message)

@@ -28,10 +28,16 @@ def watch(step: Step, run: Run) -> None:
     if run.outer is None:
         return
     held = [port for outer, op in _holders(run) for port in outer.ports_of(op) if _is_bounded(port)]
-    pairs = [(port, needed) for port in held for needed in run.used_ports if _is_bounded(needed)]
-    if pairs:
-        step.nested[run] = pairs
-        _count_pairs(step, pairs, 1)
+    # An unbounded port is in no circle, but an op that insists there can hold the run up.
+    pairs = step.nested[run] = [(port, needed) for port in held for needed in run.used_ports]
+    _count_pairs(step, pairs, 1)
+
+
+def watch_anew(step: Step) -> None:
+    """A port has got a bound, which may close a circle."""
+    for run in list(step.nested):
+        unwatch(step, run)
+        watch(step, run)
 
 
 def unwatch(step: Step, run: Run) -> None:
