@@ -145,6 +145,9 @@ def _stream(stream: Stream, runs: Runs, span_ns: float, warmup_ns: float) -> Tab
         warmup = int(count * warmup_ns / span_ns + 1e-6)
     comment = f"From {counted(len(runs), 'run')} in {duration(len(runs) * stream.gap_ns / 1e9)}."
     keys: Table = {"arrivals": Noted({**stream.keys, "runs": count, "warmup": warmup}, comment)}
+    if "concurrent" not in stream.keys:
+        rate = streams.written_rate(stream.gap_ns)
+        keys["recorded_rate"] = Noted([rate, rate], "other traffic gets a warning")
     return keys
 
 

@@ -27,7 +27,7 @@ _MOST_REPLAYED = 25_000  # ops, for one size
 _BUSIEST = 0.85  # Nearer to overload, run times depend on how long the history is.
 _STRETCHES = 10
 _CLOSER_LOOK = 6  # times the effort, before a difference is reported
-_CHANCE = 2.5  # standard errors
+_CHANCE = 3.5  # standard errors, and so many because the waits in a queue are skewed
 _APART_NS = 10**17
 
 Sizes = dict[str, int | None]
@@ -86,8 +86,9 @@ class Replay:
         overheads, work = self._evidence.overheads.by_pool, Counter[str]()
         for run in runs:
             for op, each in run.works:
-                for one in each.tries:
-                    work[op.port] += (one.duration_ns + overheads.get(op.port, 0)) * op.terms.slots
+                held_ns = sum(one.duration_ns + overheads.get(op.port, 0) for one in each.tries)
+                for port in op.ports:
+                    work[port] += held_ns * op.terms.slots
         return work
 
     def _script(self, run: ObservedRun, arrival_ns: int) -> RunScript:
@@ -163,7 +164,7 @@ def _sizes_to_try(model: Model, replay: Replay, evidence: Evidence) -> list[Size
     ladders: dict[str, list[int | None]] = {}
     for name, port in model.ports.items():
         known = port.slots or (usages[name].peak if name in usages else None)
-        if port.built_in or known is None:
+        if port.built_in or not port.price or known is None:
             continue
         least = max(model.widest_claim(name), ceil(replay.loads[name] / _BUSIEST))
         while port.slowdown and least < known and replay.load_at(name, least) > _BUSIEST:

@@ -1,6 +1,6 @@
 """What a model is fitted to: the runs in one form, and their engine's overheads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 from issue_sim.fitting.from_tasks import observed_in_tasks
@@ -14,7 +14,12 @@ from issue_sim.fitting.slowdown import MANY_RUNS, slowdown_of, without_slowdowns
 from issue_sim.fitting.usage import Usage, usage_of
 from issue_sim.measure.formatting import counted, shortened
 from issue_sim.model import RecordedRun
-from issue_sim.model.recorded import about_unfinished, with_drawn_durations, with_holds
+from issue_sim.model.recorded import (
+    about_unfinished,
+    only_further_pools,
+    with_drawn_durations,
+    with_holds,
+)
 from issue_sim.model.script import Slowdown
 
 
@@ -30,6 +35,7 @@ class Evidence:
     overheads: Overheads
     overhead_source: str
     uses: Mapping[str, Use] = field(default_factory=dict)
+    not_for_sale: Set[str] = frozenset()
     usages: Mapping[str, Usage] = field(default_factory=dict)
     slowdowns: Mapping[str, Slowdown] = field(default_factory=dict)
 
@@ -83,7 +89,7 @@ def _of_tasks(history: History) -> Evidence:
     several = history.several_applications
     runs = in_order(observed_in_tasks(with_holds(recorded), by_application=several))
     name = history.name if several else commonest(sorted(run.application for run in recorded))
-    return Evidence(name, runs, overheads, source, uses)
+    return Evidence(name, runs, overheads, source, uses, only_further_pools(recorded))
 
 
 def _overheads(runs: Sequence[RecordedRun], notes: list[str]) -> tuple[Overheads, str]:

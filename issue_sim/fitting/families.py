@@ -114,7 +114,7 @@ def _gather(runs: Sequence[ObservedRun], by_name: bool) -> list[Family]:
     layouts: dict[Hashable, dict[str, Family]] = {}
     for run in sorted(runs, key=lambda run: -len(run.ops)):
         # Runs with the same ops are laid out alike, whatever the order in which they list them.
-        key = frozenset((op.label, op.port, bool(op.terms.fan_out)) for op in run.ops)
+        key = frozenset((op.label, op.ports, bool(op.terms.fan_out)) for op in run.ops)
         if key not in layouts:
             likenesses = _likenesses(run.ops, by_name)
             layouts[key] = {op.label: families[like] for op, like in likenesses}
@@ -128,7 +128,7 @@ def _likenesses(ops: Sequence[ObservedOp], by_name: bool) -> Iterator[tuple[Obse
     depths: list[int] = []
     for op in ops:
         depths.append(1 + max((depths[dep] for dep in op.deps), default=0))
-    kinds = [(by_name and stem(op.kind), op.port, op.terms.slots, op.terms.fan_out) for op in ops]
+    kinds = [(by_name and stem(op.kind), op.ports, op.terms.slots, op.terms.fan_out) for op in ops]
     ranks: dict[Hashable, dict[int, int]] = defaultdict(dict)
     for depth, kind in sorted(zip(depths, kinds, strict=True), key=lambda pair: pair[0]):
         ranks[kind].setdefault(depth, len(ranks[kind]))

@@ -95,6 +95,7 @@ def _ops(
                 PLAIN if terms == PLAIN else terms,
                 [ObservedWork(tries)],
                 task.input_bytes,
+                task.further_pools,
             )
         )
     return ops

@@ -69,6 +69,12 @@ class ObservedOp(NamedTuple):
     terms: Terms
     works: Sequence[ObservedWork] | None
     input_bytes: int = 0
+    other_ports: tuple[str, ...] = ()
+
+    @property
+    def ports(self) -> tuple[str, ...]:
+        """All that it takes its slots on."""
+        return (self.port, *self.other_ports)
 
 
 @dataclass(frozen=True, eq=False)

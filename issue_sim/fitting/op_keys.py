@@ -44,7 +44,7 @@ def op_keys(
     for key, deps in (("deps", family.deps), ("paired_deps", family.paired_deps)):
         if deps:
             keys[key] = [dep.label for dep in deps]
-    keys["port"] = as_name(port)
+    keys["port"] = list(map(as_name, ops[0].ports)) if ops[0].other_ports else as_name(port)
     keys |= _width(family, runs, terms)
     weights = _weights(family, terms) if keys.keys() & {"count", "copies"} else None
     keys |= _attempts(works, weights, terms.timeout_ns)
@@ -58,7 +58,7 @@ def op_keys(
     if staged and any(op.input_bytes for op in ops):
         keys["input_bytes"] = round(float(f"{fmean(op.input_bytes for op in ops):.3g}"))
 
-    options = {replace(op.terms, spends=False) for op in ops if op.works}
+    options = {replace(each, spends=False) for each in {op.terms for op in ops if op.works}}
     endings = {one.ending for work in works for one in work.tries}
     for holds, remark in (
         (not endings - {"aborted"}, "No attempt ran to its end, so the duration is a guess"),

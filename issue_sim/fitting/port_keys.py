@@ -23,6 +23,8 @@ def port_keys(ports: Mapping[str, PortScript], evidence: Evidence, traffic: bool
         if port.slots:
             inferred = "inferred: tasks waited while so many were in use"
             keys["slots"] = Noted(port.slots, inferred if use else "")
+        if name in evidence.not_for_sale:
+            keys["price"] = Noted(0, "it only limits tasks that run elsewhere")
         if port.rates:
             keys["rates"] = list(map(_rate, port.rates))
         if overhead_ns := evidence.overheads.by_pool.get(name):

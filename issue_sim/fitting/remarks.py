@@ -14,7 +14,7 @@ _MOST_LABELS_NOTED = 5
 FEWEST_TO_TRUST = 3
 _SHARE_WORTH_A_WARNING = 0.02
 _ADVICE = {
-    "unsure": "The history is too short to settle this, so plan for the longer time.",
+    "unsure": "Chance could explain that, so plan for the longer time.",
     "disagree": "The model misses something in the history: near this size, trust the replay.",
 }
 

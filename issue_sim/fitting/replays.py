@@ -92,6 +92,7 @@ def script_of(run: ObservedRun, arrival_ns: int, overheads_ns: Mapping[str, int]
         run.on_fault,
         run.window,
         "abandon" if run.abandoned else "resume",
+        {ordinal: op.other_ports for ordinal, op in enumerate(run.ops) if op.other_ports},
     )
     ops: list[OpScript | list[OpScript]] = []
     for op in run.ops:
