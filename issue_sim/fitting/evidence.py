@@ -64,7 +64,8 @@ def evidence_in(history: History) -> Evidence:
 def _about_slowdown(port: str, slowdown: Slowdown, runs: int) -> str:
     text = (
         f"Work on {shortened(port)} takes {slowdown.factors[-1]:.3g} times as long with"
-        f" {slowdown.in_use[-1]:,} slots in use as with one. Beyond that, the trend is a guess."
+        f" {slowdown.in_use[-1]:,} slots in use as with {slowdown.in_use[0]:,}. Outside that range, the"
+        " model guesses: the trend goes on above it, and stops below it."
     )
     if runs < MANY_RUNS:
         text += f" In {counted(runs, 'run')}, another difference between them would look the same."

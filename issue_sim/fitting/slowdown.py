@@ -25,6 +25,7 @@ _SMALLEST_RISE = 1.05
 _LARGEST_STEP = np.log(1_000)
 _WORTH_A_BEND = 12  # a chi-square, with one degree of freedom
 _LEVELS_COMPARED = 8
+_RARE = 0.05  # of the evidence
 _STRETCH = 30  # times the mean duration
 
 
@@ -116,7 +117,10 @@ class _Sample:
         return bool(expected > 0 and within.sum() < min(expected / 3, expected - 4 * noise))
 
     def curve(self, set_at_start: bool) -> Slowed:
-        """A straight line from one slot to the peak or, if that is clearly better, a bent one."""
+        """A line over the recorded use, with a bend wherever that is clearly better.
+
+        It is flat below that use, since carrying it on could promise a speed that nothing has had.
+        """
         shares = np.linspace(0, 1, _LEVELS_COMPARED)
         steps = np.unique([*np.quantile(self.levels, shares), self.levels.mean()])
         ramps = [self._deviations(np.minimum(self.levels, step)) for step in steps[1:]]
@@ -132,13 +136,19 @@ class _Sample:
             found = least_squares(left_over, guess, bounds=(0, _LARGEST_STEP), xtol=1e-5)
             return 2 * found.cost, self._slowed(points, found.x, set_at_start)
 
-        peak = self._usage.peak
-        misfit, straight = best_through(1, peak)
-        enough = _WORTH_A_BEND * self._scatter(straight)
-        bends = {round(step) for step in steps[1:-1]} - {1, peak} if misfit > enough else ()
-        bent = [best_through(1, bend, peak) for bend in sorted(bends)]
-        least, best = min(bent, key=lambda each: each[0], default=(misfit, straight))
-        return best if misfit - least > enough else straight
+        telling = np.abs(self._deviations(self.levels))
+        least = np.quantile(self.levels, _RARE, weights=telling, method="inverted_cdf")
+        least = min(int(least), self._usage.peak - 1)
+        points = {max(1, least), self._usage.peak}
+        misfit, best = best_through(*sorted(points))
+        bends = {round(step) for step in steps if step > least}
+        while misfit > (enough := _WORTH_A_BEND * self._scatter(best)) and bends - points:
+            bent = [best_through(*sorted({*points, bend})) for bend in sorted(bends - points)]
+            less, better = min(bent, key=lambda each: each[0])
+            if misfit - less <= enough:
+                break
+            misfit, best, points = less, better, set(better.slowdown.in_use)
+        return best
 
     def likelihood(self, slowed: Slowed) -> float:
         """The log of the density of the recorded durations, if those alone are lognormal."""

@@ -123,8 +123,10 @@ def test_what_no_one_factor_holds_is_played_as_whole_runs(fit_of):
 )
 def test_a_slowdown_is_found_and_taken_out_of_the_durations(fit_of, keys):
     model = fit_of(slowdown=0.1, **keys).model
-    assert model.ports["linux"].slowdown.at(8) == approx(1.7, rel=0.1)
-    assert next(model.ops()).mean_duration_ns == approx(180 * S, rel=0.1)
+    for in_use in (3, 8):
+        factor = model.ports["linux"].slowdown.at(in_use)
+        seconds = factor * next(model.ops()).mean_duration_ns / S
+        assert seconds == approx(180 * (0.9 + in_use / 10), rel=0.08)
 
 
 @pytest.mark.parametrize("growth", [0, 0.04])
@@ -139,7 +141,8 @@ def test_two_recordings_of_one_build_show_a_slowdown(tmp_path, growth):
         paths.append(table(tmp_path / f"{slots}.csv", rows, "task,start,end,pool size"))
     fit = fitted(paths)
     slowdown = fit.model.ports["default"].slowdown
-    assert (slowdown.at(8) if slowdown else 1) == approx(1 + 7 * growth, rel=0.04)
+    factors = [slowdown.at(1), slowdown.at(8)] if slowdown else [1, 1]
+    assert factors == approx([1, (1 + 7 * growth) / (1 + growth)], rel=0.04)
     assert abs(fit.agreement[0].error) < 0.05
 
 
