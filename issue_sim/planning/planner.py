@@ -16,7 +16,7 @@ from issue_sim.model.limits import MAX_SLOTS
 from issue_sim.planning import advice
 from issue_sim.planning.curve import cheapest_first
 from issue_sim.planning.infeasibility import why_not
-from issue_sim.planning.points import TOLERANCE, Question
+from issue_sim.planning.points import TOLERANCE, Question, Trial
 from issue_sim.planning.search import Choice, Search
 from issue_sim.planning.targets import SURE
 
@@ -187,12 +187,10 @@ def _safe(search: Search, answer: Choice) -> Point | None:
     """The next choice up that surely meets the targets."""
     played = search.trials[answer].measurement.replications
     for choice in search.above(answer):
-        point = search.settled(choice, most=played)
-        if point.met and (point.likelihood or 0) < SURE:
-            search.question.settle(search.trials[choice], played, tolerance=0)
-            point = search.trials[choice].point
-        if (point.likelihood or 0) >= SURE:
-            return point
+        trial = search.trial(choice)
+        _outdo(search.question, trial, SURE, played)
+        if (trial.point.likelihood or 0) >= SURE:
+            return trial.point
     return None
 
 
@@ -240,12 +238,22 @@ def _points(search: Search, choices: Iterable[Slots], answer: Point | None = Non
         question.experiment.workers.progress("Trying the neighbours", 1)
         trial = known.get(tuple(slots.values())) or question.begin(slots)
         larger = answer is not None and cheapest_first(trial.point) > cheapest_first(answer)
-        if larger:
-            question.settle(trial, usual * 2 // 5)
-        if trial.point.met != larger:
-            question.settle(trial, max(usual, answer.replications if answer else 0))
+        most = max(usual, answer.replications if answer else 0)
+        if answer and larger:
+            _outdo(question, trial, min(SURE, answer.likelihood or 0), usual // 2)
+            _outdo(question, trial, 0, most)
+        elif trial.point.met:
+            question.settle(trial, most)
         points.append(trial.point)
     return points
+
+
+def _outdo(question: Question, trial: Trial, chance: float, most: int) -> None:
+    """Play on, to at `most` so many replications, until it meets the targets with this chance."""
+    while (played := trial.point.replications) < most and not trial.point.overloaded:
+        if trial.point.met and (trial.point.likelihood or 1) >= chance:
+            return
+        question.extend(trial, min(most, played + max(2, played // 4)))
 
 
 def _around(slots: Mapping[str, int], ranges: Ranges, reach: int) -> Iterator[Slots]:

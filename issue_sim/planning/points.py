@@ -99,10 +99,14 @@ class Question:
                 wanted = fewest
             else:
                 return
-            self.experiment.extend(trial.measurement, trial.model, min(wanted, most))
-            trial.point = self._point(
-                trial.point.slots, trial.model, trial.measurement, trial.control
-            )
+            self.extend(trial, min(wanted, most))
+
+    def extend(self, trial: Trial, replications: int) -> None:
+        """Play on until it has so many replications."""
+        if trial.measurement.replications < replications:
+            self.experiment.extend(trial.measurement, trial.model, replications)
+            point = self._point(trial.point.slots, trial.model, trial.measurement, trial.control)
+            trial.point = replace(point, settings=trial.point.settings)
 
     def is_clear(self, trial: Trial, tolerance: float) -> bool:
         """Whether the trial's verdict is unlikely to be wrong by more than `tolerance`."""

@@ -85,7 +85,7 @@ class Search:
 
     def settled(self, choice: Choice, *, fewest: int = 0, most: int | None = None) -> Point:
         """The choice, played until it is settled or has had half of the effort that is left."""
-        trial, experiment = self._trial(choice), self.question.experiment
+        trial, experiment = self.trial(choice), self.question.experiment
         before = trial.measurement.replications
         if most is None and choice not in self.misses:
             affordable = before + (self._effort - self._spent) / 2 / experiment.effort
@@ -94,7 +94,8 @@ class Search:
         self._spend((trial.measurement.replications - before) * experiment.effort)
         return trial.point
 
-    def _trial(self, choice: Choice) -> Trial:
+    def trial(self, choice: Choice) -> Trial:
+        """What has been played of the choice, which is at least a first look."""
         if choice not in self.trials:
             trial = self.trials[choice] = self.question.begin(self.slots(choice))
             played = trial.measurement.replications * self.question.experiment.effort
@@ -127,7 +128,7 @@ class Search:
             _within(choice, other) and not trial.point.met for other, trial in self.trials.items()
         ):
             return False
-        return self._trial(choice).point.met
+        return self.trial(choice).point.met
 
     # Finding an answer
 
@@ -173,7 +174,7 @@ class Search:
                 return self._improved(rival)
         # The answer is shown beside these, so none of them may be left looking better.
         for rival in below:
-            if (not self._is_ruled_out(rival) or self._trial(rival).point.met) and self._meets(
+            if (not self._is_ruled_out(rival) or self.trial(rival).point.met) and self._meets(
                 rival
             ):
                 return self._improved(rival)

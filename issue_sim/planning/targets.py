@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import inf, nextafter
+from statistics import NormalDist
 
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.measure.estimates import Control
@@ -116,6 +117,10 @@ def judge(target: Target, times: Batches, *, overloaded: bool) -> Verdict:
     else:
         interval = times.quantile_interval(_share(target), misses=True)
     chance = None if overloaded else _chance(target, times, target.limit)
+    if chance and interval and value <= target.limit < interval[1] < inf:
+        # Few runs were seen near the limit, so the interval may know of more doubt than they show.
+        reach = (target.limit - value) / (interval[1] - value)
+        chance = min(chance, NormalDist().cdf(reach * NormalDist().inv_cdf(SURE)))
     return Verdict(target, value, interval, allows(target, value) and not overloaded, chance)
 
 
