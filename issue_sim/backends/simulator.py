@@ -112,6 +112,13 @@ def _try_of(run: Run, op: int) -> Try:
     return work.try_number(run.attempt(op))
 
 
+def _plain_ns(run: Run, op: int) -> int | None:
+    """The attempt's duration, if all it does is return. Most attempts of a flaky op do."""
+    work: Work = run.owner.ops[op]
+    this = work.tries[0] if len(work.tries) == 1 else _try_of(run, op)
+    return None if this.fails or this.inner or work.effects or work.pauses else this.duration_ns
+
+
 class _Simulator(SimpyBackend):
     def __init__(self, script: Script) -> None:
         super().__init__()
@@ -231,9 +238,11 @@ class _Simulator(SimpyBackend):
     def begin_attempt(self, run: Run, op: int) -> None:
         part: _Part = run.owner
         script, terms = part.ops[op], run.terms[op]
-        if type(script) is int and part.is_simple and terms.timeout_ns is None and not terms.undo:
-            Alarm(self.env, script, self._finish, (run, op))
-            return
+        if part.is_simple and terms.timeout_ns is None and not terms.undo:
+            duration_ns = script if type(script) is int else _plain_ns(run, op)
+            if duration_ns is not None:
+                Alarm(self.env, duration_ns, self._finish, (run, op))
+                return
         this, slowed = _try_of(run, op), self.slowed.get(run.ports[op].name)
         start_run = partial(self._start_inside, run, op) if this.inner else None
         done = partial(self._end_work, run, op)

@@ -156,6 +156,9 @@ def is_clear(verdict: Verdict, times: Batches, tolerance: float) -> bool:
     tail = 1 - _share(target)
     if not verdict.met and tail and times.odds_beyond(limit, tail) > 1 / _RISK:
         return True
+    highest = verdict.interval[1] if verdict.met and verdict.interval and tail else 0
+    if target.limit * (1 + 3 * tolerance) < highest < inf:
+        return False  # The answer would be shown with an interval that reaches far past.
     chance = _chance(target, times, limit)
     return chance is None or (1 - chance if verdict.met else chance) < _RISK
 

@@ -221,7 +221,7 @@ def test_a_close_call_says_how_likely_it_is_and_names_a_safe_size():
 
 def test_effort_goes_where_the_answer_is_in_doubt(monkeypatch):
     monkeypatch.setattr(planner, "EFFORT", 0)
-    clear = issue_sim.plan(STREAM, "p95<=12", effort=0.5)
+    clear = issue_sim.plan(STREAM, "p95<=20", effort=0.5)
     assert (clear.slots, clear.safe, clear.replications) == ({"p": 3}, None, 20)
     close = (issue_sim.plan(STREAM, "p95<=5.1", {"p": [3, 4]}, effort=n) for n in (0.01, 0.5))
     little, more = (plan.points[0].replications for plan in close)
