@@ -65,6 +65,28 @@ async def by_hand(shape, semaphore=None):
     return await asyncio.gather(*tasks)
 
 
+async def bare_countdown(shape, _=None):
+    """The floor for a task per op: it only counts deps down, with no bound, checks or record."""
+    loop, missing, values = asyncio.get_running_loop(), list(map(len, shape)), {}
+    dependents, ended, tasks = [[] for _ in shape], loop.create_future(), []
+
+    async def run(op):
+        values[op] = await yield_once(None, *[values[dep] for dep in shape[op]])
+        for dependent in dependents[op]:
+            missing[dependent] -= 1
+            if not missing[dependent]:
+                tasks.append(loop.create_task(run(dependent), name=f"n{dependent}"))
+        if len(values) == len(shape):
+            ended.set_result(None)
+
+    for op, deps in enumerate(shape):
+        for dep in deps:
+            dependents[dep].append(op)
+        if not deps:
+            tasks.append(loop.create_task(run(op), name=f"n{op}"))
+    await ended
+
+
 def duration(op):
     return 1 + op * 7 % 10
 

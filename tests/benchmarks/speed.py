@@ -1,6 +1,6 @@
 """CPU time and memory, as ratios to baselines in the same run.
 
-python -m tests.benchmarks.speed [runtime simulator memory scale abort small start peers]
+python -m tests.benchmarks.speed [runtime slot stalls simulator memory scale abort maybe start peers]
 """
 
 import asyncio
@@ -17,14 +17,17 @@ import tracemalloc
 from functools import partial
 from importlib.util import find_spec
 
+import anyio
+
 import issue_runtime as issue
 import issue_sim
 from issue_sim.backends.simulator import play_each
 from issue_sim.model import draw
+from issue_spec.machine import scheduler
 from tests.benchmarks import peers, shapes
 from tests.benchmarks.shapes import FIVE_OPS, SHAPES, SLOTS
 
-OPS = 20_000
+OPS = 10_000
 
 
 def cpu_seconds(job):
@@ -57,6 +60,92 @@ def runtime():
         shape = make(OPS)
         times = best(partial(shapes.on_runtime, shape), partial(shapes.by_hand, shape))
         show(f"runtime / hand-written asyncio, {name}", *times)
+    runs = 300
+
+    async def requests(run, bound):
+        shared = bound(SLOTS)
+        for _ in range(runs):
+            await run(FIVE_OPS, shared)
+
+    ours, floor, theirs = best(
+        partial(requests, shapes.on_runtime, issue.Port),
+        partial(requests, shapes.bare_countdown, int),
+        partial(requests, shapes.by_hand, asyncio.Semaphore),
+        rounds=25,
+    )
+    show("a five-op run / hand-written asyncio", ours, theirs, runs, "run")
+    show("a bare countdown of it / hand-written asyncio", floor, theirs, runs, "run")
+
+
+def slot():
+    uses = 3_000
+
+    async def use(make_guard, tasks):
+        guard = make_guard()
+
+        async def one_task():
+            for _ in range(uses // tasks):
+                async with guard():
+                    await asyncio.sleep(0)
+
+        await asyncio.gather(*[one_task() for _ in range(tasks)])
+
+    def limiter():
+        made = anyio.CapacityLimiter(4)
+        return lambda: made
+
+    for how, tasks in ("uncontended", 1), ("contended", 100):
+        times = best(partial(use, lambda: issue.Port(4).slot, tasks), partial(use, limiter, tasks))
+        show(f"port.slot / CapacityLimiter, {how}", *times, uses, "use")
+
+
+def stalls():
+    """The longest turn of the loop, without the collector's own pauses, beside plain asyncio's."""
+
+    async def longest_turn(tasks, is_ready, stop):
+        while not is_ready():
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        gc.collect()
+        gc.disable()
+        ended, longest, last = (
+            asyncio.gather(*tasks, return_exceptions=True),
+            0,
+            time.process_time(),
+        )
+        stop()
+        while not ended.done():
+            await asyncio.sleep(0)
+            longest, last = max(longest, time.process_time() - last), time.process_time()
+        gc.enable()
+        return longest
+
+    async def waits(began, *_):
+        began.append(None)
+        await asyncio.sleep(3600)
+
+    async def cancel_ours(size):
+        began = []
+        run = asyncio.create_task(issue.all(range(size), partial(waits, began), port=issue.OPEN))
+        return await longest_turn([run], lambda: len(began) == size, run.cancel)
+
+    async def cancel_theirs(size):
+        began = []
+        tasks = asyncio.gather(*[waits(began) for _ in range(size)], return_exceptions=True)
+        return await longest_turn([tasks], lambda: len(began) == size, tasks.cancel)
+
+    async def abort_ours(size):
+        port, signal = issue.Port(SLOTS), issue.Signal()
+        graphs = [{"a": issue.op(lambda ctx: ctx.signal.wait(), port=port)} for _ in range(size)]
+        runs = [asyncio.create_task(issue.retire(graph, signal=signal)) for graph in graphs]
+        return await longest_turn(runs, lambda: True, signal.abort)
+
+    for what, ours, size in [
+        ("cancelling 100,000 running ops", cancel_ours, 100_000),
+        ("aborting 20,000 runs", abort_ours, 20_000),
+    ]:
+        times = asyncio.run(ours(size)), asyncio.run(cancel_theirs(size))
+        show(f"longest turn, {what} / tasks", *times, 1, "turn")
 
 
 def simulator():
@@ -64,6 +153,17 @@ def simulator():
         shape = make(OPS)
         simulate = partial(issue_sim.simulate, shapes.model_of(shape))
         show(f"simulate / usual SimPy, {name}", *best(simulate, partial(shapes.usual_simpy, shape)))
+
+    day = 86_400
+    model = shapes.model_of(FIVE_OPS, arrivals={"every": 1, "runs": day})
+    theirs = partial(shapes.usual_simpy, FIVE_OPS, day, 1)
+
+    def as_planned():
+        return max(trace.wall_ns for _, trace in play_each(draw(model)))
+
+    streamed, kept, usual = best(as_planned, partial(issue_sim.simulate, model), theirs, rounds=3)
+    show("a simulated day of them, as planned / usual SimPy", streamed, usual, day, "run")
+    show("the same with every trace kept / usual SimPy", kept, usual, day, "run")
 
 
 def memory():
@@ -122,29 +222,7 @@ def abort():
     show("aborting 10,000 of 20,000 runs / 1,000 of 2,000", many, few, 1, "run")
 
 
-def small():
-    runs = 4_000
-
-    async def requests(run, bound):
-        shared = bound(SLOTS)
-        for _ in range(runs):
-            await run(FIVE_OPS, shared)
-
-    ours = partial(requests, shapes.on_runtime, issue.Port)
-    theirs = partial(requests, shapes.by_hand, asyncio.Semaphore)
-    show("a five-op run / hand-written asyncio", *best(ours, theirs), runs, "run")
-
-    day = 86_400
-    model = shapes.model_of(FIVE_OPS, arrivals={"every": 1, "runs": day})
-    theirs = partial(shapes.usual_simpy, FIVE_OPS, day, 1)
-
-    def as_planned():
-        return max(trace.wall_ns for _, trace in play_each(draw(model)))
-
-    streamed, kept, usual = best(as_planned, partial(issue_sim.simulate, model), theirs, rounds=3)
-    show("a simulated day of them, as planned / usual SimPy", streamed, usual, day, "run")
-    show("the same with every trace kept / usual SimPy", kept, usual, day, "run")
-
+def maybe():
     def plain(ctx, *values):
         return None
 
@@ -197,10 +275,13 @@ def against_peers():
             show(f"runtime / {module}, {name}, {size:,} ops", *times, size)
 
 
-SECTIONS = {f.__name__: f for f in (runtime, simulator, memory, scale, abort, small, start)}
+SECTIONS = {
+    f.__name__: f for f in (runtime, slot, stalls, simulator, memory, scale, abort, maybe, start)
+}
 SECTIONS["peers"] = against_peers
 
 if __name__ == "__main__":
-    print(f"Python {platform.python_version()} on {platform.machine()}")
+    how = "pure" if scheduler.__file__.endswith(".py") else "compiled"
+    print(f"Python {platform.python_version()} on {platform.machine()}, {how}")
     for section in sys.argv[1:] or SECTIONS:
         SECTIONS[section]()
