@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from issue_sim.fitting.modelling import fit
     from issue_sim.fitting.results import Backtest, Fit
     from issue_sim.inputs.loading import load
-    from issue_sim.measure.results import Analysis, Plan, Sweep
+    from issue_sim.measure.results import Analysis, Plan, Study, Sweep
     from issue_sim.model import Model, from_dict
     from issue_sim.planning.api import plan, report, run, sweep
+    from issue_sim.planning.decisions import compare, headroom, tradeoff
     from issue_sim.reporting import write_page, write_perfetto
 else:
     __getattr__, __dir__ = on_first_use(
@@ -30,7 +31,8 @@ else:
             "model": ["Model", "from_dict"],
             "reporting": ["write_page", "write_perfetto"],
             "planning.api": ["plan", "report", "run", "sweep"],
-            "measure.results": ["Analysis", "Plan", "Sweep"],
+            "planning.decisions": ["compare", "headroom", "tradeoff"],
+            "measure.results": ["Analysis", "Plan", "Study", "Sweep"],
             "backends.playing": ["rehearse", "simulate"],
         },
     )
@@ -42,10 +44,13 @@ __all__ = [
     "InputError",
     "Model",
     "Plan",
+    "Study",
     "Sweep",
     "backtest",
+    "compare",
     "fit",
     "from_dict",
+    "headroom",
     "load",
     "plan",
     "rehearse",
@@ -53,6 +58,7 @@ __all__ = [
     "run",
     "simulate",
     "sweep",
+    "tradeoff",
     "write_page",
     "write_perfetto",
 ]

@@ -14,20 +14,26 @@ import typer
 
 from issue_sim.cli.backtest import backtest
 from issue_sim.cli.check import check
+from issue_sim.cli.compare import compare
 from issue_sim.cli.fit import fit
+from issue_sim.cli.headroom import headroom
 from issue_sim.cli.plan import plan
 from issue_sim.cli.rehearse import rehearse
 from issue_sim.cli.report import report
 from issue_sim.cli.run import run
 from issue_sim.cli.sweep import sweep
 from issue_sim.cli.terminal import complain, warn
+from issue_sim.cli.tradeoff import tradeoff
 from issue_sim.errors import InputError
 from issue_spec.errors import TraceError
 
 BAD_INPUT = 2
 INTERRUPTED = 130
 
-COMMANDS: list[Callable[..., None]] = [run, sweep, plan, fit, backtest, rehearse, report, check]
+COMMANDS: list[Callable[..., None]] = [
+    *(run, sweep, plan, compare, headroom, tradeoff),
+    *(fit, backtest, rehearse, report, check),
+]
 
 app = typer.Typer(
     add_completion=False,

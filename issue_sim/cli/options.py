@@ -1,11 +1,14 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from typer import Argument, Option
 
 from issue_sim.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from issue_sim.model import Model
 
 File = Annotated[
     Path,
@@ -46,6 +49,9 @@ Targets = Annotated[
         metavar="TARGET",
         help="Such as 'p95<=20m', 'mean<=90s' or, for one workload, 'chat:p99<=5s'. Repeatable.",
     ),
+]
+Effort = Annotated[
+    float, Option(metavar="F", help="Spend up to F times the usual work on a close call.")
 ]
 Html = Annotated[Path | None, Option(metavar="OUT", help="Write a page with pictures.")]
 TraceOut = Annotated[
@@ -97,3 +103,11 @@ def read_options(
         if headers.setdefault(role.casefold(), header) != header:
             raise InputError(f"the role {quoted(role)} is given twice", "--column")
     return Reading(encoding=encoding, columns=headers, date_order=date_order, workflow=workflow)
+
+
+def load_model(file: Path, reading: Reading, settings: list[str] | None, traffic: float) -> "Model":
+    """The file's model, as `--set` and `--traffic` change it."""
+    from issue_sim.inputs.loading import load
+    from issue_sim.model import parse_settings, with_keys
+
+    return with_keys(load(file, **reading), parse_settings(settings or ())).with_traffic(traffic)

@@ -22,9 +22,7 @@ def plan(
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every cheaper size, however long it takes.")
     ] = False,
-    effort: Annotated[
-        float, Option(metavar="F", help="Spend up to F times the usual work on a close call.")
-    ] = 1.0,
+    effort: options.Effort = 1.0,
     html: options.Html = None,
     as_json: options.Json = False,
     seed: options.Seed = 0,
@@ -41,15 +39,14 @@ def plan(
     Without --vary, it sizes every bounded port that --slots does not fix. If no sizes meet the
     targets, it says why and exits 1.
     """
-    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.settings import parse_vary
     from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file, workflow])
     fixed = parse_slots(slots or ())
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
-    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
+    reading = options.read_options(encoding, columns, date_order, workflow)
+    model = options.load_model(file, reading, settings, traffic)
     with computing(workers, dask) as where:
         answer = issue_sim.plan(
             model,

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from typer import Option
 
-import issue_sim
 from issue_sim.cli import options
 from issue_sim.cli.outputs import check_outputs, check_page, show
 from issue_sim.cli.terminal import progress_bar, warn
@@ -35,15 +34,14 @@ def rehearse(
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
     from issue_sim.backends.speed import check_speed
-    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning import comparison
     from issue_sim.planning.sizes import parse_slots
 
     check_speed(speed)
     check_page(html)
     check_outputs(html, trace, inputs=[file, workflow])
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
-    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
+    reading = options.read_options(encoding, columns, date_order, workflow)
+    model = options.load_model(file, reading, settings, traffic)
     model = model.with_slots(parse_slots(slots or ()))
     seconds = comparison.simulated_seconds(model, seed) * (replications if model.is_random else 1)
     speed = speed or comparison.usual_speed(seconds)

@@ -30,13 +30,12 @@ def run(
     workflow: options.Workflow = None,
 ) -> None:
     """Say how long runs take, and what limits them."""
-    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, trace, inputs=[file, workflow])
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
-    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
+    reading = options.read_options(encoding, columns, date_order, workflow)
+    model = options.load_model(file, reading, settings, traffic)
     model = model.with_slots(parse_slots(slots or ()))
     with computing(workers, dask) as where:
         analysis = issue_sim.run(model, gains=gains, seed=seed, replications=replications, **where)

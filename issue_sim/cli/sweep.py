@@ -30,15 +30,14 @@ def sweep(
 
     With targets, it exits 1 if no size meets them.
     """
-    from issue_sim.model import parse_settings, with_keys
     from issue_sim.planning.settings import parse_vary
     from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file, workflow])
     fixed = parse_slots(slots or ())
-    model = issue_sim.load(file, **options.read_options(encoding, columns, date_order, workflow))
-    model = with_keys(model, parse_settings(settings or ())).with_traffic(traffic)
+    reading = options.read_options(encoding, columns, date_order, workflow)
+    model = options.load_model(file, reading, settings, traffic)
     with computing(workers, dask) as where:
         curve = issue_sim.sweep(
             model,

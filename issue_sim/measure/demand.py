@@ -112,7 +112,8 @@ class Demand:
         if name not in self.busy or not (port.slots or port.slowdown):
             return None
         slots = port.slots or MAX_SLOTS
-        return self.busy[name] * (port.slowdown.at(slots) if port.slowdown else 1) / slots
+        mean = port.schedule.mean if port.schedule else slots
+        return self.busy[name] * (port.slowdown.at(slots) if port.slowdown else 1) / mean
 
     def on_rate(self, port: str, rate: RateLimit) -> float | None:
         """The offered load, as a fraction of what `rate` lets through."""

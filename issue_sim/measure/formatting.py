@@ -1,5 +1,6 @@
 """Numbers as people say them, the same in sentences, tables and pictures."""
 
+import re
 from collections.abc import Iterable, Mapping
 from math import isinf
 
@@ -127,8 +128,13 @@ def likelihood(chance: float | None) -> str:
     return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
 
 
+def key(name: str) -> str:
+    """A model key, with a pool's bound as `linux.min`."""
+    return re.sub(r"^ports\.(.*)\.autoscale(\.min|\.max)$", r"\1\2", name)
+
+
 def choice(slots: Mapping[str, int | None], settings: Mapping[str, object]) -> str:
     """`12 slots on linux with window=64`."""
-    keys = [f"{key}={value}" for key, value in settings.items()]
+    keys = [f"{key(name)}={value}" for name, value in settings.items()]
     parts = [sizes(slots) if slots else "", listed(keys) if keys else ""]
     return " with ".join(filter(None, parts))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from issue_sim.errors import InputError, quoted
+from issue_sim.measure.bills import MOST_BILLS, Bill, Meter
 from issue_sim.measure.detail import Detail, DetailReader
 from issue_sim.measure.estimates import Control
 from issue_sim.measure.periods import Period
@@ -56,19 +57,24 @@ class Job(NamedTuple):
 
 @dataclass
 class Measurement:
-    """What some replications showed: each workload's run times by batch, and any detail read."""
+    """What some replications showed: each workload's run times by batch, and any detail read.
+
+    `bills` has those of the first replications, by their numbers.
+    """
 
     replications: int = 0
     times: dict[str | None, dict[int, RunTimes]] = field(default_factory=dict)
     tenants: dict[tuple[str | None, str], dict[int, RunTimes]] = field(default_factory=dict)
     trend: Trend = field(default_factory=Trend)
     detail: Detail = field(default_factory=Detail)
+    bills: dict[int, Bill] = field(default_factory=dict)
 
     def add(self, other: "Measurement") -> None:
         self.replications += other.replications
         _add_batches(self.times, other.times)
         _add_batches(self.tenants, other.tenants)
         self.trend.add(other.trend)
+        self.bills |= other.bills
         self.detail.add(other.detail)
 
     def of(
@@ -142,7 +148,8 @@ def measure(job: Job) -> Measurement:
         op.terms.max_wait_ns is not None for op in job.model.ops()
     )
     for replication in job.replications:
-        script = job.drawn.script(job.model, job.seed, replication)._replace(sizes={})
+        meter = Meter(job.model)
+        script = job.drawn.script(job.model, job.seed, replication)._replace(sizes=meter.sizes)
         turned_away: dict[int, RunScript] = {}
         for _, run, trace in job.play(script):
             if sheds and _was_turned_away(trace):
@@ -152,6 +159,7 @@ def measure(job: Job) -> Measurement:
                 reader.read(trace, measured=not run.warmup, outer=outer)
             if run.warmup or run.outer:
                 continue
+            meter.count(trace)
             runs = ended[trace.name, run.tenant]
             runs.walls_ns.append(trace.wall_ns)
             runs.statuses.append(trace.status)
@@ -160,6 +168,8 @@ def measure(job: Job) -> Measurement:
                 runs.shed += trace.status != "succeeded"
             if trace.name in stages:
                 measurement.trend.count(stages[trace.name], trace.started_ns, trace.wall_ns)
+        if replication < MOST_BILLS:
+            measurement.bills[replication] = meter.bill()
         if reader:
             reader.end_replication(_sizes_over_time(script, reader.until_ns))
     for (name, tenant), runs in ended.items():

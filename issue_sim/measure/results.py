@@ -287,6 +287,8 @@ class Point:
     shed: float = 0.0
     tenants: Mapping[str, Runs] = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
+    cost_per_month: float = 0.0
+    cost_per_run: float = 0.0
 
     @property
     def met(self) -> bool:
@@ -356,6 +358,8 @@ class Plan:
     notes: tuple[str, ...] = ()
     likelihood: float | None = None
     safe: Slots | None = None
+    cost_per_month: float | None = None
+    cost_per_run: float | None = None
     priced: bool = True
     random: bool = True
     settings: Settings = field(default_factory=dict)
@@ -367,6 +371,48 @@ class Plan:
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
         return [{**_row(point), "chosen": point.outcome == "chosen"} for point in self.points]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A `variant`'s `statistic` of run times, or its `cost_per_month`, less the model's own."""
+
+    variant: str
+    statistic: str
+    workload: str | None
+    change: float
+    interval: Interval | None
+
+
+@dataclass(frozen=True)
+class Study:
+    """The answer of `compare`, `headroom` or `tradeoff`.
+
+    Its `points` are the variants, some levels of traffic, or the plan for each level of service.
+    `best` is the cheapest variant that meets the targets (with no targets or no prices, the
+    fastest), or the point of most `traffic` that meets them. `safe_traffic` surely does.
+    """
+
+    name: str
+    question: Literal["compare", "headroom", "tradeoff"]
+    conclusion: str
+    points: tuple[Point, ...]
+    best: Point | None
+    targets: tuple[Target, ...]
+    seed: int
+    priced: bool
+    notes: tuple[str, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    traffic: float | None = None
+    safe_traffic: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return _as_dict(self)
+
+    def rows(self) -> list[Row]:
+        """A flat row per point, fit for `pandas.DataFrame`."""
+        return [_row(point) for point in self.points]
 
 
 def _as_dict(result: Any) -> dict[str, Any]:

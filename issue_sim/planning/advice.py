@@ -14,7 +14,8 @@ _MOST_NAMED = 3
 
 def conclude(model: Model, chosen: Point, safe: Point | None, analysis: Analysis) -> str:
     """The answer and its figures. If it is in doubt, how likely it is, and the `safe` choice."""
-    cost = f", at a cost of {formatting.cost(chosen.cost)} an hour" if model.priced else ""
+    amounts = map(formatting.cost, (chosen.cost, chosen.cost_per_month, chosen.cost_per_run))
+    cost = ", at a cost of {} an hour ({} a month, {} a run)".format(*amounts) * model.priced
     targets = formatting.listed(verdict.target.text for verdict in chosen.verdicts)
     figures = formatting.listed(map(_figure, chosen.verdicts))
     sentences = [

@@ -154,6 +154,17 @@ def about_warmup(model: Model, analysis: Analysis) -> Iterator[str]:
         )
 
 
+def about_prices(model: Model) -> Iterator[str]:
+    """That a cost leaves out a port, or guesses its price."""
+    for name, port in model.ports.items() if model.priced else ():
+        if port.built_in:
+            continue
+        if port.slots is None and port.price != 1:
+            yield f"The cost leaves out {name}, which is unbounded: give it slots or `autoscale`."
+        elif port.slots and port.price == 1:
+            yield f"The cost counts {name} at 1 a slot and hour, as it does any port with no price."
+
+
 def about_claims(model: Model) -> Iterator[str]:
     """That some op can never issue at these sizes."""
     for name in dict.fromkeys(op.port for op in model.ops() if op.terms.slots > 1):

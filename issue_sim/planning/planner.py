@@ -62,7 +62,7 @@ def make_plan(
     """Search `ranges` or, with none, the ports that are for sale and not `fixed`."""
     model, sample = experiment.model, sample_without_limits(experiment, _ERROR_OF_DEMAND)
     if not ranges and (_for_sale(model, fixed) or not settings):
-        ranges = _usual_ranges(model, sample, fixed)
+        ranges = usual_ranges(model, sample, fixed)
     most = MAX_REPLICATIONS if model.is_random and not options.replications else 0
     most = most or experiment.replications
     question = Question.of(experiment, targets, most, sample, options.effort)
@@ -109,7 +109,7 @@ def _for_sale(model: Model, fixed: Slots) -> list[str]:
     return [name for name, port in model.ports.items() if name in used and not port.built_in]
 
 
-def _usual_ranges(model: Model, sample: Measurement, fixed: Slots) -> Ranges:
+def usual_ranges(model: Model, sample: Measurement, fixed: Slots) -> Ranges:
     """The bounded ports, or else all, from their widest claim to twice what they ever used."""
     for_sale = _for_sale(model, fixed)
     names = [name for name in for_sale if model.ports[name].slots] or for_sale
@@ -175,6 +175,8 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
         feasible=True,
         slots=chosen.slots,
         cost=chosen.cost,
+        cost_per_month=chosen.cost_per_month,
+        cost_per_run=chosen.cost_per_run,
         confirmation=chosen,
         unconfirmed=tuple(point.slots for point in doubtful),
         likelihood=chosen.likelihood,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from issue_sim.measure.bills import HOURS_A_MONTH, costs
 from issue_sim.measure.crowding import FEWEST_CONTROLLED, Crowding, control_for, typical
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.estimates import Control, Floats
@@ -139,9 +140,14 @@ class Question:
         met = all(verdict.met for verdict in verdicts)
         outcome: Outcome | None = ("meets" if met else "misses") if verdicts else None
         chances = [verdict.likelihood for verdict in verdicts if verdict.likelihood is not None]
+        # However long each is played, all choices are charged for the same replications.
+        bills = (bill for n, bill in measurement.bills.items() if n < self.experiment.replications)
+        hourly, per_run = costs(model, cost_of(model, slots), bills)
         return Point(
             slots=dict(slots),
-            cost=cost_of(self.experiment.model, slots),
+            cost=hourly,
+            cost_per_month=hourly * HOURS_A_MONTH,
+            cost_per_run=per_run,
             wall=figures.wall,
             shares=figures.shares,
             overloaded=overloaded,

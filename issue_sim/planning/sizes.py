@@ -76,12 +76,16 @@ def checked_ranges(model: Model, vary: Ranges, fixed: Slots) -> dict[str, list[i
 
 
 def cost_of(model: Model, slots: Slots) -> float:
-    """The price per hour of all bounded ports, with these sizes in place of the model's."""
+    """The price per hour of bounded ports that do not autoscale, with these sizes for the model's.
+
+    A schedule counts at its mean size.
+    """
     if None in slots.values():
         return inf
-    total = sum(
-        port.price * (slots.get(name, port.slots) or 0)
-        for name, port in model.ports.items()
-        if name in slots or not port.built_in
-    )
+    total = 0.0
+    for name, port in model.ports.items():
+        if name in slots:
+            total += port.price * (slots[name] or 0)
+        elif not (port.built_in or port.autoscale):
+            total += port.price * (port.schedule.mean if port.schedule else port.slots or 0)
     return float(f"{total:.12g}")  # So that 3 at 0.1 cost the same as 1 at 0.3.

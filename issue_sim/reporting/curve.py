@@ -26,7 +26,6 @@ _OUTCOMES = {
 _OPEN_ENDED = Key("The interval has no upper end", style.BLUE, "↑")
 _OVERLOADED = Key("Overloaded: run times grow without bound", style.RED, "▲")
 _UNMET = Key("Too few runs succeed", style.RED, "✕")
-_PERCENT = style.TimeUnit("percent of runs", 0.01)
 
 
 class _Line(NamedTuple):
@@ -153,8 +152,7 @@ def _chart(lines: Sequence[_Line], across: Across) -> Chart:
     values += [target.limit] if target else []
     low, high = min(values, default=0.0), max(values, default=0.0)
     logarithmic = low > 0 and high > _WIDEST_LINEAR * low
-    unit = style.time_unit(3 * low if logarithmic else high)
-    unit = _PERCENT if target and target.statistic == "shed" else unit
+    unit = style.unit_of(lines[0].name, 3 * low if logarithmic else high)
     ends = [end for _, bounds in readings for end in bounds or () if isfinite(end)]
     top = (1.6 if logarithmic else 1.15) * max([high, *ends]) / unit.seconds or 1.0
     scale: dict[str, Any] = {"range": [0, top]}
@@ -225,16 +223,7 @@ def _reading(line: _Line, value: float, interval: Interval | None) -> str:
 def _open_ends(line: _Line, across: Across, top: float) -> dict[str, Any]:
     intervals = [(at, line.read(point)[1]) for at, point in across.places if not point.overloaded]
     endless = [at for at, interval in intervals if interval and interval[1] == inf]
-    return {
-        "type": "scatter",
-        "name": "open ends",
-        "mode": "markers",
-        "x": endless,
-        "y": [top] * len(endless),
-        "cliponaxis": False,
-        "marker": {"symbol": "arrow-up", "size": 10, "color": line.colour},
-        "hoverinfo": "skip",
-    }
+    return style.open_ends(endless, [top] * len(endless), "up", line.colour)
 
 
 def _off_the_chart(line: _Line, across: Across) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Analysis, Plan, Point, Sweep, Verdict
+from issue_sim.measure.results import Analysis, Plan, Point, Study, Sweep, Verdict
 from issue_sim.planning.comparison import Comparison
 from issue_sim.reporting import style, tiles
 from issue_sim.reporting.by_time import by_time_section
@@ -11,10 +11,13 @@ from issue_sim.reporting.curve import curve_section
 from issue_sim.reporting.distribution import distribution_section
 from issue_sim.reporting.load import load_section
 from issue_sim.reporting.parts import Page, Section, Share, Summary, Tables
+from issue_sim.reporting.studies import study_sections, study_tiles
 from issue_sim.reporting.summary import Result, analysis_tables, summarise
 from issue_sim.reporting.tables import choice, choice_in_words
 from issue_sim.reporting.text import shortened
 from issue_sim.reporting.timeline import timeline_section
+
+_STUDIES = {"compare": "Comparison", "headroom": "Headroom", "tradeoff": "Cost against service"}
 
 
 def outline(result: Result) -> Page:
@@ -29,6 +32,9 @@ def outline(result: Result) -> Page:
             return _sweep_page(summary, result)
         case Plan():
             return _plan_page(summary, result)
+        case Study():
+            kind, sections = _STUDIES[result.question], study_sections(result)
+            return Page(summary, kind, "plain", study_tiles(result), sections, summary.tables)
 
 
 def _analysis_page(summary: Summary, analysis: Analysis) -> Page:

@@ -81,6 +81,11 @@ def time_unit(longest: float) -> TimeUnit:
     return next(fitting, _UNITS[-1] if longest else TimeUnit("seconds", 1))
 
 
+def unit_of(statistic: str, largest: float) -> TimeUnit:
+    """The unit for values of this statistic. That of `shed` is no time."""
+    return TimeUnit("percent of runs", 0.01) if statistic == "shed" else time_unit(largest)
+
+
 def axis(title: str, **settings: Any) -> dict[str, Any]:
     """An axis of numbers. Left to guess, Plotly would take some for dates or categories."""
     return {
@@ -121,6 +126,20 @@ def whiskers(above: Sequence[float], below: Sequence[float], colour: str) -> dic
         "color": colour,
         "thickness": 1,
         "width": 3,
+    }
+
+
+def open_ends(x: Sequence[float], y: Sequence[float], way: str, colour: str) -> dict[str, Any]:
+    """Arrowheads for the whiskers that have no end."""
+    return {
+        "type": "scatter",
+        "name": "open ends",
+        "mode": "markers",
+        "x": x,
+        "y": y,
+        "cliponaxis": False,
+        "marker": {"symbol": f"arrow-{way}", "size": 10, "color": colour},
+        "hoverinfo": "skip",
     }
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from issue_sim.measure.formatting import counted, number
-from issue_sim.measure.results import Analysis, Plan, Sweep
+from issue_sim.measure.results import Analysis, Plan, Study, Sweep
 from issue_sim.planning.comparison import Comparison
 from issue_sim.reporting import tables
 from issue_sim.reporting.parts import Summary, Table
+from issue_sim.reporting.studies import study_tables
 
-Result = Analysis | Comparison | Sweep | Plan
+Result = Analysis | Comparison | Sweep | Plan | Study
 
 
 def summarise(result: Result) -> Summary:
@@ -25,6 +26,8 @@ def summarise(result: Result) -> Summary:
             if isinstance(result, Plan):
                 closer = analysis_tables(result.analysis)
                 figures |= {each: closer[each] for each in ("by-time", "load")}
+        case Study():
+            basis, figures = _draws(result), {**study_tables(result)}
         case _:
             raise TypeError(f"a {type(result).__name__} is not a result of the planner")
     return Summary(result.name, basis, result.conclusion, figures, result.notes)
@@ -57,15 +60,18 @@ def _rehearsal(both: Comparison) -> Summary:
 
 def _runs(analysis: Analysis) -> str:
     runs = counted(analysis.runs, f"{analysis.source} run")
+    if not analysis.random:
+        return f"{runs}, with no randomness"
     if analysis.replications == 1:
         return runs
     return f"{runs} in {analysis.replications:,} replications from seed {analysis.seed}"
 
 
-def _draws(result: Sweep | Plan) -> str:
+def _draws(result: Sweep | Plan | Study) -> str:
     counts = [point.replications for point in result.points if not point.overloaded]
-    least, most = min(counts, default=result.replications), max(counts, default=result.replications)
+    least, most = min(counts, default=1), max(counts, default=1)
+    each = "for each row" if isinstance(result, Study) else "at each size"
     if most == 1:
-        return "one replication at each size"
+        return f"one replication {each}"
     how_many = f"the same {most:,}" if least == most else f"{least:,} to {most:,}"
-    return f"{how_many} replications from seed {result.seed} at each size"
+    return f"{how_many} replications from seed {result.seed} {each}"

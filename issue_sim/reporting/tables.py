@@ -146,14 +146,16 @@ def value_in_words(value: int | float | str | None) -> str:
 
 
 def choice_in_words(point: Point, without: str | None = None) -> str:
-    """`12 slots on linux and window = 8`."""
-    return formatting.listed(
-        formatting.sizes({name: point.slots[name]})
-        if name in point.slots
-        else f"{name} = {value_in_words(value)}"
-        for name, value in choice(point).items()
-        if name != without
+    """`12 slots on linux with window=8`."""
+    return formatting.choice(
+        {port: size for port, size in point.slots.items() if port != without},
+        {key: value for key, value in point.settings.items() if key != without},
     )
+
+
+def choice_cells(point: Point) -> list[tuple[str, str]]:
+    """A header and a cell for each thing that varies."""
+    return [(formatting.key(name), value_in_words(at)) for name, at in choice(point).items()]
 
 
 def points(tried: Sequence[Point], *, priced: bool) -> Table:
@@ -162,7 +164,12 @@ def points(tried: Sequence[Point], *, priced: bool) -> Table:
     rows = []
     for point in tried:
         cells = figures(point, varies=varies)
-        headers = [*choice(point), "cost", *(header for header, _ in cells), ""]
+        headers = [
+            *map(formatting.key, choice(point)),
+            "cost",
+            *(header for header, _ in cells),
+            "",
+        ]
         values = [*map(value_in_words, choice(point).values()), cost(point.cost) * priced]
         rows.append((values, [*(figure for _, figure in cells), point.outcome or ""]))
     shown = []

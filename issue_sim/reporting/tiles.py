@@ -44,11 +44,13 @@ def of_plan(plan: Plan) -> list[Tile]:
         for port, size in list(answer.slots.items())[:_MOST_SIZES]
     ]
     tiles += [
-        Tile(shortened(key, 40), tables.value_in_words(value))
+        Tile(shortened(formatting.key(key), 40), tables.value_in_words(value))
         for key, value in list(answer.settings.items())[:_MOST_SIZES]
     ]
     if plan.priced:
-        tiles.append(Tile("Cost per hour", formatting.cost(answer.cost), "Of all bounded ports"))
+        month, run = map(formatting.cost, (answer.cost_per_month, answer.cost_per_run))
+        longer = f"{month} a month, {run} a run"
+        tiles.append(Tile("Cost per hour", formatting.cost(answer.cost), longer))
     for verdict in answer.verdicts:
         target = verdict.target
         bounds = _interval(formatting.figure_span(target, verdict.interval))

@@ -1,0 +1,51 @@
+"""`issue-sim headroom`."""
+
+from typer import Exit
+
+import issue_sim
+from issue_sim.cli import options
+from issue_sim.cli.computing import computing
+from issue_sim.cli.outputs import check_outputs, check_page, show
+
+
+def headroom(
+    file: options.File,
+    targets: options.Targets = None,
+    slots: options.Slots = None,
+    settings: options.Set = None,
+    traffic: options.Traffic = 1.0,
+    effort: options.Effort = 1.0,
+    html: options.Html = None,
+    as_json: options.Json = False,
+    seed: options.Seed = 0,
+    replications: options.Replications = None,
+    workers: options.Workers = None,
+    dask: options.Dask = None,
+    encoding: options.Encoding = None,
+    columns: options.Columns = None,
+    date_order: options.DateOrder = None,
+    workflow: options.Workflow = None,
+) -> None:
+    """Say how much more traffic the ports take before a target is missed.
+
+    It exits 1 if the targets are missed however little traffic there is.
+    """
+    from issue_sim.planning.sizes import parse_slots
+
+    check_page(html)
+    check_outputs(html, inputs=[file, workflow])
+    reading = options.read_options(encoding, columns, date_order, workflow)
+    model = options.load_model(file, reading, settings, traffic)
+    with computing(workers, dask) as where:
+        study = issue_sim.headroom(
+            model,
+            targets or (),
+            effort=effort,
+            slots=parse_slots(slots or ()),
+            seed=seed,
+            replications=replications,
+            **where,
+        )
+    show(study, html, as_json=as_json)
+    if study.traffic is None:
+        raise Exit(1)

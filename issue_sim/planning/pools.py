@@ -1,0 +1,275 @@
+"""A plan for ports that autoscale: the `min` and `max` of each, and the sizes of any others.
+
+Such a choice has no cost until it has been played, so choices cannot be tried cheapest first. The
+search lowers each value as far as the targets allow, and then tries raising one to lower others.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from math import prod
+from operator import le
+from typing import Literal, NamedTuple
+
+from issue_sim.errors import InputError, quoted
+from issue_sim.measure import formatting
+from issue_sim.measure.demand import sample_without_limits
+from issue_sim.measure.experiment import Experiment
+from issue_sim.measure.replications import Measurement
+from issue_sim.measure.results import Plan, Point, Slots, Target
+from issue_sim.model import Model
+from issue_sim.model.limits import MAX_SLOTS
+from issue_sim.planning import advice
+from issue_sim.planning.infeasibility import why_not
+from issue_sim.planning.planner import Options, bounded, usual_ranges
+from issue_sim.planning.points import TOLERANCE, Question, Trial
+from issue_sim.planning.search import Choice
+from issue_sim.planning.sizes import MAX_SIZES, Ranges, checked_ranges
+from issue_sim.planning.targets import SURE
+
+_CLOSE_CALL = 3  # times the usual replications
+_SCAN_EFFORT = 1_000_000  # in ops
+_RAISES = (1, 2, 4, 8, MAX_SIZES)
+
+
+class Dial(NamedTuple):
+    """Something that the search sets."""
+
+    port: str
+    part: Literal["min", "max", "slots"]
+
+    @property
+    def key(self) -> str:
+        return f"ports.{self.port}.autoscale.{self.part}"
+
+
+def dials_in(model: Model, vary: Ranges) -> dict[str, Dial]:
+    """The keys of `vary` that are `PORT.min` or `PORT.max`, or the same as model keys."""
+    dials = [dial for port in model.ports for dial in (Dial(port, "min"), Dial(port, "max"))]
+    known = {key: dial for dial in dials for key in (dial.key, f"{dial.port}.{dial.part}")}
+    return {key: known[key] for key in vary if key in known and key not in model.ports}
+
+
+def searches_pools(model: Model, vary: Ranges) -> bool:
+    """Whether `vary` names a pool's bounds or, being empty, leaves them to the plan."""
+    if vary:
+        return bool(dials_in(model, vary))
+    return any(port.autoscale for port in model.ports.values())
+
+
+def _ranges(
+    model: Model, vary: Ranges, fixed: Slots, sample: Measurement
+) -> dict[Dial, Sequence[int]]:
+    ranges: dict[Dial, Sequence[int]] = {}
+    if not vary:
+        for port, sizes in usual_ranges(model, sample, fixed).items():
+            if model.ports[port].autoscale:
+                ranges |= {Dial(port, "min"): range(sizes[-1] + 1), Dial(port, "max"): sizes}
+            else:
+                ranges[Dial(port, "slots")] = sizes
+        return ranges
+    dials = dials_in(model, vary)
+    others = {key: sizes for key, sizes in vary.items() if key not in dials}
+    for key, dial in dials.items():
+        if not model.ports[dial.port].autoscale or dial.port in others:
+            example = f"""--set 'ports.{dial.port}.autoscale={{min=0, max=8, startup="1m"}}'"""
+            raise InputError(f"{quoted(dial.port)} does not autoscale; try {example}", key)
+        values, least = list(vary[key]), int(dial.part == "max")
+        whole = [each for each in values if isinstance(each, int) and least <= each <= MAX_SLOTS]
+        if not values or len(whole) < len(values):
+            raise InputError(f"give whole numbers from {least} to {MAX_SLOTS:,}", key)
+        ranges[dial] = sorted(set(whole))
+    sized = bounded(checked_ranges(model, others, fixed))
+    return ranges | {Dial(port, "slots"): sizes for port, sizes in sized.items()}
+
+
+class _Search:
+    def __init__(self, question: Question, ranges: Mapping[Dial, Sequence[int]], most: int) -> None:
+        self.question, self.ranges, self._most = question, ranges, most
+        self.largest: Choice = tuple(len(values) - 1 for values in ranges.values())
+        self.trials: dict[Choice, Trial] = {}
+        # An idle slot is paid for all the time, while a high `max` costs little.
+        ports, dials = question.experiment.model.ports, list(ranges)
+        self._dearest_first = sorted(
+            range(len(dials)), key=lambda n: (dials[n].part == "max", -ports[dials[n].port].price)
+        )
+
+    def point(
+        self, choice: Choice, *, in_full: bool = False, tolerance: float = TOLERANCE
+    ) -> Point:
+        """Costs compare only `in_full`, when they come from the same replications."""
+        experiment = self.question.experiment
+        if choice not in self.trials:
+            experiment.workers.progress(f"Searching: {len(self.trials):,} tried", 0)
+            self.trials[choice] = self._begin(choice)
+        trial = self.trials[choice]
+        if in_full and not trial.point.overloaded:
+            self.question.extend(trial, experiment.replications)
+        self.question.settle(trial, self._most, tolerance)
+        return trial.point
+
+    def _begin(self, choice: Choice) -> Trial:
+        model, slots, settings = self.question.experiment.model, {}, {}
+        ports = dict(model.ports)
+        for (dial, values), place in zip(self.ranges.items(), choice, strict=True):
+            if dial.part == "slots":
+                slots[dial.port] = values[place]
+            elif policy := ports[dial.port].autoscale:
+                policy = replace(policy, **{dial.part: values[place]})
+                ports[dial.port] = replace(ports[dial.port], autoscale=policy, slots=policy.max)
+        for dial in self.ranges:
+            if dial.part != "slots" and (policy := ports[dial.port].autoscale):
+                # A `min` above the `max` counts as the `max`, so that every choice can be played.
+                policy = replace(policy, min=min(policy.min, policy.max))
+                ports[dial.port] = replace(ports[dial.port], autoscale=policy)
+                settings[dial._replace(part="min").key] = policy.min
+                settings[dial._replace(part="max").key] = policy.max
+        trial = self.question.begin(slots, replace(model, ports=ports).with_slots(slots))
+        trial.point = replace(trial.point, settings=settings)
+        return trial
+
+    def rank(self, choice: Choice) -> tuple[float, Choice]:
+        return self.point(choice, in_full=True).cost, choice
+
+    def holds(self, choice: Choice) -> bool:
+        return self.point(choice).met and self.point(choice, in_full=True).met
+
+    def scan(self) -> Choice | None:
+        """The cheapest of all choices."""
+        choices = product(*(range(top + 1) for top in self.largest))
+        return min(filter(self.holds, choices), key=self.rank, default=None)
+
+    def descend(self) -> Choice | None:
+        """A choice that no move makes cheaper."""
+        if not self.holds(self.largest):
+            return None
+        best = None
+        while best != (known := self._cheapest_so_far()):
+            best = known
+            for start, spared in self._moves(best):
+                # A choice that misses when played in full is passed over the next time.
+                while (lowered := self._lowered(start, spared)) != start and not self.holds(
+                    lowered
+                ):
+                    pass
+                if lowered != start and self.rank(lowered) < self.rank(best):
+                    break
+        return best
+
+    def _cheapest_so_far(self) -> Choice:
+        usual = self.question.experiment.replications
+        full = (c for c, t in self.trials.items() if t.point.met and t.point.replications >= usual)
+        return min(full, key=lambda choice: (self.trials[choice].point.cost, choice))
+
+    def _moves(self, best: Choice) -> Iterator[tuple[Choice, int | None]]:
+        yield best, None
+        for step, dial in product(_RAISES, self._dearest_first):
+            if (raised := self.moved(best, dial, step)) != best:
+                yield raised, dial
+
+    def moved(self, choice: Choice, dial: int, step: int) -> Choice:
+        place = min(max(choice[dial] + step, 0), self.largest[dial])
+        return *choice[:dial], place, *choice[dial + 1 :]
+
+    def _lowered(self, choice: Choice, spared: int | None) -> Choice:
+        """One dial after another as low as will do, and the `spared` one last if that gained."""
+        start = choice
+        for dial in sorted(self._dearest_first, key=lambda dial: dial == spared):
+            step = int(dial != spared or choice != start)
+            while step and choice[dial]:
+                if self._meets(lower := self.moved(choice, dial, -step)):
+                    choice, step = lower, step * 2
+                else:
+                    step //= 2
+        return choice
+
+    def _meets(self, choice: Choice) -> bool:
+        misses = (other for other, trial in self.trials.items() if not trial.point.met)
+        return not any(all(map(le, choice, miss)) for miss in misses) and self.point(choice).met
+
+    def safe(self, answer: Choice) -> Choice | None:
+        """The nearest choice up, in ever longer steps on all dials, that surely meets."""
+        step, choice = 1, answer
+        while choice != self.largest:
+            for dial in range(len(choice)):
+                choice = self.moved(choice, dial, step)
+            if (self.point(choice, in_full=True, tolerance=0).likelihood or 0) >= SURE:
+                return choice
+            step *= 2
+        return None
+
+
+def plan_pools(
+    experiment: Experiment,
+    targets: tuple[Target, ...],
+    vary: Ranges,
+    fixed: Slots,
+    options: Options,
+) -> Plan:
+    """The cheapest bounds and sizes, by the slot-hours that existed, that meet the targets."""
+    model, sample = experiment.model, sample_without_limits(experiment)
+    ranges, most = _ranges(model, vary, fixed, sample), experiment.replications
+    if model.is_random and not options.replications:
+        most = round(most * max(1, _CLOSE_CALL * options.effort))
+    question = Question.of(experiment, targets, most, sample, options.effort)
+    search = _Search(question, ranges, most)
+    effort = prod(map(len, ranges.values())) * experiment.effort * experiment.replications
+    scans = options.exhaustive or effort <= _SCAN_EFFORT * options.effort
+    answer = search.scan() if scans else search.descend()
+
+    centre = search.largest if answer is None else answer
+    point = search.point(centre, in_full=True)
+    in_doubt = answer is not None and point.likelihood is not None and point.likelihood < SURE
+    safe = search.safe(centre) if in_doubt else None
+    steps = range(-options.neighbours, options.neighbours + 1)
+    around = [search.moved(centre, dial, step) for dial in range(len(centre)) for step in steps]
+    points = {choice: search.point(choice, in_full=True) for choice in (*around, safe or centre)}
+    if answer is not None:
+        # The neighbours have now been played in full, which may show a cheaper one.
+        centre = min((choice for choice in points if points[choice].met), key=search.rank)
+        point = points[centre] = replace(points[centre], outcome="chosen")
+    analysis = question.examine("Looking closer", search.trials[centre])
+    if answer is None:
+        conclusion = why_not(question, point, analysis, sample)
+    else:
+        conclusion = advice.conclude(model, point, safe and points[safe], analysis)
+    distinct = {
+        (*each.slots.values(), *each.settings.values()): each for each in (*points.values(), point)
+    }
+    return Plan(
+        name=analysis.name,
+        conclusion=conclusion,
+        feasible=answer is not None,
+        slots=None if answer is None else point.slots,
+        cost=None if answer is None else point.cost,
+        cost_per_month=None if answer is None else point.cost_per_month,
+        cost_per_run=None if answer is None else point.cost_per_run,
+        targets=targets,
+        points=tuple(sorted(distinct.values(), key=lambda each: each.cost)),
+        confirmation=None if answer is None else point,
+        unconfirmed=(),
+        exhaustive=scans,
+        tried=len(search.trials),
+        replications=point.replications,
+        seed=experiment.seed,
+        analysis=analysis,
+        notes=(_about_search(ranges, scanned=scans), *analysis.notes),
+        likelihood=None if answer is None else point.likelihood,
+        safe=safe and points[safe].slots,
+        priced=model.priced,
+        random=model.is_random,
+        settings={} if answer is None else point.settings,
+    )
+
+
+def _about_search(ranges: Mapping[Dial, Sequence[int]], *, scanned: bool) -> str:
+    searched = formatting.listed(
+        f"{dial.port}{f'.{dial.part}' * (dial.part != 'slots')} from {each[0]:,} to {each[-1]:,}"
+        for dial, each in ranges.items()
+    )
+    if scanned:
+        return f"Tried every choice of {searched}."
+    return (
+        f"Searched {searched} until no nearby choice was cheaper. A distant one may be:"
+        " --exhaustive tries them all."
+    )

@@ -1,0 +1,190 @@
+"""The tables and charts of `compare`, `headroom` and `tradeoff`."""
+
+from itertools import groupby
+from math import isfinite
+
+from issue_sim.measure import formatting
+from issue_sim.measure.results import Difference, Point, Study, Target
+from issue_sim.reporting import curve, style, tables
+from issue_sim.reporting.parts import Chart, Key, Section, Table, Tile
+from issue_sim.reporting.text import literal
+
+_COST = "cost_per_month"
+_SURE = Key("Lower", style.GREEN, "●"), Key("Higher", style.RED, "●")
+_UNSURE = Key("No clear difference", style.MUTED, "●")
+
+
+def study_tables(study: Study) -> dict[str, list[Table]]:
+    """The points and, for `compare`, their differences."""
+    if study.question == "headroom":
+        return {"curve": [tables.points(study.points, priced=False)]}
+    rows, headers = [], []
+    varies = any(point.wall.mean != point.wall.max for point in study.points)
+    for point in study.points:
+        cells = [*tables.choice_cells(point), *_cost_cells(point) * study.priced]
+        figures = tables.figures(point, varies=varies)
+        if study.question == "tradeoff":
+            target = point.verdicts[0].target
+            cells = [
+                ("level", target.text),
+                *cells,
+                (target.statistic, figures[0][1]),
+                *figures[1:],
+            ]
+        else:
+            cells += [*figures, ("", point.outcome or "")]
+        headers = [header for header, _ in cells]
+        rows.append([cell for _, cell in cells])
+    chosen = next((n for n, point in enumerate(study.points) if point.outcome == "chosen"), None)
+    legend = "A month is 730 hours like those played." * study.priced
+    changes = [
+        [each.variant, _subject(each), _signed(each, each.change), _bounds(each)]
+        for each in study.differences
+    ]
+    return {
+        "curve": [Table.of(headers, rows, marked=chosen, legend=legend)],
+        "differences": [Table.of(["variant", "figure", "change", "95% interval"], changes, left=2)],
+    }
+
+
+def _cost_cells(point: Point) -> list[tuple[str, str]]:
+    amounts = (("a month", point.cost_per_month), ("a run", point.cost_per_run))
+    return [(f"cost {per}", formatting.cost(amount)) for per, amount in amounts]
+
+
+def _subject(change: Difference) -> str:
+    name = "cost a month" if change.statistic == _COST else change.statistic
+    return f"{change.workload}: {name}" if change.workload else name
+
+
+def _signed(change: Difference, amount: float) -> str:
+    size = formatting.figure(Target(change.statistic, 0), abs(amount))
+    size = formatting.cost(abs(amount)) if change.statistic == _COST else size
+    return f"{'-' if amount < 0 else '+'}{size}" if amount else "none"
+
+
+def _bounds(change: Difference) -> str:
+    return " to ".join(_signed(change, end) for end in change.interval or ())
+
+
+def study_tiles(study: Study) -> list[Tile]:
+    """The headroom, where that was asked."""
+    levels = (("Most traffic", study.traffic), ("Safe traffic", study.safe_traffic))
+    return [Tile(name, f"{level:g} times", "Of the model's") for name, level in levels if level]
+
+
+def study_sections(study: Study) -> list[Section]:
+    """The picture that answers the question."""
+    points = study.points
+    if not points:
+        return []
+    whiskers = " Whiskers are 95% intervals." * any(point.wall.intervals for point in points)
+    if study.question == "headroom":
+        charts, keys = curve.draw([curve.along(points, "traffic", points[0])], study.targets)
+        intro = f"The same ports, with so many times as many runs.{whiskers}"
+        return [Section("curve", "Run time by traffic", intro, keys, charts=charts, columns=2)]
+    if study.question == "tradeoff":
+        intro = f"The cheapest choice that meets each level.{whiskers}"
+        return [Section("curve", "The cost of each level", intro, charts=[_costs(study)])]
+    steady = [point for point in points if not point.overloaded]
+    charts = [_costs(study)] if study.priced and steady else []
+    by_subject = groupby(sorted(study.differences, key=_subject), _subject)
+    return [
+        Section("curve", "The variants", f"Each played the same draws.{whiskers}", charts=charts),
+        Section(
+            "differences",
+            "Differences from the model as it is",
+            "Luck that the variants share cancels out, so these are surer than their figures.",
+            keys=[*_SURE, _UNSURE],
+            charts=[_differences(subject, list(found)) for subject, found in by_subject],
+            columns=2,
+        ),
+    ]
+
+
+def _costs(study: Study) -> Chart:
+    """Cost against the first target's figure, or the p95. With no prices, slots stand for cost."""
+    target = study.targets[0] if study.targets else Target("p95", 0)
+    readings = [
+        (point, point.verdicts[0].value, point.verdicts[0].interval)
+        if point.verdicts
+        else (point, point.wall.p95, point.wall.intervals.get("p95"))
+        for point in study.points
+    ]
+    readings = [each for each in readings if isfinite(each[1]) and not each[0].overloaded]
+    points = [point for point, _, _ in readings]
+    ends = [end for _, at, bounds in readings for end in (at, *(bounds or ())) if isfinite(end)]
+    unit = style.unit_of(target.statistic, max(ends, default=0))
+    edge = 1.1 * max(ends, default=0) or 1
+    spans = [(at, *(bounds or (at, at))) for _, at, bounds in readings]
+    costs = [point.cost_per_month if study.priced else point.cost for point in points]
+    names = [literal(tables.choice_in_words(point), 60) for point in points]
+    labels = [literal(" + ".join(cell for _, cell in tables.choice_cells(p)), 30) for p in points]
+    line = {
+        "type": "scatter",
+        "mode": "markers+text" + "+lines" * (study.question == "tradeoff"),
+        "x": [at / unit.seconds for at, _, _ in spans],
+        "y": costs,
+        "text": labels,
+        "textposition": "top right",
+        "cliponaxis": False,
+        "line": {"color": style.BLUE},
+        "marker": {"color": style.BLUE, "size": 9},
+        "error_x": style.whiskers(
+            [(min(high, edge) - at) / unit.seconds for at, _, high in spans],
+            [(at - low) / unit.seconds for at, low, _ in spans],
+            style.BLUE,
+        ),
+        "hovertext": [
+            f"<b>{name}</b><br>{literal(formatting.figure(target, at))}"
+            for name, (at, _, _) in zip(names, spans, strict=True)
+        ],
+        "hoverinfo": "text",
+    }
+    endless = [cost for cost, (_, _, high) in zip(costs, spans, strict=True) if high > edge]
+    arrows = style.open_ends([edge / unit.seconds] * len(endless), endless, "right", style.BLUE)
+    shown = [0.9 * min(ends, default=0) / unit.seconds, edge / unit.seconds]
+    frame = style.layout(
+        380,
+        xaxis=style.axis(f"{literal(target.statistic)} in {unit.name}", range=shown),
+        yaxis=style.axis(
+            "cost a month" if study.priced else "slots", range=[0, 1.15 * max(costs, default=1)]
+        ),
+    )
+    if study.question == "compare" and study.targets:
+        frame["shapes"] = [style.rule("x", target.limit / unit.seconds, style.RED, "target")]
+    return Chart("", {"data": [line, arrows], "layout": frame})
+
+
+def _differences(subject: str, found: list[Difference]) -> Chart:
+    spans = [(each.change, *(each.interval or (each.change,) * 2)) for each in found]
+    unit = style.unit_of(found[0].statistic, max(abs(end) for span in spans for end in span))
+    if found[0].statistic == _COST:
+        unit = style.TimeUnit("cost", 1)
+    keys = [_UNSURE if low <= 0 <= high else _SURE[low > 0] for _, low, high in spans]
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [at / unit.seconds for at, _, _ in spans],
+        "y": list(range(len(found))),
+        "marker": {"color": [key.colour for key in keys], "size": 10},
+        "error_x": style.whiskers(
+            [(high - at) / unit.seconds for at, _, high in spans],
+            [(at - low) / unit.seconds for at, low, _ in spans],
+            style.MUTED,
+        ),
+        "hovertext": [literal(_signed(each, each.change)) for each in found],
+        "hoverinfo": "text",
+    }
+    frame = style.layout(
+        120 + 30 * len(found),
+        xaxis=style.axis(f"change in {unit.name}", rangemode="tozero"),
+        yaxis=style.axis(
+            "",
+            range=[len(found) - 0.5, -0.5],
+            tickvals=points["y"],
+            ticktext=[literal(each.variant, 24) for each in found],
+        ),
+        shapes=[style.rule("x", 0, style.INK)],
+    )
+    return Chart(subject, {"data": [points], "layout": frame})
