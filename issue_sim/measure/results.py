@@ -358,6 +358,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     likelihood: float | None = None
     safe: Slots | None = None
+    safe_settings: Settings = field(default_factory=dict)
     cost_per_month: float | None = None
     cost_per_run: float | None = None
     priced: bool = True

@@ -18,6 +18,7 @@ from issue_sim.planning.curve import count_points, sweep_over
 from issue_sim.planning.gains import with_gains
 from issue_sim.planning.planner import Options, bounded, make_plan
 from issue_sim.planning.points import Question
+from issue_sim.planning.pools import plan_pools, split_bounds
 from issue_sim.planning.recorded import analyse_traces
 from issue_sim.planning.settings import Vary, best_plan, split_vary
 from issue_sim.planning.sizes import checked_ranges
@@ -116,14 +117,16 @@ def plan(
 ) -> Plan:
     """The cheapest sizes that meet all `targets`, such as `"p95<=20m"`, or why none do.
 
-    Unless `vary` names ports, it sizes each bounded one that `slots` does not fix. The answer has
+    Unless `vary` names ports, it sizes each bounded one that `slots` does not fix: of one that
+    autoscales, `PORT.min` and `PORT.max`. The answer has
     so many `neighbours` on each side. `exhaustive` tries every cheaper choice. `effort` multiplies
     the work that a close call may take. Given `replications`, the answer gets twice that many, and
     no choice more. The other options are those of `run`.
     """
     fixed = slots or {}
     model = model.with_slots(fixed).with_traffic(traffic)
-    (sizes, variants), parsed = split_vary(model, vary or {}), targets_for(model, targets)
+    bounds, others = split_bounds(model, vary or {})
+    (sizes, variants), parsed = split_vary(model, others), targets_for(model, targets)
     if not parsed:
         raise InputError("a plan needs a target, as in --target 'p95<=20m'")
     options, plans = Options(neighbours, exhaustive, effort, replications), []
@@ -133,7 +136,12 @@ def plan(
             if replications and variant.is_random:
                 experiment = replace(experiment, replications=2 * replications)
             ranges = bounded(checked_ranges(variant, sizes, fixed))
-            plans.append(make_plan(experiment, parsed, ranges, fixed, options, settings))
+            autoscales = any(port.autoscale for port in variant.ports.values())
+            if bounds or (autoscales and not ranges):
+                found = plan_pools(experiment, parsed, bounds, ranges, fixed, options, settings)
+            else:
+                found = make_plan(experiment, parsed, ranges, fixed, options, settings)
+            plans.append(found)
     return best_plan(plans)
 
 

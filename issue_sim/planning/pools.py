@@ -6,8 +6,9 @@ search lowers each value as far as the targets allow, and then tries raising one
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from math import prod
+from numbers import Integral
 from operator import le
 from typing import Literal, NamedTuple
 
@@ -16,19 +17,21 @@ from issue_sim.measure import formatting
 from issue_sim.measure.demand import sample_without_limits
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Plan, Point, Slots, Target
+from issue_sim.measure.results import Plan, Point, Settings, Slots, Target
 from issue_sim.model import Model
 from issue_sim.model.limits import MAX_SLOTS
 from issue_sim.planning import advice
 from issue_sim.planning.infeasibility import why_not
-from issue_sim.planning.planner import Options, bounded, usual_ranges
+from issue_sim.planning.planner import Options, Ranges, usual_ranges
 from issue_sim.planning.points import TOLERANCE, Question, Trial
 from issue_sim.planning.search import Choice
-from issue_sim.planning.sizes import MAX_SIZES, Ranges, checked_ranges
+from issue_sim.planning.settings import Vary
+from issue_sim.planning.sizes import MAX_SIZES
 from issue_sim.planning.targets import SURE
 
 _CLOSE_CALL = 3  # times the usual replications
 _SCAN_EFFORT = 1_000_000  # in ops
+_ERROR_OF_DEMAND = 0.01
 _RAISES = (1, 2, 4, 8, MAX_SIZES)
 
 
@@ -43,48 +46,45 @@ class Dial(NamedTuple):
         return f"ports.{self.port}.autoscale.{self.part}"
 
 
-def dials_in(model: Model, vary: Ranges) -> dict[str, Dial]:
-    """The keys of `vary` that are `PORT.min` or `PORT.max`, or the same as model keys."""
+Dials = Mapping[Dial, Sequence[int]]
+
+
+def split_bounds(model: Model, vary: Vary) -> tuple[Dials, Vary]:
+    """What `vary` has for `PORT.min` and `PORT.max`, or for those as model keys, and the rest."""
     dials = [dial for port in model.ports for dial in (Dial(port, "min"), Dial(port, "max"))]
     known = {key: dial for dial in dials for key in (dial.key, f"{dial.port}.{dial.part}")}
-    return {key: known[key] for key in vary if key in known and key not in model.ports}
+    bounds, others = {}, {}
+    for key, given in vary.items():
+        if key not in known or key in model.ports:
+            others[key] = given
+            continue
+        values, least = list(islice(given, MAX_SIZES + 1)), int(known[key].part == "max")
+        whole = [int(n) for n in values if isinstance(n, Integral) and least <= int(n) <= MAX_SLOTS]
+        if not 1 <= len(values) == len(whole) <= MAX_SIZES:
+            cause = f"give up to {MAX_SIZES:,} whole numbers from {least} to {MAX_SLOTS:,}"
+            raise InputError(cause, f"--vary {quoted(key)}")
+        bounds[known[key]] = sorted(set(whole))
+    return bounds, others
 
 
-def searches_pools(model: Model, vary: Ranges) -> bool:
-    """Whether `vary` names a pool's bounds or, being empty, leaves them to the plan."""
-    if vary:
-        return bool(dials_in(model, vary))
-    return any(port.autoscale for port in model.ports.values())
-
-
-def _ranges(
-    model: Model, vary: Ranges, fixed: Slots, sample: Measurement
-) -> dict[Dial, Sequence[int]]:
-    ranges: dict[Dial, Sequence[int]] = {}
-    if not vary:
-        for port, sizes in usual_ranges(model, sample, fixed).items():
-            if model.ports[port].autoscale:
-                ranges |= {Dial(port, "min"): range(sizes[-1] + 1), Dial(port, "max"): sizes}
-            else:
-                ranges[Dial(port, "slots")] = sizes
-        return ranges
-    dials = dials_in(model, vary)
-    others = {key: sizes for key, sizes in vary.items() if key not in dials}
-    for key, dial in dials.items():
-        if not model.ports[dial.port].autoscale or dial.port in others:
-            example = f"""--set 'ports.{dial.port}.autoscale={{min=0, max=8, startup="1m"}}'"""
-            raise InputError(f"{quoted(dial.port)} does not autoscale; try {example}", key)
-        values, least = list(vary[key]), int(dial.part == "max")
-        whole = [each for each in values if isinstance(each, int) and least <= each <= MAX_SLOTS]
-        if not values or len(whole) < len(values):
-            raise InputError(f"give whole numbers from {least} to {MAX_SLOTS:,}", key)
-        ranges[dial] = sorted(set(whole))
-    sized = bounded(checked_ranges(model, others, fixed))
-    return ranges | {Dial(port, "slots"): sizes for port, sizes in sized.items()}
+def _dials(model: Model, bounds: Dials, sizes: Ranges, fixed: Slots, sample: Measurement) -> Dials:
+    for port, _ in bounds:
+        if not model.ports[port].autoscale or port in sizes:
+            example = f"""--set 'ports.{port}.autoscale={{min=0, max=8, startup="1m"}}'"""
+            raise InputError(f"{quoted(port)} has a size and does not autoscale; try {example}")
+    if bounds:
+        return {**bounds, **{Dial(port, "slots"): each for port, each in sizes.items()}}
+    dials: dict[Dial, Sequence[int]] = {}
+    for port, usual in usual_ranges(model, sample, fixed).items():
+        if model.ports[port].autoscale:
+            dials |= {Dial(port, "min"): range(usual[-1] + 1), Dial(port, "max"): usual}
+        else:
+            dials[Dial(port, "slots")] = usual
+    return dials
 
 
 class _Search:
-    def __init__(self, question: Question, ranges: Mapping[Dial, Sequence[int]], most: int) -> None:
+    def __init__(self, question: Question, ranges: Dials, most: int) -> None:
         self.question, self.ranges, self._most = question, ranges, most
         self.largest: Choice = tuple(len(values) - 1 for values in ranges.values())
         self.trials: dict[Choice, Trial] = {}
@@ -109,7 +109,7 @@ class _Search:
         return trial.point
 
     def _begin(self, choice: Choice) -> Trial:
-        model, slots, settings = self.question.experiment.model, {}, {}
+        model, slots, settings = self.question.experiment.model, {}, {**self.question.settings}
         ports = dict(model.ports)
         for (dial, values), place in zip(self.ranges.items(), choice, strict=True):
             if dial.part == "slots":
@@ -202,17 +202,19 @@ class _Search:
 def plan_pools(
     experiment: Experiment,
     targets: tuple[Target, ...],
-    vary: Ranges,
+    bounds: Dials,
+    sizes: Ranges,
     fixed: Slots,
     options: Options,
+    settings: Settings,
 ) -> Plan:
     """The cheapest bounds and sizes, by the slot-hours that existed, that meet the targets."""
-    model, sample = experiment.model, sample_without_limits(experiment)
-    ranges, most = _ranges(model, vary, fixed, sample), experiment.replications
+    model, sample = experiment.model, sample_without_limits(experiment, _ERROR_OF_DEMAND)
+    ranges, most = _dials(model, bounds, sizes, fixed, sample), experiment.replications
     if model.is_random and not options.replications:
         most = round(most * max(1, _CLOSE_CALL * options.effort))
     question = Question.of(experiment, targets, most, sample, options.effort)
-    search = _Search(question, ranges, most)
+    search = _Search(replace(question, settings=settings), ranges, most)
     effort = prod(map(len, ranges.values())) * experiment.effort * experiment.replications
     scans = options.exhaustive or effort <= _SCAN_EFFORT * options.effort
     answer = search.scan() if scans else search.descend()
@@ -256,13 +258,14 @@ def plan_pools(
         notes=(_about_search(ranges, scanned=scans), *analysis.notes),
         likelihood=None if answer is None else point.likelihood,
         safe=safe and points[safe].slots,
+        safe_settings=points[safe].settings if safe else {},
         priced=model.priced,
         random=model.is_random,
         settings={} if answer is None else point.settings,
     )
 
 
-def _about_search(ranges: Mapping[Dial, Sequence[int]], *, scanned: bool) -> str:
+def _about_search(ranges: Dials, *, scanned: bool) -> str:
     searched = formatting.listed(
         f"{dial.port}{f'.{dial.part}' * (dial.part != 'slots')} from {each[0]:,} to {each[-1]:,}"
         for dial, each in ranges.items()
