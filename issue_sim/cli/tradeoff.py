@@ -36,7 +36,8 @@ def tradeoff(
 
     Without --target, it takes five levels of the p95. It exits 1 if no sizes meet any.
     """
-    from issue_sim.planning.sizes import parse_ranges, parse_slots
+    from issue_sim.planning.settings import parse_vary
+    from issue_sim.planning.sizes import parse_slots
 
     check_page(html)
     check_outputs(html, inputs=[file, workflow])
@@ -46,7 +47,7 @@ def tradeoff(
         study = issue_sim.tradeoff(
             model,
             levels or (),
-            parse_ranges(vary or ()),
+            parse_vary(model, vary or ()),
             effort=effort,
             slots=parse_slots(slots or ()),
             seed=seed,

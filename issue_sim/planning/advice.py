@@ -47,7 +47,8 @@ def _how_sure(model: Model, chosen: Point, safe: Point | None) -> str:
             sentences.append("No size that was searched is sure to.")
         else:
             more = {port: size for port, size in safe.slots.items() if size != chosen.slots[port]}
-            sentences.append(f"To be safe, use {formatting.sizes(more)}.")
+            keys = {key: at for key, at in safe.settings.items() if at != chosen.settings[key]}
+            sentences.append(f"To be safe, use {formatting.choice(more, keys)}.")
     if any(verdict.likelihood is None for verdict in chosen.verdicts):
         sentences.append("That holds for the runs played, and more runs may bring a worse one.")
     return " ".join(sentences)
@@ -63,6 +64,10 @@ def about_search(
     if not ranges:
         return
     searched = formatting.listed(f"{port} from {s[0]:,} to {s[-1]:,}" for port, s in ranges.items())
+    for name in ranges:
+        port = search.question.experiment.model.ports[name]
+        if port.schedule or port.autoscale:
+            yield f"This is for a fixed size of {name}. `compare` sets one against sizes that vary."
     if not search.exhaustive:
         yield (
             f"The sizes of {searched} were too many for the effort, and an answer may have been"

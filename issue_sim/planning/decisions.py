@@ -11,7 +11,7 @@ from issue_sim.model import Model
 from issue_sim.planning.api import plan
 from issue_sim.planning.headroom import find_headroom
 from issue_sim.planning.planner import Options
-from issue_sim.planning.sizes import Ranges
+from issue_sim.planning.settings import Vary
 from issue_sim.planning.targets import targets_for
 from issue_sim.planning.tradeoff import in_order, usual_levels, weigh
 from issue_sim.planning.variants import Variants, compare_models, models_of
@@ -68,7 +68,7 @@ def headroom(
 def tradeoff(
     model: Model,
     levels: str | Iterable[str] = (),
-    vary: Ranges | None = None,
+    vary: Vary | None = None,
     *,
     slots: Slots | None = None,
     traffic: float = 1.0,

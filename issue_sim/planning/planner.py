@@ -181,6 +181,7 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
         unconfirmed=tuple(point.slots for point in doubtful),
         likelihood=chosen.likelihood,
         safe=None if safe is None else safe.slots,
+        safe_settings=safe.settings if safe else {},
         notes=(*advice.about_search(search, ranges, answer, doubtful), *analysis.notes),
     )
 

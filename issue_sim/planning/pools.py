@@ -31,7 +31,6 @@ from issue_sim.planning.targets import SURE
 
 _CLOSE_CALL = 3  # times the usual replications
 _SCAN_EFFORT = 1_000_000  # in ops
-_ERROR_OF_DEMAND = 0.01
 _RAISES = (1, 2, 4, 8, MAX_SIZES)
 
 
@@ -209,7 +208,7 @@ def plan_pools(
     settings: Settings,
 ) -> Plan:
     """The cheapest bounds and sizes, by the slot-hours that existed, that meet the targets."""
-    model, sample = experiment.model, sample_without_limits(experiment, _ERROR_OF_DEMAND)
+    model, sample = experiment.model, sample_without_limits(experiment)
     ranges, most = _dials(model, bounds, sizes, fixed, sample), experiment.replications
     if model.is_random and not options.replications:
         most = round(most * max(1, _CLOSE_CALL * options.effort))

@@ -28,9 +28,9 @@ def parse_ranges(texts: Iterable[str], option: str = "--vary") -> dict[str, list
             raise InputError(f"name a port and its slots, as in {example}", place)
         if port in ranges:
             raise InputError(f"the port {quoted(port)} is given twice", place)
-        ranges[port] = []
+        ranges[port], least = [], 0 if port.endswith(".min") else 1
         for part in sizes.split(","):
-            ranges[port] += islice(_sizes(part.strip(), place), MAX_SIZES + 1)
+            ranges[port] += islice(_sizes(part.strip(), place, least), MAX_SIZES + 1)
             if len(ranges[port]) > MAX_SIZES:
                 raise InputError(f"more than {MAX_SIZES:,} sizes; take steps, as in 8..64:8", place)
     return ranges
@@ -45,14 +45,14 @@ def parse_slots(texts: Iterable[str]) -> dict[str, int | None]:
     return {port: size for port, [size] in ranges.items()}
 
 
-def _sizes(text: str, place: str) -> Iterable[int | None]:
+def _sizes(text: str, place: str, least: int) -> Iterable[int | None]:
     if text.casefold() == "open":
         return [None]
     match = _RANGE.fullmatch(text)
     if not match:
         raise InputError(f"{quoted(text)} is no whole number of slots, range or 'open'", place)
     low, high, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-    if not low or not step:
+    if low < least or not step:
         raise InputError("sizes and steps are 1 or more", place)
     if high < low:
         raise InputError(f"a range goes upward, as in {high or 1}..{low}", place)
