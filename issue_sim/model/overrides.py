@@ -68,10 +68,14 @@ def with_keys(model: Model, settings: Mapping[str, Any]) -> Model:
 
 
 def _keys_of(model: Model) -> dict[str, Any]:
-    if model.source is not None:
-        keys: dict[str, Any] = msgspec.to_builtins(model.source)
-        return keys
-    return {"ports": {name: {"slots": port.slots} for name, port in model.ports.items()}}
+    """The keys that it was made from or given since, with each fixed size as it is now."""
+    keys: dict[str, Any] = msgspec.to_builtins(model.source or model.overrides)
+    ports = keys["ports"] = keys.get("ports") or {}
+    for name, port in model.ports.items():
+        if (name in ports or not model.source) and not (port.schedule or port.autoscale):
+            fixed = {"slots": port.slots, "period": None, "autoscale": None}
+            ports[name] = ports.get(name, {}) | fixed
+    return keys
 
 
 def _replayed(model: Model, data: Mapping[str, Any]) -> Model:
@@ -85,7 +89,7 @@ def _replayed(model: Model, data: Mapping[str, Any]) -> Model:
     if file.scale is not None:
         workloads = tuple(replace(each, scale=factor(file.scale, "scale")) for each in workloads)
     priced = model.priced or any(port.price is not None for port in file.ports.values())
-    return replace(model, ports=ports, workloads=workloads, priced=priced)
+    return replace(model, ports=ports, workloads=workloads, priced=priced, overrides=data)
 
 
 def _path(key: str) -> list[str]:

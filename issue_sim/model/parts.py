@@ -296,6 +296,7 @@ class Model:
     draws_by_op: bool = False
     inner: Mapping[str, WorkloadModel] = field(default_factory=dict)
     source: schema.ModelFile | None = field(default=None, compare=False)
+    overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of a replay
 
     def __repr__(self) -> str:
         ops = sum(len(workload.ops) for workload in self.workloads)

@@ -7,6 +7,7 @@ from math import sqrt
 
 from issue_sim.errors import InputError
 from issue_sim.measure import formatting
+from issue_sim.measure.demand import sample_without_limits
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Point, Study, Target
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM
@@ -27,6 +28,7 @@ class _Levels:
 
     def __init__(self, experiment: Experiment, targets: tuple[Target, ...], options: Options):
         self._experiment, self._targets, self._options = experiment, targets, options
+        self._sample = sample_without_limits(experiment)  # A run's work is the same in any traffic.
         self.played: dict[int, tuple[Question, Trial]] = {}
 
     def point(self, percent: int, tolerance: float = TOLERANCE) -> Point:
@@ -35,7 +37,7 @@ class _Levels:
             base.workers.progress(f"Trying {percent}% of the traffic", len(self.played) / 16)
             model = base.model.with_traffic(percent / _TODAY)
             experiment = Experiment.of(model, base.seed, options.replications, base.workers)
-            question = Question.of(experiment, self._targets, self._most(experiment))
+            question = Question.of(experiment, self._targets, self._most(experiment), self._sample)
             question = replace(question, settings={"traffic": percent / _TODAY})
             self.played[percent] = question, question.begin({})
         question, trial = self.played[percent]
@@ -119,7 +121,9 @@ def find_headroom(experiment: Experiment, targets: tuple[Target, ...], options: 
         sentences.append(f"Ops then wait longest on {max(loads, key=loads.__getitem__)}.")
     notes = (
         *caveats.about_source(model),
-        *caveats.about_load(trial.model, analysis),
+        *caveats.about_traffic(trial.model),
+        *caveats.about_use(trial.model, analysis),
+        *caveats.about_warmup(trial.model, analysis),
         *caveats.about_streams(trial.model, trial.measurement, overloaded=analysis.overloaded),
         "The search takes it that more traffic is no faster.",
     )

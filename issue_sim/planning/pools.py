@@ -233,7 +233,7 @@ def plan_pools(
     if answer is None:
         conclusion = why_not(question, point, analysis, sample)
     else:
-        conclusion = advice.conclude(model, point, safe and points[safe], analysis)
+        conclusion = advice.conclude(model, point, points[safe] if safe else None, analysis)
     distinct = {
         (*each.slots.values(), *each.settings.values()): each for each in (*points.values(), point)
     }
@@ -256,7 +256,7 @@ def plan_pools(
         analysis=analysis,
         notes=(_about_search(ranges, scanned=scans), *analysis.notes),
         likelihood=None if answer is None else point.likelihood,
-        safe=safe and points[safe].slots,
+        safe=points[safe].slots if safe else None,
         safe_settings=points[safe].settings if safe else {},
         priced=model.priced,
         random=model.is_random,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from issue_sim.errors import InputError, quoted
 from issue_sim.measure import formatting
 from issue_sim.measure.bills import HOURS_A_MONTH, costs
+from issue_sim.measure.demand import sample_without_limits
 from issue_sim.measure.differences import Figure, difference
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Difference, Point, Study, Target
@@ -110,10 +111,12 @@ def compare_models(experiments: Mapping[str, Experiment], targets: tuple[Target,
     # A variant may bring randomness, or more ops, to a model that had none or few.
     counts = [each.replications for each in experiments.values() if each.model.is_random]
     replications, played = min(counts, default=1), []
+    unchanged = experiments[UNCHANGED]
+    sample = sample_without_limits(unchanged)
     for name, experiment in experiments.items():
-        question = Question.of(
-            replace(experiment, replications=replications), targets, replications
-        )
+        same_work = _work_of(experiment.model) == _work_of(unchanged.model)
+        paired = replace(experiment, replications=replications)
+        question = Question.of(paired, targets, replications, sample if same_work else None)
         question = replace(question, settings={"variant": name})
         played.append(_Played(name, question.in_full(f"Playing {name}", {})))
     base, models = played[0], [each.trial.model for each in played]
@@ -143,11 +146,15 @@ def compare_models(experiments: Mapping[str, Experiment], targets: tuple[Target,
         points=tuple(points),
         best=points[played.index(best)] if best else None,
         targets=targets,
-        seed=experiments[UNCHANGED].seed,
+        seed=unchanged.seed,
         priced=priced,
         notes=tuple(dict.fromkeys(_notes(played))),
         differences=tuple(differences),
     )
+
+
+def _work_of(model: Model) -> object:
+    return model.workloads, {name: port.overhead_ns for name, port in model.ports.items()}
 
 
 def _subjects(base: Point, targets: Sequence[Target]) -> list[_Subject]:
@@ -291,6 +298,7 @@ def _notes(played: Sequence[_Played]) -> Iterator[str]:
     for each in played:
         model, point = each.trial.model, each.trial.point
         yield from caveats.about_sizes(model, [{}])
+        yield from caveats.about_traffic(model)
         yield from caveats.about_claims(model)
         yield from caveats.about_streams(model, each.trial.measurement, overloaded=point.overloaded)
         if _fails_more(each, base):

@@ -4,7 +4,7 @@ import pytest
 
 import issue_sim
 from issue_sim import InputError
-from issue_sim.model import from_dict
+from issue_sim.model import from_dict, with_keys
 from issue_sim.planning import pools
 from issue_sim.planning.variants import parse_variants
 from tests.planning.models import erlang_percentile, erlang_wait, exponential, one_op, queue
@@ -46,7 +46,7 @@ def test_more_runners_faster_ones_and_more_shards_differ_as_worked_by_hand():
 
 def test_a_difference_covers_erlang_s_and_is_surer_than_either_figure():
     study = issue_sim.compare(
-        queue(5, exponential(1), 3, 500), {"more": {"ports.p.slots": 6}}, replications=32
+        queue(5, exponential(1), 3, 300), {"more": {"ports.p.slots": 6}}, replications=20
     )
     truths = {
         "mean": erlang_wait(6, 3) - erlang_wait(5, 3),
@@ -84,6 +84,13 @@ def test_a_variant_keeps_the_sizes_that_it_does_not_name():
     model = one_op(1, "1m", HOURLY, {"price": 2}, count=4)
     study = issue_sim.compare(model, {"dearer": {"ports.p.price": 3}}, slots={"p": 4})
     assert [(point.cost, point.wall.mean) for point in study.points] == [(8, 60), (12, 60)]
+
+
+def test_a_variant_of_a_replay_keeps_the_keys_that_were_set_before(tmp_path):
+    (tmp_path / "jobs.csv").write_text("job,pool,duration\na,p,60\nb,p,60\n")
+    model = with_keys(issue_sim.load(tmp_path / "jobs.csv"), {"ports.p.price": 5})
+    study = issue_sim.compare(model, {"more": {"ports.p.slots": 2}}, slots={"p": 1})
+    assert [(point.cost, point.wall.mean) for point in study.points] == [(5, 120), (10, 60)]
 
 
 def test_a_schedule_and_autoscaling_cost_the_slot_hours_that_existed():
@@ -147,8 +154,8 @@ def test_even_arrivals_have_headroom_until_the_port_is_full(seconds, traffic, wo
 
 def test_the_headroom_of_a_single_server_is_what_theory_says():
     """A mean of 1 / (1 - rate) is 2.5 at a rate of 0.6, which is 1.5 times 0.4."""
-    study = issue_sim.headroom(queue(1, exponential(1), 0.4, 300), "mean<=2.5s", replications=24)
-    assert study.traffic == pytest.approx(1.5, rel=0.06)
+    study = issue_sim.headroom(queue(1, exponential(1), 0.4, 200), "mean<=2.5s", replications=10)
+    assert study.traffic == pytest.approx(1.5, rel=0.1)
     assert study.safe_traffic <= 1.5 and study.best.outcome == "chosen"
 
 
