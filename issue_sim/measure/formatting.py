@@ -65,6 +65,8 @@ def cost(amount: float) -> str:
     """A cost in the model's own currency. Unbounded slots have none."""
     if isinf(amount):
         return ""
+    if amount >= 1000:
+        return f"{amount:,.0f}"
     return f"{amount:,.2f}" if amount >= 1 or not amount else f"{amount:#.3g}"
 
 

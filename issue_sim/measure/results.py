@@ -380,9 +380,10 @@ class Difference:
 
     variant: str
     statistic: str
-    workload: str | None
     change: float
     interval: Interval | None
+    workload: str | None = None
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _rounded_up(seconds: float) -> str:
 
 def in_order(levels: Sequence[Target]) -> list[Target]:
     """The tightest first. All must limit one figure."""
-    if len({(level.statistic, level.workload) for level in levels}) > 1:
+    if len({(level.statistic, level.workload, level.tenant) for level in levels}) > 1:
         raise InputError("each target is a level of one figure, as in 'p95<=15m' and 'p95<=20m'")
     return sorted(dict.fromkeys(levels), key=lambda level: level.limit)
 

@@ -19,7 +19,7 @@ from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.points import Question, Trial
 from issue_sim.planning.sizes import cost_of
-from issue_sim.planning.targets import SURE, value_of
+from issue_sim.planning.targets import SURE, runs_of, value_of
 
 UNCHANGED = "as it is"
 MAX_VARIANTS = 50
@@ -84,7 +84,7 @@ class _Played:
     def figure(self, subject: _Subject) -> tuple[Figure, int]:
         """The subject's value in some of the batches, and how many there are."""
         target, control = subject.target, self.trial.control
-        batches = self.trial.measurement.of(target.workload).batches
+        batches = runs_of(target, self.trial.measurement).batches
 
         def value(places: Sequence[int]) -> float:
             fitting = control is not None and len(control.excess) == len(batches)
@@ -160,7 +160,7 @@ def _work_of(model: Model) -> object:
 def _subjects(base: Point, targets: Sequence[Target]) -> list[_Subject]:
     """What the targets are about or, with none, the p95 and the mean."""
     if targets:
-        return [*{(t.statistic, t.workload): _Subject(t, True) for t in targets}.values()]
+        return [*{(t.statistic, t.workload, t.tenant): _Subject(t, True) for t in targets}.values()]
     busiest = sorted(base.workloads, key=lambda name: -base.workloads[name].runs)
     names: list[str | None] = [*busiest[:_MOST_WORKLOADS]] or [None]
     return [_Subject(Target(each, inf, name), False) for name in names for each in ("p95", "mean")]
@@ -177,8 +177,9 @@ def _against(before: _Played, after: _Played, subject: _Subject) -> Difference |
         change, interval = new(range(new_parts)) - old(range(parts)), None
     if not isfinite(change):
         return None
+    target = subject.target
     return Difference(
-        after.name, subject.target.statistic, subject.target.workload, change, interval
+        after.name, target.statistic, change, interval, target.workload, target.tenant
     )
 
 
@@ -189,7 +190,7 @@ def _differences(
     if priced:
         parts = len(base.trial.measurement.bills)
         change, interval = difference(base.monthly_cost, variant.monthly_cost, parts)
-        yield Difference(variant.name, "cost_per_month", None, change, interval)
+        yield Difference(variant.name, "cost_per_month", change, interval)
 
 
 def _fails_more(each: _Played, base: _Played) -> bool:
@@ -273,8 +274,10 @@ def _about_saving(
 def _effects(each: _Played, subject: _Subject, found: Sequence[Difference]) -> str:
     """`: the p95 falls by 2m (95% interval 1m to 3m), for 300.00 more a month`."""
     target, parts = subject.target, []
-    own = {(one.statistic, one.workload): one for one in found if one.variant == each.name}
-    if time := own.get((target.statistic, target.workload)):
+    own = {
+        (one.statistic, one.workload, one.tenant): one for one in found if one.variant == each.name
+    }
+    if time := own.get((target.statistic, target.workload, target.tenant)):
         sign = -1 if time.change < 0 else 1
         ends = sorted(sign * end for end in time.interval or ())
         span = " to ".join(formatting.figure(target, end) for end in ends)
@@ -285,9 +288,13 @@ def _effects(each: _Played, subject: _Subject, found: Sequence[Difference]) -> s
             f"{formatting.statistic(target)} {moves if time.change else 'stays the same'}"
             + f" (95% interval {span})" * bool(span)
         )
-    if money := own.get(("cost_per_month", None)):
+    if money := own.get(("cost_per_month", None, None)):
         amount = f"{formatting.cost(abs(money.change))} {'less' if money.change < 0 else 'more'}"
-        parts.append(f"for {amount} a month" if money.change else "at the same cost")
+        about = "about " * bool(money.interval)
+        if money.interval and money.interval[0] <= 0 <= money.interval[1]:
+            parts.append("at a cost too close to tell from the model's own")
+        else:
+            parts.append(f"for {about}{amount} a month" if money.change else "at the same cost")
     return f": {', '.join(parts)}" if parts else ""
 
 

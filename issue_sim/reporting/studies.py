@@ -10,6 +10,7 @@ from issue_sim.reporting.parts import Chart, Key, Section, Table, Tile
 from issue_sim.reporting.text import literal
 
 _COST = "cost_per_month"
+_SIDES = "top center", "bottom center"  # Neighbours' labels take turns.
 _SURE = Key("Lower", style.GREEN, "●"), Key("Higher", style.RED, "●")
 _UNSURE = Key("No clear difference", style.MUTED, "●")
 
@@ -18,21 +19,18 @@ def study_tables(study: Study) -> dict[str, list[Table]]:
     """The points and, for `compare`, their differences."""
     if study.question == "headroom":
         return {"curve": [tables.points(study.points, priced=False)]}
+    if not study.points:
+        return {}
     rows, headers = [], []
-    varies = any(point.wall.mean != point.wall.max for point in study.points)
-    for point in study.points:
+    names, findings = tables.figures(study.points)
+    for point, figures in zip(study.points, findings, strict=True):
         cells = [*tables.choice_cells(point), *_cost_cells(point) * study.priced]
-        figures = tables.figures(point, varies=varies)
         if study.question == "tradeoff":
             target = point.verdicts[0].target
-            cells = [
-                ("level", target.text),
-                *cells,
-                (target.statistic, figures[0][1]),
-                *figures[1:],
-            ]
-        else:
-            cells += [*figures, ("", point.outcome or "")]
+            cells.insert(0, ("level", target.text))
+            names[0] = target.statistic
+        cells += zip(names, figures, strict=True)
+        cells.append(("", point.outcome or "" if study.question == "compare" else ""))
         headers = [header for header, _ in cells]
         rows.append([cell for _, cell in cells])
     chosen = next((n for n, point in enumerate(study.points) if point.outcome == "chosen"), None)
@@ -54,7 +52,7 @@ def _cost_cells(point: Point) -> list[tuple[str, str]]:
 
 def _subject(change: Difference) -> str:
     name = "cost a month" if change.statistic == _COST else change.statistic
-    return f"{change.workload}: {name}" if change.workload else name
+    return ": ".join(filter(None, (change.workload, change.tenant, name)))
 
 
 def _signed(change: Difference, amount: float) -> str:
@@ -94,7 +92,7 @@ def study_sections(study: Study) -> list[Section]:
         Section(
             "differences",
             "Differences from the model as it is",
-            "Luck that the variants share cancels out, so these are surer than their figures.",
+            "An interval that leaves out zero is a difference that chance does not explain.",
             keys=[*_SURE, _UNSURE],
             charts=[_differences(subject, list(found)) for subject, found in by_subject],
             columns=2,
@@ -126,7 +124,7 @@ def _costs(study: Study) -> Chart:
         "x": [at / unit.seconds for at, _, _ in spans],
         "y": costs,
         "text": labels,
-        "textposition": "top right",
+        "textposition": [_SIDES[sorted(spans).index(each) % 2] for each in spans],
         "cliponaxis": False,
         "line": {"color": style.BLUE},
         "marker": {"color": style.BLUE, "size": 9},
@@ -148,10 +146,11 @@ def _costs(study: Study) -> Chart:
         380,
         xaxis=style.axis(f"{literal(target.statistic)} in {unit.name}", range=shown),
         yaxis=style.axis(
-            "cost a month" if study.priced else "slots", range=[0, 1.15 * max(costs, default=1)]
+            "cost a month" if study.priced else "slots",
+            range=[0.8 * min(costs, default=0), 1.1 * max(costs, default=1)],
         ),
     )
-    if study.question == "compare" and study.targets:
+    if study.question == "compare" and study.targets and shown[0] < target.limit / unit.seconds:
         frame["shapes"] = [style.rule("x", target.limit / unit.seconds, style.RED, "target")]
     return Chart("", {"data": [line, arrows], "layout": frame})
 

@@ -13,6 +13,7 @@ STATISTICS = ("mean", "p50", "p95", "p99")
 _MOST_ROWS = 8
 _MOST_STEPS = 16
 _MOST_STRETCHES = 6
+_MOST_TENANTS = 4
 _MOST_ALIKE = 3
 _BAD_ENDINGS = ("failed", "aborted", "abandoned", "suspended")
 
@@ -58,14 +59,16 @@ def ports(analysis: Analysis, title: str = "port") -> Table:
         rows.append(
             [name, formatting.size(port.slots), f"{port.busy:,.1f}", f"{port.peak:,}", *use]
         )
+        if port.queue.other and port.queue.for_other:
+            rows.append([f"  {port.queue.other}", *[""] * 5, duration(port.queue.for_other)])
         for rate in port.rates:
             use = [percent(rate.utilization), percent(rate.offered_load), duration(rate.wait)]
             rows.append([f"  {formatting.rate(rate.limit, rate.per, rate.unit)}", "", "", "", *use])
     legend = []
     if any(port.offered_load is not None for port in analysis.ports.values()):
         legend.append("Offered load is the work that arrives, as a share of what can be served.")
-    if any(port.rates for port in analysis.ports.values()):
-        legend.append("The wait for a rate is part of its port's wait.")
+    if any(port.rates or port.queue.for_other for port in analysis.ports.values()):
+        legend.append("The waits under a port are parts of its own.")
     headers = [title, "slots", "mean busy", "peak", "use", "offered load", "wait per op"]
     return Table.of(headers, rows, legend=" ".join(legend))
 
@@ -160,21 +163,18 @@ def choice_cells(point: Point) -> list[tuple[str, str]]:
 
 def points(tried: Sequence[Point], *, priced: bool) -> Table:
     """A row for each point. Of many in a row that read alike, only the first and the last."""
-    varies = any(point.wall.mean != point.wall.max for point in tried)
-    rows = []
-    for point in tried:
-        cells = figures(point, varies=varies)
-        headers = [
-            *map(formatting.key, choice(point)),
-            "cost",
-            *(header for header, _ in cells),
-            "",
-        ]
-        values = [*map(value_in_words, choice(point).values()), cost(point.cost) * priced]
-        rows.append((values, [*(figure for _, figure in cells), point.outcome or ""]))
+    headers, findings = figures(tried)
+    headers = [*map(formatting.key, choice(tried[0])), "cost", *headers, ""]
+    rows = [
+        (
+            [*map(value_in_words, choice(point).values()), cost(point.cost) * priced],
+            [*cells, point.outcome or ""],
+        )
+        for point, cells in zip(tried, findings, strict=True)
+    ]
     shown = []
     for _, group in groupby(rows, key=lambda row: (row[0][:-2], row[1])):
-        alike = [[*values, *findings] for values, findings in group]
+        alike = [[*values, *cells] for values, cells in group]
         if len(alike) > _MOST_ALIKE:
             alike[1:-1] = [["..."]]
         shown += alike
@@ -184,7 +184,19 @@ def points(tried: Sequence[Point], *, priced: bool) -> Table:
     return Table.of(headers, shown, left=0, marked=chosen, legend=legend * any_chance)
 
 
-def figures(point: Point, *, varies: bool) -> list[tuple[str, str]]:
+def figures(tried: Sequence[Point]) -> tuple[list[str], list[list[str]]]:
+    """Headers, and each point's cells. Variants need not have the same workloads or tenants."""
+    varies = any(point.wall.mean != point.wall.max for point in tried)
+    names = dict.fromkeys(name for point in tried for name in _groups(point))
+    found = [_figures(point, [*names], varies=varies) for point in tried]
+    return [header for header, _ in found[0]], [[cell for _, cell in each] for each in found]
+
+
+def _groups(point: Point) -> dict[str, Runs]:
+    return {**dict([*point.tenants.items()][:_MOST_TENANTS]), **point.workloads}
+
+
+def _figures(point: Point, groups: Sequence[str], *, varies: bool) -> list[tuple[str, str]]:
     """Headers and cells: what the targets ask about or, with none, the usual figures."""
     wall, cells = point.wall, []
     for verdict in point.verdicts:
@@ -195,10 +207,11 @@ def figures(point: Point, *, varies: bool) -> list[tuple[str, str]]:
     elif not cells:
         cells = [(name, duration(getattr(wall, name))) for name in ("mean", "p50", "p95")]
         cells.append(("95% interval", span(wall.intervals.get("p95"))))
-        cells += [
-            (f"{name} p95", duration(runs.wall.p95)) for name, runs in point.workloads.items()
-        ]
+        p95s = {name: duration(runs.wall.p95) for name, runs in _groups(point).items()}
+        cells += [(f"{name} p95", p95s.get(name, "")) for name in groups]
     missed = 1 - point.shares["succeeded"]
     cells.append(("not succeeded", percent(missed) if missed else ""))
+    asked = any(verdict.target.statistic == "shed" for verdict in point.verdicts)
+    cells.append(("shed", percent(point.shed) if point.shed and not asked else ""))
     cells.append(("chance", formatting.likelihood(point.likelihood)))
     return [(header, "" if point.overloaded else cell) for header, cell in cells]

@@ -18,13 +18,13 @@ _TITLES = {
 
 
 def of_analysis(analysis: Analysis) -> list[Tile]:
-    """Run times and success, by workload if there are several."""
+    """Run times and success, by workload or tenant if there are several."""
     if not analysis.wall.steady:
         tiles = [Tile("Run time", "Overloaded", "It grows as long as runs arrive")]
-    elif analysis.workloads:
+    elif groups := tables.busiest(analysis, _MOST_WORKLOADS) or _tenants(analysis):
         return [
             tile._replace(name=f"{shortened(name, 40)}: {tile.name[0].lower()}{tile.name[1:]}")
-            for name, runs in tables.busiest(analysis, _MOST_WORKLOADS)
+            for name, runs in groups
             for tile in (*_times(runs, ("mean", "p95")), _success(runs))
         ]
     else:
@@ -32,6 +32,11 @@ def of_analysis(analysis: Analysis) -> list[Tile]:
     if analysis.recorded is not None:
         tiles.append(Tile("Recorded run time", duration(analysis.recorded)))
     return [*tiles, _success(analysis)]
+
+
+def _tenants(analysis: Analysis) -> list[tuple[str, Runs]]:
+    """Each tenant's runs, if there are few enough to show them all."""
+    return list(analysis.tenants.items()) if len(analysis.tenants) <= _MOST_WORKLOADS else []
 
 
 def of_plan(plan: Plan) -> list[Tile]:
@@ -82,4 +87,5 @@ def _success(runs: Analysis | Runs) -> Tile:
         for status, share in runs.shares.items()
         if share and status != "succeeded"
     ]
+    others += [f"{percent(runs.shed)} shed"] * bool(runs.shed)
     return Tile("Runs that succeed", percent(runs.shares["succeeded"]), ", ".join(others))

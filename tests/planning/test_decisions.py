@@ -40,7 +40,7 @@ def test_more_runners_faster_ones_and_more_shards_differ_as_worked_by_hand():
     assert study.best.settings == {"variant": "shards"} and study.best.cost_per_run == 8
     assert study.conclusion == (
         'The cheapest that meets p95<=16m is "shards".'
-        ' The fastest is "more": the p95 falls by 10m, for 2,920.00 more a month.'
+        ' The fastest is "more": the p95 falls by 10m, for 2,920 more a month.'
     )
 
 
@@ -106,7 +106,7 @@ def test_a_schedule_and_autoscaling_cost_the_slot_hours_that_existed():
     assert [point.cost for point in study.points] == [6, 4, 1.5]
     auto = study.points[2]
     assert (auto.cost_per_month, auto.cost_per_run, auto.wall.mean) == (1095, 1.5, 720)
-    assert '"auto" costs least: the p95 rises by 2m, for 3,285.00 less a month' in study.conclusion
+    assert '"auto" costs least: the p95 rises by 2m, for 3,285 less a month' in study.conclusion
 
 
 def test_the_quiet_hours_of_a_period_are_paid_for_too():
