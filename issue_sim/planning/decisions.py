@@ -90,6 +90,7 @@ def tradeoff(
             targets = targets_for(model, usual_levels(experiment, slots or {}))
     ranges = {name: list(values) for name, values in (vary or {}).items()}
     return weigh(
+        model,
         [
             plan(
                 model,
@@ -105,5 +106,5 @@ def tradeoff(
                 progress=progress,
             )
             for level in in_order(targets)
-        ]
+        ],
     )

@@ -187,14 +187,13 @@ class _Search:
         return not any(all(map(le, choice, miss)) for miss in misses) and self.point(choice).met
 
     def safe(self, answer: Choice) -> Choice | None:
-        """The nearest choice up, in ever longer steps on all dials, that surely meets."""
-        step, choice = 1, answer
-        while choice != self.largest:
-            for dial in range(len(choice)):
-                choice = self.moved(choice, dial, step)
-            if (self.point(choice, in_full=True, tolerance=0).likelihood or 0) >= SURE:
-                return choice
-            step *= 2
+        """The cheapest that surely meets of the nearest choices up, on one dial or on all."""
+        for step in _RAISES:
+            singly = [self.moved(answer, dial, step) for dial in range(len(answer))]
+            above = {*singly, tuple(map(max, answer, *singly))} - {answer}
+            for choice in sorted(above, key=self.rank):
+                if (self.point(choice, tolerance=0).likelihood or 0) >= SURE:
+                    return choice
         return None
 
 
@@ -219,16 +218,20 @@ def plan_pools(
     answer = search.scan() if scans else search.descend()
 
     centre = search.largest if answer is None else answer
+    while True:
+        steps = range(-options.neighbours, options.neighbours + 1)
+        around = [search.moved(centre, dial, step) for dial in range(len(centre)) for step in steps]
+        # Played in full, a neighbour may turn out cheaper.
+        cheapest = min(filter(search.holds, around), key=search.rank, default=centre)
+        if answer is None or cheapest == centre:
+            break
+        centre = cheapest
     point = search.point(centre, in_full=True)
     in_doubt = answer is not None and point.likelihood is not None and point.likelihood < SURE
     safe = search.safe(centre) if in_doubt else None
-    steps = range(-options.neighbours, options.neighbours + 1)
-    around = [search.moved(centre, dial, step) for dial in range(len(centre)) for step in steps]
     points = {choice: search.point(choice, in_full=True) for choice in (*around, safe or centre)}
     if answer is not None:
-        # The neighbours have now been played in full, which may show a cheaper one.
-        centre = min((choice for choice in points if points[choice].met), key=search.rank)
-        point = points[centre] = replace(points[centre], outcome="chosen")
+        point = replace(point, outcome="chosen")
     analysis = question.examine("Looking closer", search.trials[centre])
     if answer is None:
         conclusion = why_not(question, point, analysis, sample)

@@ -9,6 +9,8 @@ from issue_sim.measure import formatting
 from issue_sim.measure.demand import without_limits
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Plan, Point, Slots, Study, Target
+from issue_sim.model import Model
+from issue_sim.planning import caveats
 
 _USUAL_LEVELS = (1.05, 1.15, 1.3, 1.6, 2.2)  # times the best possible
 _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6))
@@ -44,7 +46,7 @@ def in_order(levels: Sequence[Target]) -> list[Target]:
     return sorted(dict.fromkeys(levels), key=lambda level: level.limit)
 
 
-def weigh(plans: Sequence[Plan]) -> Study:
+def weigh(model: Model, plans: Sequence[Plan]) -> Study:
     """The plans' answers. One that is no cheaper than a tighter level's is left out."""
     points: list[Point] = []
     same = []
@@ -58,8 +60,11 @@ def weigh(plans: Sequence[Plan]) -> Study:
     unmet = [plan for plan in plans if not plan.feasible]
     notes = [plan.conclusion for plan in unmet[-1:]] if points else []
     notes += [f"Nothing cheaper was found for {formatting.listed(same)}."] if same else []
-    # What a plan says of its search and of its ports is about one level only.
-    notes += [note for note in plans[-1].analysis.notes if all(note in p.notes for p in plans)]
+    notes += caveats.about_source(model)
+    notes += caveats.about_sizes(model, [point.slots for point in points])
+    notes += caveats.about_traffic(model)
+    # A queue is slowest to settle at the loosest level.
+    notes += caveats.about_warmup(model, plans[-1].analysis)
     if not all(plan.exhaustive for plan in plans):
         notes.append("A cheaper choice may have been passed over: raise --effort.")
     sentences = list(_conclude(points, priced=plans[0].priced)) or [plans[-1].conclusion]

@@ -278,16 +278,7 @@ def _effects(each: _Played, subject: _Subject, found: Sequence[Difference]) -> s
         (one.statistic, one.workload, one.tenant): one for one in found if one.variant == each.name
     }
     if time := own.get((target.statistic, target.workload, target.tenant)):
-        sign = -1 if time.change < 0 else 1
-        ends = sorted(sign * end for end in time.interval or ())
-        span = " to ".join(formatting.figure(target, end) for end in ends)
-        moves = (
-            f"{'falls' if sign < 0 else 'rises'} by {formatting.figure(target, abs(time.change))}"
-        )
-        parts.append(
-            f"{formatting.statistic(target)} {moves if time.change else 'stays the same'}"
-            + f" (95% interval {span})" * bool(span)
-        )
+        parts.append(f"{formatting.statistic(target)} {_movement(target, time)}")
     if money := own.get(("cost_per_month", None, None)):
         amount = f"{formatting.cost(abs(money.change))} {'less' if money.change < 0 else 'more'}"
         about = "about " * bool(money.interval)
@@ -296,6 +287,20 @@ def _effects(each: _Played, subject: _Subject, found: Sequence[Difference]) -> s
         else:
             parts.append(f"for {about}{amount} a month" if money.change else "at the same cost")
     return f": {', '.join(parts)}" if parts else ""
+
+
+def _movement(target: Target, time: Difference) -> str:
+    def size(amount: float) -> str:
+        return formatting.figure(target, abs(amount))
+
+    moves = f"{'falls' if time.change < 0 else 'rises'} by {size(time.change)}"
+    if time.interval is None:
+        return moves if time.change else "stays the same"
+    low, high = time.interval
+    if low <= 0 <= high:
+        return f"does not clearly change (95% interval -{size(low)} to +{size(high)})"
+    near, far = sorted(time.interval, key=abs)
+    return f"{moves} (95% interval {size(near)} to {size(far)})"
 
 
 def _notes(played: Sequence[_Played]) -> Iterator[str]:

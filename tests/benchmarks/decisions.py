@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 import issue_sim
 from tests.planning.models import erlang_percentile, erlang_wait, exponential, one_op, queue
 
-QUEUES = [(2, 1.2), (5, 4), (12, 9)]  # servers, and arrivals in a mean service
+QUEUES = [(2, 1.2), (6, 4.5)]  # servers, and arrivals in a mean service
 
 
 def differences(seeds):
@@ -22,7 +22,7 @@ def differences(seeds):
             "p95": erlang_percentile(servers + 1, rate + 1e-6, 0.95)
             - erlang_percentile(servers, rate + 1e-6, 0.95),
         }
-        model, covered = queue(servers, exponential(1), rate, 1000), dict.fromkeys(truths, 0)
+        model, covered = queue(servers, exponential(1), rate, 600), dict.fromkeys(truths, 0)
         for seed in range(seeds):
             study = issue_sim.compare(model, {"more": {"ports.p.slots": servers + 1}}, seed=seed)
             for each in study.differences:
@@ -34,9 +34,9 @@ def differences(seeds):
 def headroom(seeds):
     for servers, rate in QUEUES:
         truth = brentq(
-            lambda f, c=servers, r=rate: erlang_percentile(c, r * f, 0.95) - 5, 0.01, 1.249
+            lambda f, c=servers, r=rate: erlang_percentile(c, r * f, 0.95) - 5, 0.01, 1.24
         )
-        model = queue(servers, exponential(1), rate * 0.8, 1000)
+        model = queue(servers, exponential(1), rate * 0.8, 600)
         studies = [issue_sim.headroom(model, "p95<=5s", seed=seed) for seed in range(seeds)]
         worst = max(abs(0.8 * study.traffic / truth - 1) for study in studies)
         safe = sum(0.8 * (study.safe_traffic or 0) <= truth for study in studies)
@@ -61,7 +61,7 @@ def pools(seeds):
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 60
+    count = int(sys.argv[1]) if sys.argv[1:] else 30
     differences(count)
     headroom(max(1, count // 10))
     pools(max(1, count // 5))

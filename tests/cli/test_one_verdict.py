@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from issue_sim.measure.formatting import duration
+from issue_sim.measure.formatting import duration, percent
 from tests.shared_data import ROOT
 
 QUEUE = """
@@ -72,3 +72,37 @@ def test_workloads_have_their_own_tiles_and_a_port_one_wait(three_ways):
     assert wait["for_rates"] and [row[-1] for row in rows if row[0] == "llm"] == [
         duration(wait["mean"])
     ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["compare", "--variant=more: ports.p.slots=4", "--variant=ops.job.fails=0"],
+        ["headroom", "--target=p90<=4"],
+        ["tradeoff", "--target=p90<=3", "--target=p90<=9"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_a_study_says_the_same_three_ways(three_ways, arguments):
+    result, rows, _ = three_ways(*arguments, "queue.toml", "--replications=2")
+    assert result["question"] == arguments[0]
+    for point, row in zip(result["points"], rows[1:], strict=False):
+        value = point["verdicts"][0]["value"] if point["verdicts"] else point["wall"]["p95"]
+        assert point["overloaded"] or duration(value) in " ".join(row)
+
+
+def test_tenants_the_share_shed_and_the_busy_hours_are_shown(three_ways):
+    Path("serving.toml").write_text(
+        """
+        ports.p = { slots = 1, max_pending = 1 }
+        ops.job = { port = "p", duration = "20m" }
+        arrivals = { rate = ["1/h", "4/h"], period = "1d", runs = 60 }
+        tenants = { big = 3, small = 1 }
+        """
+    )
+    result, rows, page = three_ways("run", "serving.toml", "--replications=2", "--no-gains")
+    [big] = [row for row in rows if row[:2] == ["tenant", "big"]]
+    assert big[-1] == percent(result["tenants"]["big"]["shed"]) != "0%"
+    worst = next(each for each in result["by_time"] if each["worst"])
+    assert [worst["label"], "worst"] in [[row[0], row[-1]] for row in rows]
+    assert "By time of arrival" in page and "small: mean run time" in page
