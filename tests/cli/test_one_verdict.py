@@ -17,7 +17,7 @@ arrivals = { rate = 2, runs = 100 }
 
 
 def words(markup):
-    return html.unescape(re.sub(r"<[^>]*>", " ", markup)).split()
+    return html.unescape(re.sub(r"<[^>]*>", " ", re.sub("</?code>", "", markup))).split()
 
 
 @pytest.fixture
