@@ -6,7 +6,7 @@ from typing import Any
 from issue_runtime.api.contexts import Participant
 from issue_runtime.api.signals import Signal
 from issue_runtime.drivers.jobs import Job
-from issue_runtime.engine.cancellation import catch_up
+from issue_runtime.engine.cancellation import catch_up, post
 from issue_runtime.engine.effects import Effect, Requests, UndoFunction
 from issue_runtime.engine.state import RunState
 from issue_runtime.errors import Misuse
@@ -153,7 +153,7 @@ class Attempt(Job):
 
     def correct_charge(self, spend: Spend) -> None:
         self._allow("work", "spent", needs_outcome=False)
-        self.run.dispatcher.post(lambda: self.tell_spent(spend))
+        post(self.run, lambda: self.tell_spent(spend))
 
     def tell_spent(self, spend: Spend) -> None:
         """L2, unless the attempt is over by now."""

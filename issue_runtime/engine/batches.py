@@ -6,6 +6,7 @@ from typing import Any, Self
 from issue_runtime.api.contexts import Context
 from issue_runtime.api.signals import Signal
 from issue_runtime.engine.attempt import Attempt
+from issue_runtime.engine.cancellation import catch_up
 from issue_runtime.engine.nesting import enclosing_op
 from issue_runtime.engine.user_code import caught
 from issue_spec.limits import Spend
@@ -46,6 +47,7 @@ class BatchWork(Attempt):
         except BaseException as raised:
             results, error = [raised] * len(self._members), caught(self._remaining()[0].run, raised)
         self.turn = None
+        catch_up(self.run)
         self._remaining()[0].run.driver.shield(self)
         # All are told first, so that one op's fault cannot cancel another whose result is here.
         lateness = {

@@ -49,11 +49,11 @@ class Block:
         if run.attempt is None:
             try:
                 await woken(run)
+                if run.fatal is not None:
+                    raise run.fatal
             except BaseException as error:
                 self._end(error)
                 raise
-        if run.fatal is not None:
-            raise run.fatal
         if run.attempt is None:
             run.results.settlement(0).unwrap()
         assert run.attempt is not None

@@ -14,7 +14,7 @@ MOST_INTERRUPTS_AT_ONCE = 256
 
 def post_abort(run: RunState, reason: BaseException | None) -> None:
     """Abort the run, from anywhere."""
-    _post(run, partial(_abort, run, run.dispatcher, reason, False))
+    post(run, partial(_abort, run, run.dispatcher, reason, False))
 
 
 def cancel(run: RunState) -> None:
@@ -36,7 +36,7 @@ def cancel_for(run: RunState, error: BaseException) -> None:
 
 def post_cancel(run: RunState) -> None:
     """Cancel the run, from anywhere."""
-    _post(run, partial(cancel, run))
+    post(run, partial(cancel, run))
 
 
 def catch_up(run: RunState) -> None:
@@ -68,7 +68,8 @@ async def _interrupt_slowly(run: RunState, guards: Iterable[Interruptible]) -> N
         await run.driver.checkpoint()
 
 
-def _post(run: RunState, give_input: Callable[[], None]) -> None:
+def post(run: RunState, give_input: Callable[[], None]) -> None:
+    """Give an input about the run from anywhere, and before its next one at the latest."""
     run.posted.append(give_input)
     run.dispatcher.post(partial(_read_posted, run, run.dispatcher))
 

@@ -54,6 +54,9 @@ def _drive(run: LiveRun, ctrl_c: DeferredCtrlC | None = None, give_up: bool = Fa
             run.fatal = KeyboardInterrupt()
             cancel(run)
         dispatcher.read_inbox()
+        deadline = run.spec.deadline_timer  # With no loop, no alarm rings.
+        if deadline is not None and deadline.is_set and deadline.due <= dispatcher.clock.now():
+            deadline.handle.go_off()
 
     assert isinstance(run.driver, InlineDriver)
     dispatcher.driving += 1

@@ -64,7 +64,7 @@ class RunState:
         self.effects: dict[machine.Entry, Any] = {}
         self.to_prepare: dict[int, machine.Entry] = {}
         self.pause_reasons: dict[int, object] = {}
-        self.posted: list[Callable[[], None]] = []  # Aborts that it has yet to be told of.
+        self.posted: list[Callable[[], None]] = []  # Inputs that the spec has yet to be given.
         self.weak = ref(self)
         self.own_signals: list[Signal] = []
 

@@ -1,6 +1,6 @@
 """CPU time and memory, as ratios to baselines in the same run.
 
-python -m tests.benchmarks.speed [runtime slot stalls simulator memory scale abort maybe start peers]
+python -m tests.benchmarks.speed [SECTION...]
 """
 
 import asyncio

@@ -432,6 +432,28 @@ async def test_m6_cancelling_a_wide_run_ends_only_so_many_ops_in_a_turn():
     assert max(b - a for a, b in itertools.pairwise(counts)) < 800
 
 
+@on("virtual")
+async def test_s5_many_runs_that_wait_for_a_rate_are_aborted_in_parts_too():
+    port, stop = issue.Port(None, rates=[issue.Rate(1, 60)]), issue.Signal()
+    runs = [issue.retire({"a": op(nothing, port=port)}, signal=stop) for _ in range(1000)]
+    asyncio.get_running_loop().call_later(1, stop.abort)
+    assert [one.status for one in await asyncio.gather(*runs)] == ["succeeded"] + ["aborted"] * 999
+    assert (await issue.retire({"a": op(nothing, port=port)}))["a"].timing.queue == 59
+
+
+@on("virtual")
+async def test_l2_no_correction_is_lost_among_many_in_one_turn():
+    port = issue.Port(None, rates=[issue.Rate(1000, 60, "tokens")])
+
+    def work(ctx):
+        for _ in range(300):
+            ctx.spent(tokens=500)
+        ctx.spent(tokens=1)
+
+    await issue.retire({name: op(work, port=port, spend={"tokens": 900}) for name in "ab"})
+    assert now() == 0
+
+
 @on("asyncio", "trio")
 async def test_s5_one_signal_aborts_many_runs_in_parts_and_none_of_them_issues_meanwhile():
     port, stop, began, outcomes = issue.Port(4), issue.Signal(), [], []

@@ -113,6 +113,16 @@ async def test_k5_a_deadline_cancels_undoes_and_returns():
     assert (await issue.retire({"a": op(lambda ctx: ctx.remaining)})).value("a") is None
 
 
+def test_k5_a_deadline_stops_a_run_that_has_no_loop():
+    def slow(ctx):
+        while ctx.remaining:
+            pass
+
+    last = op(nothing, op(nothing, op(slow)))
+    outcome = issue.maybe.retire({"last": last}, deadline=0.001)
+    assert (outcome.status, outcome[last].status) == ("aborted", "squashed")
+
+
 @on_virtual_clocks
 async def test_k5_time_counts_during_a_suspension():
     paused = await issue.retire({"b": op(nothing, op(pauses))}, deadline=3)

@@ -80,6 +80,9 @@ def _leave_ports(step: Step, run: Run, phase: Phase) -> None:
     run.ended_at = step.now - run.origin
     for port in run.used_ports:
         port.runs.pop(run, None)
+        if step.issuing_deferred and not port.runs:  # It may go to another scheduler meanwhile.
+            step.dirty.pop(port, None)
+            port.vacate()
     if run.outer is not None:
         nesting.unwatch(step, run)
         run.outer = None

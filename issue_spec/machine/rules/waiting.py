@@ -83,6 +83,9 @@ def leave(step: Step, run: Run, op: int, is_served: bool = False) -> None:
         if ticket == NO_TICKET:
             continue
         step.dirty[port] = None
+        if step.issuing_deferred and port.timer_ticket == ticket:  # Or it would outlive its run.
+            clear_timer(step, port.timer)
+            port.timer = None
         if claim is not None and claim.insists:
             continue
         if is_served:
