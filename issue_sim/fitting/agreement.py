@@ -35,7 +35,7 @@ def simulated(model: Model, seed: int, replications: int | None, moments: int = 
         End(trace.name, replication, trace.started_ns, trace.wall_ns, trace.status == "succeeded")
         for replication in range(experiment.replications)
         for _, script, trace in play_runs(draw(model, seed, replication))
-        if not script.warmup
+        if not (script.warmup or script.outer)
     ]
 
 

@@ -2,20 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import cycle
 from math import ceil
 
 import numpy as np
 
-from issue_sim.backends.simulator import play_each
 from issue_sim.fitting.agreement import End, mean_and_p95, simulated
 from issue_sim.fitting.arrivals import share_ports
+from issue_sim.fitting.completing import completed
 from issue_sim.fitting.document import as_name
 from issue_sim.fitting.evidence import Evidence
-from issue_sim.fitting.observed import ObservedRun, latest_ports
+from issue_sim.fitting.observed import ObservedRun, attempts_in, latest_ports
 from issue_sim.fitting.patterns import typical_few
-from issue_sim.fitting.replays import script_of, with_staging
+from issue_sim.fitting.replays import script_of, walls_of, with_staging
 from issue_sim.fitting.results import CLOSE, FEWEST_FOR_A_P95, Check, Verdict, relative_error
 from issue_sim.fitting.usage import Floats
 from issue_sim.model import Model, port_scripts
@@ -44,7 +42,7 @@ class Replay:
     ) -> None:
         self._model = model
         self._evidence = evidence
-        recorded = {name: _completed(runs) for name, runs in recorded.items()}
+        recorded = {name: completed(runs) for name, runs in recorded.items()}
         self._together = share_ports(list(recorded.values()))
         arrivals = {each.name: each.arrivals for each in model.workloads}
         self.loads: dict[str, float] = defaultdict(float)
@@ -65,7 +63,7 @@ class Replay:
         used = {port for run in self._evidence.runs for port in run.ports}
         unnamed = {port: ports[as_name(port)] for port in used if as_name(port) in ports}
         script = Script(latest_ports(self._evidence.runs) | ports | unnamed, self._scripts)
-        return [trace.wall_ns for _, trace in play_each(script)]
+        return walls_of(script)
 
     def load_at(self, port: str, slots: int) -> float:
         """The share of so many slots that the runs ask for, when all are in use."""
@@ -73,10 +71,13 @@ class Replay:
         return self.loads[port] * (slowdown.at(slots) if slowdown else 1) / slots
 
     def overloaded(self, model: Model) -> dict[str, float]:
-        """The ports that cannot keep up, with their loads."""
+        """The ports whose queues grow without end, with their loads."""
         loads = {}
+        sheds = any(each.workload.deadline_ns is not None for each in model.workloads) or any(
+            op.terms.max_wait_ns is not None for op in model.ops()
+        )
         for name, port in model.ports.items():
-            if port.slots:
+            if port.slots and not sheds and port.max_pending is None:
                 # A large pool that slows down may never fill, so it is judged at its recorded use.
                 slots = min(port.slots, port.slowdown.in_use[-1]) if port.slowdown else port.slots
                 loads[name] = self.load_at(name, slots)
@@ -84,11 +85,12 @@ class Replay:
 
     def _work(self, runs: Sequence[ObservedRun]) -> Counter[str]:
         overheads, work = self._evidence.overheads.by_pool, Counter[str]()
-        for run in runs:
-            for op, each in run.works:
-                held_ns = sum(one.duration_ns + overheads.get(op.port, 0) for one in each.tries)
-                for port in op.ports:
-                    work[port] += held_ns * op.terms.slots
+        for op, _, one, _ in attempts_in(runs):
+            held_ns = one.duration_ns + one.inner_ns + overheads.get(op.port, 0)
+            if op.terms.batch:  # Under load, batches fill.
+                held_ns = held_ns // op.terms.batch.size + one.item_ns
+            for port in op.ports:
+                work[port] += held_ns * op.terms.slots
         return work
 
     def _script(self, run: ObservedRun, arrival_ns: int) -> RunScript:
@@ -120,12 +122,6 @@ class Replay:
         most = max(10 * clients, _MOST_REPLAYED // (len(runs[0].works) + 2))
         rest = [self._script(run, round(mean(think_ns))) for run in runs[clients:most]]
         return [self._script(run, 0)._replace(then=rest) for run in runs[:clients]]
-
-
-def _completed(runs: Sequence[ObservedRun]) -> list[ObservedRun]:
-    """A run that gave up may lack its later ops, so it is played with those of a whole run."""
-    others = cycle([run for run in runs if run.whole] or runs)
-    return [replace(run, ops=next(others).ops) if run.gave_up else run for run in runs]
 
 
 def checks_of(

@@ -17,7 +17,7 @@ _WIDTH = 100
 _MOST_OPS_IN_FULL = 25  # Beyond that, each op gets one line.
 _MOST_IN_ROWS = 500  # Beyond that, tomlkit is slow to lay a list out in rows.
 _TABLES_OF_TABLES = ("ports", "workloads", "ops")
-_SECTIONS = {*_TABLES_OF_TABLES, "arrivals"}
+_SECTIONS = (*_TABLES_OF_TABLES, "arrivals")
 
 
 class Noted(NamedTuple):
@@ -76,7 +76,7 @@ def _table(path: tuple[str, ...], entry: Table | Noted) -> Iterator[str]:
     # Keys and names alternate along a path, and a table of names holds only tables.
     of_names = len(path) % 2 and path[-1] in _TABLES_OF_TABLES
     brief = of_names and path[-1] == "ops" and len(table) > _MOST_OPS_IN_FULL
-    inner = [] if brief else [key for key in table if of_names or key in _SECTIONS]
+    inner = [] if brief else [key for key in (table if of_names else _SECTIONS) if key in table]
     if path and (len(inner) < len(table) or not table):
         yield from ("", *_comment(comment), f"[{_printable(tomlkit.key(path).as_string())}]")
     for key, value in table.items():

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
+from issue_sim.fitting.batches import with_item_times
 from issue_sim.fitting.from_tasks import observed_in_tasks
 from issue_sim.fitting.from_traces import observed_in_traces
 from issue_sim.fitting.observed import ObservedRun, commonest, in_order
 from issue_sim.fitting.overheads import OtherEngine, Overheads, launch_overheads
 from issue_sim.fitting.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
 from issue_sim.fitting.reading import History
+from issue_sim.fitting.relabelling import with_steady_labels
 from issue_sim.fitting.remarks import FEWEST_TO_TRUST, some_of
 from issue_sim.fitting.slowdown import MANY_RUNS, slowdown_of, without_slowdowns
 from issue_sim.fitting.usage import Usage, usage_of
@@ -43,7 +45,8 @@ class Evidence:
 def evidence_in(history: History) -> Evidence:
     """What had to be assumed is added to the history's notes."""
     evidence = _of_traces(history) if history.traces else _of_tasks(history)
-    runs, usages = evidence.runs, usage_of(evidence.runs)
+    runs = with_steady_labels(evidence.runs, history.notes)
+    usages = usage_of(runs)
     slowed = {port: each for port in usages if (each := slowdown_of(usages[port], runs))}
     by_pool = dict(evidence.overheads.by_pool)
     for port, each in slowed.items():
@@ -54,7 +57,7 @@ def evidence_in(history: History) -> Evidence:
         history.notes.append(_about_slowdown(port, each.slowdown, len(runs)))
     return replace(
         evidence,
-        runs=without_slowdowns(runs, usages, slowed),
+        runs=list(with_item_times(without_slowdowns(runs, usages, slowed), history.notes)),
         overheads=evidence.overheads._replace(by_pool=by_pool),
         usages=usages,
         slowdowns={port: each.slowdown for port, each in slowed.items()},
@@ -64,8 +67,8 @@ def evidence_in(history: History) -> Evidence:
 def _about_slowdown(port: str, slowdown: Slowdown, runs: int) -> str:
     text = (
         f"Work on {shortened(port)} takes {slowdown.factors[-1]:.3g} times as long with"
-        f" {slowdown.in_use[-1]:,} slots in use as with {slowdown.in_use[0]:,}. Outside that range, the"
-        " model guesses: the trend goes on above it, and stops below it."
+        f" {slowdown.in_use[-1]:,} slots in use as with {slowdown.in_use[0]:,}."
+        " Outside that range the model guesses: the trend goes on above it, and stops below it."
     )
     if runs < MANY_RUNS:
         text += f" In {counted(runs, 'run')}, another difference between them would look the same."

@@ -45,14 +45,31 @@ class Family:
         """The most members in one run."""
         return max(map(len, self.members.values()))
 
+    @property
+    def first(self) -> ObservedOp:
+        """One member, for what all have in common."""
+        run, members = next(iter(self.members.items()))
+        return run.ops[members[0]]
+
+    @property
+    def fallback(self) -> "Family | None":
+        """It is one of the `deps`, as in `Terms`."""
+        return next((dep for dep in self.deps if dep.first.stands_in), None)
+
+    def comes_after(self, dep: "Family") -> bool:
+        """Whether that dep gives order and no value."""
+        run, members = next(iter(self.members.items()))
+        op = run.ops[members[0]]
+        after = op.deps[: len(op.deps) - op.terms.fallback][-op.terms.after :]
+        return op.terms.after > 0 and not set(after).isdisjoint(dep.members.get(run, ()))
+
     def absences(self, runs: Sequence[ObservedRun]) -> int:
         """How many of these runs went on to their end without a member."""
         return sum(run.whole and run not in self.members for run in runs)
 
     def is_counted(self, runs: Sequence[ObservedRun]) -> bool:
         """Whether its op is a fan-out. One that is at times empty still passes the order on."""
-        run, members = next(iter(self.members.items()))
-        if run.ops[members[0]].terms.fan_out:
+        if self.first.terms.fan_out:
             return True
         return not self.needs_copies and (self.width > 1 or self.absences(runs) > 0)
 
@@ -100,6 +117,8 @@ def outline_of(runs: Sequence[ObservedRun], *, staged: bool, every_op: bool) -> 
         family.needs_copies |= family.width > 1 and any(
             op.terms.fan_out or (staged and op.input_bytes) for op in ops
         )
+        if ops[0].terms.always or ops[0].terms.fallback:  # A fan-out can have neither.
+            family.needs_copies |= family.width > 1 or family.absences(runs) > 0
     return Outline(ordered, distortion)
 
 
@@ -114,7 +133,9 @@ def _gather(runs: Sequence[ObservedRun], by_name: bool) -> list[Family]:
     layouts: dict[Hashable, dict[str, Family]] = {}
     for run in sorted(runs, key=lambda run: -len(run.ops)):
         # Runs with the same ops are laid out alike, whatever the order in which they list them.
-        key = frozenset((op.label, op.ports, bool(op.terms.fan_out)) for op in run.ops)
+        key = frozenset(
+            (op.label, op.ports, bool(op.terms.fan_out), _part(op, run.ops)) for op in run.ops
+        )
         if key not in layouts:
             likenesses = _likenesses(run.ops, by_name)
             layouts[key] = {op.label: families[like] for op, like in likenesses}
@@ -124,11 +145,20 @@ def _gather(runs: Sequence[ObservedRun], by_name: bool) -> list[Family]:
     return list(families.values())
 
 
+def _part(op: ObservedOp, ops: Sequence[ObservedOp]) -> Hashable:
+    """Its part in a branch. An op and its fallback are a pair, and are gathered with no other."""
+    fallback = op.terms.fallback and ops[op.deps[-1]].label
+    return op.terms.always, fallback, (op.stands_in or fallback) and op.label
+
+
 def _likenesses(ops: Sequence[ObservedOp], by_name: bool) -> Iterator[tuple[ObservedOp, Hashable]]:
     depths: list[int] = []
     for op in ops:
         depths.append(1 + max((depths[dep] for dep in op.deps), default=0))
-    kinds = [(by_name and stem(op.kind), op.ports, op.terms.slots, op.terms.fan_out) for op in ops]
+    kinds = [
+        (by_name and stem(op.kind), op.ports, op.terms.slots, op.terms.fan_out, _part(op, ops))
+        for op in ops
+    ]
     ranks: dict[Hashable, dict[int, int]] = defaultdict(dict)
     for depth, kind in sorted(zip(depths, kinds, strict=True), key=lambda pair: pair[0]):
         ranks[kind].setdefault(depth, len(ranks[kind]))
@@ -236,16 +266,18 @@ def _rewired(families: Sequence[Family], run: ObservedRun) -> list[ObservedOp]:
     places: dict[Family, Sequence[int]] = {}
     for family in families:
         members = [run.ops[op] for op in family.members.get(run, ())]
-        common = [op for dep in family.deps for op in places[dep]]
+        fallback = family.fallback
+        common = [op for dep in family.deps if dep is not fallback for op in places[dep]]
+        last = places[fallback] if fallback and run in fallback.members else ()
         paired = [places[dep] for dep in family.paired_deps if places[dep]]
         if not members:  # It passes the order on.
             places[family] = list(dict.fromkeys(chain(common, *paired)))
             continue
         places[family] = range(len(ops), len(ops) + len(members))
-        terms = commonest(op.terms for op in members)
+        terms = replace(commonest(op.terms for op in members), after=0, fallback=bool(last))
         for index, op in enumerate(members):
             own = (each[n] for each in paired for n in partners(index, len(members), len(each)))
-            ops.append(op._replace(deps=tuple(dict.fromkeys([*common, *own])), terms=terms))
+            ops.append(op._replace(deps=tuple(dict.fromkeys([*common, *own, *last])), terms=terms))
     return ops
 
 

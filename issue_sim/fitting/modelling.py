@@ -1,13 +1,13 @@
 """From recorded runs to a model file."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from os import PathLike
 
 from issue_sim.errors import InputError
 from issue_sim.fitting.agreement import agreement_of, simulated
 from issue_sim.fitting.checking import Replay, checks_of
 from issue_sim.fitting.document import as_name, as_toml, plain
-from issue_sim.fitting.evidence import evidence_in
+from issue_sim.fitting.evidence import Evidence, evidence_in
 from issue_sim.fitting.model_keys import model_keys
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.reading import Record, read_history
@@ -16,6 +16,7 @@ from issue_sim.fitting.results import Fit
 from issue_sim.fitting.workloads import Cohort, cohorts_of
 from issue_sim.measure import formatting
 from issue_sim.model import ReadOptions, from_dict
+from issue_sim.model.parts import OPEN
 from issue_spec.machine.graph import Labeller
 
 
@@ -39,10 +40,8 @@ def fit(
     history = read_history(records, ReadOptions.of(encoding, columns, date_order, workflow))
     notes = history.notes
     evidence = evidence_in(history)
-    staged = bool(evidence.overheads.staging_ns_per_gb)
-    cohorts = list(cohorts_of(evidence.runs, notes, staged=staged, every_op=every_op))
-    named = dict(zip(_names(cohorts, evidence.name), cohorts, strict=True))
-    document = model_keys(evidence, named, notes)
+    named, inner = _workloads(evidence, notes, every_op)
+    document = model_keys(evidence, named, inner, notes)
     keys = plain(document)
     try:
         model = from_dict(keys)
@@ -57,6 +56,7 @@ def fit(
     notes += about_overload(model, replay.overloaded(model))
     notes += doubts(evidence.runs, agreement)
     notes += about_checks(checks, agreement, evidence.runs)
+    notes = list(dict.fromkeys(notes))
     heading = [
         f"Made by `issue-sim fit` from {formatting.counted(len(evidence.runs), 'recorded run')}.",
         *map(in_words, agreement),
@@ -67,12 +67,26 @@ def fit(
     )
 
 
-def _names(cohorts: Sequence[Cohort], otherwise: str) -> Iterator[str]:
-    """The runs' own name. Where several graphs have none, each goes by its last op."""
-    labeller = Labeller()
-    for cohort in cohorts:
-        last = cohort.outline.families[-1].label if len(cohorts) > 1 else otherwise
-        yield labeller.take(as_name(cohort.runs[0].name or last))
+def _workloads(
+    evidence: Evidence, notes: list[str], every_op: bool
+) -> tuple[dict[str, Cohort], dict[str, Cohort]]:
+    """By name, those that arrive and those that run inside ops."""
+    staged, labeller = bool(evidence.overheads.staging_ns_per_gb), Labeller()
+    levels: list[dict[str, Cohort]] = []
+    runs = evidence.runs
+    while runs:  # A graph that runs inside itself is another workload at each depth.
+        cohorts = list(cohorts_of(runs, notes, staged=staged, every_op=every_op))
+        only = not levels and len(cohorts) == 1
+        names = (c.runs[0].name or (evidence.name if only else _last_label(c)) for c in cohorts)
+        levels.append(dict(zip(map(labeller.take, map(as_name, names)), cohorts, strict=True)))
+        runs = [run for cohort in cohorts for outer in cohort.runs for run in outer.inner]
+    return levels[0], {name: cohort for level in levels[1:] for name, cohort in level.items()}
+
+
+def _last_label(cohort: Cohort) -> str:
+    """What a graph with no name goes by: its last op that needs a slot, or else its last."""
+    families = cohort.outline.families
+    return ([each for each in families if each.first.port != OPEN] or families)[-1].label
 
 
 def _stands_for(cohort: Cohort) -> list[ObservedRun]:

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 from issue_sim.model.script import PortScript, Stage
-from issue_spec.limits import OnFault, Spend, Terms
+from issue_spec.limits import OnFault, Spend, Terms, UndoPolicy
 from issue_spec.trace import Ending
 
 Value = TypeVar("Value", bound=Hashable)
@@ -22,7 +22,8 @@ class ObservedTry(NamedTuple):
 
     `jitter` is the draw that cut its backoff. `retried` is known only of a failure that could have
     been: one with attempts left, in a run that went on. `started_ns` counts from the run's
-    start. One that never ran has a duration that was `drawn` from its like.
+    start. One that never ran has a duration that was `drawn` from its like. In a batch, each op
+    adds `item_ns`. The runs that the work started took `inner_ns`, and count from the outer start.
     """
 
     duration_ns: int
@@ -31,23 +32,35 @@ class ObservedTry(NamedTuple):
     retried: bool | None = None
     started_ns: int | None = None
     drawn: bool = False
+    batch_size: int = 0
+    item_ns: int = 0
+    inner: "Sequence[ObservedRun]" = ()
+    inner_ns: int = 0
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its duration is all of one attempt that returned, and was its alone."""
+        return self.ending == "returned" and not (self.drawn or self.batch_size or self.inner)
 
 
-class ObservedEffect(NamedTuple):
-    """The times of the calls that were made, and the first of them that failed."""
-
-    calls_ns: Mapping[Stage, int]
-    failed: Stage | None
+# For each stage that was reached, how long each call took and whether it succeeded.
+ObservedEffect = Mapping[Stage, Sequence[tuple[int, bool]]]
 
 
 class ObservedWork(NamedTuple):
-    """What one op or one child did. `effects` are those of its last attempt."""
+    """What one op or one child did. `effects` and `undo` are those of its last attempt.
+
+    `wanted` is the answer of its `when`, if that was asked. One that was `shed` left its queue.
+    """
 
     tries: Sequence[ObservedTry]
     effects: Sequence[ObservedEffect] = ()
     pauses: bool = False
     spend: Spend | None = None
     launch_ns: int | None = None
+    wanted: bool | None = None
+    undo: ObservedEffect | None = None
+    shed: bool = False
 
     @property
     def duration_ns(self) -> int | None:
@@ -59,7 +72,8 @@ class ObservedWork(NamedTuple):
 class ObservedOp(NamedTuple):
     """An op with its one work, or a fan-out with its children's (None: it never got its items).
 
-    `deps` are lower ordinals. `kind` is the label, or what the record says that like ops share.
+    `deps` are lower ordinals, in the order that `Terms` gives. `kind` is the label, or what the
+    record says that like ops share. An op that `stands_in` is another's fallback.
     """
 
     label: str
@@ -70,6 +84,7 @@ class ObservedOp(NamedTuple):
     works: Sequence[ObservedWork] | None
     input_bytes: int = 0
     other_ports: tuple[str, ...] = ()
+    stands_in: bool = False
 
     @property
     def ports(self) -> tuple[str, ...]:
@@ -98,11 +113,20 @@ class ObservedRun:
     suspensions_ns: Sequence[int] = ()
     abandoned: bool = False
     succeeded: bool = True
+    key: str | None = None
+    deadline_ns: int | None = None
+    undo: UndoPolicy | None = None
+    stalls: int = 0
 
     @cached_property
     def works(self) -> list[tuple[ObservedOp, ObservedWork]]:
         """Every op's and every child's work."""
         return [(op, work) for op in self.ops for work in op.works or ()]
+
+    @cached_property
+    def inner(self) -> "list[ObservedRun]":
+        """The runs that its ops started."""
+        return [run for _, work in self.works for one in work.tries for run in one.inner]
 
     @property
     def gave_up(self) -> bool:
@@ -110,14 +134,46 @@ class ObservedRun:
         return not self.whole and any(one.drawn for _, work in self.works for one in work.tries)
 
 
-def with_durations(run: ObservedRun, durations_ns: Iterator[int]) -> ObservedRun:
-    """The run with the next of these durations for each attempt."""
+def with_inner(runs: Iterable[ObservedRun]) -> Iterator[ObservedRun]:
+    """The runs, and all that ran inside them."""
+    for run in runs:
+        yield run
+        yield from with_inner(run.inner)
 
-    def changed(work: ObservedWork) -> ObservedWork:
-        return work._replace(tries=[ObservedTry(next(durations_ns), *t[1:]) for t in work.tries])
 
-    ops = [op._replace(works=op.works and list(map(changed, op.works))) for op in run.ops]
-    return replace(run, ops=ops)
+def attempts_in(
+    runs: Iterable[ObservedRun], inside_ns: int | None = None
+) -> Iterator[tuple[ObservedOp, int, ObservedTry, int]]:
+    """Each attempt, inner ones too, with its op, its child's place and its own run's start.
+
+    That start counts from the start of the outermost run.
+    """
+    for run in runs:
+        origin_ns = 0 if inside_ns is None else inside_ns + (run.started_ns or 0)
+        for op in run.ops:
+            for place, work in enumerate(op.works or ()):
+                for one in work.tries:
+                    yield op, place, one, origin_ns
+                    if one.inner:
+                        yield from attempts_in(one.inner, origin_ns)
+
+
+def with_tries(
+    run: ObservedRun, change: Callable[[ObservedOp, ObservedTry], ObservedTry], deep: bool = True
+) -> ObservedRun:
+    """The run with each attempt changed, as `attempts_in` orders them. If `deep`, inner too."""
+
+    def changed(op: ObservedOp, one: ObservedTry) -> ObservedTry:
+        one = change(op, one)
+        if deep and one.inner:
+            return one._replace(inner=[with_tries(each, change) for each in one.inner])
+        return one
+
+    def of_op(op: ObservedOp) -> ObservedOp:
+        works = [w._replace(tries=[changed(op, one) for one in w.tries]) for w in op.works or ()]
+        return op._replace(works=works) if works else op
+
+    return replace(run, ops=list(map(of_op, run.ops)))
 
 
 @lru_cache(maxsize=2**16)

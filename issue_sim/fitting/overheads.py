@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from issue_sim.fitting.calibration import Calibrator, Terms
 from issue_sim.fitting.gaps import Gap, gaps_in
-from issue_sim.fitting.observed import ObservedRun
+from issue_sim.fitting.observed import ObservedRun, with_inner
 from issue_sim.fitting.replays import replay_tasks
 from issue_sim.measure.formatting import counted, duration, shortened
 from issue_sim.model import RecordedRun
@@ -32,7 +32,7 @@ class Overheads(NamedTuple):
 def launch_overheads(runs: Iterable[ObservedRun]) -> dict[str, int]:
     """By port, our runtime's mean time from an issue to the work's start."""
     launches: dict[str, list[int]] = defaultdict(list)
-    for run in runs:
+    for run in with_inner(runs):
         for op, work in run.works:
             if work.launch_ns is not None:
                 launches[op.port].append(work.launch_ns)

@@ -25,6 +25,8 @@ def port_keys(ports: Mapping[str, PortScript], evidence: Evidence, traffic: bool
             keys["slots"] = Noted(port.slots, inferred if use else "")
         if name in evidence.not_for_sale:
             keys["price"] = Noted(0, "it only limits tasks that run elsewhere")
+        limits = {"per_key": port.per_key, "max_pending": port.max_pending}
+        keys |= {key: limit for key, limit in limits.items() if limit is not None}
         if port.rates:
             keys["rates"] = list(map(_rate, port.rates))
         if overhead_ns := evidence.overheads.by_pool.get(name):
@@ -44,5 +46,7 @@ def port_keys(ports: Mapping[str, PortScript], evidence: Evidence, traffic: bool
 
 def _rate(rate: RateLimit) -> Table:
     limit = round(rate.limit) if rate.limit == round(rate.limit) else rate.limit
-    keys = {"limit": limit, "per": exactly(rate.per_ns)}
-    return keys if rate.unit is None else {**keys, "unit": as_name(rate.unit)}
+    keys: Table = {"limit": limit, "per": exactly(rate.per_ns)}
+    if rate.unit is not None:
+        keys["unit"] = as_name(rate.unit)
+    return {**keys, "reserve": rate.reserve} if rate.reserve else keys

@@ -1,10 +1,11 @@
 """What `fit` tells about its model, a sentence each."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from issue_sim.fitting.families import HARMLESS
-from issue_sim.fitting.observed import ObservedRun
+from issue_sim.fitting.observed import ObservedRun, attempts_in, with_inner
 from issue_sim.fitting.results import CLOSE, FEWEST_FOR_A_P95, Agreement, Check, relative_error
 from issue_sim.fitting.workloads import Cohort
 from issue_sim.measure.formatting import counted, duration, listed, percent, shortened, sizes
@@ -36,9 +37,16 @@ def about_shape(name: str, cohort: Cohort) -> Iterator[str]:
 
 def doubts(runs: Sequence[ObservedRun], agreement: Sequence[Agreement]) -> Iterator[str]:
     """Why the model may not be trusted."""
-    endings = [one.ending for run in runs for _, work in run.works for one in work.tries]
-    if cut := endings.count("aborted") + endings.count("timed_out"):
+    endings = Counter(one.ending for _, _, one, _ in attempts_in(runs))
+    if cut := endings["aborted"] + endings["timed_out"]:
         yield f"Not taken for durations: {counted(cut, 'attempt')} cut short."
+    if shed := sum(
+        any(w.shed for each in with_inner([run]) for _, w in each.works) for run in runs
+    ):
+        yield (
+            f"{shed:,} of {counted(len(runs), 'run')} ({percent(shed / len(runs))}) had an op shed"
+            " from a queue. They count as demand, and the model sheds by the same limits."
+        )
     if len(runs) < FEWEST_TO_TRUST:
         yield f"{counted(len(runs), 'run')} cannot show how much runs vary; record more."
     if any(

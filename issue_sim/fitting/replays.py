@@ -4,12 +4,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from issue_sim.backends.simulator import play
-from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, ObservedWork
+from issue_sim.backends.simulator import play, play_runs
+from issue_sim.fitting.inner_runs import is_ordered, is_tolerant, window_of
+from issue_sim.fitting.observed import (
+    ObservedEffect,
+    ObservedOp,
+    ObservedRun,
+    ObservedTry,
+    ObservedWork,
+)
 from issue_sim.model import RecordedRun, Records, draw, replay
 from issue_sim.model.assembly import BYTES_PER_GB
 from issue_sim.model.parts import STAGING
-from issue_sim.model.script import Effect, OpScript, RunScript, Script, Try, Work, Workload
+from issue_sim.model.script import (
+    Effect,
+    InnerRuns,
+    OpScript,
+    RunScript,
+    Script,
+    Try,
+    Work,
+    Workload,
+)
 from issue_spec.limits import PLAIN
 from issue_spec.machine import Graph
 
@@ -37,9 +53,15 @@ def replay_traces(runs: Sequence[ObservedRun], overheads_ns: Mapping[str, int]) 
             script_of(runs[index], (runs[index].started_ns or 0) - origin, overheads_ns)
             for index in group
         )
-        for index, trace in zip(group, play(Script(ports, scripts)), strict=True):
-            walls[index] = trace.wall_ns
+        for index, wall_ns in zip(group, walls_of(Script(ports, scripts)), strict=True):
+            walls[index] = wall_ns
     return walls
+
+
+def walls_of(script: Script) -> list[int]:
+    """How long each run takes that is inside no other, in order of starting."""
+    ended = ((index, trace.wall_ns) for index, run, trace in play_runs(script) if not run.outer)
+    return [wall_ns for _, wall_ns in sorted(ended)]
 
 
 def sizes_of(run: ObservedRun) -> Sizes:
@@ -91,37 +113,50 @@ def script_of(run: ObservedRun, arrival_ns: int, overheads_ns: Mapping[str, int]
         [op.port for op in run.ops],
         run.on_fault,
         run.window,
-        "abandon" if run.abandoned else "resume",
+        "abandon" if run.abandoned and not run.stalls else "resume",
         {ordinal: op.other_ports for ordinal, op in enumerate(run.ops) if op.other_ports},
+        run.deadline_ns,
+        run.undo,
+        max(0, run.stalls - run.abandoned),
     )
     ops: list[OpScript | list[OpScript]] = []
     for op in run.ops:
-        works: list[OpScript] = [_work(w, overheads_ns.get(op.port, 0)) for w in op.works or ()]
+        works: list[OpScript] = [_work(op, work, overheads_ns) for work in op.works or ()]
         ops.append(works if op.terms.fan_out else works[0])
     pause_ns = sum(run.suspensions_ns) // max(1, len(run.suspensions_ns))
-    return RunScript(arrival_ns, workload, ops, run.aborted_ns, pause_ns)
+    return RunScript(arrival_ns, workload, ops, run.aborted_ns, pause_ns, key=run.key)
 
 
-def _work(work: ObservedWork, overhead_ns: int) -> OpScript:
-    if (
-        work.duration_ns is not None
-        and len(work.tries) == 1
-        and not (work.effects or work.pauses or work.spend)
-    ):
-        return work.duration_ns + overhead_ns
+def _work(op: ObservedOp, work: ObservedWork, overheads_ns: Mapping[str, int]) -> OpScript:
+    overhead_ns = overheads_ns.get(op.port, 0)
+    is_plain = op.terms is PLAIN and not (work.effects or work.pauses)
+    if is_plain and len(work.tries) == 1 and work.tries[0].is_timed:
+        return work.tries[0].duration_ns + overhead_ns
+    effects = list(map(_effect, work.effects))
     # An attempt that failed in a prepare got as far as that call.
-    prepared = len(work.tries) - 1 if any(e.failed == "prepare" for e in work.effects) else None
+    prepared = work.tries[-1] if any(each.fails == "prepare" for each in effects) else None
     tries = [
-        Try(ns + overhead_ns, ending != "returned" and n != prepared, jitter, bool(retried))
-        for n, (ns, ending, jitter, retried, *_) in enumerate(work.tries)
-    ]
-    effects = [
-        Effect(
-            effect.calls_ns["prepare"],
-            effect.calls_ns.get("commit", 0),
-            effect.calls_ns.get("compensate", 0),
-            effect.failed,
+        Try(
+            one.duration_ns + overhead_ns,
+            one.ending != "returned" and one is not prepared and not one.inner,
+            one.jitter,
+            bool(one.retried),
+            one.item_ns,
+            _inner(one, overheads_ns) if one.inner else None,
         )
-        for effect in work.effects
+        for one in work.tries
     ]
-    return Work(tries or [Try(0)], effects, work.pauses, work.spend)
+    undo = _effect(work.undo or {})
+    return Work(tries or [Try(0)], effects, work.pauses, work.spend, work.wanted is not False, undo)
+
+
+def _inner(one: ObservedTry, overheads_ns: Mapping[str, int]) -> InnerRuns:
+    runs = [script_of(run, 0, overheads_ns) for run in one.inner]
+    return InnerRuns(runs, window_of(one), is_ordered(one), is_tolerant(one))
+
+
+def _effect(calls: ObservedEffect) -> Effect:
+    prepare_ns, commit_ns = (sum(ns for ns, _ in calls.get(s, ())) for s in ("prepare", "commit"))
+    failed = next((stage for stage, made in calls.items() if not made[-1][1]), None)
+    compensations = [Try(ns, not ok) for ns, ok in calls.get("compensate", ())]
+    return Effect(prepare_ns, commit_ns, 0, failed, compensations)

@@ -13,7 +13,14 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import stdtr
 
-from issue_sim.fitting.observed import ObservedRun, stem, with_durations
+from issue_sim.fitting.observed import (
+    ObservedOp,
+    ObservedRun,
+    ObservedTry,
+    attempts_in,
+    stem,
+    with_tries,
+)
 from issue_sim.fitting.usage import Floats, Usage, Wholes, means_by
 from issue_sim.model.script import Slowdown
 
@@ -59,17 +66,17 @@ def without_slowdowns(
     # An attempt with no times is taken to have been slowed as much as the others.
     usual = {port: slowed[port].alone_ns.sum() / usages[port].durations.sum() for port in slowed}
     durations = np.array(
-        [
-            attempt.duration_ns * usual.get(op.port, 1.0)
-            for run in runs
-            for op, work in run.works
-            for attempt in work.tries
-        ]
+        [one.duration_ns * usual.get(op.port, 1.0) for op, _, one, _ in attempts_in(runs)]
     )
     for port, each in slowed.items():
         durations[[visit.number for visit in usages[port].visits]] = each.alone_ns
     remaining = iter(durations.round().astype(np.int64).tolist())
-    return [with_durations(run, remaining) for run in runs]
+
+    def alone(_: ObservedOp, one: ObservedTry) -> ObservedTry:
+        duration_ns = next(remaining)
+        return one if one.inner else one._replace(duration_ns=duration_ns)
+
+    return [with_tries(run, alone) for run in runs]
 
 
 class _Sample:
@@ -78,7 +85,7 @@ class _Sample:
     def __init__(self, usage: Usage, runs: Sequence[ObservedRun]) -> None:
         self._usage = usage
         self._at_starts = usage.at_starts()
-        returned = np.array([each.attempt.ending == "returned" for each in usage.visits])
+        returned = np.array([each.attempt.is_timed for each in usage.visits])
         kinds = _kinds(usage, runs)
         usable = returned & (usage.durations > 0)
         self._chosen = usable & (np.bincount(kinds, usable)[kinds] > 1)
@@ -183,7 +190,7 @@ def _kinds(usage: Usage, runs: Sequence[ObservedRun]) -> Wholes:
     labels = Counter(each.op.label for each in usage.visits)
     numbers: dict[Hashable, int] = {}
     kinds = []
-    for _, run, op, place, _ in usage.visits:
+    for _, run, op, place, *_ in usage.visits:
         name = op.label if labels[op.label] > 1 or len(runs) < MANY_RUNS else stem(op.kind)
         kinds.append(
             numbers.setdefault((runs[run].name, name, place, op.terms.slots), len(numbers))

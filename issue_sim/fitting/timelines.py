@@ -1,7 +1,7 @@
 """Runs of one clock, arranged as runs of one set of ports, which is all that a model has."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,18 +14,11 @@ _SLACK = 0.01  # A new process may start before the old one has ended.
 
 
 class TracedRun(NamedTuple):
-    """A run, the trace that it was read from, and the model's name for each of its ports."""
+    """A run, its trace, and the name and id of each port that limits it or the runs inside it."""
 
     run: ObservedRun
     trace: Trace
-    port_names: Mapping[str, str]
-
-    @property
-    def bounds(self) -> Iterator[tuple[str, str]]:
-        """The name and the id of each port that limits anything."""
-        for name, port in self.trace.ports.items():
-            if port.id and (port.slots or port.rates):
-                yield self.port_names[name], port.id
+    bounds: Sequence[tuple[str, str]]
 
 
 def on_one_set_of_ports(observed: Sequence[TracedRun], notes: list[str]) -> list[ObservedRun]:

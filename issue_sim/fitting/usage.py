@@ -1,26 +1,31 @@
 """How many slots of each port the records show in use, over time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry
+from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, attempts_in
 
 Floats = NDArray[np.float64]
 Wholes = NDArray[np.int64]
 
 
 class Visit(NamedTuple):
-    """An attempt, with its `number` among all attempts of the runs and its child's `place`."""
+    """An attempt, with its `number` in `attempts_in` and its child's `place`.
+
+    `run` is the index of the outermost run, from whose start `started_ns` counts.
+    """
 
     number: int
     run: int
     op: ObservedOp
     place: int
     attempt: ObservedTry
+    started_ns: int
 
 
 class Usage:
@@ -31,9 +36,9 @@ class Usage:
 
     def __init__(self, visits: Sequence[Visit], origins: Sequence[int]) -> None:
         self.visits = visits
-        starts = [origins[each.run] + (each.attempt.started_ns or 0) for each in visits]
+        starts = [origins[each.run] + each.started_ns for each in visits]
         self.starts = np.array(starts, dtype=np.float64)
-        self.durations = np.array([each.attempt.duration_ns for each in visits], dtype=np.float64)
+        self.durations = np.array([_held_ns(each.attempt) for each in visits], dtype=np.float64)
         self.claims = np.array([each.op.terms.slots for each in visits], dtype=np.int64)
         edges = np.concatenate([self.starts, self.starts + self.durations])
         self.times, places = np.unique(edges, return_inverse=True)
@@ -76,10 +81,13 @@ def usage_of(runs: Sequence[ObservedRun]) -> dict[str, Usage]:
     """For each port whose attempts have times. A run with no known start overlaps no other."""
     by_port: dict[str, list[Visit]] = defaultdict(list)
     lengths = [0] * len(runs)
-    for visit in _visits(runs):
-        if (started_ns := visit.attempt.started_ns) is not None:
-            by_port[visit.op.port].append(visit)
-            lengths[visit.run] = max(lengths[visit.run], started_ns + visit.attempt.duration_ns)
+    numbers = count()
+    for index, run in enumerate(runs):
+        for (op, place, one, origin_ns), number in zip(attempts_in([run]), numbers, strict=False):
+            if one.started_ns is not None:
+                started_ns = origin_ns + one.started_ns
+                by_port[op.port].append(Visit(number, index, op, place, one, started_ns))
+                lengths[index] = max(lengths[index], started_ns + _held_ns(one))
     first = min((run.started_ns for run in runs if run.started_ns is not None), default=0)
     origins, earliest = [], 0
     for run, length in zip(runs, lengths, strict=True):
@@ -89,11 +97,5 @@ def usage_of(runs: Sequence[ObservedRun]) -> dict[str, Usage]:
     return {port: Usage(visits, origins) for port, visits in by_port.items()}
 
 
-def _visits(runs: Sequence[ObservedRun]) -> Iterator[Visit]:
-    number = 0
-    for index, run in enumerate(runs):
-        for op in run.ops:
-            for place, work in enumerate(op.works or ()):
-                for attempt in work.tries:
-                    yield Visit(number, index, op, place, attempt)
-                    number += 1
+def _held_ns(one: ObservedTry) -> int:
+    return one.duration_ns + one.inner_ns

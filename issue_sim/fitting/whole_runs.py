@@ -1,6 +1,6 @@
 """Whether the ops of a run are slow or many together, and the keys that say so."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,13 @@ import numpy as np
 from issue_sim.fitting.distributions import distribution_of
 from issue_sim.fitting.document import Noted, Table, about, figure
 from issue_sim.fitting.families import Family
-from issue_sim.fitting.observed import ObservedRun, ObservedWork, with_durations
+from issue_sim.fitting.observed import (
+    ObservedOp,
+    ObservedRun,
+    ObservedTry,
+    ObservedWork,
+    with_tries,
+)
 from issue_sim.fitting.usage import Floats, Wholes, means_by
 
 _FEWEST_RUNS = 8
@@ -64,7 +70,7 @@ class _Times:
             for run, works in by_run.items():
                 self._counts[places[run], number] = len(works)
                 for place, work in enumerate(works):
-                    if work.duration_ns and not work.tries[-1].drawn:
+                    if work.duration_ns and work.tries[-1].is_timed:
                         kind = first_kind + (place if len(widths) == 1 else 0)
                         rows.append((places[run], number, kind, work.duration_ns))
                         self.works.append(work)
@@ -142,10 +148,10 @@ def _scaled(
     lasts = (id(work.tries[-1]) for work in times.works)
     changed = dict(zip(lasts, durations.tolist(), strict=True))
 
-    def new_times(run: ObservedRun) -> Iterator[int]:
-        return (changed.get(id(one), one.duration_ns) for _, w in run.works for one in w.tries)
+    def unscaled(_: ObservedOp, one: ObservedTry) -> ObservedTry:
+        return one._replace(duration_ns=changed.get(id(one), one.duration_ns))
 
-    new = {run: with_durations(run, new_times(run)) for run in runs}
+    new = {run: with_tries(run, unscaled, deep=False) for run in runs}
     scale = distribution_of(scales / scales.mean()).written(figure)
     low, high = np.quantile(scales, [0.05, 0.95])
     return Whole(
@@ -158,11 +164,9 @@ def _scaled(
 
 def _samples(runs: Sequence[ObservedRun], families: Sequence[Family]) -> list[Table]:
     """One run from each equal share of the runs by work, stretched to that share's mean work."""
-    complete = [run for run in runs if all(work.duration_ns is not None for _, work in run.works)]
+    complete = [run for run in runs if run.succeeded and run.whole]
     work = {run: sum(each.duration_ns or 0 for _, each in run.works) for run in complete}
-    complete = sorted(
-        (run for run in complete if run.succeeded and run.whole), key=work.__getitem__
-    )
+    complete.sort(key=work.__getitem__)
     size = max((len(run.works) for run in complete), default=1) or 1
     count = min(len(complete), _MOST_SAMPLES, max(_FEWEST_SAMPLES, _MOST_TIMES_LISTED // size))
     if count < _FEWEST_RUNS or any(family.needs_copies for family in families):
@@ -175,9 +179,11 @@ def _samples(runs: Sequence[ObservedRun], families: Sequence[Family]) -> list[Ta
         stretch = sum(map(work.__getitem__, alike)) / len(alike) / max(1, work[run])
         sample: Table = {}
         for family in families:
-            times = [about((each.duration_ns or 0) * stretch) for each in _works(family, run)]
-            if counted[family] or times:
-                sample[family.label] = times if counted[family] else times[0]
+            times = [each.duration_ns for each in _works(family, run)]
+            written = [about(ns * stretch) for ns in times if ns is not None]
+            # An op that was skipped or failed is left out, and so draws its own time.
+            if len(written) == len(times) and (counted[family] or written):
+                sample[family.label] = written if counted[family] else written[0]
         samples.append(sample)
     return samples
 

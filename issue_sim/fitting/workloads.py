@@ -7,14 +7,14 @@ from statistics import fmean
 from typing import NamedTuple
 
 from issue_sim.fitting.families import Family, Outline, outline_of
-from issue_sim.fitting.observed import ObservedRun, in_order, stem
-from issue_sim.measure import formatting
+from issue_sim.fitting.observed import ObservedRun, attempts_in, in_order, stem
+from issue_sim.measure.formatting import counted, percent
 
-MOST_GRAPHS = 20  # under one name
+MOST_GRAPHS = 50  # under one name
 MOST_SIZES = 5
 _FEWEST_RUNS_OF_A_SIZE = 10
 
-Stems = frozenset[str]
+Stems = frozenset[tuple[str, str, int]]
 
 
 class Cohort(NamedTuple):
@@ -45,7 +45,7 @@ def cohorts_of(
 
 def _by_graph(runs: Sequence[ObservedRun], notes: list[str]) -> list[list[ObservedRun]]:
     """A run joins the commonest graph with which it shares most of its ops."""
-    stems = {run: frozenset(stem(op.kind) for op in run.ops) for run in runs}
+    stems = {run: _stems(run) for run in runs}
     tally = Counter((stems[run], run.whole) for run in runs)
     leaders: list[Stems] = []
     homes: dict[tuple[Stems, bool], Stems | None] = {}
@@ -62,11 +62,20 @@ def _by_graph(runs: Sequence[ObservedRun], notes: list[str]) -> list[list[Observ
     for run in runs:
         graphs[homes[stems[run], run.whole]].append(run)
     if rare := graphs.pop(None, None):
+        share = sum(map(_work_ns, rare)) / max(1, sum(map(_work_ns, runs)))
         notes.append(
-            f"Left out: {formatting.counted(len(rare), 'run')} of graphs other than the"
-            f" {MOST_GRAPHS} commonest."
+            f"Left out: {counted(len(rare), 'run')} of graphs other than the {MOST_GRAPHS}"
+            f" commonest, with {percent(share)} of the work. A plan will be too small by that much."
         )
     return list(graphs.values())
+
+
+def _stems(run: ObservedRun) -> Stems:
+    return frozenset((stem(op.kind), op.port, op.terms.slots) for op in run.ops)
+
+
+def _work_ns(run: ObservedRun) -> int:
+    return sum(one.duration_ns * op.terms.slots for op, _, one, _ in attempts_in([run]))
 
 
 def _is_rigid(family: Family, runs: Sequence[ObservedRun]) -> bool:

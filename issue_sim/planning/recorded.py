@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from issue_sim.errors import InputError
+from issue_sim.inputs.port_names import PortNames
 from issue_sim.inputs.traces import Recording
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.detail import DetailReader
@@ -33,8 +34,11 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     """Read the traces once, in any order. They are grouped into workloads by their names."""
     reader = DetailReader(for_pictures=True)
     heads: defaultdict[str | None, list[_Head]] = defaultdict(list)
+    names = PortNames()
     for trace, file, number in recordings:
-        reader.read(trace, origin=f"{file}, run {number}" if file else f"run {number}")
+        reader.read(
+            names.renamed(trace), origin=f"{file}, run {number}" if file else f"run {number}"
+        )
         heads[trace.name].append(_Head(trace.started_ns, trace.wall_ns, trace.status))
     if not heads:
         raise InputError("there is no run to report on")
