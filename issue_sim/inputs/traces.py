@@ -86,7 +86,8 @@ def overfill(traces: Iterable[Trace]) -> bool:
         for op in trace.ops.values():
             use = uses[op.port, trace.ports[op.port].id]
             for visit in op.attempts:
-                if (issued_ns := visit.issued_ns) is not None:
+                shares_a_slot = visit.group and not visit.group.leads
+                if (issued_ns := visit.issued_ns) is not None and not shares_a_slot:
                     use.add(trace.started_ns, issued_ns, issued_ns, visit.ended_ns, op.slots)
     return any(use.share_above(sizes[port]) > _SLACK for port, use in uses.items())
 

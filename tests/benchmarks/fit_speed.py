@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.fit_speed [--rows 100000] [--base 1779a22]
 
-It exits 1 if `fit` takes over a third of the earlier time.
+Runners take 5 s to start in one table, and no time in the other. It exits 1 if `fit` takes over a
+third of the earlier time on the first.
 """
 
 import argparse
@@ -36,10 +37,16 @@ def main():
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         # Four jobs a run, with a daily peak that fills the pool.
         keys = {"daily": True, "slots": (24,), "per_hour": 30, "days": options.rows / 4 / 30 / 24}
-        table = history(Path(folder, "ci.csv"), **keys)
-        ours, theirs = cpu_seconds(ROOT, table), cpu_seconds(folder, table)
-    print(f"{ours:.1f} s, against {theirs:.1f} s at {options.base}: {ours / theirs:.2f}")
-    sys.exit(ours / theirs > TARGET)
+        ratios = []
+        for startup in (5, 0):
+            table = history(Path(folder, "ci.csv"), startup=startup, **keys)
+            ours, theirs = cpu_seconds(ROOT, table), cpu_seconds(folder, table)
+            ratios.append(ours / theirs)
+            print(
+                f"start-up {startup} s: {ours:.1f} s against {theirs:.1f} s, {ratios[-1]:.2f}",
+                flush=True,
+            )
+    sys.exit(ratios[0] > TARGET)
 
 
 if __name__ == "__main__":

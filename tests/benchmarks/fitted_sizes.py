@@ -2,14 +2,16 @@
 
     python -m tests.benchmarks.fitted_sizes [--seeds 101 102 103] [--only daily groups]
 
-Each history is written as a CSV export. The target is a p95 at most 25% above the least that the
-history has at any size. It exits 1 if a size is off by more than one slot, or a p95 by over 15%.
+Each history is written as a CSV export. The target is a p95 at most 25% above the history's
+own with ample slots. It exits 1 if a size is off by more than one slot, or a p95 by over 15%.
 """
 
 import argparse
 import math
 import sys
 import tempfile
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 
 import issue_sim
@@ -17,7 +19,7 @@ from tests.fitting.histories import Pattern, demand, serve, write_history
 
 ALLOWANCE = 1.25
 P95_TARGET = 0.15
-LARGEST = 40
+AMPLE = 100
 
 PATTERNS = {
     "steady": Pattern(),
@@ -37,23 +39,23 @@ PATTERNS = {
 }
 
 
-def p95_by_size(runs, pattern):
-    walls = {slots: sorted(serve(runs, pattern, slots)[1]) for slots in range(1, LARGEST + 1)}
-    return {slots: each[math.ceil(0.95 * len(each)) - 1] for slots, each in walls.items()}
+def replayed_p95(runs, pattern, slots):
+    walls = sorted(serve(runs, pattern, slots)[1])
+    return walls[math.ceil(0.95 * len(walls)) - 1]
 
 
 def compare(name, seed, folder):
     """Print a row, and return the errors of the size and of the p95 at the right size."""
     pattern = PATTERNS[name]
     runs = demand(pattern, seed)
-    p95s = p95_by_size(runs, pattern)
-    target = round(ALLOWANCE * min(p95s.values()))
-    right = min(slots for slots, p95 in p95s.items() if p95 <= target)
+    p95_at = cache(partial(replayed_p95, runs, pattern))
+    target = round(ALLOWANCE * p95_at(AMPLE))
+    right = next(slots for slots in count(1) if p95_at(slots) <= target)
     model = issue_sim.fit(write_history(Path(folder, "ci.csv"), pattern, runs)).model
     planned = issue_sim.plan(model, f"p95<={target}s", neighbours=0).slots
     size = planned["linux"] if planned else math.inf
     p95 = issue_sim.run(model, slots={"linux": right}, gains=False, replications=5).wall.p95
-    error, margin = p95 / p95s[right] - 1, p95s.get(size, math.nan) / target - 1
+    error, margin = p95 / p95_at(right) - 1, p95_at(size) / target - 1
     print(
         f"{name:22}{seed:5}{len(runs):7}{right:7}{size:8}{error:+11.1%}{margin:+12.1%}", flush=True
     )

@@ -34,6 +34,7 @@ class Pattern:
     set_at_start: bool = False
     patience: float = math.inf  # the mean time for which a run waits for its build to start
     tests: int = 3
+    startup: float = 0  # the time for which a job holds its slot before it starts
 
 
 @dataclass
@@ -102,7 +103,7 @@ def serve(runs, pattern, slots, *, patient=True):
                 starting.append((run, job, queued))
         factor = pace(len(running) + len(starting)) if pattern.set_at_start else 1
         for run, job, queued in starting:
-            due = progress + run.work[job] * factor
+            due = progress + pattern.startup + run.work[job] * factor
             heapq.heappush(running, (due, next(order), run, job, queued, now))
         slower = 1 if pattern.set_at_start else pace(max(1, len(running)))
         ends = now + (running[0][0] - progress) * slower if running else math.inf
@@ -111,7 +112,7 @@ def serve(runs, pattern, slots, *, patient=True):
             arrive()
         elif running:
             now, (progress, _, run, job, queued, started) = ends, heapq.heappop(running)
-            run.rows.append((job, queued, started, now))
+            run.rows.append((job, queued, started + pattern.startup, now))
             run.left -= 1
             queue += [(run, test, now) for test in range(1, len(run.work)) if not job]
             if not run.left:
