@@ -1,6 +1,5 @@
 """Where a command's long work runs: on this machine's cores, or on a Dask cluster."""
 
-import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,9 @@ from typing import TypedDict
 from issue_sim.cli.outputs import require_extra
 from issue_sim.cli.terminal import progress_bar
 from issue_sim.errors import InputError, quoted
+from issue_sim.measure.garbage import collected_rarely
 
 _SECONDS_TO_CONNECT = 10
-# A simulation makes many short-lived objects, and looking for cycles often would slow it.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Computing(TypedDict):
@@ -30,8 +28,7 @@ def computing(workers: int | None, dask: str | None) -> Iterator[Computing]:
     from issue_sim.measure.workers import cores
 
     with ExitStack() as stack:
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        stack.enter_context(collected_rarely())
         executor, count = (None, cores()) if dask is None else stack.enter_context(_cluster(dask))
         progress = stack.enter_context(progress_bar())
         try:

@@ -14,6 +14,7 @@ from issue_sim.fitting.remarks import some_of
 from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
 from issue_sim.fitting.results import Backtest, Prediction
 from issue_sim.measure.formatting import counted, listed
+from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, RecordedRun
 from issue_sim.model.recorded import about_unfinished, with_drawn_durations
 from issue_spec.limits import NS_PER_SECOND
@@ -23,6 +24,7 @@ MOST_LEFT_OUT_SINGLY = 100
 FOLDS = 10
 
 
+@collected_rarely()
 def backtest(
     records: Record | Iterable[Record],
     *,

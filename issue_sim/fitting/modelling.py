@@ -15,11 +15,13 @@ from issue_sim.fitting.remarks import about_checks, about_overload, doubts, in_w
 from issue_sim.fitting.results import Fit
 from issue_sim.fitting.workloads import Cohort, cohorts_of
 from issue_sim.measure import formatting
+from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, from_dict
 from issue_sim.model.parts import OPEN
 from issue_spec.machine.graph import Labeller
 
 
+@collected_rarely()
 def fit(
     records: Record | Iterable[Record],
     *,

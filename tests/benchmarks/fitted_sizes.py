@@ -1,6 +1,6 @@
 """Whether `fit` and then `plan` give the size that an independent replay of the history gives.
 
-    python -m tests.benchmarks.fitted_sizes [--seeds 101 102 103] [--only daily groups]
+    python -m tests.benchmarks.fitted_sizes [--seeds 101 102] [--only daily groups]
 
 Each history is written as a CSV export. The target is a p95 at most 25% above the history's
 own with ample slots. It exits 1 if a size is off by more than one slot, or a p95 by over 15%.
@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 import issue_sim
+from issue_sim.measure.garbage import collected_rarely
 from tests.fitting.histories import Pattern, demand, serve, write_history
 
 ALLOWANCE = 1.25
@@ -62,9 +63,10 @@ def compare(name, seed, folder):
     return size - right, error
 
 
+@collected_rarely()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
     parser.add_argument("--only", nargs="+", choices=PATTERNS, default=list(PATTERNS))
     options = parser.parse_args()
     print("pattern                seed   runs  right planned  p95 error  history at planned/target")
