@@ -1,0 +1,118 @@
+"""Runs inside ops: rule B6 and the deadlocks of L9, as transcripts."""
+
+import pytest
+
+from issue_spec.limits import BatchPolicy, RetryPolicy, UndoPolicy
+from issue_spec.machine import Port
+from issue_spec.trace import Enclosing
+from tests.spec.desk import Desk
+
+
+@pytest.mark.parametrize(
+    ("terms", "own", "key", "deadline_ns"),
+    [
+        ({}, {}, "outer", 7),
+        ({}, {"key": "own", "deadline_ns": 2}, "own", 2),
+        ({}, {"deadline_ns": 50}, "outer", 7),
+        ({"always": True}, {}, "outer", None),
+        ({"batch": BatchPolicy("b", 1, 0)}, {}, None, None),
+    ],
+)
+def test_b6_a_run_inside_an_op_takes_its_key_and_what_is_left_of_its_deadline(
+    terms, own, key, deadline_ns
+):
+    desk = Desk().add("a", key="outer", deadline_ns=10, a=terms).add("x", "inner", **own)
+    desk.play("1 start, 4 nest inner a, 5 finish x")
+    desk.play("6 finish a")
+    desk.follow("6 hold open 0 |")
+    inner = desk.traces[0]
+    assert (inner.key, inner.deadline_ns) == (key, deadline_ns)
+    assert (inner.inside, desk.traces[1].id) == (Enclosing("run", "a"), "run")
+
+
+def test_b6_an_inherited_key_takes_its_turn_and_a_compensation_has_no_deadline():
+    desk = Desk(p=1).add("a", key="k", deadline_ns=10, a={"retry": RetryPolicy(2)})
+    desk.add("y@p z@p w@p", "other").add("x@p", "inner")
+    desk.play("0 start, 0 start other, 1 effect a, 2 fail a")
+    desk.follow("""
+        3 nest inner a |
+        4 finish y     | issue z
+        5 finish z     | issue x
+    """)
+
+
+def crossed(p=1, q=1, **inner):
+    """a holds p and b holds q. The run inside a needs q, and the one inside b needs p."""
+    desk = Desk(p=p, q=q).add("a@p b@q").add("x@q", "X").add("y@p", "Y", **inner)
+    desk.play("0 start")
+    return desk
+
+
+def test_l9_the_op_that_closes_a_circle_of_waits_faults():
+    desk = crossed().follow("""
+        1 nest X a |
+        2 nest Y b | y faulted, Y failed
+        3 fail b   | b faulted, issue x
+        4 finish x | X succeeded
+        5 finish a | run failed
+    """)
+    assert desk.runs["Y"].refusals[0] == (
+        "deadlock",
+        "waits for port 'p', whose slots are held by ops that wait for runs inside them, "
+        "in a circle; take the ports in one order everywhere",
+    )
+
+
+def test_l9_there_is_no_deadlock_while_another_holder_may_free_a_slot():
+    desk = crossed(p=2).add("z@p", "Z")
+    desk.follow("""
+        0 start Z  | issue z
+        1 nest X a |
+        2 nest Y b |
+        3 finish z | issue y, Z succeeded
+    """)
+
+
+def test_l9_a_circle_may_close_by_a_resize_a_keys_limit_or_a_wide_head():
+    for size in (2, None):
+        desk = crossed(p=size)
+        desk.play("1 hold p 9, 1 nest X a, 2 nest Y b")
+        assert desk.give("3 resize p 1").startswith("clear p, y faulted")
+    desk = crossed(p=Port(9, "p", per_key=1))
+    desk.follow("1 nest X a |\n2 nest Y b | y faulted, Y failed")
+    desk = crossed(p=2).add("wide@p", "W", wide={"slots": 2})
+    desk.follow("1 start W |\n1 nest X a |\n2 nest Y b | y faulted, Y failed")
+
+
+def test_l9_a_circle_may_pass_through_an_adopted_limiter_and_through_runs_within_runs():
+    lent = Port(None, "p", adopted=True)
+    lent.lent_slots = 1
+    desk = crossed(p=lent).add("between", "B")
+    desk.play("0 grant a, 1 nest X a, 2 nest B b")
+    desk.follow("3 nest Y between | ask y, unask y, y faulted, Y failed")
+
+
+def test_l9_an_op_that_only_waits_behind_a_circle_is_spared():
+    desk = Desk(p=1, q=1, r=1).add("a@p b@q c@r").add("x@q", "X").add("z@p", "Z")
+    desk.add("first y@p(first)", "Y").play("0 start, 1 nest X a, 1 nest Y b, 2 nest Z c")
+    desk.follow("3 finish first | y faulted, Y failed")
+
+
+def test_l9_a_parallel_undo_that_closes_a_circle_is_left_behind():
+    desk = Desk(p=1, q=1).add("b@q z a@p(z)").add("x@q", "X")
+    desk.add("y@p bad", "Y", undo=UndoPolicy(parallel=True))
+    desk.play("0 start, 1 nest Y b, 1 effect y, 1 finish y, 2 finish z, 3 nest X a")
+    desk.follow("4 fail bad | bad faulted, Y failed")
+    assert [it.kind for it in desk.traces[0].failures] == ["op", "compensate"]
+
+
+@pytest.mark.parametrize("size", [1, None])
+def test_k8_an_op_stops_insisting_where_it_would_hold_up_a_run_that_its_slot_waits_for(size):
+    desk = Desk(p=1, q=size).add("x@p+q", "X").add("a@p", "A").add("n@q", "N")
+    desk.play("0 hold q 2, 0 start X, 1 start A, 2 wake q")
+    assert desk.runs["X"].claims[0].insists
+    desk.follow("""
+        3 nest N a | issue n
+        4 finish n | N succeeded
+        5 finish a | issue x, A succeeded
+    """)

@@ -1,0 +1,196 @@
+"""Rules K8 and K9, as transcripts."""
+
+from issue_spec.limits import BatchPolicy, RateLimit, RetryPolicy
+from issue_spec.machine import Port, waiting_for
+from tests.spec.desk import Desk
+
+UP, WIDE = {"priority": 1}, {"slots": 2}
+
+
+def pending(desk):
+    return desk.ports["p"].pending, desk.ports["q"].pending
+
+
+def insisting(**ports):
+    """x has been the head of both its ports, each time while the other was busy."""
+    desk = Desk(**{"p": 1, "q": 1, **ports}).add("a@q", "A").add("x@p+q", "X").add("b@p", "B")
+    desk.play("0 start A, 1 start X, 2 start B, 3 finish a")
+    assert pending(desk) == (1, 1)
+    return desk
+
+
+def test_k8_an_op_takes_and_pays_at_all_its_ports_at_once():
+    desk = Desk(p=2, q=Port(3, "q", [RateLimit(1, 10)])).add("x@p+q a@p b@q", x=WIDE)
+    desk.follow("""
+         0 start    | wake q at 10, issue x
+         1 finish x | issue a
+        10 wake q   | issue b
+        11 finish a |
+        11 finish b | run succeeded
+    """)
+    assert desk.traces[0].ops["x"].other_ports == ("q",)
+
+
+def test_k8_it_holds_nothing_while_it_waits_and_keeps_its_time_of_joining():
+    desk = (
+        Desk(p=1, q=1)
+        .add("a@p b@q x@p+q c@q d@p")
+        .follow("""
+        0 start    | issue a, issue b
+        1 finish a | issue d
+    """)
+    )
+    assert pending(desk) == (0, 2)
+    desk.follow("""
+        2 finish d |
+        3 finish b | issue x
+        4 finish x | issue c
+    """)
+
+
+def test_k8_an_op_that_insists_holds_up_the_others_and_so_cannot_starve():
+    desk = (
+        insisting()
+        .add("c@q", "C")
+        .add("d@p", "D")
+        .follow("""
+        4 start C  |
+        4 start D  |
+    """)
+    )
+    assert (waiting_for(desk.ports["p"]), waiting_for(desk.ports["q"])) == ("slots", "slots")
+    desk.follow("""
+        5 finish b | issue x, B succeeded
+        6 finish x | issue c, issue d, X succeeded
+    """)
+
+
+def test_k8_only_a_higher_priority_passes_an_op_that_insists():
+    insisting().add("c@q", "C", c=UP).follow("""
+        4 start C  | issue c
+        5 finish b | B succeeded
+        6 finish c | issue x, C succeeded
+    """)
+
+
+def test_k8_an_op_that_insisted_and_left_holds_up_nothing():
+    insisting().add("c@q", "C").follow("""
+        4 start C  |
+        5 abort X  | x squashed, issue c, X aborted
+        6 finish b | B succeeded
+        6 finish c | C succeeded
+    """)
+
+
+def test_k8_an_op_that_insists_waits_out_a_hold_at_its_other_port():
+    desk = insisting().follow("""
+        4 hold p 5 |
+        5 finish b | wake p at 9, B succeeded
+    """)
+    assert waiting_for(desk.ports["p"]) == "hold"
+    desk.follow("9 wake p | issue x")
+
+
+def test_k8_opposite_orders_do_not_deadlock_and_the_older_op_goes_first():
+    Desk(p=1, q=1).add("a@p b@q x@q+p y@p+q").follow("""
+        0 start    | issue a, issue b
+        1 finish a |
+        2 finish b | issue x
+        3 finish x | issue y
+    """)
+
+
+def test_k8_it_does_not_pass_an_older_head_that_is_wider():
+    Desk(p=1, q=2).add("a@q wide@q x@p+q", wide=WIDE).follow("""
+        0 start       | issue a
+        1 finish a    | issue wide
+        2 finish wide | issue x
+    """)
+
+
+def test_k8_its_keys_limit_at_any_port_holds_it():
+    Desk(p=1, q=Port(9, "q", per_key=1)).add("a@q x@p+q b@p", key="k").follow("""
+        0 start    | issue a, issue b
+        1 finish b |
+        2 finish a | issue x
+    """)
+
+
+def test_k8_a_claim_faults_if_any_port_is_or_becomes_too_small():
+    desk = Desk(p=2, q=2, r=1).add("a@p x@p+q y@p+r", x=WIDE, y=WIDE)
+    desk.follow("""
+        0 start      | y faulted, issue a
+        1 resize q 1 | x faulted
+        2 finish a   | run failed
+    """)
+
+
+def test_k8_children_retries_and_wait_limits_have_all_the_ports():
+    terms = {"fan_out": "strict", "items": 1, "retry": RetryPolicy(2), "max_wait_ns": 3}
+    desk = Desk(p=9, q=1).add("f@p+q a@q", f=terms)
+    desk.play("0 start")
+    desk.follow("""
+        1 fail f[0]            | wake f[0] at 1, issue a
+        1 wake f[0]            | wake f[0].wait_limit at 4
+        4 wake f[0].wait_limit | f[0] faulted, f squashed
+        5 finish a             | run failed
+    """)
+
+
+def test_k8_an_op_is_shed_by_the_port_that_it_has_moved_to():
+    desk = Desk(p=1, q=Port(1, "q", max_pending=1)).add("a@q b@q").add("x@p+q", "X")
+    desk.follow("""
+        0 start   | issue a
+        1 start X | x faulted, X failed
+    """)
+
+
+def shared(slots=2, rates=()):
+    return Desk(p=Port(slots, "p", rates, shared=True))
+
+
+def test_k9_a_shared_port_asks_for_one_lease_at_a_time_and_gives_each_back():
+    desk = shared().add("a@p b@p c@p").follow("0 start | ask a")
+    assert waiting_for(desk.ports["p"]) == "server"
+    desk.follow("""
+        1 grant a  | issue a, ask b
+        2 grant b  | issue b
+        3 finish a | release a, ask c
+        4 deny c   | c faulted
+        5 fail b   | release b, b faulted, run failed
+    """)
+    assert desk.traces[0].ops["c"].refusal == "lease"
+
+
+def test_k9_a_request_is_withdrawn_when_the_head_or_the_limits_change():
+    shared().add("a@p").add("b@p", "B", b=UP).follow("""
+        0 start       | ask a
+        1 start B     | unask a, ask b
+        2 abort B     | unask b, b squashed, ask a, B aborted
+        3 rates p 5/9 | unask a, ask a
+        3 resize p 3  | unask a, ask a
+        4 hold p 2    | unask a, wake p at 6
+        6 wake p      | ask a
+        7 abort       | unask a, a squashed, run aborted
+    """)
+
+
+def test_k9_a_lease_is_for_the_group_that_waited_when_it_was_asked_for():
+    batched = {"batch": BatchPolicy("b", 9, 0), "spend": {"tokens": 2}}
+    desk = shared().add("a@p b@p", a=batched, b=batched).add("c@p", "C", c=batched)
+    desk.follow("0 start | ask a")
+    assert desk.leases["a"].amounts == {"tokens": 4}
+    desk.follow("""
+        1 start C  |
+        2 grant a  | issue a+b, ask c
+        3 finish a |
+        3 finish b | release a, run succeeded
+    """)
+
+
+def test_k9_a_wait_limit_or_a_pause_ends_the_asking():
+    shared().add("a@p b@p c", a={"max_wait_ns": 2}).follow("""
+        0 start             | wake a.wait_limit at 2, ask a, issue c
+        2 wake a.wait_limit | unask a, a faulted, ask b
+        3 pause c           | unask b, b squashed, run failed
+    """)
