@@ -56,7 +56,8 @@ class Queue:
     """Only `rules/queues.py` looks inside, but for `line`.
 
     That holds all entries for as long as they are plain. Otherwise they are in `lanes`, whose
-    turns are a heap, or are `insisting` (K8). Lanes at their key's limit are `passed_over`.
+    turns are a heap, or are `insisting` (K8). Lanes at their key's limit are in its heap of
+    those `passed_over`.
     """
 
     __slots__ = ("insisting", "lanes", "last_turn", "line", "passed_over", "stale", "turns")
@@ -67,7 +68,7 @@ class Queue:
         self.lanes: dict[tuple[int, Key], Lane] = {}
         self.turns: list[tuple[int, int, Lane]] = []
         self.last_turn = 0
-        self.passed_over: dict[Key, dict[Lane, None]] = {}
+        self.passed_over: dict[Key, list[tuple[int, int, Lane]]] = {}
         self.insisting: list[QueueEntry] = []
 
 
@@ -141,6 +142,18 @@ class Claim:
 
 
 @dataclass(eq=False, slots=True)
+class Load:
+    """B4: what would issue with `leader` under these `rates`, of a group's first `seen` ops."""
+
+    leader: tuple[Run, int]
+    rates: tuple[RateLimit, ...]
+    amounts: Amounts
+    ops: list[tuple[Run, int]] = field(default_factory=list)
+    seen: int = 0
+    has_room: bool = True
+
+
+@dataclass(eq=False, slots=True)
 class Group:
     """Batched ops, oldest first: those that wait together, or an attempt that serves several."""
 
@@ -149,6 +162,7 @@ class Group:
     ops: dict[tuple[Run, int], None]
     due: bool = False
     timer: Timer | None = None
+    load: Load | None = None  # A head that waits is looked at again whenever an op joins.
     holding: Holding | None = None
     handle: Any = None  # The back end's own note, here and below.
 

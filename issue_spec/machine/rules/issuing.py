@@ -1,8 +1,11 @@
 """From waiting to running: each port serves its head while it can (I3, I5, K8, K9, B4, B5)."""
 
+from heapq import heappop, heappush
+from itertools import islice
+
 from issue_spec.machine.actions import ISSUE, Act, TimerKind
 from issue_spec.machine.meter import Amounts, amounts_of
-from issue_spec.machine.records import NO_TICKET, Group, Lease, Port, QueueEntry, Run, Step
+from issue_spec.machine.records import NO_TICKET, Group, Lease, Load, Port, QueueEntry, Run, Step
 from issue_spec.machine.rules import capacity, journal, queues, waiting
 from issue_spec.machine.rules.settling import stage_of
 from issue_spec.machine.rules.timers import clear_op_timer, clear_timer, set_timer
@@ -64,17 +67,25 @@ def _serve_line(port: Port, taken: list[QueueEntry]) -> None:
 def _serve_heads(step: Step, taken: list[QueueEntry]) -> None:
     """The general case. What one head does may change what another port can do."""
     waits: dict[Port, tuple[QueueEntry, int]] = {}
-    ports: dict[Port, None] = {}
+    ports: dict[Port, int] = {}
+    heads: dict[Port, QueueEntry | None] = {}
+    servable: list[tuple[QueueEntry, int, Port]] = []
+    insisted_at: dict[Port, None] = {}
     while True:
-        ports.update(step.dirty)
-        best: tuple[QueueEntry, Port] | None = None
-        for port in list(ports):
-            entry = _servable_head(step, port, waits)
-            if entry is not None and (best is None or entry < best[0]):
-                best = entry, port
-        if best is None:
+        # A head that insists depends on other ports too. Any other changes only with its own.
+        changed, step.dirty = {**insisted_at, **step.dirty}, {}
+        for port in changed:
+            ports.setdefault(port, len(ports))
+        for port in sorted(changed, key=ports.__getitem__):
+            head = heads[port] = _servable_head(step, port, waits)
+            if head is not None:
+                heappush(servable, (head, ports[port], port))
+        insisted_at = {port: None for port in changed if port.queue.insisting}
+        while servable and heads[servable[0][2]] != servable[0][0]:
+            heappop(servable)
+        if not servable:
             break
-        entry, port = best
+        entry, _, port = heappop(servable)
         _, _, run, op = entry
         ops, amounts = _load(run, op)
         if (unable := _unable_port(step, entry, port, amounts)) is not None:
@@ -142,25 +153,25 @@ def _precedence(entry: QueueEntry) -> tuple[int, bool, int]:
 
 def _load(run: Run, op: int) -> tuple[Ops, Amounts]:
     """B4: the ops that would issue if this one were served, and what they would spend."""
-    total = amounts_of(run.spends.get(op))
     group = run.groups.get(op)
     if group is None:
-        return [(run, op)], total
-    ops: Ops = []
-    has_room = True
-    for other, its_op in group.ops:
-        if other is run and its_op == op:
-            ops.append((run, op))
-            continue
-        if has_room and its_op in other.spends:
-            summed = total.copy()
+        return [(run, op)], amounts_of(run.spends.get(op))
+    load, port = group.load, group.port
+    if load is None or load.leader != (run, op) or load.rates is not port.rates:
+        load = group.load = Load((run, op), port.rates, amounts_of(run.spends.get(op)))
+    newcomers = list(islice(reversed(group.ops), len(group.ops) - load.seen))
+    load.seen = len(group.ops)
+    for other, its_op in reversed(newcomers):
+        is_leader = other is run and its_op == op
+        if load.has_room and not is_leader and its_op in other.spends:
+            summed = load.amounts.copy()
             for unit, amount in amounts_of(other.spends[its_op]).items():
                 summed[unit] = summed.get(unit, 0) + amount
-            has_room = capacity.exceeded_meter(group.port, summed, run.terms[op].priority) is None
-            total = summed if has_room else total
-        if has_room:
-            ops.append((other, its_op))
-    return ops, total
+            load.has_room = capacity.exceeded_meter(port, summed, run.terms[op].priority) is None
+            load.amounts = summed if load.has_room else load.amounts
+        if load.has_room or is_leader:
+            load.ops.append((other, its_op))
+    return load.ops, load.amounts
 
 
 def _ask_for(step: Step, port: Port, entry: QueueEntry | None) -> None:
@@ -171,7 +182,7 @@ def _ask_for(step: Step, port: Port, entry: QueueEntry | None) -> None:
     if entry is not None and port.asked is None:
         _, _, run, op = entry
         ops, amounts = _load(run, op)
-        port.asked = run.leases[op] = Lease(port, run, op, ops, amounts)
+        port.asked = run.leases[op] = Lease(port, run, op, ops[:], amounts)
         step.actions.append((Act.ASK, run, port.asked))
 
 

@@ -73,7 +73,7 @@ def pop_head(port: Port, entry: QueueEntry, served: bool) -> None:
     lane.entries.popleft()
     lane.live -= 1
     if not lane.live:
-        _close_lane(queue, lane)
+        _close_lane(port, lane)
     elif served:
         _send_to_back(queue, lane)
 
@@ -90,17 +90,27 @@ def note_stale(port: Port, run: Run, op: int) -> None:
     lane = queue.lanes[-run.terms[op].priority, run.key]
     lane.live -= 1
     if not lane.live:
-        _close_lane(queue, lane)
+        _close_lane(port, lane)
     elif len(lane.entries) > 2 * lane.live:
         lane.entries = deque(filter(is_live, lane.entries))
 
 
 def recall_passed_over(port: Port, key: Key) -> None:
-    """K2: the key may be within its limit again, and has kept its turn."""
+    """K2: the key may be within its limit again, and has kept its turn.
+
+    Its other lanes stay where they are until the first has gone, as they could not pass it.
+    """
     queue = port.queue
-    if key in queue.passed_over:
-        for lane in queue.passed_over.pop(key):
-            heappush(queue.turns, (lane.rank, lane.turn, lane))
+    if (turns := queue.passed_over.get(key)) is None:
+        return
+    if len(turns) > 2 * len(queue.lanes):
+        turns[:] = sorted([turn for turn in turns if turn[2].live])
+    while turns:
+        if (turn := heappop(turns))[2].live:
+            heappush(queue.turns, turn)
+            break
+    if not turns:
+        del queue.passed_over[key]
 
 
 def entries(port: Port) -> list[QueueEntry]:
@@ -138,10 +148,11 @@ def _first_of_lanes(port: Port) -> QueueEntry | None:
                 lane.entries.popleft()
             first = lane.entries[0]
             # Nor may a key's own narrow ops of lower priority starve its wide one.
-            is_behind = any(one.rank < lane.rank for one in queue.passed_over.get(lane.key, ()))
+            passed = queue.passed_over.get(lane.key)
+            is_behind = passed is not None and passed[0][0] < lane.rank
             if not is_behind and not is_over_key_limit(port, first[2], first[3]):
                 return first
-            queue.passed_over.setdefault(lane.key, {})[lane] = None
+            heappush(queue.passed_over.setdefault(lane.key, []), queue.turns[0])
         heappop(queue.turns)
     return None
 
@@ -164,9 +175,11 @@ def _send_to_back(queue: Queue, lane: Lane) -> None:
     heappush(queue.turns, (lane.rank, lane.turn, lane))
 
 
-def _close_lane(queue: Queue, lane: Lane) -> None:
+def _close_lane(port: Port, lane: Lane) -> None:
     """Nothing is kept for a key that has no ops."""
+    queue = port.queue
     del queue.lanes[lane.rank, lane.key]
+    recall_passed_over(port, lane.key)
     lane.entries.clear()
     if len(queue.turns) > 2 * len(queue.lanes):
         queue.turns = [turn for turn in queue.turns if turn[2].live and turn[2].turn == turn[1]]

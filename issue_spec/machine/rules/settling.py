@@ -60,10 +60,9 @@ def retire(step: Step, run: Run, op: int) -> None:
     """Settle an op as retired, and skip the fallbacks that it has not needed (B3)."""
     settle(step, run, op, RETIRED)
     fallback = run.graph.fallbacks.get(op)
-    while fallback is not None:
-        if run.states[fallback] is BLOCKED:
-            run.skipped[fallback] = True
-            settle(step, run, fallback, RETIRED)
+    while fallback is not None and run.states[fallback] is BLOCKED:
+        run.skipped[fallback] = True
+        settle(step, run, fallback, RETIRED)
         fallback = run.graph.fallbacks.get(fallback)
 
 

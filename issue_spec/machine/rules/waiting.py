@@ -209,6 +209,7 @@ def _join_group(step: Step, run: Run, op: int, policy: BatchPolicy) -> None:
 def _leave_group(step: Step, run: Run, op: int) -> None:
     group = run.groups[op]
     del group.ops[run, op]
+    group.load = None
     if not group.ops:
         close_group(run, op)
     del run.groups[op]
