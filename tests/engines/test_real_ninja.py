@@ -24,6 +24,8 @@ def logged(folder):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_on_one_slot_the_replay_serves_in_ninjas_own_order(tmp_path, seed):
+    if tuple(map(int, ninja(tmp_path, "--version").split(".")[:2])) < (1, 11):
+        pytest.skip("before 1.11, steps were served in the order of their addresses in memory")
     random, statements = Random(seed), []
     for n in range(40):
         inputs = " ".join(f"n{k}" for k in random.sample(range(n), min(n, random.randint(0, 2))))
