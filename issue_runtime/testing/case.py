@@ -1,37 +1,38 @@
 """One case: build the graph, run it under a schedule on a loop of its own, and check it."""
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from inspect import isawaitable
 from typing import Any
 
-from issue_runtime.api.options import RunOptions
-from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import bind, run_to_end
-from issue_runtime.errors import Misuse
-from issue_runtime.outcome import Outcome
+from issue_runtime.errors import Abandoned, Aborted, Misuse, QueueFull, WaitTooLong
+from issue_runtime.outcome import Failure, Outcome
 from issue_runtime.running import abandon, resume
-from issue_runtime.testing.schedule import Schedule
-from issue_runtime.testing.stand_ins import StandIns
+from issue_runtime.testing.intercepted import InterceptedRun
+from issue_runtime.testing.schedule import Injections, Schedule
+from issue_runtime.testing.stand_ins import StandIns, awaited
 from issue_runtime.testing.stepped_loop import SteppedLoop
-from issue_spec.limits import OnFault
+
+MOST_RESUMES = 3  # after faults of one op, which may never succeed
 
 _CANCELLATIONS = 3
+# We end runs, and we make sleeps late, which meets the limits that a graph sets itself.
+_OUR_DOING = (Aborted, Abandoned, TimeoutError, WaitTooLong, QueueFull)
 
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """What is explored, in the words of `explore`."""
+    """What is explored, in the words of `explore`. `settings` are the run's."""
 
     build: Callable[..., Any]
     check: Callable[..., Any]
     state: Callable[[], Any] | None
     opts: object
-    on_fault: OnFault
-    window: int | None
-    injections: int
+    settings: Mapping[str, Any]
+    injections: Injections
     fault: Callable[[str], Exception]
+    allow: tuple[type[BaseException], ...]
     seed: int
 
 
@@ -50,7 +51,7 @@ def play(subject: Subject, schedule: Schedule) -> Case:
     """Run one case. What `state` or `build` raises, or the runtime refuses, is raised here."""
     loop = SteppedLoop(subject.seed)
     stand_ins = StandIns(loop, schedule, subject.fault)
-    loop.may_abort = stand_ins.may_abort
+    loop.may_stop = stand_ins.may_stop
     main = loop.create_task(_build_run_check(subject, schedule, loop, stand_ins))
     try:
         loop.run_until_hung(main)
@@ -71,21 +72,23 @@ def play(subject: Subject, schedule: Schedule) -> Case:
 async def _build_run_check(
     subject: Subject, schedule: Schedule, loop: SteppedLoop, stand_ins: StandIns
 ) -> tuple[str, BaseException | None]:
-    state = () if subject.state is None else (await _awaited(subject.state()),)
-    graph = await _awaited(subject.build(*state))
+    state = () if subject.state is None else (await awaited(subject.state()),)
+    graph = await awaited(subject.build(*state))
     opts = state[0] if state and subject.opts is None else subject.opts
-    run = LiveRun(graph, opts, RunOptions(subject.on_fault, subject.window))
-    stand_ins.enter(run)
-    bind(run, "start", stand_ins.signal)
-    loop.schedule = schedule
-    outcome = await _see_to_the_end(run, stand_ins)
+    run = InterceptedRun(graph, opts, subject.settings, stand_ins)
+    schedule.remember(run.shape)
+    stand_ins.cancel, loop.schedule = run.cancel, schedule
+    failures: list[Failure] = []
+    outcome = await _run_to_end(run, schedule, stand_ins, failures)
     loop.schedule = None
-    return outcome.status, await _failure_of(subject.check, outcome, *state)
+    failures += (Failure(*each) for each in stand_ins.last_errors.items())
+    failure = await _failure_of(subject.check, outcome, *state)
+    return outcome.status, failure or _not_injected(failures, stand_ins, subject.allow)
 
 
 async def _failure_of(check: Callable[..., Any], *args: object) -> BaseException | None:
     try:
-        if await _awaited(check(*args)) is False:
+        if await awaited(check(*args)) is False:
             return AssertionError("the check returned False")
     except (KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
@@ -94,26 +97,63 @@ async def _failure_of(check: Callable[..., Any], *args: object) -> BaseException
     return None
 
 
-async def _see_to_the_end(run: LiveRun, stand_ins: StandIns) -> Outcome:
+async def _run_to_end(
+    run: InterceptedRun, schedule: Schedule, stand_ins: StandIns, failures: list[Failure]
+) -> Outcome:
+    """The last outcome. The `failures` of all are added to the list."""
     stand_ins.may_abort("before the start")
-    await run_to_end(run, "start")
-    outcome = Outcome(run)
+    outcome = await run.retire(stand_ins.signal)
+    stalls = Counter[str]()
     while (suspension := outcome.suspension) is not None:
-        stand_ins.note(f"the run is suspended at {suspension.label}")
-        if stand_ins.injects(f"abandon at {suspension.label}"):
+        at = suspension.label
+        stand_ins.note(f"the run is suspended at {at}")
+        if outcome.failures:  # A fault has used the injection, so giving up is a free choice.
+            failures += outcome.failures
+            stalls[at] += 1
+            gives_up = stalls[at] > MOST_RESUMES or schedule.order(f"abandon at {at}", 2) > 0
+        else:
+            gives_up = stand_ins.injects(f"abandon at {at}")
+        if gives_up:
             stand_ins.note("the run is abandoned", chosen=True)
             outcome = await abandon(suspension)
         else:
-            stand_ins.may_abort(f"while suspended at {suspension.label}")
+            stand_ins.may_abort(f"while suspended at {at}")
             stand_ins.note("the run is resumed")
             outcome = await resume(suspension)
+    failures += outcome.failures
     blame = "" if outcome.primary is None else f" at {outcome.primary.label}"
     stand_ins.note(f"the run ends: {outcome.status}{blame}")
     return outcome
 
 
-async def _awaited(value: Any) -> Any:
-    return await value if isawaitable(value) else value
+def _not_injected(
+    failures: Iterable[Failure], stand_ins: StandIns, allow: tuple[type[BaseException], ...]
+) -> AssertionError | None:
+    """The first error that is the graph's own. With it, the cases may never reach a success."""
+    injected = set(map(id, stand_ins.injected))
+
+    def is_expected(error: BaseException) -> bool:
+        """It is, or was raised `from`, one that we brought about or allow."""
+        seen: set[int] = set()
+        link: BaseException | None = error
+        while link is not None and id(link) not in seen:
+            if id(link) in injected or isinstance(link, (*allow, *_OUR_DOING)):
+                return True
+            if isinstance(link, BaseExceptionGroup) and all(map(is_expected, link.exceptions)):
+                return True
+            seen.add(id(link))
+            link = link.__cause__
+        return False
+
+    for failure in failures:
+        if not is_expected(error := failure.error):
+            surprise = AssertionError(
+                f"{failure.label!r} raised {error!r}, which was not injected; "
+                f"if it may, pass allow={type(error).__name__}"
+            )
+            surprise.__cause__ = error
+            return surprise
+    return None
 
 
 def _clear_away(loop: SteppedLoop, main: "asyncio.Task[Any]") -> None:

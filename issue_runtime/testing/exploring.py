@@ -1,13 +1,16 @@
 """`explore`: run a user's graph in every order, with every fault and abort, and check each."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from issue_runtime.api import arguments
+from issue_runtime.api.options import Retry, Undo
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
 from issue_runtime.testing.case import Case, Subject
+from issue_runtime.testing.schedule import Injections
 from issue_runtime.testing.search import Search
 from issue_runtime.testing.stand_ins import InjectedFault
 from issue_runtime.testing.virtual_loop import refuse_running_loop
@@ -15,6 +18,9 @@ from issue_spec.limits import OnFault
 
 State = TypeVar("State")
 _Graph: TypeAlias = Mapping[str, Op[object, Any]]
+_Kinds: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
+
+_USUAL_SETTINGS = {"on_fault": "squash", "window": None, "deadline": None, "undo": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +46,12 @@ class _Keywords(TypedDict, total=False):
     opts: object
     on_fault: OnFault
     window: int | None
+    deadline: float | None
+    undo: Undo | None
     injections: int
+    skip: str | Iterable[str]
     fault: Callable[[str], Exception]
+    allow: _Kinds
     budget: int
     seed: int
     replay: Mapping[str, int] | None
@@ -69,8 +79,12 @@ def explore(
     opts: object = None,
     on_fault: OnFault = "squash",
     window: int | None = None,
+    deadline: float | None = None,
+    undo: Undo | None = None,
     injections: int = 1,
+    skip: str | Iterable[str] = (),
     fault: Callable[[str], Exception] = InjectedFault,
+    allow: _Kinds = (),
     budget: int = 2000,
     seed: int = 0,
     replay: Mapping[str, int] | None = None,
@@ -79,7 +93,9 @@ def explore(
 
     With `state`, each case calls it for a fresh value, which goes to `build(state)` and
     `check(outcome, state)`, and is the run's opts unless `opts` is given. A case has at most
-    `injections` faults, timeouts and aborts. If there are over `budget` cases, a sample runs.
+    `injections` faults, timeouts, aborts and cancellations, and one fault in undoing them, but none
+    whose name fits a pattern in `skip`. An error that was not injected fails the case, unless it is
+    of a kind in `allow`. If there are over `budget` cases, a sample runs.
     A failure is an `AssertionError` that shows the shortest schedule and how to `replay` it.
     """
     __tracebackhide__ = True
@@ -87,9 +103,16 @@ def explore(
     for name, given in {"build": build, "check": check, "fault": fault, "state": state}.items():
         if not callable(given) and (name != "state" or given is not None):
             raise TypeError(f"{name} must be a function or a class; pass it without calling it")
-    injections = arguments.whole_number("injections", injections, least=0)
+    kinds = allow if isinstance(allow, tuple) else (allow,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"allow is an exception class or a tuple of them, not {allow!r}")
+    limits = Injections(
+        arguments.whole_number("injections", injections, least=0),
+        _fits(skip, also=_beyond_repair(undo, fault)),
+    )
     seed = arguments.whole_number("seed", seed, least=None)
-    subject = Subject(build, check, state, opts, on_fault, window, injections, fault, seed)
+    settings = {"on_fault": on_fault, "window": window, "deadline": deadline, "undo": undo}
+    subject = Subject(build, check, state, opts, settings, limits, fault, kinds, seed)
     search = Search(subject, arguments.whole_number("budget", budget))
 
     if replay is not None:
@@ -107,6 +130,25 @@ def explore(
         heading = f"The search was {found}.\nThe shortest schedule{'' if exhaustive else ' found'}"
         raise _failure(subject, case, heading) from case.failure
     return found
+
+
+def _beyond_repair(undo: Undo | None, fault: Callable[[str], Exception]) -> Iterator[str]:
+    """What keeps a compensation from acting and is not retried. No graph could survive that."""
+    retry = undo.retry if isinstance(undo, Undo) else None
+    kinds = retry.on if retry and retry.attempts > 1 else ()
+    if not (kinds and isinstance(fault("to see what kind it is"), kinds)):
+        yield "fault in the compensation of *"
+    if not issubclass(TimeoutError, kinds):
+        yield "undo timeout *"
+
+
+def _fits(skip: str | Iterable[str], also: Iterable[str]) -> Callable[[str], object]:
+    """Whether a name fits any of the patterns. Only `*` is special, since labels have brackets."""
+    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"skip is a pattern such as 'cancel *', or a list of them, not {skip!r}")
+    escaped = (re.escape(pattern).replace(r"\*", ".*") for pattern in (*patterns, *also))
+    return re.compile("|".join(escaped), re.DOTALL).fullmatch
 
 
 def _checked(replay: Mapping[str, int]) -> Mapping[str, int]:
@@ -132,10 +174,22 @@ def _replay_line(subject: Subject, case: Case) -> str:
         words.append("opts=opts")
     if subject.fault is not InjectedFault:
         words.append(f"fault={_name(subject.fault, 'fault')}")
-    for name, default in {"on_fault": "squash", "window": None, "injections": 1, "seed": 0}.items():
-        if (value := getattr(subject, name)) != default:
-            words.append(f"{name}={value!r}")
+    given = {"allow": subject.allow, "injections": subject.injections.most, "seed": subject.seed}
+    for name, default in (_USUAL_SETTINGS | {"allow": (), "injections": 1, "seed": 0}).items():
+        if (value := {**subject.settings, **given}[name]) != default:
+            words.append(f"{name}={_source(value)}")
     return f"explore({', '.join(words)}, replay={case.schedule.picks()!r})"
+
+
+def _source(value: object) -> str:
+    """An option as it is written in a test."""
+    if isinstance(value, Undo | Retry):
+        own = [(f, getattr(value, f.name)) for f in fields(value) if f.init]
+        words = (f"{f.name}={_source(given)}" for f, given in own if given != f.default)
+        return f"{type(value).__name__}({', '.join(words)})"
+    if isinstance(value, tuple):
+        return _source(value[0]) if len(value) == 1 else f"({', '.join(map(_source, value))})"
+    return value.__name__ if isinstance(value, type) else repr(value)
 
 
 def _name(function: object, otherwise: str) -> str:

@@ -1,6 +1,7 @@
 """The schedule of one case: the choices that are made in it, and the steps that they lead to."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from random import Random
 from typing import NamedTuple
 
@@ -34,17 +35,26 @@ class Step(NamedTuple):
     chosen: bool
 
 
+class Injections(NamedTuple):
+    """The `most` that one case may have, and the names of those that none may."""
+
+    most: int
+    is_skipped: Callable[[str], object]
+
+
 class Schedule:
     """Follows `picks`. Past the first `fixed` points, `random` draws the order instead."""
 
     def __init__(
-        self, picks: Picks, injections: int, random: Random | None = None, fixed: int = 0
+        self, picks: Picks, injections: Injections, random: Random | None = None, fixed: int = 0
     ) -> None:
         self._picks = picks
         self._injections = injections
         self._random = random
         self._fixed = fixed
         self._past = 0
+        self._names = Counter[str]()
+        self._undo_has_failed = False
         self.injected = 0
         self.held: dict[str, int] = {}
         self.points: list[Point] = []
@@ -54,17 +64,30 @@ class Schedule:
         """Which of so many waits ends next."""
         if width == 1:
             return 0
+        name = self._numbered(name)
         if self._random is not None and len(self.points) >= self._fixed:
             return self._choose(name, width, self._random.randrange(width))
         choice = self._picks.get(name, 0)
         return self._choose(name, width, choice if choice < width else 0)
 
-    def injects(self, name: str) -> bool:
-        """Whether this fault, timeout, abort or abandonment happens."""
-        if self.injected == self._injections:
+    def injects(self, name: str, in_undo: bool = False) -> bool:
+        """Whether this fault, timeout, abort, cancellation or abandonment happens.
+
+        It takes one to set off the undoing, so one more may come `in_undo`.
+        """
+        most = self._injections.most
+        is_spent = (self._undo_has_failed or not most) if in_undo else self.injected >= most
+        is_skipped, name = self._injections.is_skipped(name), self._numbered(name)
+        if is_spent or is_skipped or not self._choose(name, 2, int(name in self._picks)):
             return False
-        self.injected += self._choose(name, 2, int(name in self._picks))
-        return name in self._picks
+        self._undo_has_failed |= in_undo
+        self.injected += not in_undo
+        return True
+
+    def _numbered(self, name: str) -> str:
+        """A batch, a compensation or a suspension may come again."""
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}, time {self._names[name]}"
 
     def holds(self, name: str) -> bool:
         """Whether this work is held before it begins. That is settled before the case starts."""

@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from issue_runtime.drivers.jobs import Alarm
+from issue_runtime.testing.intercepted import RuntimeTimer, runtime_timer
 from issue_runtime.testing.schedule import Schedule
 from issue_runtime.testing.virtual_loop import Ready, Select, VirtualLoop, sleep, wake
 from issue_spec.limits import NS_PER_SECOND
-from issue_spec.machine import Timer, TimerKind
 
 T = TypeVar("T")
 
@@ -47,14 +46,14 @@ current_call: ContextVar[Call] = ContextVar("current_call")
 class _Wait(asyncio.TimerHandle):
     """A timer that stands in a sorted line. Only a `free` one may end out of turn."""
 
-    __slots__ = ("call", "fire", "free", "line", "place", "times_out")
+    __slots__ = ("fire", "free", "line", "owner", "place", "times_out")
 
-    call: Call | None  # None for the runtime's own timers.
+    owner: Call | RuntimeTimer
     fire: Callable[[], object]
     free: bool
     line: list[_Wait]
     place: tuple[int, int, int]
-    times_out: str | None  # The op that it may cut short.
+    times_out: str | None  # The op that it may cut short, or "" for any.
 
     def cancel(self) -> None:
         at = bisect_left(self.line, self.place, key=_place)
@@ -73,13 +72,13 @@ class SteppedLoop(VirtualLoop):
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
         self.schedule: Schedule | None = None  # Without one, waits end in turn and unrecorded.
-        self.may_abort: Callable[[str], bool] = lambda when: False
+        self.may_stop: Callable[[str], bool] = lambda when: False
         self.patience = PATIENCE
         self.hang: str | None = None
         self.orders_left_out = False
         self._sleeps: list[_Wait] = []
         self._others: list[_Wait] = []
-        self._background = Call("a task outside the graph", op="")
+        self._background = Call("a task outside the graph", op="(none)")
         self._moves = 0
         self._busy_turns = 0
 
@@ -97,13 +96,13 @@ class SteppedLoop(VirtualLoop):
         wait = _Wait(due / NS_PER_SECOND, callback, args, self, context)
         wait.place = (due, rank, next(self._sequence))
         wait.fire = partial(self.call_soon, callback, *args, context=context)
-        wait.call, wait.free, wait.line, wait.times_out = None, False, self._others, None
-        if args and isinstance(args[0], Alarm):
-            wait.free, wait.times_out = True, _op_timed_out_by(args[0])
+        wait.line, wait.times_out = self._others, None
+        if timer := runtime_timer(args):
+            wait.owner, wait.free, wait.times_out = timer, True, timer.limits
         else:
             call = context.get(current_call, self._background)
             call.waits += self.schedule is not None
-            wait.call, wait.free = call, call.waits <= MOST_FREE_WAITS
+            wait.owner, wait.free = call, call.waits <= MOST_FREE_WAITS
             if not _ends_a_sleep(callback):
                 wait.times_out = call.op
             elif wait.free:
@@ -166,7 +165,7 @@ class SteppedLoop(VirtualLoop):
     def _move(self) -> None:
         self._moves += 1
         self._busy_turns = 0
-        if self.may_abort(f"at move {self._moves}"):
+        if self.may_stop(f"at move {self._moves}"):
             return
         timer = self._others[0] if self._others else None
         due_first = len(self._sleeps)
@@ -187,7 +186,8 @@ class SteppedLoop(VirtualLoop):
             rivals = len(self._sleeps) + len(self._others) - 1
             self.orders_left_out |= rivals > 0
         elif timer is not None and self._could_be_in_time(timer.times_out, due_first):
-            if schedule.injects(f"timeout at move {self._moves}"):
+            in_undo = isinstance(timer.owner, RuntimeTimer) and timer.owner.is_of_undo
+            if schedule.injects(f"{'undo ' * in_undo}timeout at move {self._moves}", in_undo):
                 return due_first
         elif timer is not None:
             width += 1
@@ -195,8 +195,8 @@ class SteppedLoop(VirtualLoop):
 
     def _could_be_in_time(self, op: str | None, due_first: int) -> bool:
         """Then its timeout is no mere order of events, but a fault to be injected."""
-        calls = (self._sleeps[at].call for at in range(due_first))
-        return op is not None and any(call is not None and call.op == op for call in calls)
+        calls = (self._sleeps[at].owner for at in range(due_first))
+        return any(isinstance(call, Call) and op in ("", call.op) for call in calls)
 
 
 def _ends_a_sleep(callback: object) -> bool:
@@ -204,26 +204,9 @@ def _ends_a_sleep(callback: object) -> bool:
     return callback is wake or getattr(callback, "__name__", "") == "_set_result_unless_cancelled"
 
 
-def _op_timed_out_by(alarm: Alarm) -> str | None:
-    """A timeout in a nested run counts as one of the op that encloses it."""
-    timer = next(iter(getattr(alarm.ring, "args", ())), None)
-    if (
-        not isinstance(timer, Timer)
-        or timer.kind is not TimerKind.TIMEOUT
-        or timer.run.compensation
-    ):
-        return None
-    run, op = timer.run.owner, timer.op
-    while run.enclosing is not None:
-        run, op = run.enclosing
-    return str(run.results.labels[op])
-
-
 def _describe(wait: _Wait) -> str:
-    if wait.call is None:
-        if wait.times_out is not None:
-            return f"the time of {wait.times_out} is up"
-        return "a backoff, or a wait for a rate or a hold, ends"
+    if isinstance(wait.owner, RuntimeTimer):
+        return wait.owner.description
     if wait.times_out is not None:
-        return f"a timer that {wait.call.name} set fires"
-    return f"{wait.call.name} {'begins' if wait.call.held else 'wakes'}"
+        return f"a timer that {wait.owner.name} set fires"
+    return f"{wait.owner.name} {'begins' if wait.owner.held else 'wakes'}"

@@ -90,7 +90,7 @@ def test_under_contention_an_op_ends_only_once_it_can_have_had_a_slot(slots, bou
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 def test_each_order_meets_each_fault_and_each_abort(count):
     labels = "abcd"[:count]
-    cases = every_case(lambda: graph_of(apart(labels)))
+    cases = every_case(lambda: graph_of(apart(labels)), skip="cancel *")
     found = Counter(
         (outcome.status, outcome.primary and outcome.primary.label, "".join(notes))
         for outcome, notes in cases
@@ -114,7 +114,7 @@ def test_each_prepare_and_commit_meets_a_fault_and_an_abort():
     def short(note):
         return {"prepare": "p", "commit": "c", "compensate": "u"}[note.split()[0]] + note[-1]
 
-    cases = every_case(lambda: graph_of(apart("a"), work))
+    cases = every_case(lambda: graph_of(apart("a"), work), skip=["cancel *", "fault after *"])
     assert sorted((outcome.status, " ".join(map(short, notes))) for outcome, notes in cases) == [
         ("aborted", ""),
         ("aborted", "p0 p1 c0 c1 u1 u0"),
@@ -133,7 +133,7 @@ def test_each_prepare_and_commit_meets_a_fault_and_an_abort():
 
 
 def test_two_injections_meet_every_pair_of_faults():
-    cases = every_case(lambda: graph_of(apart("abc")), injections=2)
+    cases = every_case(lambda: graph_of(apart("abc")), injections=2, skip="cancel *")
     faulted = {
         "".join(label for label in outcome if outcome[label].status == "faulted")
         for outcome, _ in cases

@@ -167,6 +167,7 @@ def test_middleware_runs_and_its_requests_meet_faults():
     cases = every_case(lambda: graph_of(apart("a"), middleware=[Audit()]))
     assert {note for _, notes in cases for note in notes if note.startswith("injected")} == {
         "injected in the prepare of a#0",
+        "injected after the prepare of a#0",
         "injected as a begins",
         "injected as a returns",
     }
@@ -280,7 +281,9 @@ def test_tasks_that_the_work_leaves_behind_are_cancelled():
 
 
 def test_what_is_no_participant_is_refused_as_in_any_run():
-    cases = every_case(lambda: graph_of(apart("a"), lambda ctx: ctx.request(7, 7)), injections=0)
+    cases = every_case(
+        lambda: graph_of(apart("a"), lambda ctx: ctx.request(7, 7)), injections=0, allow=TypeError
+    )
     assert all("7 is no participant" in str(outcome["a"].error) for outcome, _ in cases)
 
 
