@@ -1,15 +1,16 @@
-"""Search every graph of five ops, or of as many as the argument says.
+"""Search every graph of five plain ops, and of three ops of every kind, or of as many as given.
 
-Run as `python -m tests.benchmarks.exhaustive_search [OPS]`.
+Run as `python -m tests.benchmarks.exhaustive_search [PLAIN_OPS [OPS_OF_EVERY_KIND]]`.
 """
 
 import sys
 import time
 
-from tests.spec.search import search
+from tests.spec.search import search, search_terms
 
 if __name__ == "__main__":
-    counts = search(int(sys.argv[1]) if len(sys.argv) > 1 else 5)
-    for name, count in counts.items():
-        print(f"{name:10} {count:12,}")
+    sizes = [*map(int, sys.argv[1:]), *(5, 3)[len(sys.argv) - 1 :]]
+    for kind, size in zip((search, search_terms), sizes, strict=True):
+        counts = ", ".join(f"{count:,} {name}" for name, count in kind(size).items())
+        print(f"{kind.__name__}({size}): {counts}")
     print(f"No deadlock, broken invariant or broken law, in {time.process_time():.0f} CPU seconds.")

@@ -19,7 +19,7 @@ def played(desk, inputs):
     return desk.play(",".join(f"{round(float(at) * 1e9)} {rest}" for at, rest in timed))[-1]
 
 
-def test_the_five_parts_add_up_to_the_time_of_settling():
+def test_s9_the_five_parts_add_up_to_the_time_of_settling():
     desk = Desk(p=1).add("a b@p c(a) d@p(a)", window=2, d=TWICE)
     trace = played(
         desk,
@@ -31,7 +31,7 @@ def test_the_five_parts_add_up_to_the_time_of_settling():
     assert sum(astuple(expected)) == 42
 
 
-def test_a_squash_ends_the_stage_that_the_op_was_in():
+def test_s9_a_squash_ends_the_stage_that_the_op_was_in():
     desk = Desk(p=1).add("resting running@p queued@p held blocked(held)", window=3, resting=TWICE)
     trace = played(desk, "0 start, 1 fail resting, 5 abort, 6 finish running")
     assert [timing(trace, label) for label in trace.ops] == [
@@ -43,7 +43,7 @@ def test_a_squash_ends_the_stage_that_the_op_was_in():
     ]
 
 
-def test_a_pause_holds_an_op_and_is_no_wait_at_its_port():
+def test_s9_a_pause_holds_an_op_and_is_no_wait_at_its_port():
     desk = Desk(p=1).add("a b@p c@p")
     suspended = played(desk, "0 start, 2 pause a, 3 finish b")
     assert timing(suspended, "c") == Timing(queue=2, held=1)
@@ -64,7 +64,7 @@ def path_of(trace):
     return [step.label for step in critical_path(trace)]
 
 
-def test_the_critical_path_goes_back_by_the_dep_that_settled_last():
+def test_s10_the_critical_path_goes_back_by_the_dep_that_settled_last():
     desk = Desk().add("a x y c(a) d(x c y) e")
     inputs = "0 start, 1 finish a, 1 finish x, 2 finish y, 2 finish c, 3 finish e, 3 finish d"
     trace = played(desk, inputs)
@@ -73,7 +73,7 @@ def test_the_critical_path_goes_back_by_the_dep_that_settled_last():
     assert path_of(played(Desk().add("a"), "0 start, 1 finish a")) == ["a"]
 
 
-def test_the_critical_path_of_a_squash_passes_over_deps_that_had_not_settled():
+def test_s10_the_critical_path_of_a_squash_passes_over_deps_that_had_not_settled():
     desk = Desk().add("a b(a) c d(c b)")
     assert path_of(played(desk, "0 start, 1 pause a, 2 fail c")) == ["a", "b"]
     desk = Desk().add("a b(a) c d(c b) e(d)")

@@ -12,7 +12,7 @@ def tolerant(items, **terms):
     return {"fan_out": "tolerant", "items": items, **terms}
 
 
-def test_children_take_their_fan_outs_place_and_it_needs_no_slot():
+def test_l8_children_take_their_fan_outs_place_and_it_needs_no_slot():
     desk = Desk(p=1).add("a f@p(a) b@p(a) c(f)", window=1, f=strict(2))
     desk.follow("""
         1 start       | issue a
@@ -29,12 +29,12 @@ def test_children_take_their_fan_outs_place_and_it_needs_no_slot():
     assert desk.runs["run"].owner.asked == ["list f", "gather f"]
 
 
-def test_empty_fan_outs_cascade_before_anything_is_admitted():
+def test_l8_empty_fan_outs_cascade_before_anything_is_admitted():
     desk = Desk().add("f g(f) a(g) h b", f=strict(0), g=strict(0), h=strict(1))
     desk.follow("0 start | f retired, g retired, issue a, issue h[0], issue b")
 
 
-def test_a_listing_that_raises_faults_the_fan_out():
+def test_i5_a_listing_that_raises_faults_the_fan_out():
     desk = Desk().add("f g", on_fault="halt", f=strict(None), g=strict(1))
     desk.follow("0 start | f faulted, g squashed, run failed")
     assert desk.runs["run"].refusals == {0: (None, None)}
@@ -50,7 +50,7 @@ def test_a_childs_fault_squashes_a_strict_fan_out_and_its_siblings_go_on():
     assert desk.traces[0].ops["a"].cause == Cause("upstream", "f[0]")
 
 
-def test_a_tolerated_child_is_undone_and_halts_nothing():
+def test_l8_a_tolerated_child_is_undone_and_halts_nothing():
     Desk().add("f a(f)", on_fault="halt", f=tolerant(2)).follow("""
         0 start       | issue f[0], issue f[1]
         1 finish f[1] |

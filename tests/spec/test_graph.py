@@ -29,12 +29,12 @@ def numbered(entries, **deps):
     return "".join(node.label for node in order), ordinals
 
 
-def test_each_op_is_numbered_once_after_its_deps_as_listed():
+def test_g2_g3_each_op_is_numbered_once_after_its_deps_as_listed():
     order, deps = numbered("deaf", d="cb", c="a", b="aa", e="d")
     assert (order, deps) == ("acbdef", [(), (0,), (0, 0), (1, 2), (3,), ()])
 
 
-def test_a_graph_listed_deps_first_is_numbered_as_listed():
+def test_g3_a_graph_listed_deps_first_is_numbered_as_listed():
     assert numbered("zyx", x="yz") == ("zyx", [(), (), (1, 0)])
 
 
@@ -53,7 +53,7 @@ def test_a_long_chain_needs_no_recursion():
         ({"a": "xb", "x": "y", "b": "c", "c": "d", "d": "b"}, "b -> c -> d -> b"),
     ],
 )
-def test_a_cycle_is_spelled_out(deps, ring):
+def test_g4_a_cycle_is_spelled_out(deps, ring):
     with pytest.raises(CycleError) as raised:
         numbered("a", **deps)
     for error in (raised.value, pickle.loads(pickle.dumps(raised.value))):
@@ -67,7 +67,7 @@ def test_a_long_cycle_is_cut_in_the_middle():
     assert shown == [*labels[:20], "(2 more)", *labels[22:], "0"]
 
 
-def test_a_label_that_is_taken_gets_the_first_free_suffix():
+def test_g5_a_label_that_is_taken_gets_the_first_free_suffix():
     taken = list(map(Labeller().take, ["a", "a~3", "a", "a", "a~2", "b", "a"]))
     assert taken == ["a", "a~3", "a~2", "a~4", "a~2~2", "b", "a~5"]
 

@@ -4,7 +4,7 @@ from issue_spec.trace import Cause, FailureTrace
 from tests.spec.desk import Desk
 
 
-def test_an_op_issues_when_its_own_deps_have_retired():
+def test_i1_an_op_issues_when_its_own_deps_have_retired():
     Desk().add("top quick(top) slow(top) next(quick) end(next slow)").follow("""
         0 start        | issue top
         1 finish top   | issue quick, issue slow
@@ -15,11 +15,11 @@ def test_an_op_issues_when_its_own_deps_have_retired():
     """)
 
 
-def test_a_run_of_nothing_succeeds():
+def test_g2_a_run_of_nothing_succeeds():
     Desk().add("").follow("4 start | run succeeded")
 
 
-def test_the_window_admits_the_lowest_ordinal_first():
+def test_i2_the_window_admits_the_lowest_ordinal_first():
     Desk().add("a b c(a) d", window=2).follow("""
         0 start    | issue a, issue b
         1 finish a | issue c
@@ -27,7 +27,7 @@ def test_the_window_admits_the_lowest_ordinal_first():
     """)
 
 
-def test_a_port_serves_first_come_and_delays_no_other_port():
+def test_i3_a_port_serves_first_come_and_delays_no_other_port():
     Desk(p=1).add("a@p b@p c(a) d@p(c) e@p").follow("""
         0 start    | issue a
         1 finish a | issue b, issue c
@@ -37,7 +37,7 @@ def test_a_port_serves_first_come_and_delays_no_other_port():
     """)
 
 
-def test_runs_share_a_ports_bound_and_queue():
+def test_i4_runs_share_a_ports_bound_and_queue():
     Desk(p=1).add("a@p b@p(a)", "one").add("x@p", "two").follow("""
         0 start one | issue a
         1 start two |
@@ -47,7 +47,7 @@ def test_runs_share_a_ports_bound_and_queue():
     """)
 
 
-def test_one_input_issues_in_order_of_joining_across_ports():
+def test_i5_one_input_issues_in_order_of_joining_across_ports():
     Desk(p=1, q=1).add("a@p b@q(a) c(a) d@p(a)").add("x@p", "other").follow("""
         0 start       | issue a
         0 start other |
@@ -55,7 +55,7 @@ def test_one_input_issues_in_order_of_joining_across_ports():
     """)
 
 
-def test_an_issued_op_runs_though_the_one_before_it_fails_at_once():
+def test_i6_an_issued_op_runs_though_the_one_before_it_fails_at_once():
     Desk().add("a b", on_fault="halt").follow("""
         0 start    | issue a, issue b
         0 fail a   | a faulted
@@ -63,7 +63,7 @@ def test_an_issued_op_runs_though_the_one_before_it_fails_at_once():
     """)
 
 
-def test_a_fault_squashes_its_dependents_and_nothing_else():
+def test_s2_s3_a_fault_squashes_its_dependents_and_nothing_else():
     desk = Desk(p=1).add("a@p b(a) c@p d(b c) e(a d) f(c)")
     desk.follow("""
         0 start    | issue a
@@ -74,7 +74,7 @@ def test_a_fault_squashes_its_dependents_and_nothing_else():
     assert {desk.traces[0].ops[label].cause for label in "bde"} == {Cause("upstream", "a")}
 
 
-def test_a_halt_squashes_dependents_first_and_lets_issued_ops_finish():
+def test_s4_s6_a_halt_squashes_dependents_first_and_lets_issued_ops_finish():
     desk = Desk(p=1).add("a@p b@p c d(c) e(a)", on_fault="halt")
     desk.follow("""
         0 start    | issue a, issue c
@@ -85,7 +85,7 @@ def test_a_halt_squashes_dependents_first_and_lets_issued_ops_finish():
     assert causes == [Cause("upstream", "c"), Cause("halted", "c")]
 
 
-def test_an_abort_squashes_the_unissued_and_running_ops_keep_their_slots():
+def test_s5_an_abort_squashes_the_unissued_and_running_ops_keep_their_slots():
     desk = Desk(p=1).add("a@p b@p c(a) d", window=2).add("x@p", "other")
     desk.follow("""
         1 start          | issue a
@@ -97,11 +97,11 @@ def test_an_abort_squashes_the_unissued_and_running_ops_keep_their_slots():
     assert (desk.traces[0].aborted_ns, desk.traces[0].ops["b"].cause) == (1, Cause("aborted"))
 
 
-def test_a_signal_aborted_beforehand_issues_nothing():
+def test_s5_a_signal_aborted_beforehand_issues_nothing():
     Desk().add("a b(a)").follow("0 start run aborted | a squashed, b squashed, run aborted")
 
 
-def test_a_failure_outranks_an_abort_and_the_lowest_ordinal_is_primary():
+def test_s7_s8_a_failure_outranks_an_abort_and_the_lowest_ordinal_is_primary():
     desk = Desk().add("a b")
     desk.follow("""
         0 start   | issue a, issue b
@@ -114,7 +114,7 @@ def test_a_failure_outranks_an_abort_and_the_lowest_ordinal_is_primary():
     assert (desk.traces[0].primary, desk.traces[0].failures) == ("a", ranked)
 
 
-def test_an_observed_run_is_told_of_retirements_and_effects():
+def test_m3_an_observed_run_is_told_of_retirements_and_effects():
     Desk().add("a b(a)", observed=True).follow("""
         0 start     | issue a
         1 effect a  | a#0, a#0 prepared

@@ -13,7 +13,7 @@ def three_entries():
     return desk
 
 
-def test_requests_are_prepared_one_by_one_in_the_ops_slot():
+def test_j1_j2_requests_are_prepared_one_by_one_in_the_ops_slot():
     Desk(p=1).add("a@p b@p").follow("""
         0 start     | issue a
         0 request a | a#0
@@ -26,7 +26,7 @@ def test_requests_are_prepared_one_by_one_in_the_ops_slot():
     """)
 
 
-def test_a_failed_prepare_skips_the_rest_and_is_not_compensated():
+def test_j2_a_failed_prepare_skips_the_rest_and_is_not_compensated():
     Desk().add("a").follow("""
         0 start     | issue a
         0 effect a  | a#0
@@ -40,7 +40,7 @@ def test_a_failed_prepare_skips_the_rest_and_is_not_compensated():
     """)
 
 
-def test_entries_commit_in_journal_order_whenever_they_were_prepared():
+def test_j3_j4_entries_commit_in_journal_order_whenever_they_were_prepared():
     three_entries().follow("""
         4 finish a | commit a#0
         5 done a#0 | commit a#1
@@ -49,7 +49,7 @@ def test_entries_commit_in_journal_order_whenever_they_were_prepared():
     """)
 
 
-def test_a_failed_commit_compensates_every_entry_in_reverse_and_past_a_failure():
+def test_s8_j5_a_failed_commit_compensates_every_entry_in_reverse_and_past_a_failure():
     desk = three_entries().follow("""
         4 finish a  | commit a#0
         5 done a#0  | commit a#1
@@ -62,7 +62,7 @@ def test_a_failed_commit_compensates_every_entry_in_reverse_and_past_a_failure()
     assert desk.traces[0].failures == (FailureTrace("commit", "a"), FailureTrace("compensate", "b"))
 
 
-def test_an_abort_during_the_last_commit_still_compensates():
+def test_j7_an_abort_during_the_last_commit_still_compensates():
     Desk().add("a").follow("""
         0 start    | issue a
         1 effect a | a#0
@@ -73,7 +73,7 @@ def test_an_abort_during_the_last_commit_still_compensates():
     """)
 
 
-def test_after_an_abort_a_prepare_finishes_and_no_other_begins():
+def test_j6_j7_after_an_abort_a_prepare_finishes_and_no_other_begins():
     Desk().add("a").follow("""
         0 start     | issue a
         0 request a | a#0
@@ -86,7 +86,7 @@ def test_after_an_abort_a_prepare_finishes_and_no_other_begins():
     """)
 
 
-def test_a_failed_attempt_is_undone_in_its_slot_and_keys_count_on():
+def test_j3_l7_a_failed_attempt_is_undone_in_its_slot_and_keys_count_on():
     Desk(p=1).add("a@p b@p", a=TWICE).follow("""
          0 start     | issue a
          1 effect a  | a#0
@@ -115,7 +115,7 @@ def test_a_failed_prepare_spoils_only_its_own_attempt():
     """)
 
 
-def test_after_a_failed_undo_there_is_no_retry():
+def test_l7_after_a_failed_undo_there_is_no_retry():
     Desk().add("a", a=TWICE).follow("""
         0 start     | issue a
         1 effect a  | a#0

@@ -29,7 +29,7 @@ def tokens(amount, **terms):
 
 
 @pytest.mark.parametrize("only_required_keys", [False, True])
-def test_slots_are_never_exceeded(only_required_keys):
+def test_i3_slots_are_never_exceeded(only_required_keys):
     doctor = two_runs(only_required_keys=only_required_keys)
     assert f"I3 b 2: {TOO_MANY.format(2, 1)}" in doctor.finds({"ops.b.issued_ns": 2})
     assert doctor.finds({"ops.b.slots": 3}) == [f"I3 b 3: {TOO_MANY.format(3, 1)}"]
@@ -108,7 +108,7 @@ def test_only_a_higher_priority_overtakes():
     assert unserved.finds({"ops.c.priority": 0}) == [ahead]
 
 
-def test_no_slot_is_left_free_beside_an_op_that_could_use_it():
+def test_i3_no_slot_is_left_free_beside_an_op_that_could_use_it():
     late = visit("b", issued=4)
     assert two_runs().finds(late) == [f"I3 b 3: {IN_VAIN}"]
     desk = Desk(p=3).add("a@p b@p c(a)", a={"slots": 2}, b={"slots": 2})

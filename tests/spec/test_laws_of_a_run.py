@@ -73,7 +73,7 @@ def test_names_are_known_and_deps_come_first(changes, rule, message):
     assert check_traces([doctored]) == [Violation(rule, 0, "a", 0, message)]
 
 
-def test_every_op_settles_once():
+def test_s1_every_op_settles_once():
     doctor = chain()
     assert "S1 b 5: is pending with a settling time" in doctor.finds({"ops.b.status": "pending"})
     assert "S1 a 2: is pending with a settling time" in doctor.finds({"ops.a.status": "pending"})
@@ -112,7 +112,7 @@ def test_the_orders_follow_time():
     assert "G2 a 0: follows 'b' in 'issued', whose time is 0.000000002 s" in found
 
 
-def test_stages_follow_each_other_within_the_run():
+def test_s6_stages_follow_each_other_within_the_run():
     doctor = chain()
     for edits, violation in [
         ({"ops.a.ready_ns": -1}, "S9 a -1: it was ready before its run started at 0 s"),
@@ -144,7 +144,7 @@ def test_retries_keep_their_terms():
 
 
 @pytest.mark.parametrize("only_required_keys", [False, True])
-def test_no_op_goes_ahead_of_its_deps(only_required_keys):
+def test_i1_no_op_goes_ahead_of_its_deps(only_required_keys):
     desk = Desk().add("a b c(b a) d(c)")
     inputs = "0 start, 2 finish a, 3 finish b, 3 finish c, 5 finish d"
     doctor = Doctor(desk, inputs, only_required_keys)
@@ -176,7 +176,7 @@ def test_a_fan_out_settles_with_its_last_child():
     assert "S2 f 2: was not squashed when its dep 'f[0]' was faulted" in strict
 
 
-def test_the_window_is_never_exceeded():
+def test_i2_the_window_is_never_exceeded():
     doctor = Doctor(Desk().add("a b", window=2), "0 start, 1 finish a, 2 finish b")
     assert doctor.finds({"window": 1}) == ["I2 b 0: makes 2 ops in a window of 1"]
     desk = Desk().add("a b c(b)", window=2, a=TWICE)
@@ -260,7 +260,7 @@ def test_each_pause_is_judged_apart():
     assert early == ["P1 d 7: was queued or issued during a pause"]
 
 
-def test_a_fault_squashes_all_its_dependents_at_once():
+def test_s2_a_fault_squashes_all_its_dependents_at_once():
     doctor = fault()
     late = doctor.finds({"ops.c.settled_ns": 3})
     assert "S2 c 2: was not squashed when its dep 'b' was squashed" in late
@@ -272,7 +272,7 @@ def test_a_fault_squashes_all_its_dependents_at_once():
     assert "S2 b 2: was squashed after 'c', against canonical order" in disordered
 
 
-def test_a_fault_squashes_nothing_else():
+def test_s3_a_fault_squashes_nothing_else():
     doctor = fault()
     assert f"S3 b 2: {NO_REASON}" in doctor.finds({"ops.b.deps": []})
     assert f"S3 b 2: {NO_REASON}" in doctor.finds({"settled": ["b", "a", "c", "d", "e"]})
@@ -298,7 +298,7 @@ def test_a_halt_or_an_abort_accounts_only_for_squashes_at_its_own_time():
     assert abandoned.finds({"status": "succeeded"}) == [f"S3 b 3: {NO_REASON}"]
 
 
-def test_nothing_issues_after_a_stop():
+def test_s4_nothing_issues_after_a_stop():
     stopped = "was neither running nor settled when its run stopped at 0.00000000{} s"
     assert f"S4 e 5: {stopped.format(2)}" in fault().finds({"on_fault": "halt"})
     aborted = {"aborted_ns": 1, "status": "aborted"}
@@ -308,7 +308,7 @@ def test_nothing_issues_after_a_stop():
     assert unexplained == [f"S4 e 5: {stopped.format(2)}"]
 
 
-def test_the_status_is_the_first_that_applies():
+def test_s7_the_status_is_the_first_that_applies():
     aborted = Doctor(Desk().add("a"), "0 start, 1 abort, 2 finish a")
     suspended = Doctor(Desk().add("a"), "0 start, 2 pause a")
     for doctor, status, violation in [

@@ -59,7 +59,7 @@ def test_a_label_may_have_the_keys_sign_in_it():
 
 
 @pytest.mark.parametrize("only_required_keys", [False, True])
-def test_entries_commit_in_journal_order_and_only_if_all_went_well(only_required_keys):
+def test_j4_entries_commit_in_journal_order_and_only_if_all_went_well(only_required_keys):
     doctor = committed(only_required_keys=only_required_keys)
     swapped = doctor.finds({"committed": ["a#0", "b#0", "a#1"]})
     assert "J4 b 7: 'b#0' was committed when 'a#1' was due" in swapped
@@ -70,7 +70,7 @@ def test_entries_commit_in_journal_order_and_only_if_all_went_well(only_required
 
 
 @pytest.mark.parametrize("only_required_keys", [False, True])
-def test_nothing_is_left_prepared(only_required_keys):
+def test_j5_nothing_is_left_prepared(only_required_keys):
     doctor = compensated(only_required_keys=only_required_keys)
     assert "J5 a 7: 'a#0' was never compensated" in doctor.finds({"compensated": ["b#0", "a#1"]})
     forward = doctor.finds({"compensated": ["a#0", "a#1", "b#0"]})

@@ -18,7 +18,7 @@ def tokens(amount):
     return {"spend": {"tokens": amount}}
 
 
-def test_a_wide_head_waits_for_its_whole_claim_and_is_not_overtaken():
+def test_l1_a_wide_head_waits_for_its_whole_claim_and_is_not_overtaken():
     Desk(p=4).add("a@p b@p c@p", a={"slots": 3}, b={"slots": 4}).follow("""
         0 start    | issue a
         1 finish a | issue b
@@ -44,12 +44,12 @@ def test_a_wide_head_waits_for_its_whole_claim_and_is_not_overtaken():
         (Port(3, "p"), {"spend": None}, None),
     ],
 )
-def test_a_claim_that_can_never_fit_faults_on_joining(port, terms, objection):
+def test_l1_a_claim_that_can_never_fit_faults_on_joining(port, terms, objection):
     desk = Desk(p=port).add("a@p b", a=terms).follow("0 start | a faulted, issue b")
     assert desk.runs["run"].refusals == {0: (None, objection)}
 
 
-def test_a_shrink_faults_the_queued_ops_that_no_longer_fit():
+def test_l1_a_shrink_faults_the_queued_ops_that_no_longer_fit():
     wide = {"slots": 3}
     desk = Desk(p=3).add("a@p b@p c@p d", window=3, b=wide, c={"slots": 2})
     desk.add("x@p y@p", "other", on_fault="halt", x=wide, y=wide).follow("""
@@ -61,7 +61,7 @@ def test_a_shrink_faults_the_queued_ops_that_no_longer_fit():
     assert desk.runs["run"].refusals == {1: (None, "claims 3 slots, but port 'p' has only 2")}
 
 
-def test_a_rate_counts_issues_in_a_half_open_span():
+def test_l2_a_rate_counts_issues_in_a_half_open_span():
     rated(2).add("a@p b@p c@p d@p e@p").follow("""
          0 start    | wake p at 10, issue a, issue b
          0 finish a |
@@ -81,12 +81,12 @@ def test_a_rate_waits_for_just_enough_charges_to_expire():
     """)
 
 
-def test_charges_add_up_as_they_were_written():
+def test_l2_charges_add_up_as_they_were_written():
     desk = rated(0.3, "tokens").add("a@p b@p c@p", a=tokens(0.1), b=tokens(0.2), c=tokens(0.1))
     desk.follow("0 start | wake p at 10, issue a, issue b")
 
 
-def test_a_corrected_charge_keeps_the_date_of_its_issue():
+def test_l2_a_corrected_charge_keeps_the_date_of_its_issue():
     desk = rated(10, "tokens").add("a@p b@p c@p(b) d@p(c)", a=tokens(8), b=tokens(5), d=tokens(1))
     desk.follow("""
          1 start             | wake p at 11, issue a
@@ -101,7 +101,7 @@ def test_a_corrected_charge_keeps_the_date_of_its_issue():
     assert desk.ports["p"].meters[0].total == 1
 
 
-def test_a_retry_pays_the_rates_again_but_its_spend_is_computed_once():
+def test_l6_a_retry_pays_the_rates_again_but_its_spend_is_computed_once():
     desk = rated(5, "tokens").add("a@p", a={**tokens(4), "retry": RetryPolicy(2)})
     desk.follow("""
          0 start  | issue a
@@ -112,7 +112,7 @@ def test_a_retry_pays_the_rates_again_but_its_spend_is_computed_once():
     assert desk.runs["run"].owner.asked == ["spend a"]
 
 
-def test_an_idle_port_takes_its_charges_and_hold_to_another_clock():
+def test_i4_an_idle_port_takes_its_charges_and_hold_to_another_clock():
     desk = rated(1).add("a@p")
     desk.play("0 start, 1 hold p 3, 2 finish a")
     shift(desk.ports["p"], 100)
@@ -123,7 +123,7 @@ def test_an_idle_port_takes_its_charges_and_hold_to_another_clock():
     assert unheld.held_until is None
 
 
-def test_higher_priority_goes_first_in_the_queue_and_within_an_input():
+def test_l3_higher_priority_goes_first_in_the_queue_and_within_an_input():
     up, down = {"priority": 1}, {"priority": -1}
     Desk(p=1).add("a@p b@p c@p d e@p(d) f(d)", a=down, e=up, f={"priority": 2}).follow("""
         0 start    | issue b, issue d
@@ -134,7 +134,7 @@ def test_higher_priority_goes_first_in_the_queue_and_within_an_input():
     """)
 
 
-def test_higher_priority_goes_first_in_the_window():
+def test_l3_higher_priority_goes_first_in_the_window():
     Desk().add("a b", window=1, b={"priority": 1}).follow("0 start | issue b")
 
 
@@ -152,7 +152,7 @@ def test_ops_that_left_a_queue_are_forgotten_once_they_are_the_majority(key):
     assert kept() == 1
 
 
-def test_a_resize_never_disturbs_running_ops():
+def test_l4_a_resize_never_disturbs_running_ops():
     desk = Desk(p=None).add("a@p b@p c@p(a) d@p(a)")
     desk.follow("""
         1 start      | issue a, issue b
@@ -165,7 +165,7 @@ def test_a_resize_never_disturbs_running_ops():
     assert (port.slots, port.changes) == (None, (PortChange(1, 1), PortChange(3, 2)))
 
 
-def test_a_hold_can_be_extended_and_never_shortened():
+def test_l4_a_hold_can_be_extended_and_never_shortened():
     desk = Desk(p=1).add("a@p")
     desk.follow("""
         0 hold p 5 |
@@ -179,7 +179,7 @@ def test_a_hold_can_be_extended_and_never_shortened():
     assert desk.traces[0].ports["p"].changes == (PortChange(0, 1, 4), PortChange(2, 1, 6))
 
 
-def test_an_adopted_limiter_grants_in_its_own_order():
+def test_l4_an_adopted_limiter_grants_in_its_own_order():
     Desk(p=Port(1, "p", adopted=True)).add("a@p b@p").follow("""
         0 start    | ask a, ask b
         1 grant b  | issue b
@@ -188,7 +188,7 @@ def test_an_adopted_limiter_grants_in_its_own_order():
     """)
 
 
-def test_a_timed_out_op_frees_its_slot_for_the_backoff_and_keeps_its_window_place():
+def test_l5_l6_a_timed_out_op_frees_its_slot_for_the_backoff_and_keeps_its_window_place():
     desk = Desk(p=1).add("a@p b@p c@p d@p", window=3, a={**TWICE, "timeout_ns": 5})
     desk.follow("""
          1 start          | wake a.timeout at 6, issue a
@@ -210,7 +210,7 @@ def test_an_error_that_is_not_retryable_settles_the_op():
     """)
 
 
-def test_an_abort_between_attempts_faults_the_op_without_failing_the_run():
+def test_l6_an_abort_between_attempts_faults_the_op_without_failing_the_run():
     Desk().add("a b(a)", a=TWICE).follow("""
         0 start  | issue a
         1 fail a | wake a at 11

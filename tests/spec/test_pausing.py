@@ -18,7 +18,7 @@ def suspended():
     )
 
 
-def test_a_pause_drains_the_run_and_resuming_admits_afresh():
+def test_p1_p4_a_pause_drains_the_run_and_resuming_admits_afresh():
     desk = suspended().follow("""
         7 resume   | issue c, issue d
         8 finish c |
@@ -30,7 +30,7 @@ def test_a_pause_drains_the_run_and_resuming_admits_afresh():
     assert (whole.issued, whole.pauses) == (("a", "b", "c", "d"), (Pause(1, 2, 6),))
 
 
-def test_abandoning_squashes_the_rest_and_compensates():
+def test_j6_p4_abandoning_squashes_the_rest_and_compensates():
     desk = suspended().follow("""
         7 abandon   | c squashed, d squashed, compensate b#0
         7 abort     |
@@ -41,14 +41,14 @@ def test_abandoning_squashes_the_rest_and_compensates():
     assert trace.ops["c"].cause == Cause("abandoned")
 
 
-def test_resuming_under_an_aborted_signal_issues_nothing():
+def test_p4_resuming_under_an_aborted_signal_issues_nothing():
     suspended().follow("""
         7 resume run aborted | c squashed, d squashed, compensate b#0
         8 done b#0           | run aborted
     """)
 
 
-def test_a_pause_on_the_last_op_counts_and_a_run_may_pause_again():
+def test_p1_a_pause_on_the_last_op_counts_and_a_run_may_pause_again():
     Desk().add("a b(a)").follow("""
         0 start   | issue a
         1 pause a | run suspended
@@ -58,7 +58,7 @@ def test_a_pause_on_the_last_op_counts_and_a_run_may_pause_again():
     """)
 
 
-def test_a_fault_during_the_drain_halts_the_run():
+def test_p2_a_fault_during_the_drain_halts_the_run():
     desk = Desk().add("a b c(a)")
     desk.follow("""
         0 start   | issue a, issue b
@@ -68,7 +68,7 @@ def test_a_fault_during_the_drain_halts_the_run():
     assert desk.traces[0].ops["c"].cause == Cause("halted", "b")
 
 
-def test_two_pauses_fail_even_an_aborted_run():
+def test_p3_two_pauses_fail_even_an_aborted_run():
     desk = Desk().add("a b c d(a)")
     desk.follow("""
         0 start   | issue a, issue b, issue c
@@ -81,7 +81,7 @@ def test_two_pauses_fail_even_an_aborted_run():
     assert desk.traces[0].pauses == (Pause(1),)
 
 
-def test_a_run_suspends_without_waiting_for_backoffs():
+def test_l6_a_run_suspends_without_waiting_for_backoffs():
     short, long = ({"retry": RetryPolicy(2, backoff_ns)} for backoff_ns in (7, 20))
     Desk().add("a b c d e(d)", a=long, b=short, c=long).follow("""
          1 start   | issue a, issue b, issue c, issue d

@@ -86,7 +86,7 @@ def state_of(desk):
         ("4 done preparing#0", "time cannot go back"),
     ],
 )
-def test_a_refused_input_changes_nothing(given, message):
+def test_s1_a_refused_input_changes_nothing(given, message):
     desk = busy_desk()
     before = state_of(desk)
     with pytest.raises(Refused) as refusal:
