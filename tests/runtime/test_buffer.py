@@ -31,7 +31,7 @@ class Sink:
         return len(items)
 
 
-def test_push_calls_nothing(on_virtual_clock):
+def test_m4_push_calls_nothing(on_virtual_clock):
     async def main():
         batches = []
         async with issue.buffer(
@@ -45,7 +45,7 @@ def test_push_calls_nothing(on_virtual_clock):
     on_virtual_clock(main)
 
 
-def test_flushes_coalesce(on_virtual_clock):
+def test_m4_flushes_coalesce(on_virtual_clock):
     async def main():
         async with issue.buffer(sink := Sink(10), label="b", max_items=2, max_wait=3) as b:
             for item in range(9):
@@ -84,7 +84,7 @@ def test_the_buffers_timer_fires_once(on_virtual_clock):
     on_virtual_clock(main)
 
 
-def test_flush_timing(on_virtual_clock):
+def test_m4_flush_timing(on_virtual_clock):
     async def main():
         await anyio.sleep(0.1)
         async with issue.buffer(sink := Sink(3), label="b", max_wait=0.2, opts=main) as b:
@@ -99,7 +99,7 @@ def test_flush_timing(on_virtual_clock):
     on_virtual_clock(main)
 
 
-def test_a_failed_flush_never_escapes(on_virtual_clock):
+def test_m4_a_failed_flush_never_escapes(on_virtual_clock):
     async def main():
         async with issue.buffer(Sink(), label="b", max_items=1) as b:
             b.push("bad")
@@ -112,7 +112,7 @@ def test_a_failed_flush_never_escapes(on_virtual_clock):
     on_virtual_clock(main)
 
 
-def test_drain_is_final(on_virtual_clock):
+def test_m4_drain_is_final(on_virtual_clock):
     async def main():
         async with issue.buffer(sink := Sink(1), label="b", max_wait=60) as b:
             b.push(1)
