@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import pairwise
 
 from issue_spec.laws.run import Violation, seconds
 from issue_spec.laws.timeline import NEVER, Amount
@@ -104,9 +105,11 @@ class RateHistory:
         seen: defaultdict[int, set[Rates]] = defaultdict(set)
         for visit in usage.issues:
             seen[visit.left_ns].add(visit.port.rates[visit.port.rate_changes_by(visit.left_ns)])
+        self._changes: defaultdict[int, set[tuple[Rates, Rates]]] = defaultdict(set)
         for port in usage.known:
-            for position, at_ns in enumerate(port.rate_times):
-                seen[at_ns].update(port.rates[position : position + 2])
+            for at_ns, change in zip(port.rate_times, pairwise(port.rates), strict=True):
+                seen[at_ns].update(change)
+                self._changes[at_ns].add(change)
         self._seen = seen
         self._times = sorted(seen)
         # For each of those times, the first since which no other rates were seen.
@@ -140,7 +143,8 @@ class RateHistory:
         since_ns = NEVER
         yield since_ns
         for at_ns, old in zip(port.rate_times, port.rates, strict=False):
-            if at_ns in resumings:  # It stands for all the changes of a suspension.
+            # One change may stand for all those of a suspension, and several hide their order.
+            if at_ns in resumings or len(self._changes[at_ns]) > 1:
                 since_ns = NEVER
             else:
                 position = bisect_right(self._times, at_ns - 1) - 1

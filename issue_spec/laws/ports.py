@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from issue_spec.laws import batches, capacity, idling, order, shedding
 from issue_spec.laws.run import Run, Violation
-from issue_spec.laws.usage import Usage, Visit, visits_of
+from issue_spec.laws.usage import KnownPort, Usage, Visit, visits_of
 
 # Each process that shares a port has a queue of its own, and their server dates the charges.
 SHARED_LAWS = (capacity.slots_never_exceeded, capacity.holds_are_kept)
@@ -28,15 +28,18 @@ PORT_LAWS = (
 
 def judge(runs: Iterable[Run], complete: bool | None) -> Iterator[Violation]:
     """The violations on every port that the runs used."""
-    by_port = defaultdict(list)
+    known, visited = defaultdict(list), defaultdict(list)
     for run in runs:
-        for visit in visits_of(run):
-            identity = visit.port.trace.id
-            by_port[run.trace.clock, identity, None if identity else visit.port.name].append(visit)
+        trace = run.trace
+        ports = {name: KnownPort(name, it, trace.started_ns) for name, it in trace.ports.items()}
+        for port in ports.values():
+            known[_identity(run, port)].append(port)
+        for visit in visits_of(run, ports):
+            visited[_identity(run, visit.port)].append(visit)
     unhindered: defaultdict[Run, set[str]] = defaultdict(set)
     lone_waits: list[tuple[Visit, int, int]] = []
-    for visits in by_port.values():
-        usage = Usage(visits, complete)
+    for identity, visits in visited.items():
+        usage = Usage(visits, known[identity], complete)
         # An adopted limiter has its own order, and a size and other users that no trace shows.
         if not usage.adopted:
             for law in SHARED_LAWS if usage.shared and not usage.virtual else PORT_LAWS:
@@ -47,3 +50,7 @@ def judge(runs: Iterable[Run], complete: bool | None) -> Iterator[Violation]:
     yield from idling.served_when_all_have_room(lone_waits)
     for run, labels in unhindered.items():
         yield from order.one_input_issues_in_order(run, labels)
+
+
+def _identity(run: Run, port: KnownPort) -> tuple[str, str | None, str | None]:
+    return run.trace.clock, port.trace.id, None if port.trace.id else port.name

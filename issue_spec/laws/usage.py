@@ -128,12 +128,13 @@ class Holding(NamedTuple):
 class Usage:
     """The visits to one port, and whether they are all that it had."""
 
-    def __init__(self, visits: list[Visit], complete: bool | None) -> None:
+    def __init__(self, visits: list[Visit], known: list[KnownPort], complete: bool | None) -> None:
+        """`known` is the port as each run knew it, even one that never visited it."""
         self.visits = visits
         self.issues = [visit for visit in visits if visit.issued]
         self.virtual = visits[0].run.trace.clock == "virtual"
         self.complete = self.virtual if complete is None else complete
-        self.known = list(dict.fromkeys(visit.port for visit in visits))
+        self.known = known
         self.adopted = any(port.trace.adopted for port in self.known)
         self.shared = any(port.trace.shared for port in self.known)
         self.per_key = max(port.trace.per_key or 0 for port in self.known)
@@ -223,10 +224,9 @@ def _holdings(issues: list[Visit]) -> list[Holding]:
     ]
 
 
-def visits_of(run: Run) -> Iterator[Visit]:
+def visits_of(run: Run, known: dict[str, KnownPort]) -> Iterator[Visit]:
     """A run's visits to all its ports, in the order of its first attempts, and then its undos'."""
     trace, started_ns = run.trace, run.trace.started_ns
-    known = {name: KnownPort(name, port, started_ns) for name, port in trace.ports.items()}
     labels = sorted(run.ops, key=lambda label: run.issue_turn.get(label, NEVER))
     stays = [(label, visit, False) for label in labels for visit in run.visits[label]]
     for effect in trace.effects if is_parallel(run) else ():

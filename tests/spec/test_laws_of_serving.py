@@ -132,6 +132,16 @@ def test_k7_a_run_is_not_blamed_for_rates_that_changed_before_it_or_in_its_suspe
     assert check_traces(desk.traces) == []
 
 
+def test_k7_rates_that_are_dropped_and_set_again_start_afresh():
+    desk = Desk(p=Port(None, "p", [RateLimit(1, 10)])).add("a@p z b@p(z)")
+    changed = "1 rates p, 1 rates p 1/10"
+    inputs = f"0 start, {changed}, 1 rates p 1/20, 2 finish z, 3 finish a, 3 finish b"
+    assert check_traces(desk.play(inputs)) == []
+    desk = Desk(p=Port(None, "p", [RateLimit(1, 10)])).add("a@p", "A").add("b@p", "B")
+    desk.add("z never@p(z)", "witness").play(f"0 start A, 0 finish a, 0 start witness, {changed}")
+    assert check_traces(desk.play("1 fail z, 2 start B, 3 finish b")) == []
+
+
 def several(clock="virtual"):
     desk = Desk(clock, p=1, q=1).add("a@q z x@p+q(z)")
     return Doctor(desk, "0 start, 1 finish z, 3 finish a, 6 finish x")
