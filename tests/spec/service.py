@@ -26,6 +26,14 @@ class Service:
         self.db = issue.Port(2, name="db")
         lent = issue.Port.adopt(anyio.CapacityLimiter(2), name="lent")
         self.ports = [self.llm, self.llm, self.db, self.db, issue.Port(1), lent, issue.OPEN]
+        self.serves = seed % 2 == 1
+        self.api = issue.Port(2, name="api", per_key=1, max_pending=2, rates=self.new_rates())
+        self.batch = issue.Batch(self.work_on_all, size=3, max_wait=0.002)
+        if self.serves:
+            self.ports += [self.api] * 3 + [[self.db, self.api], [self.api, self.llm]]
+
+    def new_rates(self):
+        return [issue.Rate(4 + self.random.random(), per=0.004, reserve=0.3)]
 
     def chance(self, share):
         return self.random.random() < share
@@ -58,6 +66,43 @@ class Service:
             ctx.signal.raise_if_aborted()
         return range(self.random.randint(0, 3))
 
+    async def work_on_all(self, ctx, items):
+        await self.linger(failing=0.1)
+        return [range(2)] * len(items)
+
+    async def nest(self, ctx, *_):
+        self.api.set_rates(self.new_rates())
+        await issue.retire(
+            {"inner": issue.op(self.prepare, port=issue.OPEN)}, observers=[self.recorder]
+        )
+        return ()
+
+    def serving_op(self, deps, options):
+        """An op with some of the terms of serving, branches, batches and undo."""
+        if deps and self.chance(0.5):
+            return issue.op(self.batch, deps[0], port=self.api, retry=options.get("retry"))
+        extras = {
+            "max_wait": 0.003,
+            "priority": -1,
+            "when": lambda *_: self.chance(0.5),
+            "fallback": issue.op(self.work, port=self.db, label="flaky"),
+            "always": True,
+            "undo": self.prepare,
+        }
+        options |= {name: value for name, value in extras.items() if self.chance(0.2)}
+        return issue.op(self.nest if self.chance(0.1) else self.work, *deps, **options)
+
+    def settings(self):
+        pick = self.random.choice
+        if not self.serves:
+            return {"on_fault": pick(["squash", "squash", "halt"])}
+        return {
+            "on_fault": pick(["squash", "halt", "cancel", "suspend"]),
+            "key": pick("xyz"),
+            "deadline": pick([None, None, 0.01]),
+            "undo": issue.Undo(parallel=self.chance(0.7), retry=issue.Retry(2), timeout=0.002),
+        }
+
     def graph(self):
         pick, ops = self.random.choice, []
         for _ in range(6):
@@ -75,6 +120,8 @@ class Service:
             deps = [op for op in ops if self.chance(0.2)]
             if deps and self.chance(0.3):
                 ops.append(issue.fan_out(self.work, *deps, tolerant=self.chance(0.5), **options))
+            elif self.serves:
+                ops.append(self.serving_op(deps, options))
             else:
                 ops.append(issue.op(self.work, *deps, **options))
         return {str(number): op for number, op in enumerate(ops)}
@@ -89,9 +136,9 @@ class Service:
                 outcome = await issue.retire(
                     self.graph(),
                     signal=signal,
-                    on_fault=self.random.choice(["squash", "squash", "halt"]),
                     window=self.random.choice([None, None, 2]),
                     observers=[self.recorder],
+                    **self.settings(),
                 )
             while suspension := outcome.suspension:
                 await self.linger()

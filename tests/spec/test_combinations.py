@@ -101,3 +101,16 @@ def test_runs_of_one_graph_leave_it_as_it_was():
         assert scheduler.actions == [(Act.ISSUE, run, 0), (Act.ISSUE, run, 1)]
         assert (run.owner, run.on_fault) == (owner, "squash")
         scheduler.actions.clear()
+
+
+def test_several_aborts_count_as_one_while_issuing_is_deferred():
+    desk = Desk(p=Port(1, "p", max_pending=2)).add("a@p").add("b@p", "B").add("c@p", "C")
+    desk.add("d@p", "D").play("0 start, 0 start B, 0 start C")
+    desk.follow("""
+        1 defer on  |
+        1 finish a  | run succeeded
+        1 start D   |
+        1 abort B   | b squashed, B aborted
+        1 defer off | issue c
+        2 finish c  | issue d, C succeeded
+    """)

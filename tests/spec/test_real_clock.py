@@ -13,7 +13,7 @@ from tests.spec.service import RUNS, record
 
 def count_runs(traces):
     """One whose caller is cancelled just as it succeeds is recorded again when undone (M6)."""
-    return len({(trace.started_ns, repr(trace.ops)) for trace in traces})
+    return len({(trace.started_ns, repr(trace.ops)) for trace in traces if not trace.inside})
 
 
 def situations(traces):
@@ -29,16 +29,20 @@ def situations(traces):
         "a pause": any(trace.pauses for trace in traces),
         "an effect": any(trace.effects for trace in traces),
         "a fan-out": any(op.parent for op in ops),
+        "a group": any(attempt.group for attempt in attempts),
+        "several ports": any(op.other_ports and op.attempts for op in ops),
+        "a skip": any(op.skipped for op in ops),
+        "an undo under a policy": any(it.undo_attempts for run in traces for it in run.effects),
     }
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 def test_a_busy_service_breaks_no_law_in_whole_or_in_part(loop, tmp_path):
     run = asyncio.run if loop == "asyncio" else pytest.importorskip(loop).run
-    for seed in range(5):
+    for seed in range(6):
         record(tmp_path / "runs.jsonl", seed, run)
     traces = read_traces(tmp_path / "runs.jsonl")
-    assert count_runs(traces) == 5 * RUNS
+    assert count_runs(traces) == 6 * RUNS
     assert {trace.clock for trace in traces} == {"real"}
     assert [name for name, met in situations(traces).items() if not met] == []
     assert check_traces(traces, complete=True) == []
