@@ -24,13 +24,14 @@ def deps_before_issue(run: Run) -> Iterator[Violation]:
         began_ns = run.settled_ns(label) if op.issued_ns is None else op.issued_ns
         out_of_turn = run.settle_turn.get(label, NEVER) < run.ready_turn[label]
         # A fan-out that has stalled lists its items only when the run is resumed.
-        is_put_off = op.parent is not None and run.ops[op.parent].stalled_ns and due_ns < ready_ns
+        if op.parent is not None and run.ops[op.parent].stalled_ns and op.ready_ns is not None:
+            due_ns = max(due_ns, ready_ns)
         if started and op.deps and (began_ns < deps_ns or out_of_turn):
             last = max(op.deps, key=lambda dep: (times[dep], run.settle_turn.get(dep, NEVER)))
             yield run.broke("I1", label, began_ns, f"went ahead before its dep {last!r} retired")
         elif due_ns != ready_ns and due_ns > deps_ns:
             yield run.broke("B3", label, op.ready_ns, "was not ready just when its op fell back")
-        elif due_ns != ready_ns and not is_put_off:
+        elif due_ns != ready_ns:
             when = "never all retired" if due_ns == NEVER else f"had retired at {seconds(due_ns)}"
             yield run.broke("I1", label, op.ready_ns, f"its ready time is wrong: its deps {when}")
         elif run.settled_ns(label) != ready_ns and not op.stalled_ns:

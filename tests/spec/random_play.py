@@ -305,8 +305,8 @@ class RandomPlay:
             elif act is Act.END:
                 is_recalled = run.status == "succeeded" and self.often("undo", 0.2)
                 recalled += [run] * is_recalled
-                name, frozen = str(self.runs.index(run)), snapshot(run)
-                self.traces.append(trace_of(frozen, self.labels(frozen), name, self.clock))
+                frozen = snapshot(run)
+                self.traces.append(trace_of(frozen, self.labels(frozen), None, self.clock))
         self.scheduler.actions.clear()
         for run in recalled:
             self.scheduler.recall(run, self.now)

@@ -230,3 +230,9 @@ def test_u5_each_suspension_counts_once_though_nothing_settled_in_between():
     desk = Desk(p=1).add("a@p", on_fault="suspend")
     traces = desk.play("0 start, 1 fail a, 2 resume, 3 fail a, 4 resume, 5 finish a")
     assert check_traces(traces) == check_traces(traces[1::-1]) == []
+
+
+def test_u5_a_run_that_stays_suspended_is_not_taken_for_its_twin():
+    desk = Desk(p=1).add("a@p", on_fault="suspend").add("b@p", "twin")
+    traces = desk.play("0 start, 0 start twin, 1 fail a, 2 finish b")
+    assert check_traces([replace(trace, name=None) for trace in traces]) == []

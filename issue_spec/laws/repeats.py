@@ -1,0 +1,79 @@
+"""One run may leave several traces, and its slots must count only once."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from issue_spec.laws.run import Run
+from issue_spec.trace import Trace
+
+
+def latest_of_each(runs: list[Run]) -> list[Run]:
+    """Leave out the traces that others extend."""
+    extended = {*_resumed(runs), *_recalled(runs)}
+    return [run for run in runs if run not in extended]
+
+
+def _resumed(runs: list[Run]) -> Iterator[Run]:
+    """P4, U5: a later trace has the same start, the same suspension and the same settlements."""
+    if not any(map(_is_suspended, runs)):
+        return
+    suspended: dict[object, defaultdict[int, list[Run]]] = {}
+    for run in sorted(runs, key=_progress):
+        history = _history(run.trace)
+        # A trace with only the required keys does not date its suspensions.
+        times = list(enumerate(pause.suspended_ns for pause in run.suspensions))
+        stages = [(history[0], time) for time in times] or [(history[0], None)]
+        own, last = stages[-1], history[-1]
+        if _is_suspended(run):  # An equal trace is another run's.
+            (stages if times else history).pop()
+        twins = (
+            suspended[stage].get(mark)
+            for stage in reversed(stages)
+            if stage in suspended
+            for mark in reversed(history)
+        )
+        if earlier := next(filter(None, twins), None):
+            yield earlier.pop()
+        if _is_suspended(run):
+            suspended.setdefault(own, defaultdict(list))[last].append(run)
+
+
+def _recalled(runs: list[Run]) -> Iterator[Run]:
+    """M6: a later trace has done the same, and was then aborted."""
+    recalls = Counter(_success(run) for run in runs if _may_be_recalled(run))
+    for run in runs if recalls else ():
+        if run.trace.status == "succeeded" and recalls[mark := _success(run)]:
+            recalls[mark] -= 1
+            yield run
+
+
+def _may_be_recalled(run: Run) -> bool:
+    """Whether the run was aborted only once it had done all that success takes."""
+    trace = run.trace
+    if trace.aborted_ns is None:
+        return False
+    ends = [op.settled_ns or 0 for op in run.ops.values()]
+    ends += [effect.commit.ended_ns for effect in trace.effects if effect.commit]
+    return trace.aborted_ns >= max(ends, default=0)
+
+
+def _success(run: Run) -> int:
+    return hash((_history(run.trace)[-1], run.trace.committed))
+
+
+def _progress(run: Run) -> tuple[bool, int, int]:
+    return not _is_suspended(run), len(run.suspensions), len(run.trace.settled)
+
+
+def _is_suspended(run: Run) -> bool:
+    return run.trace.status == "suspended"
+
+
+def _history(trace: Trace) -> list[int]:
+    """A mark for the run's start and for each settlement, which stands for all up to then."""
+    ports = [port.id for port in trace.ports.values()]
+    marks = [hash((trace.started_ns, trace.name, trace.key, *ports))]
+    for label in trace.settled:
+        if op := trace.ops.get(label):
+            marks.append(hash((marks[-1], label, op.issued_ns, op.settled_ns, op.pauses)))
+    return marks
