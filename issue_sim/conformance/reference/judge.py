@@ -158,17 +158,18 @@ class Judge:
     # The second half
 
     def conclude(self) -> None:
-        """Admit, issue, shed, and only then see what has ended; again while that changes more."""
+        """Admit, issue, shed, and only then see what has ended; in rounds, while ops settle."""
         world, issues = self.world, []
         while True:
             for number in world.concerned:
                 if self.runs[number].phase == "active":
                     admit(self.runs[number])
-            still_waiting = len(world.waiting)
+            this_round = []
             while served := queueing.serve_next(world):
                 self.issue(served)
-                issues.append(served)
-                still_waiting -= len(served.claims)
+                this_round.append(served)
+            issues += sorted(this_round, key=lambda served: served.head.order())
+            still_waiting = len(world.waiting)
             self.shed()
             some_faulted = len(world.waiting) < still_waiting
             if not some_faulted and not any(
@@ -176,7 +177,7 @@ class Judge:
             ):
                 break
         queueing.set_port_timers(world)
-        for served in sorted(issues, key=lambda served: served.head.order()):
+        for served in issues:
             self.begin(served)
         self.publish()
 
@@ -201,15 +202,17 @@ class Judge:
             drive(Attempt(self.runs[op.run], op, free_slot).flow())
 
     def begin(self, served: Served) -> None:
-        if served.head.begin:
+        if served.head.op is None:
+            assert served.head.begin is not None
             served.head.begin(None)
             return
-        ops = [claim.op for claim in served.claims if claim.op]
+        # The input that issued a group may have cancelled some of its ops since.
+        ops = served.head.op.slot_sharers
         if (timeout := ops[0].plan.timeout) is not None:
-            time_out = partial(self.time_out, ops[0].slot_sharers)
+            time_out = partial(self.time_out, ops)
             self.timeouts[served.head] = self.clock.set(self.clock.now + timeout, time_out)
         if ops[0].plan.batch:
-            self.batches.append(Batch(tuple(ops), ops[0].slot_sharers))
+            self.batches.append(Batch(tuple(ops), ops))
             self.world.tell(steps.NO_RUN, "batch", str(len(ops)))
         else:
             self.world.tell(ops[0].run, "issued", ops[0].label)

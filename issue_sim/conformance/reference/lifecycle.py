@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from issue_sim.conformance.reference.admitting import back_off
+from issue_sim.conformance.reference.admitting import admit, back_off
 from issue_sim.conformance.reference.flows import Flow, drive
 from issue_sim.conformance.reference.ops import ADMITTED, SETTLED
 from issue_sim.conformance.reference.run import Run
@@ -42,6 +42,7 @@ def _reach_deadline(run: Run) -> None:
     """K5."""
     run.world.reached["deadline"] += 1
     _abort(run)
+    admit(run)
     cancel_work(run)
 
 
