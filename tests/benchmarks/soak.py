@@ -3,8 +3,8 @@
     python -m tests.benchmarks.soak [--first 0] [--count 1000000] [--minutes N]
 
 A scenario depends on its seed alone, so ranges can be run apart, or taken up where they stopped.
-Nine in eleven are steps under the extended rules. The others are a timed script under the rules I
-to L, and a random model with every key, on which the two back ends are held only to each other.
+Of every eleven, eight are timed scripts and two are steps, all under the extended rules. One is a
+random model with every key, on which the two back ends are held only to each other.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import time
 import traceback
 from collections import Counter
 
-from tests.conformance.campaigns import extended_case, model_case, timed_case
+from tests.conformance.campaigns import extended_case, extended_timed_case, model_case
 
 # Both are coprime with the number of mixes of rules, so each mix gets its share.
 KINDS = 11
@@ -25,11 +25,11 @@ REPORT_EVERY = 10_000
 def scenario(seed):
     laws = seed % LAWS_EVERY == 0
     if seed % KINDS == 0:
-        return {"a timed script": 1, **timed_case(seed, most_runs=2, laws=laws)}
-    if seed % KINDS == 1:
         model_case(seed, laws=laws)
-        return {"a random model": 1}
-    return {"the extended rules": 1, **extended_case(seed, moves=25, laws=laws)}
+        return ["(a random model)"]
+    if seed % KINDS <= 2:
+        return ["(steps)", *extended_case(seed, moves=25, laws=laws)]
+    return ["(a timed script)", *extended_timed_case(seed, most_runs=2, laws=laws)]
 
 
 def main():
@@ -51,7 +51,7 @@ def main():
     try:
         for seed in range(options.first, options.first + options.count):
             try:
-                reached.update(scenario(seed).keys())
+                reached.update(scenario(seed))
             except Exception:
                 diverged.append(seed)
                 print(f"Replay with --first {seed} --count 1\n{traceback.format_exc()}", flush=True)

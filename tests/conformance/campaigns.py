@@ -47,8 +47,8 @@ def stepped_case(seed, backends=BACKENDS, moves=40, laws=True, rules=None):
     return lockstep.reached
 
 
-def extended_case(seed, laws=False, **options):
-    return stepped_case(seed, rules=extended_rules(seed), laws=laws, **options)
+def extended_case(seed, **options):
+    return stepped_case(seed, rules=extended_rules(seed), **options)
 
 
 def assert_traces_agree(lockstep, laws=True):
@@ -72,8 +72,8 @@ def timed_case(seed, laws=True, most_runs=3, rules=None):
     return reached
 
 
-def extended_timed_case(seed, laws=False):
-    return timed_case(seed, laws, rules=extended_rules(seed))
+def extended_timed_case(seed, **options):
+    return timed_case(seed, rules=extended_rules(seed), **options)
 
 
 def model_case(seed, laws=True):

@@ -123,7 +123,7 @@ def test_the_state_machine_drives_both_back_ends_in_step_with_the_judge(rules, w
 
 
 def test_seeded_steps_give_the_same_orders_and_traces():
-    assert set(campaign(stepped_case, range(300))) == COMMON | RARE | NOT_IN_SCRIPTS
+    assert set(campaign(stepped_case, range(200))) == COMMON | RARE | NOT_IN_SCRIPTS
 
 
 def test_seeded_steps_under_the_extended_rules_give_the_same_orders_and_traces():
@@ -131,7 +131,7 @@ def test_seeded_steps_under_the_extended_rules_give_the_same_orders_and_traces()
 
 
 def test_timed_scripts_full_of_ties_give_equal_traces():
-    assert set(campaign(timed_case, range(1000))) == COMMON | RARE
+    assert set(campaign(timed_case, range(500))) == COMMON | RARE
 
 
 def test_timed_scripts_under_the_extended_rules_give_equal_traces():

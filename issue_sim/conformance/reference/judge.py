@@ -168,6 +168,7 @@ class Judge:
             while served := queueing.serve_next(world):
                 self.issue(served)
                 this_round.append(served)
+            queueing.set_port_timers(world)
             issues += sorted(this_round, key=lambda served: served.head.order())
             still_waiting = len(world.waiting)
             self.shed()
@@ -176,7 +177,6 @@ class Judge:
                 lifecycle.review(self.runs[number]) for number in world.concerned
             ):
                 break
-        queueing.set_port_timers(world)
         for served in issues:
             self.begin(served)
         self.publish()
