@@ -1,9 +1,21 @@
 """How much of the rules a back end claims to follow."""
 
-from enum import Flag, auto
+from collections.abc import Iterator
+from enum import EnumType, Flag, auto
+from typing import Any
 
 
-class Rules(Flag):
+class _ListsAll(EnumType):
+    """`for rule in Rules` gives the members of `ALL`, which any exact back end can be asked for."""
+
+    def __iter__(cls) -> Iterator[Any]:
+        return iter(cls["ALL"])
+
+    def __len__(cls) -> int:
+        return len(cls["ALL"])
+
+
+class Rules(Flag, metaclass=_ListsAll):
     """Join members with `|`, and leave them out with `& ~`.
 
     `BASIC` is part of every choice: canonical order, readiness, ports that runs share, first come

@@ -8,6 +8,7 @@ random model with every key, on which the two back ends are held only to each ot
 """
 
 import argparse
+import logging
 import math
 import sys
 import time
@@ -39,6 +40,8 @@ def main():
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop after so much CPU")
     parser.add_argument("--keep-going", action="store_true", help="go on past a divergence")
     options = parser.parse_args()
+    # Models cancel nested runs whose undo fails, and the runtime rightly logs each.
+    logging.getLogger("issue_runtime").disabled = True
     reached, diverged, done = Counter(), [], 0
 
     def report():
