@@ -123,10 +123,14 @@ class PortLog:
         """By visit: when it joined the queue, left it and ended, its slots, and if it counts."""
         return np.array(self._visits).reshape(-1, 5).T
 
+    def size(self) -> "_Steps":
+        """The port's size over time."""
+        return _Steps.latest(self._sizes)
+
     def totals(self, begin_ns: float, end_ns: float) -> PortTotals:
         """Use between these times, and the waiting of the measured runs."""
         queued, left, ended, claims, measured = columns = self.columns()
-        busy, size = _Steps.count(left, ended, claims), _Steps.latest(self._sizes)
+        busy, size = _Steps.count(left, ended, claims), self.size()
         waiting = _Steps.count(queued, left, np.ones(len(queued)))
         unbounded = bool(np.isinf(size.levels).any())
         totals = PortTotals(
@@ -176,7 +180,11 @@ def load_curve(logs: list[PortLog], begin_ns: float, end_ns: float) -> LoadCurve
         )
     )
     seconds = (edges - begin_ns) / NS_PER_SECOND
-    return LoadCurve(*(tuple(each.tolist()) for each in (seconds, busy.round(6), waiting.round(6))))
+    size, slots = logs[0].size(), np.zeros(0)
+    if len(logs) == 1 and size.levels.min() < size.levels.max() < inf:
+        slots = np.diff(size.area_until(edges)) / width
+    levels = (each.round(6) for each in (busy, waiting, slots))
+    return LoadCurve(*(tuple(each.tolist()) for each in (seconds, *levels)))
 
 
 @dataclass(frozen=True)

@@ -139,11 +139,15 @@ class Histogram:
 
 @dataclass(frozen=True)
 class LoadCurve:
-    """A port's mean busy slots and mean queue length from `edges[i]` to `edges[i + 1]`."""
+    """A port's mean busy slots and mean queue length from `edges[i]` to `edges[i + 1]`.
+
+    `slots` is its mean size then, if that varies.
+    """
 
     edges: tuple[float, ...]
     busy: tuple[float, ...]
     waiting: tuple[float, ...]
+    slots: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Each port's slots in use and its queue, over time."""
 
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from issue_sim.measure import formatting
@@ -67,7 +68,7 @@ def _chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
             "hoverinfo": "text",
         }
 
-    top = 1.08 * max(use.slots or 1, *curve.busy)
+    top = 1.08 * max(*curve.slots or [use.slots or 1], *curve.busy, 1)
     frame = style.layout(
         290,
         xaxis=style.axis(f"{unit.name} since the first run began", anchor="y2"),
@@ -75,7 +76,7 @@ def _chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
         yaxis2=style.axis(
             "queued", domain=[0, 0.35], range=[0, 1.08 * max(1, *curve.waiting)], fixedrange=True
         ),
-        shapes=[] if use.slots is None else [style.rule("y", use.slots, style.INK)],
+        shapes=[] if use.slots is None or curve.slots else [style.rule("y", use.slots, style.INK)],
         hovermode="x",
     )
     data = [
@@ -83,6 +84,13 @@ def _chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
         area(curve.waiting, style.ORANGE, style.PALE_ORANGE, "y2"),
     ]
     facts = ["Unbounded" if use.slots is None else formatting.counted(use.slots, "slot")]
+    if curve.slots:
+        dashes = {"shape": "hv", "color": style.INK, "width": 1, "dash": "3px,2px"}
+        data.append(
+            area(curve.slots, style.INK, style.PAPER, "y")
+            | {"fill": "none", "line": dashes, "hoverinfo": "skip"}
+        )
+        facts = [f"Its size varies, with a mean of {fmean(curve.slots):,.1f}"]
     if use.utilization is not None:
         facts.append(f"{formatting.percent(use.utilization)} used")
     if use.overloaded:

@@ -43,7 +43,8 @@ class _Events:
         self._critical = [{step.label for step in critical_path(trace)} for trace in traces]
         # Perfetto takes ids as Linux gives them: no two processes or threads share one.
         self._ids = count(_RUNS_PID + 1)
-        self._pids = {group: next(self._ids) for group in (*layout.ports.values(), layout.slotless)}
+        groups = (*layout.ports.values(), layout.batched, layout.slotless)
+        self._pids = {group: next(self._ids) for group in groups}
         self._tids: dict[tuple[Group, int], int] = {}
 
     def __iter__(self) -> Iterator[Event]:
@@ -118,8 +119,9 @@ class _Events:
 
     def _group(self, group: Group, pid: int) -> Iterator[Event]:
         yield from _heading("process", pid, pid, group.name, pid)
+        others = {self._layout.slotless: "settled", self._layout.batched: "batched"}
         for track in range(len(group.drawn_until_us)):
-            name = "settled" if group is self._layout.slotless else f"slot {track + 1}"
+            name = others.get(group, f"slot {track + 1}")
             yield from _heading("thread", pid, self._tids[group, track], name, track)
         for name, unit, changes in (
             ("in use", "slots", group.busy),

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from itertools import product
 from typing import NamedTuple
 
 from issue_spec.analysis import visits
@@ -46,16 +47,24 @@ class Group:
         return tracks
 
 
+_Batch = tuple[Group, int, int]  # its port, its number there, and when it issued
+
+
 class _Stay(NamedTuple):
-    """An attempt. Sorted, an op follows its deps, and an instant one leaves before others come."""
+    """An attempt. Sorted, an op follows its deps, and an instant one leaves before others come.
+
+    `place` counts its op's ports, and a `batch` keeps its one slot until its last op ends.
+    """
 
     began_ns: int
     ended_ns: int
     run: int
     ordinal: int
     visit: int | None
+    place: int
     label: str
     group: Group
+    batch: _Batch | None = None
 
 
 class Slice(NamedTuple):
@@ -78,9 +87,13 @@ class Layout:
         self.origin_ns = min((trace.started_ns for trace in traces), default=0)
         self.ports: dict[tuple[bool, str], Group] = {}
         self.slotless = Group("Ops that held no slot")
+        self.batched = Group("Ops that shared a batch's slot")
+        self._batch_ends: dict[_Batch, int] = {}
         self._traces = traces
         self._names = Labeller()
         self._stays = sorted(stay for run in range(len(traces)) for stay in self._stays_of(run))
+        for (group, _, issued), ended in self._batch_ends.items():
+            _add(group.busy, 1, issued, ended)
 
     def slices(self) -> Iterator[tuple[Slice, list[Slice]]]:
         """Each slice in order of time, with the slices of the deps that lead to it.
@@ -89,7 +102,7 @@ class Layout:
         whatever must follow it moves along.
         """
         latest: defaultdict[int, dict[str, Slice]] = defaultdict(dict)
-        for began_ns, ended_ns, run, _, visit, label, group in self._stays:
+        for began_ns, ended_ns, run, _, visit, place, label, group, batch in self._stays:
             ops, drawn = self._traces[run].ops, latest[run]
             op = ops[label]
             waited_for = dict.fromkeys(() if label in drawn else op.deps)
@@ -99,7 +112,7 @@ class Layout:
                 if dep in drawn and _settled_by(ops[dep].settled_ns, self._in_run(run, began_ns))
             ]
             claim = 1 if visit is None else min(max(op.slots, 1), WIDEST_DRAWN_CLAIM)
-            tracks = group.take(claim, began_ns, ended_ns)
+            tracks = group.take(claim, began_ns, self._batch_ends[batch] if batch else ended_ns)
             began_us = max(
                 microseconds(began_ns),
                 *[group.drawn_until_us[track] for track in tracks],
@@ -108,9 +121,11 @@ class Layout:
             ended_us = max(microseconds(ended_ns), began_us + 1)
             for track in tracks:
                 group.drawn_until_us[track] = ended_us
-            attempt = drawn[label].attempt + 1 if label in drawn else 1
-            drawn[label] = Slice(run, label, visit, attempt, group, tracks, began_us, ended_us)
-            yield drawn[label], deps
+            attempt = drawn[label].attempt + (not place) if label in drawn else 1
+            piece = Slice(run, label, visit, attempt, group, tracks, began_us, ended_us)
+            if not place:
+                drawn[label] = piece
+            yield piece, deps
 
     def _in_run(self, run: int, at_ns: int) -> int:
         return at_ns + self.origin_ns - self._traces[run].started_ns
@@ -121,17 +136,27 @@ class Layout:
         start = trace.started_ns - self.origin_ns
         groups = {name: self._group(name, port.id) for name, port in trace.ports.items()}
         for ordinal, (label, op) in enumerate(trace.ops.items()):
-            group = groups[op.port]
-            for number, visit in enumerate(visits(op)):
+            ports = enumerate(groups[port] for port in (op.port, *op.other_ports))
+            for (place, group), (number, visit) in product(ports, enumerate(visits(op))):
                 ended = start + visit.ended_ns
                 issued = ended if visit.issued_ns is None else start + visit.issued_ns
                 _add(group.queued, 1, start + visit.queued_ns, issued)
-                if visit.issued_ns is not None:
+                if visit.issued_ns is None:
+                    continue
+                stay = _Stay(issued, ended, run, ordinal, number, place, label, group)
+                if visit.group is None:
                     _add(group.busy, op.slots, issued, ended)
-                    yield _Stay(issued, ended, run, ordinal, number, label, group)
+                    yield stay
+                    continue
+                batch = group, visit.group.number, issued
+                if batch not in self._batch_ends:
+                    yield stay._replace(batch=batch)
+                elif not place:
+                    yield stay._replace(group=self.batched)
+                self._batch_ends[batch] = max(ended, self._batch_ends.get(batch, ended))
             if op.issued_ns is None and op.settled_ns is not None:
                 settled = start + op.settled_ns
-                yield _Stay(settled, settled, run, ordinal, None, label, self.slotless)
+                yield _Stay(settled, settled, run, ordinal, None, 0, label, self.slotless)
 
     def _group(self, name: str, identity: str | None) -> Group:
         key = (False, name) if identity is None else (True, identity)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
-from issue_sim.measure.formatting import counted, duration
+from issue_sim.measure.formatting import counted, duration, listed
 from issue_sim.measure.results import Example
 from issue_sim.reporting import style
 from issue_sim.reporting.parts import Chart, Key, Section
@@ -185,7 +185,17 @@ def _sample(items: list[Item], most: int) -> list[Item]:
 
 def _hover(trace: Trace, label: str, *, critical: bool) -> str:
     op, took = trace.ops[label], timing(trace, label)
-    facts = ["fan-out" if op.fan_out else f"on {literal(op.port)}", str(op.status)]
+    ports = literal(listed((op.port, *op.other_ports)))
+    facts = [
+        "fan-out" if op.fan_out else f"on {ports}",
+        "skipped" if op.skipped else str(op.status),
+    ]
+    if op.refusal:
+        facts.append(op.refusal.replace("_", " "))
+    if op.fallback is not None and op.fell_back_ns is not None:
+        facts.append(f"fell back to {literal(op.fallback)}")
+    if op.attempts and (batch := op.attempts[-1].group):
+        facts.append(f"in a batch of {batch.size:,}")
     if op.slots > 1 and not op.fan_out:
         facts.append(counted(op.slots, "slot"))
     if (attempts := sum(visit.issued_ns is not None for visit in op.attempts)) > 1:

@@ -196,3 +196,15 @@ def test_a_page_follows_the_theme_and_is_light_and_whole_on_paper(show):
     assert page.evaluate(CUT) == []
     assert brightness(page, "section", "backgroundColor") == 1
     assert brightness(page, ".xtick text", "fill") < 0.2
+
+
+def test_a_comparison_draws_its_costs_and_differences_with_names_as_text(show):
+    model = one_op(2, exponential(1), port={"price": 2}, count=4)
+    page = show(
+        issue_sim.compare(model, {SHORT_AND_HOSTILE: {"ports.p.slots": 4}}, replications=40)
+    )
+    shown = r"<a href='x'>&amp;</a>\x1b"
+    assert texts(page, "#curve .textpoint") == ["as it is", shown]
+    assert texts(page, "#differences .ytick text") == [shown] * 3
+    assert page.locator("#differences .xerror").count() >= 2
+    assert page.locator("main svg a").count() == 0

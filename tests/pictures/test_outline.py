@@ -1,5 +1,6 @@
 """What a page holds, without a browser."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -9,6 +10,7 @@ from issue_sim.model import from_dict
 from issue_sim.reporting import style, timeline, write_page
 from issue_sim.reporting.outline import outline
 from issue_spec.analysis import timing
+from tests.conformance.models import random_model
 from tests.pictures.eventful import eventful_traces
 from tests.planning.models import exponential, graham, one_op
 
@@ -96,3 +98,17 @@ def test_overload_shows_no_percentile():
 def test_odd_results_have_a_page(result, tmp_path):
     write_page(tmp_path / "page.html", result())
     assert (tmp_path / "page.html").read_text("utf-8").endswith("</html>")
+
+
+def test_a_size_that_varies_is_drawn_as_it_was():
+    model = one_op([3, 1], "1m", {"every": "1h", "runs": 48}, {"period": "1d"})
+    [chart] = sections(issue_sim.run(model, gains=False))["load"].charts
+    size = chart.figure["data"][-1]["y"]
+    assert (size[0], size[150], chart.figure["layout"]["shapes"]) == (3, 1, [])
+
+
+def test_models_with_every_key_have_a_page():
+    for seed in range(25):
+        analysis = issue_sim.run(from_dict(random_model(seed)), replications=2, gains=False)
+        for section in outline(analysis).sections:
+            json.dumps([(chart.figure, chart.rows) for chart in section.charts], allow_nan=False)

@@ -9,6 +9,7 @@ import pytest
 
 import issue_sim
 from issue_sim.reporting import write_perfetto
+from tests.conformance.models import random_model
 from tests.pictures.eventful import eventful_traces
 from tests.planning.models import graham
 
@@ -124,3 +125,28 @@ def test_the_counter_of_slots_in_use_stays_within_the_port_and_ends_at_zero(even
     [pid] = {pid for (pid, _), (port, _) in track_names(found).items() if port == "Port p"}
     levels = [e["args"]["slots"] for e in found["C"] if (e["pid"], e["name"]) == (pid, "in use")]
     assert (min(levels), max(levels), levels[-1]) == (0, 3, 0)
+
+
+def test_a_batch_takes_one_slot_and_an_op_one_on_each_of_its_ports(events):
+    batch = {"size": 3, "max_wait": 1}
+    ops = {
+        "embed": {"port": "p", "count": 6, "duration": 2, "batch": batch},
+        "both": {"port": ["p", "q"], "deps": ["embed"], "duration": 1},
+    }
+    model = issue_sim.from_dict({"ports": {"p": {"slots": 1}, "q": {"slots": 1}}, "ops": ops})
+    found = events(issue_sim.simulate(model))
+    names = track_names(found)
+    assert Counter(names[track(e)] for e in found["X"] if e["cat"] == "attempt") == {
+        ("Port p", "slot 1"): 3,
+        ("Port q", "slot 1"): 1,
+        ("Ops that shared a batch's slot", "batched"): 4,
+    }
+
+
+def test_no_key_of_a_model_makes_a_port_look_larger_than_it_is(events):
+    for seed in range(40):
+        model = issue_sim.from_dict(random_model(seed))
+        found = events(issue_sim.simulate(model))
+        sizes = {f"Port {name}": port.slots for name, port in model.ports.items() if port.slots}
+        for port, slot in track_names(found).values():
+            assert port not in sizes or int(slot.split()[1]) <= sizes[port], seed
