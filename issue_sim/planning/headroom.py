@@ -120,7 +120,7 @@ def find_headroom(experiment: Experiment, targets: tuple[Target, ...], options: 
     if meets and misses and len(analysis.ports) > 1 and loads:
         sentences.append(f"Ops then wait longest on {max(loads, key=loads.__getitem__)}.")
     notes = (
-        *caveats.about_source(model),
+        *caveats.about_source(trial.model),
         *caveats.about_traffic(trial.model),
         *caveats.about_use(trial.model, analysis),
         *caveats.about_warmup(trial.model, analysis),
