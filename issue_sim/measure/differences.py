@@ -8,7 +8,7 @@ import numpy as np
 from issue_sim.measure.estimates import Estimate
 from issue_sim.measure.results import Interval
 
-MOST_GROUPS = 10
+MOST_GROUPS = 20
 
 # A figure from some of the independent parts (batches or replications), given their places.
 Figure = Callable[[Sequence[int]], float]
@@ -18,7 +18,7 @@ def difference(before: Figure, after: Figure, parts: int) -> tuple[float, Interv
     """`after` less `before`, and a 95% interval by the jackknife.
 
     Each group of parts is left out of both sides in turn, so the luck that they share cancels.
-    Groups are large, since a percentile moves in steps when few runs are left out.
+    Most of a difference can come from a few jams, so the interval leans as the groups do.
     """
 
     def change(places: Sequence[int]) -> float:
@@ -33,4 +33,6 @@ def difference(before: Figure, after: Figure, parts: int) -> tuple[float, Interv
     error = sqrt(groups - 1) * float(np.std(changes))
     if error <= 1e-9 * abs(whole):
         return whole, None
-    return whole, Estimate(whole, error, groups - 1).interval()
+    pulls = np.mean(changes) - np.array(changes)
+    lean = float(np.sum((pulls / np.linalg.norm(pulls)) ** 3)) / 6
+    return whole, Estimate(whole, error, groups - 1, lean).interval()

@@ -11,6 +11,7 @@ from issue_sim.measure.demand import sample_without_limits
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Point, Study, Target
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM
+from issue_sim.model.parts import PortModel
 from issue_sim.planning import caveats
 from issue_sim.planning.analysis import name_of
 from issue_sim.planning.planner import Options
@@ -94,6 +95,8 @@ def find_headroom(experiment: Experiment, targets: tuple[Target, ...], options: 
             f"there is no traffic to raise: give the model [arrivals] of {FEWEST_IN_A_STREAM} runs"
             " or more"
         )
+    if not any(map(_has_a_limit, model.ports.values())):
+        raise InputError("no port has a limit, so any traffic fits: give one a size with --slots")
     levels = _Levels(experiment, targets, options)
     meets, misses = levels.edge()
     safe = beyond = None
@@ -140,6 +143,10 @@ def find_headroom(experiment: Experiment, targets: tuple[Target, ...], options: 
         traffic=meets and meets / _TODAY,
         safe_traffic=safe and safe / _TODAY,
     )
+
+
+def _has_a_limit(port: PortModel) -> bool:
+    return bool(port.slots or port.rates or port.slowdown or port.per_key)
 
 
 def _times(percent: int) -> str:

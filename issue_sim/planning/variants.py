@@ -111,6 +111,7 @@ def compare_models(experiments: Mapping[str, Experiment], targets: tuple[Target,
     # A variant may bring randomness, or more ops, to a model that had none or few.
     counts = [each.replications for each in experiments.values() if each.model.is_random]
     replications, played = min(counts, default=1), []
+    warnings: list[str] = []
     unchanged = experiments[UNCHANGED]
     sample = sample_without_limits(unchanged)
     for name, experiment in experiments.items():
@@ -118,7 +119,10 @@ def compare_models(experiments: Mapping[str, Experiment], targets: tuple[Target,
         paired = replace(experiment, replications=replications)
         question = Question.of(paired, targets, replications, sample if same_work else None)
         question = replace(question, settings={"variant": name})
-        played.append(_Played(name, question.in_full(f"Playing {name}", {})))
+        trial = question.in_full(f"Playing {name}", {})
+        played.append(_Played(name, trial))
+        if name == UNCHANGED:
+            warnings += caveats.about_warmup(trial.model, question.examine("Looking closer", trial))
     base, models = played[0], [each.trial.model for each in played]
     subjects = _subjects(base.trial.point, targets)
     # A port with no price would count as costing 1, and an unbounded one as costing nothing.
@@ -148,7 +152,7 @@ def compare_models(experiments: Mapping[str, Experiment], targets: tuple[Target,
         targets=targets,
         seed=unchanged.seed,
         priced=priced,
-        notes=tuple(dict.fromkeys(_notes(played))),
+        notes=tuple(dict.fromkeys([*_notes(played), *warnings])),
         differences=tuple(differences),
     )
 

@@ -51,7 +51,7 @@ def curve_section(result: Sweep | Plan, held: Point) -> Section:
     axes = [along(points, name, held) for name in (varied or [*centre])[:MOST_PORTS]]
     if result.priced and any(len(choice(point).items() - centre.items()) > 1 for point in points):
         axes.append(by_cost(points))
-    intro = "Every choice was given the same work."
+    intro = "The choices share their draws."
     if any(point.wall.intervals for point in points):
         intro += " Whiskers are 95% intervals."
     if targets:

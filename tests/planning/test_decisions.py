@@ -1,13 +1,25 @@
 """`compare`, `headroom`, `tradeoff` and the search of a pool's bounds, against known answers."""
 
+from math import log
+
+import numpy as np
 import pytest
 
 import issue_sim
 from issue_sim import InputError
+from issue_sim.measure.differences import difference
+from issue_sim.measure.run_times import Batches
 from issue_sim.model import from_dict, with_keys
 from issue_sim.planning import pools
 from issue_sim.planning.variants import parse_variants
-from tests.planning.models import erlang_percentile, erlang_wait, exponential, one_op, queue
+from tests.planning.models import (
+    erlang_percentile,
+    erlang_wait,
+    exponential,
+    lindley,
+    one_op,
+    queue,
+)
 
 HOURLY = {"every": "1h", "runs": 25}
 
@@ -44,7 +56,7 @@ def test_more_runners_faster_ones_and_more_shards_differ_as_worked_by_hand():
     )
 
 
-def test_a_difference_covers_erlang_s_and_is_surer_than_either_figure():
+def test_a_difference_covers_erlang_s_and_is_that_of_the_figures_shown():
     study = issue_sim.compare(
         queue(5, exponential(1), 3, 300), {"more": {"ports.p.slots": 6}}, replications=20
     )
@@ -58,7 +70,27 @@ def test_a_difference_covers_erlang_s_and_is_surer_than_either_figure():
         low, high = found.interval
         assert low < truth < high < 0
         assert found.change == pytest.approx(getattr(after, name) - getattr(before, name))
-        assert high - low < before.intervals[name][1] - before.intervals[name][0]
+        assert high - low < -2 * truth
+
+
+@pytest.mark.parametrize("statistic", ["mean", "p95"])
+def test_the_interval_of_a_difference_covers_the_truth_as_often_as_it_says(statistic):
+    """One server at a load of 0.7 and of 0.6, on the same draws. Run times are exponential."""
+    truth = (1 / 0.4 - 1 / 0.3) * (1 if statistic == "mean" else log(20))
+
+    def figure(seed, load):
+        rng = np.random.default_rng(seed)
+        batches = [lindley(rng, load, 400) for _ in range(20)]
+
+        def value(places):
+            times = Batches([batches[place] for place in places]).all
+            return times.mean if statistic == "mean" else times.quantile(0.95)
+
+        return value
+
+    intervals = [difference(figure(n, 0.7), figure(n, 0.6), 20)[1] for n in range(100)]
+    covered = sum(low <= truth <= high for low, high in intervals)
+    assert 90 <= covered <= 99
 
 
 def test_variants_that_chance_could_swap_are_not_ranked():
@@ -214,6 +246,7 @@ def test_a_pool_s_bounds_can_be_limited_or_a_fixed_size_asked_for():
         (lambda m: issue_sim.compare(m, {}), "1 to 50 variants"),
         (lambda m: issue_sim.compare(m, {"x": {"ports.q.slots": 1}}), "variant 'x'.*port 'q'"),
         (lambda m: issue_sim.headroom(m, "max<=9"), "no traffic to raise"),
+        (lambda m: issue_sim.headroom(one_op(None, 1, HOURLY), "max<=9"), "no port has a limit"),
         (lambda m: issue_sim.headroom(m, []), "needs a target"),
         (lambda m: issue_sim.tradeoff(m, ["max<=9", "p50<=9"]), "level of one figure"),
         (lambda m: issue_sim.plan(m, "max<=9", {"p.min": [0, 1]}), "does not autoscale"),
