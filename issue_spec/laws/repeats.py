@@ -22,7 +22,7 @@ def _resumed(runs: list[Run]) -> Iterator[Run]:
         history = _history(run.trace)
         # A trace with only the required keys does not date its suspensions.
         times = list(enumerate(pause.suspended_ns for pause in run.suspensions))
-        stages = [(history[0], time) for time in times] or [(history[0], None)]
+        stages: list[object] = [(history[0], time) for time in times] or [(history[0], None)]
         own, last = stages[-1], history[-1]
         if _is_suspended(run):  # An equal trace is another run's.
             (stages if times else history).pop()
