@@ -6,6 +6,7 @@ from issue_runtime.api.batches import Batch
 from issue_runtime.api.contexts import Context, EffectContext, HookContext, Participant, Receipt
 from issue_runtime.api.events import (
     EffectChanged,
+    EffectState,
     Event,
     Observer,
     ObserverFailure,
@@ -14,10 +15,11 @@ from issue_runtime.api.events import (
     OpSettled,
     RunEnded,
 )
-from issue_runtime.api.options import Rate, Retry, Undo
+from issue_runtime.api.options import Key, Rate, Retry, Spend, Undo
 from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.api.signals import Signal
 from issue_runtime.building import fan_out, op
+from issue_runtime.dispatch.leases import SharedLimits
 from issue_runtime.errors import (
     Abandoned,
     Aborted,
@@ -39,16 +41,17 @@ from issue_runtime.monitoring import Observation, PortLoad, observe, scoreboard
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Failure, LeftBehind, Outcome, Suspension, critical_path, summarize
 from issue_runtime.ports import OPEN, Port
-from issue_runtime.running import abandon, all, resume, retire
+from issue_runtime.running import RunSettings, abandon, all, resume, retire
 from issue_spec import CycleError, IssueError
 from issue_spec.lazy import on_first_use
+from issue_spec.limits import OnFault
 from issue_spec.trace import RunStatus
 
 if TYPE_CHECKING:
     from issue_runtime import maybe, testing
     from issue_runtime.api.progress import Progress
     from issue_runtime.blocking import WorkerDied, in_process, in_thread, on_executor
-    from issue_runtime.buffering import Buffer, buffer
+    from issue_runtime.buffering import Buffer, BufferState, buffer
     from issue_runtime.mermaid import to_mermaid
     from issue_runtime.recording import Recorder, RecordingFailed, record_to
     from issue_runtime.scripts import run
@@ -60,7 +63,7 @@ else:
         {
             "api.progress": ["Progress"],
             "blocking": ["WorkerDied", "in_process", "in_thread", "on_executor"],
-            "buffering": ["Buffer", "buffer"],
+            "buffering": ["Buffer", "BufferState", "buffer"],
             "maybe": ["maybe"],
             "mermaid": ["to_mermaid"],
             "recording": ["Recorder", "RecordingFailed", "record_to"],
@@ -78,6 +81,7 @@ __all__ = [
     "Batch",
     "Buffer",
     "BufferDrained",
+    "BufferState",
     "ClaimTooLarge",
     "Context",
     "CycleError",
@@ -85,17 +89,20 @@ __all__ = [
     "Deadlock",
     "EffectChanged",
     "EffectContext",
+    "EffectState",
     "Event",
     "Failure",
     "Faulted",
     "Halted",
     "HookContext",
     "IssueError",
+    "Key",
     "LeftBehind",
     "NotAnOp",
     "Observation",
     "Observer",
     "ObserverFailure",
+    "OnFault",
     "Op",
     "OpIssued",
     "OpQueued",
@@ -116,9 +123,12 @@ __all__ = [
     "Retired",
     "Retry",
     "RunEnded",
+    "RunSettings",
     "RunStatus",
     "Settled",
+    "SharedLimits",
     "Signal",
+    "Spend",
     "Squashed",
     "Step",
     "Stream",

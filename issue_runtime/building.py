@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
-    Concatenate,
     Literal,
     Protocol,
     TypedDict,
@@ -20,18 +19,18 @@ from typing import (
 
 from issue_runtime.api.batches import Batch
 from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Options, Retry, Spend
+from issue_runtime.api.options import Options, Retry
 from issue_runtime.ops import Op
 from issue_runtime.ports import OPEN, Port
 from issue_spec.limits import FanOut
 
 if TYPE_CHECKING:
-    from typing import Required
+    from typing import Generic, Required, TypeAlias, TypeVarTuple
 
     import typing_extensions
 
     from issue_runtime.algebra import Gives
-    from issue_runtime.api.contexts import Context
+    from issue_runtime.api.contexts import Context, EffectContext
     from issue_runtime.api.settlements import Settled
 
     T = TypeVar("T")
@@ -46,126 +45,195 @@ if TYPE_CHECKING:
     G = TypeVar("G")
     H = TypeVar("H")
     Opts_contra = TypeVar("Opts_contra", contravariant=True)
-    Dep_contra = TypeVar("Dep_contra", contravariant=True)
+    First = TypeVar("First", contravariant=True)
+    Second = TypeVar("Second", contravariant=True)
+    Third = TypeVar("Third", contravariant=True)
     T_co = TypeVar("T_co", covariant=True)
+    Needs = TypeVar("Needs")
+    Values = TypeVarTuple("Values")
+    Spender = TypeVar("Spender")  # mypy cannot subclass a TypedDict that is generic in `Values`.
+    Spends: TypeAlias = Callable[[*Values], Mapping[str, float]]
+    AnySpends: TypeAlias = Callable[..., Mapping[str, float]]
 
-    class Variadic(Protocol[Opts_contra, Dep_contra, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], /, *values: Dep_contra) -> T_co: ...
+    # These are protocols because mypy, given a `Callable`, settles the opts by the deps alone.
 
-    class Keywords(TypedDict, total=False):
+    class Variadic(Protocol[Opts_contra, First, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], /, *values: First) -> T_co: ...
+
+    class Work0(Protocol[Opts_contra, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], /) -> T_co: ...
+
+    class Work1(Protocol[Opts_contra, First, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], a: First, /) -> T_co: ...
+
+    class Work2(Protocol[Opts_contra, First, Second, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], a: First, b: Second, /) -> T_co: ...
+
+    class Work3(Protocol[Opts_contra, First, Second, Third, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], a: First, b: Second, c: Third, /) -> T_co: ...
+
+    class AnyWork(Protocol[Opts_contra, T_co]):
+        def __call__(self, ctx: Context[Opts_contra], /, *values: Any, **named: Any) -> T_co: ...
+
+    class ItemWork(Protocol[Opts_contra, First]):
+        def __call__(
+            self, ctx: Context[Opts_contra], item: First, /, *values: Any, **named: Any
+        ) -> object: ...
+
+    class Undoer(Protocol[Opts_contra, First]):
+        def __call__(self, ctx: EffectContext[Opts_contra], value: First, /) -> object: ...
+
+    class Keywords(TypedDict, Generic[T, Needs, Spender], total=False):
         port: Required[Port | Sequence[Port]]
         label: str | None
         middleware: Iterable[object]
         priority: int
         slots: int
-        spend: Spend | None
+        spend: Mapping[str, float] | Spender | None
         timeout: float | None
         retry: Retry | None
         max_wait: float | None
-        after: Iterable[Op[Any, Any]]
-        when: Callable[..., object] | None
-        fallback: Op[Any, Any] | None
-        always: bool
-        undo: Callable[..., object] | None
+        after: Iterable[Op[object, Needs]]
+        undo: Undoer[Needs, T] | None
+
+    class OfOp(Keywords[T, Needs, Spender], total=False):
+        fallback: Op[T, Needs] | None
+
+    class Plain(OfOp[T, Needs, Spender], total=False):
+        when: None
+        always: Literal[False]
 
 
+# fmt: off
 @overload
 def op(
-    work: Callable[[Context[Opts]], Gives[T]], /, **options: Unpack[Keywords]
+    work: Work0[Opts, Gives[T]], /, **options: Unpack[Plain[T, Opts, Spends[()]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A], Gives[T]], a: Op[A, Opts], /, **options: Unpack[Keywords]
+    work: Work1[Opts, A, Gives[T]], a: Op[A, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Work2[Opts, A, B, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], /,
+    **options: Unpack[Plain[T, Opts, Spends[A, B]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Work3[Opts, A, B, C, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts], /,
+    **options: Unpack[Plain[T, Opts, Spends[A, B, C]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    d: Op[D, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Callable[[Context[Opts], A, B, C, D], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    d: Op[D, Opts],
-    e: Op[E, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Callable[[Context[Opts], A, B, C, D, E], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], /,
+    **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    d: Op[D, Opts],
-    e: Op[E, Opts],
-    f: Op[F, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Callable[[Context[Opts], A, B, C, D, E, F], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], /,
+    **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F, G], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    d: Op[D, Opts],
-    e: Op[E, Opts],
-    f: Op[F, Opts],
-    g: Op[G, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Callable[[Context[Opts], A, B, C, D, E, F, G], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts], /,
+    **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F, G]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F, G, H], Gives[T]],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    c: Op[C, Opts],
-    d: Op[D, Opts],
-    e: Op[E, Opts],
-    f: Op[F, Opts],
-    g: Op[G, Opts],
-    h: Op[H, Opts],
-    /,
-    **options: Unpack[Keywords],
+    work: Callable[[Context[Opts], A, B, C, D, E, F, G, H], Gives[T]], a: Op[A, Opts],
+    b: Op[B, Opts], c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts],
+    h: Op[H, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F, G, H]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Variadic[Opts, A, Gives[T]], /, *each: Op[A, Opts], **options: Unpack[Keywords]
+    work: Variadic[Opts, A, Gives[T]], /, *each: Op[A, Opts],
+    **options: Unpack[Plain[T, Opts, AnySpends]],
+) -> Op[T, Opts]: ...
+# An op that is skipped has the value None.
+@overload
+def op(
+    work: Work0[Opts, Gives[T]], /, *, when: Callable[[], object] | None,
+    **options: Unpack[OfOp[T, Opts, Spends[()]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work1[Opts, A, Gives[T]], a: Op[A, Opts], /, *, when: Callable[[A], object] | None,
+    **options: Unpack[OfOp[T, Opts, Spends[A]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work2[Opts, A, B, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], /, *,
+    when: Callable[[A, B], object] | None, **options: Unpack[OfOp[T, Opts, Spends[A, B]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work3[Opts, A, B, C, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts], /, *,
+    when: Callable[[A, B, C], object] | None, **options: Unpack[OfOp[T, Opts, Spends[A, B, C]]],
+) -> Op[T | None, Opts]: ...
+# An op that always runs is given settlements.
+@overload
+def op(
+    work: Work0[Opts, Gives[T]], /, *, always: bool, **options: Unpack[OfOp[T, Opts, Spends[()]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[Concatenate[Context[Opts], ...], Gives[T]],
-    /,
-    *first: Op[Any, Opts],
-    deps: Mapping[str, Op[Any, Opts]],
-    **options: Unpack[Keywords],
+    work: Work1[Opts, Settled[A], Gives[T]], a: Op[A, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[Settled[A]]]],
 ) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work2[Opts, Settled[A], Settled[B], Gives[T]], a: Op[A, Opts], b: Op[B, Opts], /, *,
+    always: bool, **options: Unpack[OfOp[T, Opts, Spends[Settled[A], Settled[B]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work3[Opts, Settled[A], Settled[B], Settled[C], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[Settled[A], Settled[B], Settled[C]]]],
+) -> Op[T, Opts]: ...
+# Types cannot match names to parameters, and the rarer forms leave deps unchecked too.
+@overload
+def op(
+    work: AnyWork[Opts, Gives[T]], /, *first: Op[Any, Opts], deps: Mapping[str, Op[Any, Opts]],
+    when: None = None, always: bool = False, **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: AnyWork[Opts, Gives[T]], /, *first: Op[Any, Opts], deps: Mapping[str, Op[Any, Opts]],
+    when: Callable[..., object] | None, always: bool = False,
+    **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: AnyWork[Opts, Gives[T]], a: Op[Any, Opts], b: Op[Any, Opts], c: Op[Any, Opts],
+    d: Op[Any, Opts], /, *more: Op[Any, Opts], when: Callable[..., object] | None,
+    **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: AnyWork[Opts, Gives[T]], a: Op[Any, Opts], b: Op[Any, Opts], c: Op[Any, Opts],
+    d: Op[Any, Opts], /, *more: Op[Any, Opts], always: Literal[True],
+    **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Variadic[Opts, Settled[A], Gives[T]], /, *each: Op[A, Opts], always: Literal[True],
+    **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: AnyWork[Opts, Gives[T]], /, *each: Op[Any, Opts], when: Callable[..., object] | None,
+    always: Literal[True], **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T | None, Opts]: ...
+# fmt: on
 def op(
     work: Callable[..., Any],
     *positional_deps: Op[Any, Any],
@@ -186,88 +254,92 @@ def op(
     return _with_options("op", work, positional_deps, port, label, None, options)
 
 
+# fmt: off
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    /,
-    *,
-    tolerant: Literal[False] = False,
-    **options: Unpack[Keywords],
+    work: Work1[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /, *,
+    tolerant: Literal[False] = False, when: None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item]]],
 ) -> Op[list[T], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item, A], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    a: Op[A, Opts],
-    /,
-    *,
-    tolerant: Literal[False] = False,
-    **options: Unpack[Keywords],
+    work: Work2[Opts, Item, A, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts], /, *,
+    tolerant: Literal[False] = False, when: None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A]]],
 ) -> Op[list[T], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item, A, B], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    /,
-    *,
-    tolerant: Literal[False] = False,
-    **options: Unpack[Keywords],
+    work: Work3[Opts, Item, A, B, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts],
+    b: Op[B, Opts], /, *, tolerant: Literal[False] = False, when: None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A, B]]],
 ) -> Op[list[T], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    /,
-    *,
-    tolerant: Literal[True],
-    **options: Unpack[Keywords],
+    work: Work1[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /, *,
+    tolerant: Literal[True], when: None = None, **options: Unpack[Keywords[T, Opts, Spends[Item]]],
 ) -> Op[list[Settled[T]], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item, A], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    a: Op[A, Opts],
-    /,
-    *,
-    tolerant: Literal[True],
-    **options: Unpack[Keywords],
+    work: Work2[Opts, Item, A, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts], /, *,
+    tolerant: Literal[True], when: None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A]]],
 ) -> Op[list[Settled[T]], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[[Context[Opts], Item, A, B], Gives[T]],
-    source: Op[Iterable[Item], Opts],
-    a: Op[A, Opts],
-    b: Op[B, Opts],
-    /,
-    *,
-    tolerant: Literal[True],
-    **options: Unpack[Keywords],
+    work: Work3[Opts, Item, A, B, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts],
+    b: Op[B, Opts], /, *, tolerant: Literal[True], when: None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A, B]]],
 ) -> Op[list[Settled[T]], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[Concatenate[Context[Opts], Item, ...], object],
-    source: Op[Iterable[Item], Opts],
-    a: Op[Any, Opts],
-    b: Op[Any, Opts],
-    c: Op[Any, Opts],
-    /,
-    *more: Op[Any, Opts],
-    tolerant: bool = False,
-    **options: Unpack[Keywords],
+    work: Work1[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /, *,
+    tolerant: Literal[False] = False, when: Callable[[Item], object] | None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item]]],
+) -> Op[list[T | None], Opts]: ...
+@overload
+def fan_out(
+    work: Work2[Opts, Item, A, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts], /, *,
+    tolerant: Literal[False] = False, when: Callable[[Item, A], object] | None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A]]],
+) -> Op[list[T | None], Opts]: ...
+@overload
+def fan_out(
+    work: Work3[Opts, Item, A, B, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts],
+    b: Op[B, Opts], /, *, tolerant: Literal[False] = False,
+    when: Callable[[Item, A, B], object] | None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A, B]]],
+) -> Op[list[T | None], Opts]: ...
+@overload
+def fan_out(
+    work: Work1[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /, *, tolerant: bool,
+    when: Callable[[Item], object] | None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item]]],
 ) -> Op[list[Any], Opts]: ...
 @overload
 def fan_out(
-    work: Callable[Concatenate[Context[Opts], Item, ...], object],
-    source: Op[Iterable[Item], Opts],
-    /,
-    *first: Op[Any, Opts],
-    deps: Mapping[str, Op[Any, Opts]],
-    tolerant: bool = False,
-    **options: Unpack[Keywords],
+    work: Work2[Opts, Item, A, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts], /, *,
+    tolerant: bool, when: Callable[[Item, A], object] | None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A]]],
 ) -> Op[list[Any], Opts]: ...
+@overload
+def fan_out(
+    work: Work3[Opts, Item, A, B, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[A, Opts],
+    b: Op[B, Opts], /, *, tolerant: bool, when: Callable[[Item, A, B], object] | None = None,
+    **options: Unpack[Keywords[T, Opts, Spends[Item, A, B]]],
+) -> Op[list[Any], Opts]: ...
+@overload
+def fan_out(
+    work: ItemWork[Opts, Item], source: Op[Iterable[Item], Opts], a: Op[Any, Opts],
+    b: Op[Any, Opts], c: Op[Any, Opts], /, *more: Op[Any, Opts], tolerant: bool = False,
+    when: Callable[..., object] | None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
+) -> Op[list[Any], Opts]: ...
+@overload
+def fan_out(
+    work: ItemWork[Opts, Item], source: Op[Iterable[Item], Opts], /, *first: Op[Any, Opts],
+    deps: Mapping[str, Op[Any, Opts]], tolerant: bool = False,
+    when: Callable[..., object] | None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
+) -> Op[list[Any], Opts]: ...
+# fmt: on
 def fan_out(
     work: Callable[..., Any],
     source: Op[Iterable[Any], Any],

@@ -16,7 +16,7 @@ from issue_runtime.errors import QueueFull, WaitTooLong
 from issue_runtime.monitoring import PortLoad, observe, scoreboard
 from issue_runtime.ports import Port
 
-__all__ = ["export"]
+__all__ = ["Export", "export"]
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 _OBSTACLES = ("slots", "rate", "hold", "key", "server")

@@ -101,12 +101,31 @@ def take_up(suspension: Suspension, opening: Opening, signal: Signal | None = No
     return run
 
 
+@overload
+async def all(
+    items: Iterable[Item],
+    work: Callable[[Context[None], Item], Gives[T]],
+    *,
+    port: Port,
+    signal: Signal | None = None,
+    key: Key = None,
+) -> list[Settled[T]]: ...
+@overload
 async def all(
     items: Iterable[Item],
     work: Callable[[Context[Opts], Item], Gives[T]],
     *,
     port: Port,
-    opts: Opts | None = None,
+    opts: Opts,
+    signal: Signal | None = None,
+    key: Key = None,
+) -> list[Settled[T]]: ...
+async def all(
+    items: Iterable[Item],
+    work: Callable[[Context[Any], Item], Gives[T]],
+    *,
+    port: Port,
+    opts: object = None,
     signal: Signal | None = None,
     key: Key = None,
 ) -> list[Settled[T]]:

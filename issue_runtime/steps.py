@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from issue_runtime.algebra import catching, sequentially, then
+from issue_runtime.algebra import Gives, catching, sequentially, then
 from issue_runtime.api.contexts import Context, EffectContext, HookContext
 from issue_runtime.api.options import Retry
 from issue_runtime.blocking.work import BlockingWork
@@ -13,22 +13,56 @@ from issue_runtime.building import op
 from issue_runtime.ops import Op
 from issue_runtime.ports import Port
 
+T = TypeVar("T")
+if TYPE_CHECKING:  # With defaults, a bare `Step` is any.
+    import typing_extensions
+
+    from issue_runtime.building import AnyWork, Undoer
+
+    Value = typing_extensions.TypeVar("Value", covariant=True, default=Any)
+    Needs = typing_extensions.TypeVar("Needs", contravariant=True, default=Any)
+    Opts = typing_extensions.TypeVar("Opts", default=object)
+else:
+    Value, Needs, Opts = map(TypeVar, ["Value", "Needs", "Opts"])
+
 _Undo = Callable[[EffectContext[Any], Any], object]
+_Blocking = Callable[[Context[Any] | EffectContext[Any], Any], object]  # Its value is unchecked.
 _Finished = list[tuple[_Undo, object]]
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Step(Generic[Value, Needs]):
     """`do(ctx, previous)` gives a value, and `undo(ctx, value)` takes it back. Async or plain."""
 
-    do: Callable[..., object]
-    undo: _Undo | None = None
+    do: "AnyWork[Needs, Gives[Value]]"
+    undo: "Undoer[Needs, Value] | _Blocking | None" = None
 
     def __post_init__(self) -> None:
         if not callable(self.do) or not (self.undo is None or callable(self.undo)):
             raise TypeError("a step's do and undo are functions; pass them without calling them")
 
 
+class _Keywords(TypedDict, total=False):
+    label: str | None
+    timeout: float | None
+    retry: Retry | None
+
+
+@overload
+def serial(
+    steps: tuple[*tuple[Step[Any, Opts], ...], Step[T, Opts]],
+    *deps: Op[Any, Opts],
+    port: Port,
+    **options: Unpack[_Keywords],
+) -> Op[T, Opts]: ...
+@overload
+def serial(
+    steps: Iterable[Step[Any, Opts]], *deps: Op[Any, Opts], port: Port, **options: Unpack[_Keywords]
+) -> Op[Any, Opts]: ...
+@overload
+def serial(  # mypy cannot join the needs of a list's steps where they differ.
+    steps: Iterable[Step], *deps: Op[Any, Any], port: Port, **options: Unpack[_Keywords]
+) -> Op[Any, Any]: ...
 def serial(
     steps: Iterable[Step],
     *deps: Op[Any, Any],

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, M
 from contextvars import copy_context
 from functools import partial
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import anyio
 
@@ -30,13 +30,41 @@ Item = TypeVar("Item")
 Opts = TypeVar("Opts")
 
 
+class _Keywords(TypedDict, total=False):
+    ordered: bool
+    signal: Signal | None
+    on_fault: OnFault
+    observers: Iterable[Observer]
+    key: Key
+    deadline: float | None
+    undo: Undo | None
+    progress: bool | Callable[[Progress], object]
+
+
+@overload
+def stream(
+    items: Iterable[Item] | AsyncIterable[Item],
+    build: Callable[[Item], Mapping[str, Op[object, None]]],
+    *,
+    window: int,
+    **options: Unpack[_Keywords],
+) -> "Stream[Item]": ...
+@overload
 def stream(
     items: Iterable[Item] | AsyncIterable[Item],
     build: Callable[[Item], Mapping[str, Op[object, Opts]]],
     *,
     window: int,
+    opts: Opts,
+    **options: Unpack[_Keywords],
+) -> "Stream[Item]": ...
+def stream(
+    items: Iterable[Item] | AsyncIterable[Item],
+    build: Callable[[Item], Mapping[str, Op[object, Any]]],
+    *,
+    window: int,
     ordered: bool = False,
-    opts: Opts | None = None,
+    opts: object = None,
     signal: Signal | None = None,
     on_fault: OnFault = "squash",
     observers: Iterable[Observer] = (),

@@ -1,7 +1,7 @@
 """What user code is handed: work a `Context`; middleware and participants narrower ones."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from issue_runtime.api import arguments
 from issue_runtime.api.signals import Signal
@@ -9,6 +9,23 @@ from issue_spec.limits import Spend
 
 Opts_co = TypeVar("Opts_co", covariant=True)
 T_co = TypeVar("T_co", covariant=True)
+Item = TypeVar("Item")
+T = TypeVar("T")
+Done = TypeVar("Done")
+
+if TYPE_CHECKING:  # With defaults, a bare `Participant` is any.
+    import typing_extensions
+
+    from issue_runtime.algebra import Gives
+
+    Payload = typing_extensions.TypeVar("Payload", contravariant=True, default=Any)
+    Prepared = typing_extensions.TypeVar("Prepared", default=Any)
+    Committed = typing_extensions.TypeVar("Committed", default=Any)
+    Needs = typing_extensions.TypeVar("Needs", contravariant=True, default=Any)
+else:
+    Payload, Prepared, Committed, Needs = map(
+        TypeVar, ["Payload", "Prepared", "Committed", "Needs"]
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +52,17 @@ class Receipt(Generic[T_co]):
     value: T_co
 
 
-class Participant(Protocol):
-    """Prepares, commits and compensates one kind of effect (J1). Each method may be async."""
+class Participant(Protocol[Payload, Prepared, Committed, Needs]):
+    """Prepares, commits and compensates one kind of effect (J1). Each method may be async.
 
-    def prepare(self, ctx: Any, payload: Any, /) -> Any: ...
-    def commit(self, ctx: Any, prepared: Any, /) -> Any: ...
-    def compensate(self, ctx: Any, prepared: Any, receipt: Any, /) -> Any: ...
+    `Needs` is the type of the opts that it reads.
+    """
+
+    def prepare(self, ctx: EffectContext[Needs], payload: Payload, /) -> "Gives[Prepared]": ...
+    def commit(self, ctx: EffectContext[Needs], prepared: Prepared, /) -> "Gives[Committed]": ...
+    def compensate(
+        self, ctx: EffectContext[Needs], prepared: Prepared, receipt: Receipt[Committed] | None, /
+    ) -> object: ...
 
 
 class AttemptView(Protocol):
@@ -99,7 +121,7 @@ class HookContext(Generic[Opts_co]):
         """The seconds left until the run's deadline, or None if it has none (K5)."""
         return self._attempt.remaining
 
-    def request(self, participant: Participant, payload: object) -> None:
+    def request(self, participant: Participant[Item, T, Done, Opts_co], payload: Item) -> None:
         """Ask for an effect, to be prepared when the work or the hook returns (J2)."""
         self._attempt.request(self._user, participant, payload)
 
@@ -115,9 +137,10 @@ class Context(HookContext[Opts_co]):
         """The item's position, in a child of a fan-out or under `all`."""
         return self._attempt.index
 
-    async def prepare(self, participant: Participant, payload: object) -> Any:
+    async def prepare(self, participant: Participant[Item, T, Done, Opts_co], payload: Item) -> T:
         """Prepare an effect now, after any waiting requests, and return what that gives (L7)."""
-        return await self._attempt.prepare(participant, payload)
+        prepared: T = await self._attempt.prepare(participant, payload)
+        return prepared
 
     def pause(self, reason: object = None) -> None:
         """Ask for the run to be suspended once this op has retired (P1)."""

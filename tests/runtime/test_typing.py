@@ -1,27 +1,56 @@
+import inspect
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import issue_runtime
+import issue_spec
 from tests.shared_data import ROOT
 
-PROBE = Path(__file__).with_name("typing_probe.py")
-LINES = PROBE.read_text("utf-8").splitlines()
-WRONG = {number for number, line in enumerate(LINES, 1) if line.endswith("# wrong")}
+PROBES = sorted(Path(__file__).parent.glob("typing_probe*.py"))
+WRONG = {
+    (probe.name, number)
+    for probe in PROBES
+    for number, line in enumerate(probe.read_text("utf-8").splitlines(), 1)
+    if line.endswith("# wrong")
+}
 
 
 def output_of(*command):
-    arguments = [sys.executable, "-m", *command, PROBE]
+    arguments = [sys.executable, "-m", *command, *PROBES]
     return subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=False).stdout
 
 
 def test_mypy_objects_to_the_wrong_lines_only(tmp_path):
     output = output_of("mypy", "--cache-dir", tmp_path, "--disable-error-code", "empty-body")
-    assert set(map(int, re.findall(r"probe\.py:(\d+): error", output))) == WRONG, output
+    places = re.findall(r"(\w+\.py):(\d+): error", output)
+    assert {(name, int(line)) for name, line in places} == WRONG, output
 
 
 def test_pyright_objects_to_the_wrong_lines_only():
     output = output_of("pyright", "--outputjson", "--pythonpath", sys.executable)
     errors = [one for one in json.loads(output)["generalDiagnostics"] if one["severity"] == "error"]
-    assert {error["range"]["start"]["line"] + 1 for error in errors} == WRONG, output
+    places = {(Path(one["file"]).name, one["range"]["start"]["line"] + 1) for one in errors}
+    assert places == WRONG, output
+
+
+def annotations_of(public):
+    """Those of a function, or of a class's fields and public methods."""
+    members = vars(public).items() if inspect.isclass(public) else ()
+    methods = [getattr(one, "fget", one) for name, one in members if not name.startswith("_")]
+    for each in (public, *filter(inspect.isfunction, methods)):
+        named = getattr(each, "__annotations__", {})
+        yield from (str(named[name]) for name in named if not name.startswith("_"))
+
+
+def test_every_class_in_a_public_signature_is_exported():
+    named = {
+        name
+        for public in issue_runtime.__all__
+        for annotation in annotations_of(getattr(issue_runtime, public))
+        for name in re.findall(r"issue_[\w.]+\.(\w+)", annotation)
+    }
+    assert {"Failure", "Participant", "BufferState"} <= named
+    assert named - {*issue_runtime.__all__, *issue_spec.__all__} == set()
