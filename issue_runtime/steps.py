@@ -30,7 +30,7 @@ _Blocking = Callable[[Context[Any] | EffectContext[Any], Any], object]  # Its va
 _Finished = list[tuple[_Undo, object]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # With slots, `Step[T, Opts](...)` raises on Python 3.11.
 class Step(Generic[Value, Needs]):
     """`do(ctx, previous)` gives a value, and `undo(ctx, value)` takes it back. Async or plain."""
 

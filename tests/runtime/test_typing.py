@@ -54,3 +54,7 @@ def test_every_class_in_a_public_signature_is_exported():
     }
     assert {"Failure", "Participant", "BufferState"} <= named
     assert named - {*issue_runtime.__all__, *issue_spec.__all__} == set()
+
+
+def test_a_step_can_be_made_with_its_types_named():
+    assert issue_runtime.Step[int, None](print).do is print
