@@ -254,11 +254,13 @@ class Replay:
     """Marks a model as an uncalibrated replay of task times, with one workload a recorded run.
 
     `recorded_ns` is how long each really took, where known. `notes` say what had to be assumed.
+    `ports` are as they were read from the records.
     """
 
     recorded_ns: tuple[int | None, ...]
     left_out: tuple[LeftOut, ...] = ()
     notes: tuple[str, ...] = ()
+    ports: Mapping[str, PortModel] = field(default_factory=dict)
 
     @property
     def mean_recorded_ns(self) -> float | None:

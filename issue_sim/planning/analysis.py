@@ -7,6 +7,7 @@ from typing import Literal
 
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.estimates import Control
+from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.periods import Period
 from issue_sim.measure.port_log import PortTotals, RateTotals
 from issue_sim.measure.replications import Measurement
@@ -70,7 +71,7 @@ def analyse_model(
         analysis = replace(analysis, period=period.length_ns / NS_PER_SECOND, by_time=rows)
     notes = (
         *caveats.about_source(model),
-        *caveats.about_chance(model, analysis, played.of(None, control)),
+        *caveats.about_chance(analysis.wall, played.of(None, control)),
         *caveats.about_sizes(model, [{}]),
         *caveats.about_traffic(model),
         *caveats.about_use(model, analysis),
@@ -88,6 +89,12 @@ def analyse_model(
         recorded=None if recorded_ns is None else recorded_ns / NS_PER_SECOND,
         random=model.is_random or source == "rehearsed",
     )
+
+
+def with_replay_error(analysis: Analysis, experiment: Experiment, played: Model) -> Analysis:
+    """The analysis of the variant that was `played`, with a note on how true a replay it is."""
+    notes = caveats.about_replay(experiment, played, analysis.wall.mean)
+    return replace(analysis, notes=(*analysis.notes, *notes))
 
 
 def _idle(slots: int | None, rates: tuple[RateLimit, ...]) -> PortTotals:

@@ -11,7 +11,7 @@ from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Analysis, Plan, Slots, Sweep
 from issue_sim.measure.workers import Progress, Workers
 from issue_sim.model import Model
-from issue_sim.planning.analysis import analyse_model
+from issue_sim.planning.analysis import analyse_model, with_replay_error
 from issue_sim.planning.bottleneck import savings_of
 from issue_sim.planning.conclusions import conclude
 from issue_sim.planning.curve import count_points, sweep_over
@@ -55,6 +55,7 @@ def run(
         demand = Demand.of(experiment)
         measured = experiment.measure("Simulating", model, in_detail=True)
         analysis = analyse_model(model, measured, demand, seed)
+        analysis = with_replay_error(analysis, experiment, model)
         if analysis.overloaded:
             return analysis
         savings = savings_of(experiment, analysis)

@@ -12,12 +12,13 @@ from issue_sim.measure.results import Analysis
 from issue_sim.model import Model
 from issue_sim.model.limits import MAX_COUNT
 from issue_sim.model.parts import WorkloadModel
-from issue_sim.planning.conclusions import LIMITING, Savings, rate_wait, slot_wait
+from issue_sim.planning.conclusions import Savings, rate_wait, slot_wait
 from issue_spec.limits import RateLimit
 
 _EFFORT = 200_000  # in ops
 _FEWEST_REPLICATIONS = 3
 _MOST_LIFTED = 6
+_LITTLE = 0.05  # of the run time
 
 Lift = Callable[[Model], Model]
 
@@ -49,7 +50,7 @@ def savings_of(experiment: Experiment, analysis: Analysis) -> Mapping[str | None
         }
         for group in groups
     }
-    weak = [group for group in groups if before[group] and max(savings[group].values()) < LIMITING]
+    weak = [group for group in groups if before[group] and max(savings[group].values()) < _LITTLE]
     if weak and len(lifts) > 1:
         [after] = means([reduce(lambda changed, lift: lift(changed), lifts.values(), model)])
         for group in weak:

@@ -1,12 +1,14 @@
 """What a reader should know before trusting a result, a sentence each."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import inf, sqrt
 
 from issue_sim.measure.detail import Detail
+from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.formatting import counted, duration, listed, percent
 from issue_sim.measure.replications import Measurement
-from issue_sim.measure.results import Analysis, Slots
+from issue_sim.measure.results import Analysis, Slots, Wall
 from issue_sim.measure.run_times import PERCENTILES, Batches
 from issue_sim.model import Model
 from issue_spec.limits import NS_PER_SECOND
@@ -36,15 +38,23 @@ def about_source(model: Model) -> Iterator[str]:
         yield f"{str(remark).rstrip('.')}."
 
 
-def about_chance(model: Model, analysis: Analysis, times: Batches) -> Iterator[str]:
-    """Why a figure has no interval, or an open one, and how far a replay is from its record."""
-    wall, replay = analysis.wall, model.replay
-    if replay and replay.mean_recorded_ns and _is_as_recorded(model):
-        error = wall.mean * NS_PER_SECOND / replay.mean_recorded_ns - 1
-        yield (
-            f"At the recorded size the replay is {percent(abs(error))}"
-            f" {'shorter' if error < 0 else 'longer'} than the record."
-        )
+def about_replay(experiment: Experiment, played: Model, mean: float) -> Iterator[str]:
+    """How far a replay is from its record. A run took `mean` in the variant that was `played`."""
+    replay = played.replay
+    if not (replay and replay.mean_recorded_ns) or any(w.scale != 1 for w in played.workloads):
+        return
+    if played.ports != replay.ports:
+        as_read = replace(played, ports=replay.ports)
+        mean = experiment.measure("Checking the replay", as_read).of().all.mean
+    error = mean * NS_PER_SECOND / replay.mean_recorded_ns - 1
+    yield (
+        f"With the ports as read from the record, the replay is {percent(abs(error))}"
+        f" {'shorter' if error < 0 else 'longer'} than the record."
+    )
+
+
+def about_chance(wall: Wall, times: Batches) -> Iterator[str]:
+    """Why a figure has no interval, or an open one."""
     if not (wall.steady and times.several):
         return
     thin = [
@@ -54,11 +64,6 @@ def about_chance(model: Model, analysis: Analysis, times: Batches) -> Iterator[s
     ]
     if thin:
         yield f"Too few slow runs were played to bound the {listed(thin)}: raise --replications."
-
-
-def _is_as_recorded(model: Model) -> bool:
-    ports = (port for port in model.ports.values() if port.recorded_slots)
-    return model.traffic == 1 and all(port.recorded_slots == (port.slots,) * 2 for port in ports)
 
 
 def about_traffic(model: Model) -> Iterator[str]:

@@ -11,7 +11,7 @@ from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, PortUse, RateUse, Runs
 from issue_spec.limits import NS_PER_SECOND
 
-_WORTH_A_MENTION, LIMITING = 0.05, 0.3
+_WORTH_A_MENTION, _LIMITING = 0.05, 0.3
 _MOST_WORKLOADS_IN_WORDS = 3
 
 # The share of the run time that goes if a limit is lifted, under the words for that limit.
@@ -100,7 +100,8 @@ def _limit(
     )
     is_known = savings is not None or _waits_for_one_thing(analysis)
     opening = "What limits it is" if is_known else "Its time goes mainly on"
-    if waiting >= max(min(working, 1 - waiting), LIMITING):
+    outweighs_all_work = waiting >= max(sum(work.values()), _WORTH_A_MENTION)
+    if outweighs_all_work or waiting >= max(min(working, 1 - waiting), _LIMITING):
         return f"{opening} {wait}, {percent(waiting)} of the time."
     sentence = (
         f"{opening} the work on the critical path, "

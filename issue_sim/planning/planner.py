@@ -1,7 +1,7 @@
 """A plan: what to search, the answer beside its neighbours, or why there is none."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 
@@ -16,11 +16,10 @@ from issue_sim.model.limits import MAX_SLOTS
 from issue_sim.planning import advice
 from issue_sim.planning.curve import cheapest_first
 from issue_sim.planning.infeasibility import why_not
-from issue_sim.planning.points import TOLERANCE, Question, Trial
+from issue_sim.planning.neighbours import Ranges, around, below_largest, safe_point
+from issue_sim.planning.points import TOLERANCE, Question
 from issue_sim.planning.search import Choice, Search
 from issue_sim.planning.targets import SURE
-
-Ranges = Mapping[str, Sequence[int]]
 
 EFFORT = 5_000_000  # in ops
 _FEWEST_IN_FULL = 10  # choices that the effort pays for, however large the model
@@ -97,11 +96,8 @@ def _answer(search: Search, ranges: Ranges, options: Options) -> Choice | None:
 
 def _more_may_be_slower(model: Model) -> bool:
     """Where work varies at random, the orders that make more slots slower are lost among others."""
-    return not (_waiting_never_helps(model) and model.is_random and _work_varies(model))
-
-
-def _work_varies(model: Model) -> bool:
-    return any(not is_fixed(op.duration_ns) for op in model.ops())
+    varies = any(not is_fixed(op.duration_ns) for op in model.ops())
+    return not (varies and _order_never_matters(model)) or _slows_down(model)
 
 
 def _for_sale(model: Model, fixed: Slots) -> list[str]:
@@ -129,17 +125,15 @@ def _is_impossible(question: Question, ranges: Ranges) -> bool:
     largest = model.with_slots({port: sizes[-1] for port, sizes in ranges.items()})
     if question.demand.exceeds(largest) and not _slows_down(model):
         return True
+    if not _order_never_matters(model):
+        return False
     ideal = question.begin({}, without_limits(model))
     question.settle(ideal, question.experiment.replications)
-    return _order_never_matters(model) and not ideal.point.met
+    return not ideal.point.met
 
 
 def _slows_down(model: Model) -> bool:
     return any(port.slowdown for port in model.ports.values())
-
-
-def _waiting_never_helps(model: Model) -> bool:
-    return _order_never_matters(model) and not _slows_down(model)
 
 
 def _order_never_matters(model: Model) -> bool:
@@ -157,8 +151,8 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
     question, trial = search.question, search.trials[answer]
     chosen = replace(trial.point, outcome="chosen")
     in_doubt = chosen.likelihood is not None and chosen.likelihood < SURE
-    safe = _safe(search, answer) if in_doubt else None
-    others = _points(search, _around(search.slots(answer), ranges, options.neighbours), chosen)
+    safe = safe_point(search, answer) if in_doubt else None
+    others = list(around(search, chosen, ranges, options.neighbours))
     if safe is not None:
         others = [safe, *(point for point in others if point.slots != safe.slots)]
     missed = (search.trials[miss].point for miss in search.misses)
@@ -186,21 +180,10 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
     )
 
 
-def _safe(search: Search, answer: Choice) -> Point | None:
-    """The next choice up that surely meets the targets."""
-    played = search.trials[answer].measurement.replications
-    for choice in search.above(answer):
-        trial = search.trial(choice)
-        _outdo(search.question, trial, SURE, played)
-        if (trial.point.likelihood or 0) >= SURE:
-            return trial.point
-    return None
-
-
 def _no_plan(search: Search, ranges: Ranges, sample: Measurement, options: Options) -> Plan:
     question, trial = search.question, search.trials[search.largest]
     analysis = question.examine("Finding out why", trial)
-    smaller = _points(search, _below(search.slots(search.largest), ranges, options.neighbours))
+    smaller = below_largest(search, ranges, options.neighbours)
     conclusion = why_not(question, trial.point, analysis, sample)
     return _findings(search, ranges, conclusion, [*smaller, trial.point], analysis)
 
@@ -230,46 +213,3 @@ def _findings(
         random=experiment.model.is_random,
         settings=search.question.settings,
     )
-
-
-def _points(search: Search, choices: Iterable[Slots], answer: Point | None = None) -> list[Point]:
-    """These decide nothing, so a short look does unless it is at odds with the `answer`."""
-    question, points = search.question, []
-    usual = question.experiment.replications
-    known = {tuple(trial.point.slots.values()): trial for trial in search.trials.values()}
-    for slots in choices:
-        question.experiment.workers.progress("Trying the neighbours", 1)
-        trial = known.get(tuple(slots.values())) or question.begin(slots)
-        larger = answer is not None and cheapest_first(trial.point) > cheapest_first(answer)
-        most = max(usual, answer.replications if answer else 0)
-        if answer and larger:
-            _outdo(question, trial, min(SURE, answer.likelihood or 0), usual // 2)
-            _outdo(question, trial, 0, most)
-        elif trial.point.met:
-            question.settle(trial, most)
-        points.append(trial.point)
-    return points
-
-
-def _outdo(question: Question, trial: Trial, chance: float, most: int) -> None:
-    """Play on, to at `most` so many replications, until it meets the targets with this chance."""
-    while (played := trial.point.replications) < most and not trial.point.overloaded:
-        if trial.point.met and (trial.point.likelihood or 1) >= chance:
-            return
-        question.extend(trial, min(most, played + max(2, played // 4)))
-
-
-def _around(slots: Mapping[str, int], ranges: Ranges, reach: int) -> Iterator[Slots]:
-    """The sizes that differ from these in one port, by up to `reach` places in its range."""
-    for port, sizes in ranges.items():
-        place = bisect_left(sizes, slots[port])
-        for size in sizes[max(0, place - reach) : place + reach + 1]:
-            if size != slots[port]:
-                yield {**slots, port: size}
-
-
-def _below(largest: Mapping[str, int], ranges: Ranges, halvings: int) -> Iterator[Slots]:
-    """The sizes that differ from the largest in one port: half way up its range, a quarter..."""
-    for port, sizes in ranges.items():
-        for size in {sizes[len(sizes) >> n] for n in range(1, halvings + 1)} - {sizes[-1]}:
-            yield {**largest, port: size}

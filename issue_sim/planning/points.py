@@ -12,7 +12,7 @@ from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Outcome, Point, Settings, Slots, Target
 from issue_sim.model import Model
-from issue_sim.planning.analysis import analyse_model, by_tenant, by_workload
+from issue_sim.planning.analysis import analyse_model, by_tenant, by_workload, with_replay_error
 from issue_sim.planning.sizes import cost_of
 from issue_sim.planning.targets import is_clear, judge, runs_of, tail_of
 
@@ -174,6 +174,7 @@ class Question:
         [detailed] = experiment.measure_all(stage, [trial.model], numbers, in_detail=True)
         whole = trial.measurement, trial.control
         analysis = analyse_model(trial.model, detailed, self.demand, experiment.seed, whole=whole)
+        analysis = with_replay_error(analysis, experiment, trial.model)
         if count == played or analysis.overloaded:
             return analysis
         note = f"The figures of ports and ops are rougher: they come from {count:,} replications."

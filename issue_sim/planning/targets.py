@@ -16,7 +16,8 @@ from issue_spec.limits import NS_PER_SECOND
 
 SURE = 0.975  # as when a 95% interval clears the target
 # A verdict is looked at again and again as replications come in, so each look may risk little.
-_RISK = 0.01
+# Replications that missed the rare jams look both better and surer, so a pass may risk least.
+_RISK, _RISK_OF_A_PASS = 0.01, 0.0025
 _USUAL_TAIL = 0.05
 _SHARES_TOLERATE = 5  # times what run times do, since a share moves that much more with the size
 _LONGEST_TEXT = 1_000
@@ -160,7 +161,7 @@ def is_clear(verdict: Verdict, times: Batches, tolerance: float) -> bool:
     if target.limit * (1 + 3 * tolerance) < highest < inf:
         return False  # The answer would be shown with an interval that reaches far past.
     chance = _chance(target, times, limit)
-    return chance is None or (1 - chance if verdict.met else chance) < _RISK
+    return chance is None or (1 - chance < _RISK_OF_A_PASS if verdict.met else chance < _RISK)
 
 
 def tail_of(targets: Sequence[Target], seen: Measurement) -> float | None:

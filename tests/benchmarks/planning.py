@@ -15,7 +15,7 @@ from tests.benchmarks.known_sizes import FILE
 from tests.benchmarks.validation import row
 from tests.shared_data import ROOT
 
-SEEDS = range(1_000, 1_020)
+SEEDS = range(5_000, 5_020)
 TIMED_SEEDS = 3
 RELEASED = "1779a22"
 

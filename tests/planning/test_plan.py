@@ -248,3 +248,16 @@ def test_the_search_over_three_ports_finds_what_trying_every_choice_does():
             for exhaustive in (False, True)
         )
         assert found.slots == proven.slots and found.tried < proven.tried
+
+
+def test_a_replay_s_error_is_that_at_the_recorded_size_whatever_size_is_chosen(tmp_path):
+    rows = [
+        f"{job},pool,2026-01-05 10:00:{at:02},2026-01-05 10:00:{at + 8:02}"
+        for job, at in (("a", 0), ("b", 12))
+    ]
+    (tmp_path / "jobs.csv").write_text(
+        "\n".join(["name,pool,start,end,run", *(f"{r},1" for r in rows)])
+    )
+    plan = issue_sim.plan(issue_sim.load(tmp_path / "jobs.csv"), "max<=16")
+    assert plan.slots == {"pool": 1} and "no randomness" in plan.conclusion
+    assert any("the replay is 60% shorter than the record" in note for note in plan.notes)
