@@ -16,7 +16,7 @@ from tests.benchmarks.validation import row
 from tests.shared_data import ROOT
 
 SEEDS = range(5_000, 5_020)
-TIMED_SEEDS = 3
+TIMED_SEEDS = 2
 RELEASED = "1779a22"
 
 

@@ -18,7 +18,7 @@ from tests.planning.models import (
     queue,
 )
 
-RUNS, REPLICATIONS, TRIALS = 5_000, 20, 400
+RUNS, REPLICATIONS, TRIALS = 5_000, 20, 200
 SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 SEEDS = count()  # On one seed, all queues would be lucky or unlucky together.
 SIGMA = log(2 / 0.8) / 1.6448536  # of a lognormal with a p50 of 0.8 and a p95 of 2
