@@ -209,6 +209,8 @@ class RandomPlay:
         for run in self.runs:
             if run.phase is not Phase.ENDED and self.random.random() < 0.03:
                 yield scheduler.abort, run, now, self.often("undo") or self.often("batches")
+        if self.often("waits", 0.03) or self.often("rates", 0.03):
+            yield (self.abort_together,)
         port = pick(self.ports[:3])
         if not port.adopted and self.sometimes() and self.sometimes():
             yield scheduler.resize, port, pick([0, 1, 2] if port.largest else [1, 2, 3]), now
@@ -245,6 +247,14 @@ class RandomPlay:
         self.inner = {op: it for op, it in self.inner.items() if it is not run or run.outer}
         go_on = self.scheduler.abandon if self.random.random() < 0.25 else self.scheduler.resume
         go_on(run, self.now)
+
+    def abort_together(self):
+        self.scheduler.defer_issuing(True, self.now)
+        for run in self.runs:
+            if run.phase is not Phase.ENDED and self.random.random() < 0.5:
+                self.scheduler.abort(run, self.now, self.random.random() < 0.5)
+                self.act()
+        self.scheduler.defer_issuing(False, self.now)
 
     def fire(self, timer):
         del self.loans.timers[timer]

@@ -114,3 +114,13 @@ def test_several_aborts_count_as_one_while_issuing_is_deferred():
         1 defer off | issue c
         2 finish c  | issue d, C succeeded
     """)
+
+
+def test_a_ports_timer_goes_with_its_run_though_issuing_is_deferred():
+    Desk(p=1).add("a@p").follow("""
+        0 hold p 9  |
+        0 start     | wake p at 9
+        1 defer on  |
+        1 abort     | clear p, a squashed, run aborted
+        1 defer off |
+    """)

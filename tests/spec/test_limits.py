@@ -61,6 +61,12 @@ def test_l1_a_shrink_faults_the_queued_ops_that_no_longer_fit():
     assert desk.runs["run"].refusals == {1: (None, "claims 3 slots, but port 'p' has only 2")}
 
 
+def test_l1_they_fault_in_queue_order():
+    desk = Desk(p=2).add("a@p b@p", b={"slots": 2}).add("c@p", "C", c={"slots": 2, "priority": 1})
+    desk.play("0 start, 0 start C")
+    desk.follow("1 resize p 1 | c faulted, b faulted, C failed")
+
+
 def test_l2_a_rate_counts_issues_in_a_half_open_span():
     rated(2).add("a@p b@p c@p d@p e@p").follow("""
          0 start    | wake p at 10, issue a, issue b
@@ -114,10 +120,10 @@ def test_l6_a_retry_pays_the_rates_again_but_its_spend_is_computed_once():
 
 def test_i4_an_idle_port_takes_its_charges_and_hold_to_another_clock():
     desk = rated(1).add("a@p")
-    desk.play("0 start, 1 hold p 3, 2 finish a")
+    desk.play("1 start, 1 hold p 3, 2 finish a")
     shift(desk.ports["p"], 100)
     assert desk.ports["p"].held_until == 104
-    Desk(p=desk.ports["p"]).add("b@p").follow("102 start | wake p at 110")
+    Desk(p=desk.ports["p"]).add("b@p").follow("102 start | wake p at 111")
     unheld = Port(1)
     shift(unheld, 100)
     assert unheld.held_until is None

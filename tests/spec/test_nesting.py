@@ -84,6 +84,21 @@ def test_l9_a_circle_may_close_by_a_resize_a_keys_limit_or_a_wide_head():
     desk.follow("1 start W |\n1 nest X a |\n2 nest Y b | y faulted, Y failed")
 
 
+def test_l9_a_key_that_is_within_its_limit_is_in_no_circle():
+    desk = crossed(p=Port(9, "p", per_key=2))
+    desk.play("1 hold p 5, 1 nest X a")
+    desk.follow("2 nest Y b | wake p at 6")
+    desk = crossed(p=Port(9, "p", per_key=1), key="another")
+    desk.play("1 hold p 5, 1 nest X a")
+    desk.follow("2 nest Y b | wake p at 6")
+
+
+def test_l9_a_circle_may_close_at_an_ops_second_port():
+    desk = Desk(p=1, q=1, r=1).add("a@p b@q").add("x@q", "X").add("y@r+p", "Y")
+    desk.play("0 start, 1 nest X a")
+    desk.follow("2 nest Y b | y faulted, Y failed")
+
+
 def test_l9_a_circle_may_pass_through_an_adopted_limiter_and_through_runs_within_runs():
     lent = Port(None, "p", adopted=True)
     lent.lent_slots = 1
@@ -108,11 +123,12 @@ def test_l9_a_parallel_undo_that_closes_a_circle_is_left_behind():
 
 @pytest.mark.parametrize("size", [1, None])
 def test_k8_an_op_stops_insisting_where_it_would_hold_up_a_run_that_its_slot_waits_for(size):
-    desk = Desk(p=1, q=size).add("x@p+q", "X").add("a@p", "A").add("n@q", "N")
+    desk = Desk(p=1, q=size).add("x@p+q", "X").add("a@p", "A").add("m n@q", "N")
     desk.play("0 hold q 2, 0 start X, 1 start A, 2 wake q")
     assert desk.runs["X"].claims[0].insists
     desk.follow("""
-        3 nest N a | issue n
+        3 nest N a | issue m, issue n
+        4 finish m |
         4 finish n | N succeeded
         5 finish a | issue x, A succeeded
     """)

@@ -152,6 +152,9 @@ def op_in(op, state, **values):
             "S2: a fault squashes dependents",
         ),
         (op_in(3, State.QUEUED, admitted=3), "I1: an op waits for its deps"),
+        (changed("run", stalled=[0]), "U5: the stalled are listed"),
+        (changed("run", timers={0: None}), "S1: no timer outlives its op's stay"),
+        (changed("port", per_key=1), "K2: each key's slots are counted"),
         (changed("port", active=2), "I3: a port's slots are held by running ops"),
         (changed("port", pending=0), "I3: a port counts its queued ops"),
         (lambda _, port: port.queue.line.clear(), "I3: every queued op has a place"),
@@ -161,6 +164,29 @@ def op_in(op, state, **values):
 def test_the_invariant_check_notices(corrupt, invariant):
     desk = Desk(p=1).add("retired running@p queued@p blocked(running)")
     desk.play("0 start, 1 finish retired")
+    corrupt(desk.runs["run"], desk.ports["p"])
+    with pytest.raises(BrokenInvariant) as broken:
+        check_invariants(desk.started)
+    assert str(broken.value) == invariant
+
+
+@pytest.mark.parametrize(
+    ("corrupt", "invariant"),
+    [
+        (changed("port", per_key=1), "K2: a key's limit holds"),
+        (changed("port", waiting={"x": {}}), "K1: nothing is kept for a key that has no ops"),
+        (changed("port", groups={"b": None}), "K1: nothing is kept for a key that has no ops"),
+        (changed("port", asked="lease"), "K1: nothing is kept for a key that has no ops"),
+        (
+            op_in(0, State.RETIRED, running=1, admitted=1, unsettled=2, settled=[0]),
+            "B3: an op follows its fallback",
+        ),
+    ],
+)
+def test_it_notices_under_keys_and_fallbacks_too(corrupt, invariant):
+    desk = Desk(p=Port(2, "p", per_key=2))
+    desk.add("spare a(spare) wide@p", a={"fallback": True}, wide={"slots": 2})
+    desk.play("0 start, 1 fail a")
     corrupt(desk.runs["run"], desk.ports["p"])
     with pytest.raises(BrokenInvariant) as broken:
         check_invariants(desk.started)

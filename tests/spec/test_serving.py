@@ -108,6 +108,12 @@ def test_k2_a_passed_over_key_is_looked_at_again_when_its_next_op_changes():
     """)
 
 
+def test_k2_a_keys_lower_priorities_follow_when_its_higher_ones_have_gone():
+    desk = Desk(p=Port(9, "p", per_key=3)).add("a@p", "A", key="x", a={"slots": 3})
+    desk.add("b@p c@p d@p", key="x", b=DOWN, d=UP).play("0 start A, 0 start")
+    desk.follow("1 finish a | issue d, issue c, issue b, A succeeded")
+
+
 def test_k2_a_claim_above_the_keys_limit_faults():
     desk = Desk(p=Port(9, "p", per_key=1)).add("a@p", a=WIDE)
     desk.follow("0 start | a faulted, run failed")

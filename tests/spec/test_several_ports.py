@@ -188,6 +188,13 @@ def test_k9_a_lease_is_for_the_group_that_waited_when_it_was_asked_for():
     """)
 
 
+def test_k9_an_op_that_has_left_the_group_meanwhile_does_not_issue():
+    batched = {"batch": BatchPolicy("b", 2, 5)}
+    desk = shared().add("a@p", a=batched).add("b@p", "B", b=batched)
+    desk.play("0 start, 0 start B, 1 abort B")
+    desk.follow("2 grant a | issue a")
+
+
 def test_k9_a_wait_limit_or_a_pause_ends_the_asking():
     shared().add("a@p b@p c", a={"max_wait_ns": 2}).follow("""
         0 start             | wake a.wait_limit at 2, ask a, issue c

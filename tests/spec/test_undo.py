@@ -1,7 +1,7 @@
 """Rules U, and the recall of M6, as transcripts."""
 
 from issue_spec.limits import RateLimit, RetryPolicy, UndoPolicy
-from issue_spec.machine import Port, timing_of
+from issue_spec.machine import Phase, Port, timing_of
 from issue_spec.trace import Call, Cause, FailureTrace, Pause
 from tests.spec.desk import Desk
 
@@ -107,6 +107,7 @@ def test_u2_the_policy_covers_an_undo_before_a_retry_which_keeps_its_slot():
         4 give_up a#0 | a faulted, issue b
         5 finish b    | run failed
     """)
+    assert [call.issued_ns for call in desk.traces[0].effects[0].undo_attempts] == [1, 3]
 
 
 def test_u3_an_entry_waits_only_for_later_entries_and_dependents_however_indirect():
@@ -155,6 +156,13 @@ def test_u3_entries_queue_at_their_ops_ports_with_one_slot_and_the_key_and_are_n
         8 done a#0 | run abandoned
     """)
     assert desk.traces[-1].effects[1].compensate == Call(5, 6, True)
+
+
+def test_u3_the_last_entry_frees_its_slot_for_another_run():
+    desk = Desk(p=1).add("a@p", undo=PARALLEL).add("z@p", "Z")
+    desk.play("0 start, 1 effect a, 2 fail a, 3 start Z")
+    assert desk.runs["run"].phase is Phase.COMPENSATING
+    desk.follow("4 done a#0 | issue z, run failed")
 
 
 def test_u3_an_entry_that_is_refused_its_lease_is_left_behind():
