@@ -172,7 +172,10 @@ class Outcome(Mapping[str, Settled[Any]]):
         """The op's value if the run succeeded. Otherwise raise the error at the root of it all."""
         settlement = self[key] if self.suspension is None else None
         if isinstance(settlement, Faulted):
-            raise self._naming_what_is_left(settlement.error)
+            error = settlement.error
+            if isinstance(error, Halted):  # U4: its work was cancelled for another op's fault.
+                error = error.__cause__ or error
+            raise self._naming_what_is_left(error)
         if isinstance(settlement, Squashed) and isinstance(
             settlement.cause, UpstreamFault | Halted
         ):

@@ -6,17 +6,18 @@ import signal as signals
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from threading import current_thread, main_thread
 from typing import Any, TypeVar, Unpack, overload
 
 from issue_runtime.api.options import RunOptions
-from issue_runtime.drivers.loops import running_loop
-from issue_runtime.engine.cancellation import cancel_for
+from issue_runtime.drivers.loops import call_from_any_thread, running_loop
+from issue_runtime.engine.cancellation import post_abort, post_cancel
 from issue_runtime.engine.effects import not_undone
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import bind, open_on_loop, run_to_end
-from issue_runtime.errors import Misuse
+from issue_runtime.errors import Aborted, Misuse
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
 from issue_runtime.running import RunSettings
@@ -64,7 +65,7 @@ def _answering_signals(live: LiveRun) -> Iterator[None]:
         nth = next(received)
         if nth == 1:
             _say("Cancelling the run, and undoing its effects.")
-            cancel_for(live, KeyboardInterrupt() if number == signals.SIGINT else SystemExit(143))
+            _cancel(live, KeyboardInterrupt() if number == signals.SIGINT else SystemExit(143))
         elif nth == 2:
             _say(f"Waiting for {_listed(_under_way(live))}. A third signal exits at once.")
         else:
@@ -84,6 +85,14 @@ def _answering_signals(live: LiveRun) -> Iterator[None]:
     finally:
         for number in heeded:
             signals.signal(number, earlier[number])
+
+
+def _cancel(live: LiveRun, error: BaseException) -> None:
+    """An abort is safe at any line, and blocking work can see it. Cancelling waits for the loop."""
+    if live.fatal is None:
+        live.fatal = error
+    post_abort(live, Aborted("the run was cancelled"))
+    call_from_any_thread(live.dispatcher.loop, partial(post_cancel, live))
 
 
 def _under_way(live: LiveRun) -> list[str]:

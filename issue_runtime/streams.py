@@ -149,9 +149,10 @@ class Stream(Generic[Item]):
             raise Misuse("read a stream inside `async with stream(...) as results`")
         while not self._is_closed:
             if self._next_out and (run := self._next_out[0]).done and run.fatal is None:
+                # First, so that the run is still undone if the user's `progress` raises.
+                self._meter.count(run.record.status == "succeeded", self._clock.now())
                 outcome = Outcome(self._next_out.popleft())
                 item = self._in_hand.pop(run)
-                self._meter.count(outcome.status == "succeeded", self._clock.now())
                 self._note_change()
                 return item, outcome
             if self._error is not None or (self._pulling_ended.is_set() and not self._in_hand):
@@ -183,6 +184,7 @@ class Stream(Generic[Item]):
             while await self._has_room() and (item := await anext(source, self)) is not self:
                 self._start(item)
         finally:
+            self._driver.shield(self._pull)  # Or stopping would cut the source's cleanup short.
             if isinstance(source, AsyncGenerator):
                 with anyio.CancelScope(shield=True):
                     await source.aclose()

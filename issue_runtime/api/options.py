@@ -58,7 +58,7 @@ class Retry:
         return matches, clock.draw() if self.jitter else 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Rate:
     """At most `limit` issues, or that much of `unit`, in any span of `per` seconds (L2).
 
@@ -72,6 +72,13 @@ class Rate:
 
     def __post_init__(self) -> None:
         self._for_spec()
+
+    def __eq__(self, other: object) -> bool:
+        """To the nanosecond, so that a rate with `per=1 / 3` finds its headroom."""
+        return isinstance(other, Rate) and self._for_spec() == other._for_spec()
+
+    def __hash__(self) -> int:
+        return hash(self._for_spec())
 
     def _for_spec(self) -> RateLimit:
         if not isinstance(self.unit, str | None):

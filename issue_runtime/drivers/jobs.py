@@ -1,13 +1,11 @@
 """What a driver is handed: jobs to start in order, waits to cut short, and alarms."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context
 from types import coroutine
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
-
-Routine = Coroutine[Any, Any, None]
 
 
 class Interruptible:

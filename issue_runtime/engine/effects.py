@@ -8,6 +8,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import anyio
 
@@ -16,7 +17,7 @@ from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.engine.cancellation import catch_up
 from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.state import RunState
+from issue_runtime.engine.state import Enclosing, RunState
 from issue_runtime.engine.user_code import call_user
 from issue_spec.machine import Entry, EntryState, Phase
 
@@ -63,6 +64,10 @@ async def compensate(run: RunState, entry: Entry) -> None:
     effect, undo = run.effects[entry], run.options.undo
     if entry.stage == "undo":  # That is done in the op's slot, so L9 applies.
         enclosing_op.set((run.weak, entry.op))
+    else:  # It has a slot of its own under U3, and no outer run's deadline may cut it short (B6).
+        assert entry.compensation is not None
+        enclosing = Enclosing(run, *entry.compensation)
+        enclosing_op.set(ref(enclosing))
     guard = run.guards[entry]
     _, error = await _call(run, entry, "compensate", effect.held, effect.receipt, guard=guard)
     run.driver.shield(guard)

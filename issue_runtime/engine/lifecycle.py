@@ -46,7 +46,7 @@ def bind(run: LiveRun, opening: Opening, signal: Signal | None = None) -> None:
         if opening == "start":
             nesting.take_after(run, enclosing)
         if enclosing.run.dispatcher is dispatcher:
-            spec.outer = (enclosing.run.spec, enclosing.op)
+            spec.outer = (enclosing.spec, enclosing.op)
     run.dispatcher, run.bound, run.enclosing, run.done = dispatcher, bound, enclosing, False
     run.wake = None
     if signal is not None:
@@ -157,9 +157,7 @@ async def _outlast(run: LiveRun) -> BaseException | None:
 def woken(run: LiveRun) -> Awaitable[object]:
     """A wait for the next call of `run.wake`."""
     loop = run.dispatcher.loop
-    if (
-        run.dispatcher.is_on_asyncio
-    ):  # Every run waits here, and a bare future is the cheapest wait.
+    if run.dispatcher.is_on_asyncio:  # Every run waits here, and a bare future is the cheapest.
         future: asyncio.Future[None] = loop.create_future()
         run.wake = partial(_resolve, future)
         return future

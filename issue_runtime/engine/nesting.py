@@ -10,30 +10,38 @@ from issue_runtime.errors import PortReentry
 from issue_spec import machine, trace
 from issue_spec.machine.states import IN_SLOT, SETTLED
 
-# The op in whose slot the present code runs. Its run is held weakly, as any task that the op
-# leaves behind inherits this.
-enclosing_op: ContextVar[tuple[ref[RunState], int] | None] = ContextVar("enclosing", default=None)
+# The op or compensation in whose slot the present code runs. It is held weakly, as any task that
+# it leaves behind inherits this.
+enclosing_op: ContextVar[tuple[ref[RunState], int] | ref[Enclosing] | None] = ContextVar(
+    "enclosing", default=None
+)
 
 
 def find_enclosing() -> Enclosing | None:
     """The op that the present code is part of, if it is still in its slot."""
     known = enclosing_op.get()
-    if known is None or (run := known[0]()) is None:
+    if known is None:
         return None
-    found: Enclosing | None = Enclosing(run, known[1])
-    while found is not None and found.run.spec.states[found.op] not in IN_SLOT:
+    if isinstance(known, tuple):
+        found = None if (run := known[0]()) is None else Enclosing(run, run.spec, known[1])
+    else:
+        found = known()
+    while found is not None and found.spec.states[found.op] not in IN_SLOT:
         found = found.run.enclosing
     return found
 
 
 def take_after(run: RunState, enclosing: Enclosing) -> None:
     """B6, for a run that is about to start."""
-    outer, op = enclosing
-    clock = outer.dispatcher.clock
-    machine.inherit(run.spec, outer.spec, op, clock.now())
-    outer.spec.id = outer.spec.id or clock.run_id()
-    label, attempt = outer.results.labels[op], outer.spec.attempt(op)
-    run.spec.inside = trace.Enclosing(outer.spec.id, label, attempt)
+    machine.inherit(run.spec, enclosing.spec, enclosing.op, enclosing.run.dispatcher.clock.now())
+    named: Enclosing | None = enclosing
+    while named is not None and named.spec.compensation is not None:  # It is no op of a trace.
+        named = named.run.enclosing
+    if named is not None:
+        outer, op = named.run, named.op
+        outer.spec.id = outer.spec.id or outer.dispatcher.clock.run_id()
+        label, attempt = outer.results.labels[op], outer.spec.attempt(op)
+        run.spec.inside = trace.Enclosing(outer.spec.id, label, attempt)
 
 
 def refuse_reentry(run: RunState, enclosing: Enclosing | None) -> None:
@@ -43,14 +51,20 @@ def refuse_reentry(run: RunState, enclosing: Enclosing | None) -> None:
     ports = {port for op in unsettled for port in spec.ports_of(op)}
     needed = {_bound_of(run.bindings.get(port)) for port in ports} - {None}
     while enclosing is not None:
-        outer, op = enclosing
-        for port in outer.spec.ports_of(op) if outer.spec.states[op] in IN_SLOT else ():
+        outer, held_in, op = enclosing.run, enclosing.spec, enclosing.op
+        for port in held_in.ports_of(op) if held_in.states[op] in IN_SLOT else ():
             if _bound_of(outer.bindings.get(port)) in needed:
                 raise PortReentry(
-                    f"{outer.results.labels[op]!r} holds a slot of port {port.name!r}, "
+                    f"{_name_of(enclosing)} holds a slot of port {port.name!r}, "
                     "so a run inside it that needs that port could deadlock; use fan_out instead"
                 )
         enclosing = outer.enclosing
+
+
+def _name_of(enclosing: Enclosing) -> str:
+    labels, undoing = enclosing.run.results.labels, enclosing.spec.compensation
+    entry = None if undoing is None else undoing.entries[enclosing.op]
+    return repr(labels[enclosing.op]) if entry is None else f"the undo of {labels.key(entry)!r}"
 
 
 def _bound_of(binding: PortBinding | None) -> object:

@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
 from issue_runtime.api.options import RunOptions
@@ -16,10 +17,15 @@ from issue_runtime.engine.results import Results
 from issue_spec import machine
 
 
-class Enclosing(NamedTuple):
-    """The op inside which a run was started or resumed."""
+@dataclass(slots=True, weakref_slot=True)
+class Enclosing:
+    """The op inside which a run was started or resumed.
+
+    It is an op of `spec`, which is the run's own or, for a compensation, that of its undoing.
+    """
 
     run: "RunState"
+    spec: machine.Run
     op: int
 
 

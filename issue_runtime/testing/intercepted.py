@@ -153,7 +153,9 @@ def runtime_timer(args: tuple[Any, ...]) -> RuntimeTimer | None:
         return RuntimeTimer("the time of a compensation is up", "", is_of_undo=True)
     run, op = timer.run.owner, timer.op
     while run.enclosing is not None:  # A timeout in a nested run counts as the outer op's.
-        run, op = run.enclosing
+        if run.enclosing.spec.compensation:
+            return RuntimeTimer("the time of a compensation is up", "", is_of_undo=True)
+        run, op = run.enclosing.run, run.enclosing.op
     batch = run.nodes[op].options and run.nodes[op].options.batch
     name = batch.__name__ if batch else str(run.results.labels[op])
     return RuntimeTimer(f"the time of {name} is up", name)

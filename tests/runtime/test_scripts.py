@@ -1,6 +1,7 @@
 """`issue.run` under real signals, and `to_mermaid`."""
 
 import asyncio
+import itertools
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import issue_runtime as issue
 from tests.runtime.harness import watchdog
-from tests.runtime.props import Boom, gives, nothing, op, raises
+from tests.runtime.props import Boom, gives, load, nothing, op, raises
 
 SCRIPT = """
 import asyncio, signal, sys, time
@@ -65,6 +66,36 @@ def test_a_second_signal_says_what_is_waited_for_and_a_third_lists_what_is_left(
             said.append(child.stderr.readline())
     assert said[1].startswith("Waiting for the undo of 'vm#0'.")
     assert (said[2].startswith("Not undone: 'net#0', 'vm#0'."), child.returncode) == (True, 130)
+
+
+@needs_signals
+def test_m6_a_signal_at_any_line_of_an_attempts_end_leaves_no_effect_or_slot():
+    def signalled_at(nth):
+        lines, made, port = itertools.count(), [], issue.Port(1)
+
+        def trace(frame, event, _):
+            if frame.f_code.co_qualname not in ("Attempt.retire", "BatchWork._has"):
+                return None
+            if event == "line" and next(lines) == nth:
+                signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
+            return trace
+
+        first = op(lambda ctx: made.append(1), undo=lambda ctx, value: made.pop())
+        plain = op(nothing, first, port=port)
+        batch = issue.Batch(lambda ctx, items: items, size=2, max_wait=9)
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            issue.run({name: op(batch, plain, port=port) for name in "ab"})
+        except SystemExit:
+            assert (made, load(port)) == ([], (0, 0))
+            return True
+        finally:
+            sys.settrace(earlier)
+        return False
+
+    with watchdog():
+        assert len(list(itertools.takewhile(signalled_at, itertools.count()))) > 20
 
 
 def test_run_gives_the_outcome_and_puts_the_handlers_back():

@@ -369,3 +369,8 @@ async def test_u4_a_fault_can_cancel_the_running_work():
     outcome = await issue.retire(graph, on_fault="cancel")
     assert ([failure.label for failure in outcome.failures], now()) == (["bad"], 1)
     assert type(outcome["stuck"].error) is issue.Halted
+
+
+def test_a_rate_finds_its_headroom_though_its_span_is_no_whole_number_of_nanoseconds():
+    rate = issue.Rate(5, 1 / 3)
+    assert issue.scoreboard({"api": issue.Port(1, rates=[rate])})["api"].headroom[rate] == 5

@@ -167,3 +167,36 @@ async def test_progress_has_a_rate_and_the_time_left_if_the_length_is_known(caps
         "3 of 3, 1 not succeeded, 0.50 a second",
         "1 done, 0.50 a second",
     ]
+
+
+@on_every_loop
+async def test_leaving_early_lets_the_source_finish_its_cleanup():
+    closed = []
+
+    async def source():
+        try:
+            for item in itertools.count():
+                yield item
+        finally:
+            await turns(5)
+            closed.append(True)
+
+    async with issue.stream(source(), lambda item: {"a": op(gives(item))}, window=1) as results:
+        await anext(results)
+    assert closed
+
+
+@on_virtual_clocks
+async def test_a_run_that_a_raising_progress_keeps_from_the_reader_is_undone():
+    undone = []
+
+    def build(item):
+        return {"a": op(takes(2), undo=lambda ctx, value: undone.append(item))}
+
+    def report(progress):
+        raise Boom
+
+    with pytest.raises(Boom):
+        async with issue.stream([1], build, window=1, progress=report) as results:
+            await anext(results)
+    assert undone == [1]

@@ -219,3 +219,55 @@ def test_m6_with_no_loop_ctrl_c_between_any_two_lines_of_ours_compensates(caplog
     finally:
         signal.signal(signal.SIGINT, earlier)
     assert not caplog.records
+
+
+@on_virtual_clocks
+async def test_b6_the_deadline_that_cancels_a_nested_run_does_not_bind_its_undo():
+    api, left = issue.Port(1), []
+
+    async def destroy(ctx, value):
+        async with api.slot() as slot:
+            left.append(slot.remaining)
+
+    async def outer(ctx):
+        await issue.retire({"b": op(takes(9), op(nothing, undo=destroy))})
+
+    assert (await issue.retire({"outer": op(outer)}, deadline=1)).status == "aborted"
+    assert left == [None]
+
+
+@on_virtual_clocks
+async def test_l9_a_parallel_undo_is_refused_the_port_whose_slot_it_holds():
+    api = issue.Port(1, name="api")
+
+    async def destroy(ctx, value):
+        async with api.slot():
+            pass
+
+    graph = {"b": op(raises(Boom()), op(nothing, port=api, label="vm", undo=destroy))}
+    (left,) = (await issue.retire(graph, undo=issue.Undo(parallel=True))).left_behind
+    assert str(left.error).startswith("the undo of 'vm#0' holds a slot of port 'api'")
+    assert load(api) == (0, 0)
+
+
+@on_virtual_clocks
+async def test_l9_parallel_undos_that_wait_for_each_others_ports_do_not_hang():
+    one, other = issue.Port(1), issue.Port(1)
+
+    def through(port):
+        async def destroy(ctx, value):
+            async with port.slot():
+                pass
+
+        return destroy
+
+    made = op(nothing, port=one, undo=through(other)), op(nothing, port=other, undo=through(one))
+    outcome = await issue.retire({"b": op(raises(Boom()), *made)}, undo=issue.Undo(parallel=True))
+    assert [type(left.error) for left in outcome.left_behind] == [issue.Deadlock]
+
+
+@on_virtual_clocks
+async def test_u4_the_value_of_a_cancelled_op_raises_the_fault_that_cancelled_it():
+    graph = {"bad": op(takes(1, raises(Boom()))), "slow": op(takes(9))}
+    with pytest.raises(Boom):
+        (await issue.retire(graph, on_fault="cancel")).value("slow")
