@@ -1,5 +1,6 @@
 """The order in which ports serve: by priority, keys in turn, and then by joining."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -35,12 +36,16 @@ def keys_take_turns(usage: Usage) -> Iterator[Violation]:
     lanes = defaultdict(list)
     for visit in usage.waits:
         lanes[visit.run.trace.key, visit.priority].append(visit)
+    freed = defaultdict(list)
+    for holding in usage.holdings if usage.per_key else ():
+        if holding.visit.leads:
+            freed[holding.visit.run.trace.key, holding.visit.priority].append(holding.ended_ns)
     waits: list[Wait[Visit]] = []
     served: list[Wait[Visit]] = []
-    for (_, priority), visits in lanes.items():
+    for (key, priority), visits in lanes.items():
         if knows_turns:
-            waits += _latest_turns(visits)
-            served += _earliest_turns(visits)
+            waits += _latest_turns(visits, freed[key, priority])
+            served += _earliest_turns(visits, sorted(freed[key, priority]))
         else:
             waits += [it.wait(-priority) for it in visits if it.keeps_its_place]
             served += [it.wait(-priority) for it in visits if _was_served(usage, it)]
@@ -55,13 +60,16 @@ def _was_served(usage: Usage, visit: Visit) -> bool:
     return visit.issued and visit.leads and not (visit.is_on_several and usage.per_key)
 
 
-def _latest_turns(lane: list[Visit]) -> Iterator[Wait[Visit]]:
+def _latest_turns(lane: list[Visit], freed: list[int]) -> Iterator[Wait[Visit]]:
     """The spans in which a key surely waited, each ranked by when it may last have gone back."""
     moves = [(visit.left_ns, NEVER, visit) for visit in lane if visit.issued]
     moves += [(visit.queued_ns, visit.left_ns, visit) for visit in lane]
+    moves += [(at_ns, NEVER, lane[0]) for at_ns in freed]
     since_ns = until_ns = -NEVER
     who = lane[0]
     for at_ns, left_ns, visit in sorted(moves, key=lambda move: move[:2]):
+        if left_ns == NEVER and at_ns > until_ns:  # The key was not waiting.
+            continue
         if left_ns == NEVER or at_ns >= until_ns:
             yield Wait((-who.priority, since_ns), since_ns, min(at_ns, until_ns), who)
             since_ns = at_ns
@@ -70,7 +78,7 @@ def _latest_turns(lane: list[Visit]) -> Iterator[Wait[Visit]]:
     yield Wait((-who.priority, since_ns), since_ns, until_ns, who)
 
 
-def _earliest_turns(lane: list[Visit]) -> Iterator[Wait[Visit]]:
+def _earliest_turns(lane: list[Visit], freed: list[int]) -> Iterator[Wait[Visit]]:
     """Each issue, ranked by when its key had surely gone to the back."""
     began: dict[int, int] = {}
     since_ns = until_ns = -NEVER
@@ -80,7 +88,9 @@ def _earliest_turns(lane: list[Visit]) -> Iterator[Wait[Visit]]:
         began[visit.queued_ns], until_ns = since_ns, max(until_ns, visit.left_ns)
     served_ns = -NEVER
     for visit in sorted((it for it in lane if it.issued), key=lambda visit: visit.left_ns):
-        yield visit.wait(-visit.priority, max(began[visit.queued_ns], served_ns))
+        earlier = bisect_left(freed, visit.left_ns)
+        freed_ns = freed[earlier - 1] if earlier else -NEVER
+        yield visit.wait(-visit.priority, max(began[visit.queued_ns], served_ns, freed_ns))
         served_ns = visit.left_ns
 
 

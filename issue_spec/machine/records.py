@@ -189,6 +189,7 @@ class Holding:
     key: Key
     charges: list[tuple[Port, Charge]]
     lease: Lease | None = None
+    priority: int = 0
 
 
 @dataclass(eq=False, slots=True)

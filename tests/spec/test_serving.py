@@ -69,16 +69,16 @@ def test_k1_a_retry_and_a_resumed_op_join_behind_the_keys_that_wait():
     """)
 
 
-def test_k2_a_key_at_its_limit_delays_no_other_and_keeps_its_turn():
+def test_k2_a_key_at_its_limit_delays_no_other_and_goes_back_when_it_frees_a_slot():
     desk = Desk(p=Port(2, "p", per_key=1)).add("a@p b@p", "X", key="x")
     desk.add("c@p", "Y", key="y").add("d@p", "Z", key="z").follow("0 start X | issue a")
     assert waiting_for(desk.ports["p"]) == "key"
     desk.follow("""
         1 start Y  | issue c
         1 start Z  |
-        2 finish a | issue b
-        3 finish b | issue d, X succeeded
-        4 finish c | Y succeeded
+        2 finish a | issue d
+        3 finish c | issue b, Y succeeded
+        4 finish b | X succeeded
         5 finish d | Z succeeded
     """)
 

@@ -58,7 +58,8 @@ def obstacle(
 
 def take(step: Step, run: Run, op: int, amounts: Amounts, lease: Lease | None) -> Holding:
     """Take the op's slots and pay the rates, at all its ports."""
-    holding = Holding(run.ports_of(op), run.terms[op].slots, run.key, [], lease)
+    terms = run.terms[op]
+    holding = Holding(run.ports_of(op), terms.slots, run.key, [], lease, terms.priority)
     for port in holding.ports:
         port.active += holding.slots
         if port.per_key is not None:
@@ -79,7 +80,7 @@ def free(step: Step, run: Run, holding: Holding) -> None:
         if port.per_key is not None:
             if held := port.held_by_key.pop(holding.key) - holding.slots:
                 port.held_by_key[holding.key] = held
-            queues.recall_passed_over(port, holding.key)
+            queues.note_freed(port, holding.key, holding.priority)
         if port.pending and not port.adopted:
             step.dirty[port] = None
     if holding.lease is not None:

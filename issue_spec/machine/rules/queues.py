@@ -95,8 +95,15 @@ def note_stale(port: Port, run: Run, op: int) -> None:
         lane.entries = deque(filter(is_live, lane.entries))
 
 
+def note_freed(port: Port, key: Key, priority: int) -> None:
+    """K2: the key goes to the back, or a flood would retake each slot that it frees."""
+    if (lane := port.queue.lanes.get((-priority, key))) is not None:
+        _send_to_back(port.queue, lane)
+    recall_passed_over(port, key)
+
+
 def recall_passed_over(port: Port, key: Key) -> None:
-    """K2: the key may be within its limit again, and has kept its turn.
+    """K2: the key may be within its limit again.
 
     Its other lanes stay where they are until the first has gone, as they could not pass it.
     """
@@ -104,9 +111,9 @@ def recall_passed_over(port: Port, key: Key) -> None:
     if (turns := queue.passed_over.get(key)) is None:
         return
     if len(turns) > 2 * len(queue.lanes):
-        turns[:] = sorted([turn for turn in turns if turn[2].live])
+        turns[:] = sorted(filter(_is_current, turns))
     while turns:
-        if (turn := heappop(turns))[2].live:
+        if _is_current(turn := heappop(turns)):
             heappush(queue.turns, turn)
             break
     if not turns:
@@ -137,6 +144,10 @@ def firsts(port: Port) -> list[QueueEntry]:
 
 def _order(entry: QueueEntry) -> tuple[int, int]:
     return entry[0], entry[1]
+
+
+def _is_current(turn: tuple[int, int, Lane]) -> bool:
+    return turn[2].live > 0 and turn[2].turn == turn[1]
 
 
 def _first_of_lanes(port: Port) -> QueueEntry | None:
@@ -182,5 +193,5 @@ def _close_lane(port: Port, lane: Lane) -> None:
     recall_passed_over(port, lane.key)
     lane.entries.clear()
     if len(queue.turns) > 2 * len(queue.lanes):
-        queue.turns = [turn for turn in queue.turns if turn[2].live and turn[2].turn == turn[1]]
+        queue.turns = list(filter(_is_current, queue.turns))
         heapify(queue.turns)
