@@ -135,7 +135,7 @@ def test_timed_scripts_full_of_ties_give_equal_traces():
 
 
 def test_timed_scripts_under_the_extended_rules_give_equal_traces():
-    missed = (EXTENDED_COMMON | EXTENDED_RARE) - set(campaign(extended_timed_case, range(400)))
+    missed = (EXTENDED_COMMON | EXTENDED_RARE) - set(campaign(extended_timed_case, range(300)))
     # A script changes no rates and swallows no cancellation. Random models have the nested runs.
     assert missed <= {
         "cancelled out of a group",

@@ -27,7 +27,7 @@ def reached_by(trace):
 def test_both_back_ends_give_the_same_traces():
     reached = Counter()
     for seed in range(80):
-        for trace in model_case(seed, laws=False):
+        for trace in model_case(seed):
             reached.update(reached_by(trace))
     wanted = {
         "abandoned", "aborted", "batch failed", "batch returned", "expired", "fell_back_ns",
