@@ -1,0 +1,150 @@
+"""A streamed ingestion against the same job in plain asyncio, and predictions of it and an agent.
+
+python -m tests.benchmarks.streams [cost million reader batches agent]
+
+Each ingestion of `cost` and `million` has a new process, whose own CPU time and peak memory count.
+"""
+
+import asyncio
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from statistics import quantiles
+
+import issue_runtime as issue
+import issue_sim
+from issue_sim.model import with_keys
+from tests.benchmarks import stream_jobs as jobs
+
+DOCUMENTS = 100_000
+
+
+def peak_mb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1_000
+
+
+def ingest(way, count, url, in_processes):
+    """CPU seconds, megabytes above the idle process, and the seconds until the first result."""
+
+    async def main():
+        async with jobs.client(url) as call:
+            with jobs.open_store() as store:
+                idle, cpu, began = peak_mb(), time.process_time(), time.monotonic()
+                first, total = None, 0
+                async for number in way(jobs.documents(count), call, store, in_processes):
+                    first = first or time.monotonic() - began
+                    total += number
+                assert total == sum(range(count))
+                return time.process_time() - cpu, peak_mb() - idle, first
+
+    return asyncio.run(main())
+
+
+def show(what, way, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        cpu, megabytes, first = fresh.submit(ingest, way, *arguments).result()
+    figures = f"{cpu:6.1f} CPU s {megabytes:5.1f} MB, first result after {first:.2f} s"
+    print(f"{what + ', ' + way.__name__:<44}{figures}", flush=True)
+    return cpu
+
+
+def cost(url):
+    for what, in_processes in (("parsed in processes", True), ("parsed on the loop", False)):
+        ours, plain = (
+            show(what, way, DOCUMENTS, url, in_processes) for way in (jobs.ours, jobs.plain)
+        )
+        print(f"{what}: ours / plain {ours / plain:.2f}")
+
+
+def million(_):
+    show("a million, with no HTTP or processes", jobs.ours, 1_000_000, None, False)
+
+
+def reader(url):
+    pulled = 0
+
+    def counted():
+        nonlocal pulled
+        for document in jobs.documents(1_000):
+            pulled += 1
+            yield document
+
+    async def main():
+        read = most = 0
+        async with jobs.client(url) as call:
+            async for _ in jobs.ours(counted(), call, print_nothing, False):
+                read += 1
+                await asyncio.sleep(0.005)
+                most = max(most, pulled - read)
+        return most
+
+    print(f"a slow reader: {asyncio.run(main())} pulled and not read, in a window of {jobs.WINDOW}")
+
+
+def print_nothing(*_):
+    pass
+
+
+def keeping(traces):
+    return [lambda event: isinstance(event, issue.RunEnded) and traces.append(event.trace)]
+
+
+def recorded_ingestion(url, size, per_item):
+    """Its traces. The stream is inside an op, so that the whole job is one run, which comes last."""
+    traces = []
+
+    async def job(ctx):
+        async with jobs.client(url) as call:
+
+            def embed(texts):
+                return call(texts, 0.2 + per_item * len(texts))
+
+            source = jobs.documents(1_920)
+            async for _ in jobs.ours(source, embed, print_nothing, False, size, keeping(traces)):
+                pass
+
+    graph = {"ingest": issue.op(job, port=issue.OPEN)}
+    asyncio.run(issue.retire(graph, observers=keeping(traces))).raise_unless_succeeded()
+    return traces
+
+
+def compare(what, predicted, real):
+    print(f"{what:<60}{predicted:7.3f} s against {real:7.3f} s  {predicted / real - 1:+.1%}")
+
+
+def batches(url):
+    for provider, per_item in (("a fixed time", 0), ("2 ms more an item", 0.002)):
+        recorded = {size: recorded_ingestion(url, size, per_item) for size in (16, 32, 64)}
+        for sizes in ([32], [16, 32]):
+            fit = issue_sim.fit([trace for size in sizes for trace in recorded[size]])
+            [name] = fit.model.inner
+            model = with_keys(fit.model, {f"workloads.{name}.ops.embed.batch.size": 64})
+            predicted = issue_sim.run(model, gains=False, replications=5, workers=1).wall.mean
+            real = recorded[64][-1].wall_ns / 1e9
+            compare(f"{provider}, batches of 64 from {sizes}", predicted, real)
+            print(*(f"    {note}\n" for note in fit.notes if "batch" in note), sep="", end="")
+
+
+def agent(url):
+    async def sessions(slots, seed, observers):
+        async with jobs.client(url) as call:
+            return await jobs.agent(call, slots, 16, 90, seed, observers)
+
+    traces = []
+    asyncio.run(sessions(16, 1, keeping(traces)))
+    analysis = issue_sim.run(issue_sim.fit(traces).model, slots={"llm": 8}, gains=False, workers=1)
+    for seed in (2, 3):
+        real = quantiles(asyncio.run(sessions(8, seed, ())), n=20)[-1]
+        compare(
+            f"an agent's p95 on 8 slots from 16, other traffic ({seed})", analysis.wall.p95, real
+        )
+
+
+SECTIONS = {each.__name__: each for each in (cost, million, reader, batches, agent)}
+
+if __name__ == "__main__":
+    with jobs.provider() as address:
+        for section in sys.argv[1:] or SECTIONS:
+            SECTIONS[section](address)
