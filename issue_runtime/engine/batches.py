@@ -64,6 +64,7 @@ class BatchWork(Attempt):
                 member.fail(result)
             else:
                 member.retire(result)
+        self._group.handle = None  # Leave no cycle, so that the runs go with their outcomes.
 
     def _has(self, member: Attempt) -> bool:
         """An op whose run was cancelled may have left."""

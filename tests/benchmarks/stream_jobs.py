@@ -1,11 +1,13 @@
-"""The jobs that `streams` measures: an ingestion, ours and in plain asyncio, and an agent's loop."""
+"""The jobs that `streams` measures: an ingestion, ours and in plain asyncio, and an agent."""
 
 import asyncio
+import json
 import multiprocessing
 import os
+from array import array
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from functools import cache, partial
 from random import Random
 
 import aiohttp
@@ -19,14 +21,17 @@ WINDOW, CPUS, CONNECTIONS, MAX_WAIT = 256, 2, 2, 0.05
 # The provider: a server on loopback in a process of its own, which takes as long as it is told.
 
 
+@cache
+def _vector(width):
+    random = Random(0)
+    return json.dumps([round(random.uniform(-1, 1), 8) for _ in range(width)])
+
+
 async def _answer(request):
     body = await request.json()
     await asyncio.sleep(body["seconds"])
-    return web.json_response(vectors(body["texts"]), status=body["status"])
-
-
-def vectors(texts):
-    return [[len(text) / 7] * 8 for text in texts]
+    vectors = ",".join([_vector(body["width"])] * len(body["texts"]))
+    return web.json_response(text=f"[{vectors}]", status=body["status"])
 
 
 async def _serve(pipe):
@@ -58,14 +63,14 @@ def provider():
 
 
 @asynccontextmanager
-async def client(url):
-    """Gives `call(texts, seconds, status)`. Without a URL, nothing leaves this process."""
+async def client(url, width=8):
+    """Gives `call`, for a vector of `width` numbers per text. Without a URL, it uses no HTTP."""
 
     async def call(texts, seconds=0, status=200):
         if url is None:
             await asyncio.sleep(seconds)
-            return vectors(texts)
-        body = {"texts": texts, "seconds": seconds, "status": status}
+            return [[0.5] * width for _ in texts]
+        body = {"texts": texts, "seconds": seconds, "status": status, "width": width}
         async with http.post("/", json=body, raise_for_status=True) as response:
             return await response.json()
 
@@ -87,12 +92,13 @@ def parse(text):
 
 @contextmanager
 def open_store():
-    with open(os.devnull, "w") as file:
-        yield lambda number, vector: print(number, *vector, file=file)
+    with open(os.devnull, "wb") as file:
+        yield lambda number, vector: file.write(array("f", [number, *vector]))
 
 
 async def ours(source, embed_many, store, in_processes, size=64, observers=()):
     cpu, llm = issue.Port(CPUS, name="cpu"), issue.Port(CONNECTIONS, name="llm")
+    disk = issue.Port(1, name="disk")
 
     def embed(ctx, texts):
         return embed_many(texts)
@@ -104,7 +110,7 @@ async def ours(source, embed_many, store, in_processes, size=64, observers=()):
         number, raw = document
         text = issue.op(lambda ctx: parse_text(ctx, raw), port=cpu, label="parse")
         vector = issue.op(batch, text, port=llm)
-        return {"store": issue.op(lambda ctx, got: store(number, got), vector, port=issue.OPEN)}
+        return {"store": issue.op(lambda ctx, got: store(number, got), vector, port=disk)}
 
     async with issue.stream(source, build, window=WINDOW, observers=observers) as results:
         async for (number, _), outcome in results:

@@ -15,21 +15,18 @@ from statistics import quantiles
 
 import issue_runtime as issue
 import issue_sim
-from issue_sim.model import with_keys
 from tests.benchmarks import stream_jobs as jobs
-
-DOCUMENTS = 100_000
 
 
 def peak_mb():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1_000
 
 
-def ingest(way, count, url, in_processes):
+def ingest(way, count, url, in_processes, width=8):
     """CPU seconds, megabytes above the idle process, and the seconds until the first result."""
 
     async def main():
-        async with jobs.client(url) as call:
+        async with jobs.client(url, width) as call:
             with jobs.open_store() as store:
                 idle, cpu, began = peak_mb(), time.process_time(), time.monotonic()
                 first, total = None, 0
@@ -46,20 +43,23 @@ def show(what, way, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         cpu, megabytes, first = fresh.submit(ingest, way, *arguments).result()
     figures = f"{cpu:6.1f} CPU s {megabytes:5.1f} MB, first result after {first:.2f} s"
-    print(f"{what + ', ' + way.__name__:<44}{figures}", flush=True)
+    print(f"{what + ', ' + way.__name__:<50}{figures}", flush=True)
     return cpu
 
 
 def cost(url):
-    for what, in_processes in (("parsed in processes", True), ("parsed on the loop", False)):
-        ours, plain = (
-            show(what, way, DOCUMENTS, url, in_processes) for way in (jobs.ours, jobs.plain)
-        )
+    """First the job with the least work of its own, and then the one in the docs."""
+    for what, count, width, in_processes in (
+        ("100,000, parsed on the loop, 8 numbers", 100_000, 8, False),
+        ("20,000, parsed in processes, 768 numbers", 20_000, 768, True),
+    ):
+        ways = jobs.ours, jobs.plain
+        ours, plain = (show(what, way, count, url, in_processes, width) for way in ways)
         print(f"{what}: ours / plain {ours / plain:.2f}")
 
 
 def million(_):
-    show("a million, with no HTTP or processes", jobs.ours, 1_000_000, None, False)
+    show("1,000,000, with no HTTP or processes", jobs.ours, 1_000_000, None, False)
 
 
 def reader(url):
@@ -115,6 +115,8 @@ def compare(what, predicted, real):
 
 
 def batches(url):
+    from issue_sim.model import with_keys  # Not above, where each worker process would import it.
+
     for provider, per_item in (("a fixed time", 0), ("2 ms more an item", 0.002)):
         recorded = {size: recorded_ingestion(url, size, per_item) for size in (16, 32, 64)}
         for sizes in ([32], [16, 32]):
