@@ -15,7 +15,7 @@ from aiohttp import web
 
 import issue_runtime as issue
 
-WINDOW, CPUS, CONNECTIONS, MAX_WAIT = 256, 2, 2, 0.05
+WINDOW, CPUS, CONNECTIONS, MAX_WAIT = 256, 2, 2, 0.5
 
 
 # The provider: a server on loopback in a process of its own, which takes as long as it is told.
@@ -69,6 +69,8 @@ async def client(url, width=8):
     async def call(texts, seconds=0, status=200):
         if url is None:
             await asyncio.sleep(seconds)
+            if status != 200:
+                raise ConnectionError(status)
             return [[0.5] * width for _ in texts]
         body = {"texts": texts, "seconds": seconds, "status": status, "width": width}
         async with http.post("/", json=body, raise_for_status=True) as response:

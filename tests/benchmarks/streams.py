@@ -1,8 +1,10 @@
 """A streamed ingestion against the same job in plain asyncio, and predictions of it and an agent.
 
-python -m tests.benchmarks.streams [cost million reader batches agent]
+python -m tests.benchmarks.streams [--virtual] [cost million reader batches agent]
 
 Each ingestion of `cost` and `million` has a new process, whose own CPU time and peak memory count.
+With `--virtual`, `batches` and `agent` have a virtual clock and sleeps for the provider, so that a
+busy machine cannot disturb them.
 """
 
 import asyncio
@@ -87,26 +89,30 @@ def print_nothing(*_):
     pass
 
 
+def run(main, url):
+    return asyncio.run(main) if url else issue.testing.run(main)
+
+
 def keeping(traces):
     return [lambda event: isinstance(event, issue.RunEnded) and traces.append(event.trace)]
 
 
 def recorded_ingestion(url, size, per_item):
-    """Its traces. The stream is inside an op, so that the whole job is one run, which comes last."""
+    """Its traces. The stream is inside an op, so the whole job is one run, which comes last."""
     traces = []
 
     async def job(ctx):
         async with jobs.client(url) as call:
 
             def embed(texts):
-                return call(texts, 0.2 + per_item * len(texts))
+                return call(texts, 1 + per_item * len(texts))
 
-            source = jobs.documents(1_920)
+            source = jobs.documents(768)
             async for _ in jobs.ours(source, embed, print_nothing, False, size, keeping(traces)):
                 pass
 
     graph = {"ingest": issue.op(job, port=issue.OPEN)}
-    asyncio.run(issue.retire(graph, observers=keeping(traces))).raise_unless_succeeded()
+    run(issue.retire(graph, observers=keeping(traces)), url).raise_unless_succeeded()
     return traces
 
 
@@ -117,13 +123,15 @@ def compare(what, predicted, real):
 def batches(url):
     from issue_sim.model import with_keys  # Not above, where each worker process would import it.
 
-    for provider, per_item in (("a fixed time", 0), ("2 ms more an item", 0.002)):
+    for provider, per_item in (("a fixed time", 0), ("10 ms more an item", 0.01)):
         recorded = {size: recorded_ingestion(url, size, per_item) for size in (16, 32, 64)}
         for sizes in ([32], [16, 32]):
-            fit = issue_sim.fit([trace for size in sizes for trace in recorded[size]])
+            fit = issue_sim.fit(
+                [trace for size in sizes for trace in recorded[size]], replications=1
+            )
             [name] = fit.model.inner
             model = with_keys(fit.model, {f"workloads.{name}.ops.embed.batch.size": 64})
-            predicted = issue_sim.run(model, gains=False, replications=5, workers=1).wall.mean
+            predicted = issue_sim.run(model, gains=False, replications=3, workers=1).wall.mean
             real = recorded[64][-1].wall_ns / 1e9
             compare(f"{provider}, batches of 64 from {sizes}", predicted, real)
             print(*(f"    {note}\n" for note in fit.notes if "batch" in note), sep="", end="")
@@ -135,10 +143,12 @@ def agent(url):
             return await jobs.agent(call, slots, 16, 90, seed, observers)
 
     traces = []
-    asyncio.run(sessions(16, 1, keeping(traces)))
-    analysis = issue_sim.run(issue_sim.fit(traces).model, slots={"llm": 8}, gains=False, workers=1)
+    run(sessions(16, 1, keeping(traces)), url)
+    analysis = issue_sim.run(
+        issue_sim.fit(traces, replications=1).model, slots={"llm": 8}, gains=False, workers=1
+    )
     for seed in (2, 3):
-        real = quantiles(asyncio.run(sessions(8, seed, ())), n=20)[-1]
+        real = quantiles(run(sessions(8, seed, ()), url), n=20)[-1]
         compare(
             f"an agent's p95 on 8 slots from 16, other traffic ({seed})", analysis.wall.p95, real
         )
@@ -147,6 +157,8 @@ def agent(url):
 SECTIONS = {each.__name__: each for each in (cost, million, reader, batches, agent)}
 
 if __name__ == "__main__":
+    names = [name for name in sys.argv[1:] if name != "--virtual"] or SECTIONS
     with jobs.provider() as address:
-        for section in sys.argv[1:] or SECTIONS:
-            SECTIONS[section](address)
+        for name in names:
+            is_virtual = "--virtual" in sys.argv and name in ("batches", "agent")
+            SECTIONS[name](None if is_virtual else address)
