@@ -13,13 +13,18 @@ _BEYOND_DOUBT = 3  # standard errors
 
 def with_item_times(runs: Sequence[ObservedRun], notes: list[str]) -> Sequence[ObservedRun]:
     """The runs with the `item_ns` of each batched attempt taken out of its duration."""
-    batches: dict[tuple[str, str, int], list[ObservedTry]] = defaultdict(list)
+    batches: dict[tuple[str, str], list[ObservedTry]] = defaultdict(list)
+    largest: dict[tuple[str, str], int] = {}
     for op, _, one, _ in attempts_in(runs):
-        if one.batch_size and one.ending in ("returned", "failed"):
-            batches[_batch_of(op)].append(one)
+        if op.terms.batch and one.batch_size and one.ending in ("returned", "failed"):
+            batches[batch := _batch_of(op)].append(one)
+            largest[batch] = max(largest.get(batch, 1), op.terms.batch.size)
     if not batches:
         return runs
-    per_item = {batch: _per_item_ns(*batch[1:], tries, notes) for batch, tries in batches.items()}
+    per_item = {
+        batch: _per_item_ns(batch[1], largest[batch], tries, notes)
+        for batch, tries in batches.items()
+    }
 
     def split(op: ObservedOp, one: ObservedTry) -> ObservedTry:
         if not one.batch_size:
@@ -31,9 +36,9 @@ def with_item_times(runs: Sequence[ObservedRun], notes: list[str]) -> Sequence[O
     return [with_tries(run, split) for run in runs]
 
 
-def _batch_of(op: ObservedOp) -> tuple[str, str, int]:
-    batch = op.terms.batch
-    return (op.port, batch.name, batch.size) if batch else (op.port, op.label, 1)
+def _batch_of(op: ObservedOp) -> tuple[str, str]:
+    """Not by its size, so that recordings at several sizes show how its time grows."""
+    return op.port, op.terms.batch.name if op.terms.batch else op.label
 
 
 def _per_item_ns(name: str, largest: int, tries: Sequence[ObservedTry], notes: list[str]) -> int:

@@ -97,7 +97,7 @@ def keeping(traces):
     return [lambda event: isinstance(event, issue.RunEnded) and traces.append(event.trace)]
 
 
-def recorded_ingestion(url, size, per_item):
+async def recorded_ingestion(url, size, per_item):
     """Its traces. The stream is inside an op, so the whole job is one run, which comes last."""
     traces = []
 
@@ -112,7 +112,7 @@ def recorded_ingestion(url, size, per_item):
                 pass
 
     graph = {"ingest": issue.op(job, port=issue.OPEN)}
-    run(issue.retire(graph, observers=keeping(traces)), url).raise_unless_succeeded()
+    (await issue.retire(graph, observers=keeping(traces))).raise_unless_succeeded()
     return traces
 
 
@@ -123,8 +123,11 @@ def compare(what, predicted, real):
 def batches(url):
     from issue_sim.model import with_keys  # Not above, where each worker process would import it.
 
+    async def record(per_item):
+        return {size: await recorded_ingestion(url, size, per_item) for size in (16, 32, 64)}
+
     for provider, per_item in (("a fixed time", 0), ("10 ms more an item", 0.01)):
-        recorded = {size: recorded_ingestion(url, size, per_item) for size in (16, 32, 64)}
+        recorded = run(record(per_item), url)
         for sizes in ([32], [16, 32]):
             fit = issue_sim.fit(
                 [trace for size in sizes for trace in recorded[size]], replications=1

@@ -92,6 +92,18 @@ def test_batches_of_one_size_cannot_show_how_their_time_grows():
     assert noted(fit, "cannot show how its time grows")
 
 
+def test_recordings_at_two_sizes_show_it():
+    def recorded(size, first):
+        ops = {"a": op(2, count=4, batch={"size": size, "max_wait": 1, "per_item": 1})}
+        arrivals = {"every": 20, "first": first, "runs": 10}
+        return issue_sim.simulate(
+            issue_sim.from_dict({"ports": {"p": {}}, "ops": ops, "arrivals": arrivals})
+        )
+
+    found = issue_sim.fit([*recorded(2, 0), *recorded(4, 200)], replications=1).keys["ops"]["a"]
+    assert (found["duration"], found["batch"]["per_item"]) == ("2s", "1s")
+
+
 def test_branches_come_back():
     ops = {
         "check": op(1, when=0.3),
