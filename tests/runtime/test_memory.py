@@ -52,6 +52,17 @@ async def test_m7_a_value_is_released_once_its_dependents_are_done(values, obser
 
 
 @on_every_loop
+async def test_m7_the_values_of_a_batch_go_with_the_outcome(values):
+    batch = issue.Batch(lambda ctx, items: [values.make(ctx) for _ in items], size=2, max_wait=9)
+    port = issue.Port(1)
+    outcome = await issue.retire({name: issue.op(batch, op(nothing), port=port) for name in "ab"})
+    assert values.count() == 2
+    del outcome
+    await turns(5)
+    assert values.count() == 0
+
+
+@on_every_loop
 async def test_m7_a_chain_holds_one_value_at_a_time_and_the_outcome_only_the_named_one(values):
     counts = []
 
