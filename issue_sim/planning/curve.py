@@ -57,6 +57,7 @@ def sweep_over(
             *caveats.about_traffic(model),
             *caveats.about_claims(model.with_slots(best.slots)),
             *_rises(points),
+            *caveats.about_prices(model.with_slots(best.slots)),
         ),
         priced=model.priced,
         random=model.is_random,

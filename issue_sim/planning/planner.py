@@ -13,7 +13,7 @@ from issue_sim.measure.results import Analysis, Plan, Point, Settings, Slots, Ta
 from issue_sim.model import Model
 from issue_sim.model.distributions import is_fixed
 from issue_sim.model.limits import MAX_SLOTS
-from issue_sim.planning import advice
+from issue_sim.planning import advice, caveats
 from issue_sim.planning.curve import cheapest_first
 from issue_sim.planning.infeasibility import why_not
 from issue_sim.planning.neighbours import Ranges, around, below_largest, safe_point
@@ -163,6 +163,7 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
     ]
     analysis = question.examine("Looking closer", trial)
     conclusion = advice.conclude(question.experiment.model, chosen, safe, analysis)
+    prices = caveats.about_prices(trial.model)
     plan = _findings(search, ranges, conclusion, [chosen, *others], analysis)
     return replace(
         plan,
@@ -176,7 +177,7 @@ def _plan(search: Search, answer: Choice, ranges: Ranges, options: Options) -> P
         likelihood=chosen.likelihood,
         safe=None if safe is None else safe.slots,
         safe_settings=safe.settings if safe else {},
-        notes=(*advice.about_search(search, ranges, answer, doubtful), *analysis.notes),
+        notes=(*advice.about_search(search, ranges, answer, doubtful), *prices, *analysis.notes),
     )
 
 

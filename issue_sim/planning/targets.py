@@ -10,7 +10,7 @@ from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.measure.estimates import Control
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Interval, Target, Verdict
-from issue_sim.measure.run_times import Batches
+from issue_sim.measure.run_times import Batches, with_width
 from issue_sim.model import Model, parse_duration
 from issue_spec.limits import NS_PER_SECOND
 
@@ -122,6 +122,8 @@ def judge(target: Target, times: Batches, *, overloaded: bool) -> Verdict:
         # Few runs were seen near the limit, so the interval may know of more doubt than they show.
         reach = (target.limit - value) / (interval[1] - value)
         chance = min(chance, NormalDist().cdf(reach * NormalDist().inv_cdf(SURE)))
+    elif chance and chance >= SURE and interval and interval[1] == inf:
+        interval = with_width((interval[0], target.limit))  # The runs do bound it by that much.
     return Verdict(target, value, interval, allows(target, value) and not overloaded, chance)
 
 

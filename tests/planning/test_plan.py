@@ -261,3 +261,17 @@ def test_a_replay_s_error_is_that_at_the_recorded_size_whatever_size_is_chosen(t
     plan = issue_sim.plan(issue_sim.load(tmp_path / "jobs.csv"), "max<=16")
     assert plan.slots == {"pool": 1} and "no randomness" in plan.conclusion
     assert any("the replay is 60% shorter than the record" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize("limit", [4.5, 6, 8, 30])
+def test_a_size_that_surely_meets_a_target_has_an_interval_that_does_too(limit):
+    points = issue_sim.sweep(STREAM, {"p": [3, 4, 5]}, f"p95<={limit}", replications=4).points
+    sure = [point.verdicts[0] for point in points if point.likelihood > 0.975]
+    assert sure and all(verdict.interval[1] <= limit for verdict in sure)
+
+
+def test_a_port_with_no_price_beside_one_with_a_price_is_pointed_out():
+    ops = {name: {"port": name, "duration": 1} for name in "ab"}
+    model = from_dict({"ports": {"a": {"slots": 1, "price": 3}, "b": {"slots": 1}}, "ops": ops})
+    for result in (issue_sim.plan(model, "max<=1"), issue_sim.sweep(model, {"a": [1]})):
+        assert any("counts b at 1 a slot" in note for note in result.notes)
