@@ -20,7 +20,7 @@ from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.loops import call_from_any_thread, clock_of, running_loop
 from issue_runtime.drivers.shielding import outlast
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import bind, open_on_loop, see_out
+from issue_runtime.engine.lifecycle import bind, cancel_and_undo, open_on_loop
 from issue_runtime.errors import Misuse
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
@@ -238,7 +238,7 @@ class Stream(Generic[Item]):
         cancelled = None
         while self._in_hand or not self._pulling_ended.is_set():
             runs, self._in_hand = list(self._in_hand), {}
-            cancelled = await see_out(runs) or cancelled
+            cancelled = await cancel_and_undo(runs) or cancelled
             cancelled = await outlast(self._pulling_ended) or cancelled
             self._error = self._error or next((run.fatal for run in runs if run.fatal), None)
         self._next_out.clear()

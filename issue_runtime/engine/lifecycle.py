@@ -1,4 +1,4 @@
-"""The caller's side of a run: bind it, open it, wait for it, and see it out when cancelled (M6)."""
+"""The caller's side of a run: bind it, open it, wait for it, and undo it when cancelled (M6)."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -93,14 +93,14 @@ async def run_to_end(run: LiveRun, opening: Opening | None) -> None:
             cancelled = error
     if cancelled is None and run.fatal is None:
         return
-    cancelled = await see_out([run]) or cancelled
+    cancelled = await cancel_and_undo([run]) or cancelled
     raised = run.fatal or cancelled
     assert raised is not None
     raise raised
 
 
 @defers_ctrl_c
-async def see_out(runs: list[LiveRun]) -> BaseException | None:
+async def cancel_and_undo(runs: list[LiveRun]) -> BaseException | None:
     """Cancel and undo runs whose outcomes nobody will get. Return any cancellation of this wait."""
     for run in runs:
         run.wake = None

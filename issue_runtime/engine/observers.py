@@ -53,13 +53,15 @@ class Observers(Interruptible):
     def note_queued(self, run: RunState, op: int) -> None:
         """An op has to wait."""
         label, attempt = run.results.labels[op], run.spec.attempt(op)
-        self._note(run, op, OpQueued(label, attempt, self._run_id, **_place(run, op)))
+        self._note(run, op, OpQueued(label, attempt, self._run_id, **_shared_fields(run, op)))
 
     def note_issue(self, run: RunState, op: int) -> None:
         """An attempt has begun."""
         spec, label = run.spec, run.results.labels[op]
         waited = (spec.issued_at[op] - spec.queued_at[op]) / NS_PER_SECOND
-        event = OpIssued(label, spec.attempt(op), self._run_id, waited=waited, **_place(run, op))
+        event = OpIssued(
+            label, spec.attempt(op), self._run_id, waited=waited, **_shared_fields(run, op)
+        )
         self._note(run, op, event)
 
     def note_settlement(self, run: RunState, op: int) -> None:
@@ -67,16 +69,18 @@ class Observers(Interruptible):
         spec, labels, settlement = run.spec, run.results.labels, run.results.settlement(op)
         deps = (*spec.graph.deps[spec.parents.get(op, op)], *spec.children.get(op, ()))
         names = tuple([labels[dep] for dep in deps])
-        event = OpSettled(labels[op], settlement, self._run_id, deps=names, **_place(run, op))
+        event = OpSettled(
+            labels[op], settlement, self._run_id, deps=names, **_shared_fields(run, op)
+        )
         self._note(run, op, event)
 
     def note_effect(self, run: RunState, entry: Entry, state: EntryState) -> None:
         """A participant's call has ended."""
         labels, name, op = run.results.labels, cast(EffectState, state.name.lower()), entry.op
-        place = _place(run, op)
-        place["run_key"] = place.pop("key")
+        shared = _shared_fields(run, op)
+        shared["run_key"] = shared.pop("key")
         self._note(
-            run, op, EffectChanged(labels.key(entry), name, labels[op], self._run_id, **place)
+            run, op, EffectChanged(labels.key(entry), name, labels[op], self._run_id, **shared)
         )
 
     def note_end(self, run: RunState, trace: Trace) -> None:
@@ -140,7 +144,7 @@ class Observers(Interruptible):
         run.driver.interrupt(self)
 
 
-def _place(run: RunState, op: int) -> dict[str, Any]:
+def _shared_fields(run: RunState, op: int) -> dict[str, Any]:
     time = run.dispatcher.clock.wall_time()
     return {"port": run.spec.ports[op].name, "key": run.spec.key, "time": time}
 

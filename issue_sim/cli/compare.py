@@ -37,7 +37,7 @@ def compare(
     exits 1 if no variant meets them.
     """
     from issue_sim.planning.sizes import parse_slots
-    from issue_sim.planning.variants import parse_variants
+    from issue_sim.planning.variants.models import parse_variants
 
     check_page(html)
     check_outputs(html, inputs=[file, workflow])

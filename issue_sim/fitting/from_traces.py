@@ -70,9 +70,9 @@ class _Nest:
         inside: dict[tuple[str, int], list[ObservedRun]] = defaultdict(list)
         inner = (self.traced(each, depth + 1) for each in self._inner.get(place, ()))
         for run, theirs, their_limits in sorted(inner, key=lambda each: each.trace.started_ns):
-            if host := theirs.inside:
+            if outer := theirs.inside:
                 since_ns = theirs.started_ns - trace.started_ns
-                inside[host.label, host.attempt].append(replace(run, started_ns=since_ns))
+                inside[outer.label, outer.attempt].append(replace(run, started_ns=since_ns))
                 limits.update(their_limits)
         return TracedRun(_run(title, trace, names, inside), trace, sorted(limits))
 

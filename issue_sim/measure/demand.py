@@ -94,14 +94,14 @@ class Demand:
         )
 
     @classmethod
-    def at_rates(cls, runs_per_second: Mapping[str | None, float], seen: Measurement) -> Self:
-        """The demand if runs like those `seen` keep arriving at these rates."""
+    def at_rates(cls, runs_per_second: Mapping[str | None, float], measured: Measurement) -> Self:
+        """The demand if runs like those `measured` keep arriving at these rates."""
         busy: dict[str, float] = defaultdict(float)
         spent: dict[tuple[str, str | None], float] = defaultdict(float)
-        weights = {name: rate / seen.count(name) for name, rate in runs_per_second.items()}
-        for key, totals in seen.detail.ops.items():
+        weights = {name: rate / measured.count(name) for name, rate in runs_per_second.items()}
+        for key, totals in measured.detail.ops.items():
             if weight := weights.get(key.workload):
-                for port in (key.port, *seen.detail.other_ports.get(key, ())):
+                for port in (key.port, *measured.detail.other_ports.get(key, ())):
                     busy[port] += weight * totals.slot_ns / NS_PER_SECOND
                     for unit, amount in totals.spent.items():
                         spent[port, unit] += weight * amount

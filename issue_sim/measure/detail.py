@@ -200,8 +200,8 @@ class DetailReader:
         for name, logs in namesakes.items():
             # Ports of one name in several processes each count for the time that they were seen.
             for log in sorted(logs, key=lambda log: log.last_ns):
-                seen = window if len(logs) == 1 else (log.first_ns, log.last_ns)
-                detail.ports[name].add(log.totals(*seen))
+                span = window if len(logs) == 1 else (log.first_ns, log.last_ns)
+                detail.ports[name].add(log.totals(*span))
             detail.ports[name].uniform &= len(logs) == 1
         if self._for_pictures and not detail.load:
             detail.load = {name: load_curve(logs, *window) for name, logs in namesakes.items()}

@@ -240,15 +240,15 @@ class Batches:
         """
         rest, margin = 1 - share, tail.interval()[1] - tail.value
         value = self.all.quantile(share, misses=misses)
-        seen = self.all.quantile(min(share + margin, 1 - rest / 4), misses=misses)
+        observed = self.all.quantile(min(share + margin, 1 - rest / 4), misses=misses)
         if 4 * rest >= 1:
-            return seen if margin < rest else inf
+            return observed if margin < rest else inf
         jams = (rest / max(tail.error, tail.least)) ** 2
         reached = np.count_nonzero(np.round(self._beyond(value * (1 - 1e-9), misses)))
         if jams < (_FEWEST_JAMS if reached >= _FEWEST_BATCHES_BEYOND else _MANY_JAMS):
             return inf
         fall = (value - self.all.quantile(1 - 4 * rest, misses=misses)) / log(4)
-        return max(seen, value + fall * margin / rest)
+        return max(observed, value + fall * margin / rest)
 
     def figures(self, *, steady: bool) -> Runs:
         """The run times' mean and percentiles, and the share of runs that ended in each way."""

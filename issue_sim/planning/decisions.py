@@ -14,7 +14,8 @@ from issue_sim.planning.planner import Options
 from issue_sim.planning.settings import Vary
 from issue_sim.planning.targets import targets_for
 from issue_sim.planning.tradeoff import in_order, usual_levels, weigh
-from issue_sim.planning.variants import Variants, compare_models, models_of
+from issue_sim.planning.variants.models import Variants, models_of
+from issue_sim.planning.variants.study import compare_models
 
 
 def compare(

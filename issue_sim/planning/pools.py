@@ -22,7 +22,8 @@ from issue_sim.model import Model
 from issue_sim.model.limits import MAX_SLOTS
 from issue_sim.planning import advice
 from issue_sim.planning.infeasibility import why_not
-from issue_sim.planning.planner import Options, Ranges, usual_ranges
+from issue_sim.planning.neighbours import Ranges
+from issue_sim.planning.planner import Options, usual_ranges
 from issue_sim.planning.points import TOLERANCE, Question, Trial
 from issue_sim.planning.search import Choice
 from issue_sim.planning.settings import Vary

@@ -34,17 +34,19 @@ def run_times(groups: Sequence[tuple[str, Runs | Analysis]]) -> Table:
     """A row for each group of runs, and under it the intervals if it has any."""
     several = any(runs.runs > 1 for _, runs in groups)
     figures = STATISTICS if several else STATISTICS[:1]
-    seen = [each for each in _BAD_ENDINGS if any(runs.shares[each] for _, runs in groups)]
+    endings = [each for each in _BAD_ENDINGS if any(runs.shares[each] for _, runs in groups)]
     sheds, rows = any(runs.shed for _, runs in groups), []
     for name, runs in groups:
         wall = runs.wall
         times = [duration(getattr(wall, figure)) for figure in figures]
-        shares = [*(runs.shares[each] for each in seen), *[runs.shed] * sheds]
+        shares = [*(runs.shares[each] for each in endings), *[runs.shed] * sheds]
         rows.append([name, *times, *map(percent, shares)])
         for end, title in enumerate(("  95% interval from", "  to") if wall.intervals else ()):
             ends = [wall.intervals.get(figure) for figure in figures]
             rows.append([title, *(_bound(each[end]) if each else "" for each in ends)])
-    return Table.of(["", *(figures if several else ["run time"]), *seen, *["shed"] * sheds], rows)
+    return Table.of(
+        ["", *(figures if several else ["run time"]), *endings, *["shed"] * sheds], rows
+    )
 
 
 def _bound(seconds: float) -> str:

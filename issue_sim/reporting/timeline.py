@@ -58,14 +58,17 @@ def timeline_section(examples: Sequence[Example]) -> Section:
     """A timeline of each example, under one legend."""
     charts = [_chart(example) for example in examples]
     rows = [row for chart in charts for row in chart.rows or ()]
-    seen = {span[0] for row in rows for span in row.spans} | {row.status for row in rows}
-    seen |= {"blocked", "queued", "running"}
+    drawn = {span[0] for row in rows for span in row.spans} | {row.status for row in rows}
+    drawn |= {"blocked", "queued", "running"}
     return Section(
         "timeline",
         "Timeline",
         "A row for each op (one step of work) in the order they started. An op waits for its deps, "
         "then for a slot on its port (a pool of runners, connections or the like), and then runs.",
-        keys=[*[key for name, key in (style.STAGES | _ENDINGS).items() if name in seen], _CRITICAL],
+        keys=[
+            *[key for name, key in (style.STAGES | _ENDINGS).items() if name in drawn],
+            _CRITICAL,
+        ],
         charts=charts,
     )
 

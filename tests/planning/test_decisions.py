@@ -11,7 +11,7 @@ from issue_sim.measure.differences import difference
 from issue_sim.measure.run_times import Batches
 from issue_sim.model import from_dict, with_keys
 from issue_sim.planning import pools
-from issue_sim.planning.variants import parse_variants
+from issue_sim.planning.variants.models import parse_variants
 from tests.planning.models import (
     erlang_percentile,
     erlang_wait,
