@@ -115,6 +115,7 @@ class Stream(Generic[Item]):
         self._pull = Interruptible()
         self._pulling_ended: anyio.Event | None = None
         self._change: anyio.Event | None = None
+        self._undoing_ended: anyio.Event | None = None
         self._error: BaseException | None = None
         self._is_stopping = self._is_closed = False
 
@@ -230,6 +231,18 @@ class Stream(Generic[Item]):
 
     async def _close(self) -> None:
         """Undo the runs that have not been handed over, however often this is cancelled."""
+        if self._undoing_ended is None:
+            self._undoing_ended = anyio.Event()
+            try:
+                cancelled = await self._stop_and_undo()
+            finally:
+                self._undoing_ended.set()
+        else:  # A reader in another task may still be at it.
+            cancelled = await outlast(self._undoing_ended)
+        if cancelled is not None:
+            raise cancelled
+
+    async def _stop_and_undo(self) -> BaseException | None:
         assert self._pulling_ended is not None
         self._is_closed = True
         self._stop_pulling()
@@ -242,8 +255,7 @@ class Stream(Generic[Item]):
             cancelled = await outlast(self._pulling_ended) or cancelled
             self._error = self._error or next((run.fatal for run in runs if run.fatal), None)
         self._next_out.clear()
-        if cancelled is not None:
-            raise cancelled
+        return cancelled
 
     async def _next_change(self) -> None:
         if self._change is None:

@@ -13,6 +13,7 @@ from weakref import ref
 import anyio
 
 from issue_runtime.api.contexts import EffectContext, Participant, Receipt
+from issue_runtime.api.nodes import Uncancellable
 from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.engine.cancellation import catch_up
@@ -45,7 +46,19 @@ class UndoFunction:
 
     def compensate(self, ctx: EffectContext[Any], value: object, receipt: object) -> object:
         """See `Participant`."""
+        if isinstance(self._undo, Uncancellable):
+            return _undo_to_its_end(self._undo, ctx, value)
         return self._undo(ctx, value)
+
+
+async def _undo_to_its_end(undo: Uncancellable, ctx: EffectContext[Any], value: object) -> None:
+    """U2: a blocking call that returns has succeeded, even after its timeout."""
+    returned: list[object] = []
+    try:
+        await undo.perform(returned.append, ctx, value)
+    except anyio.get_cancelled_exc_class():
+        if not returned:
+            raise
 
 
 async def commit(run: RunState, entry: Entry) -> None:

@@ -200,3 +200,28 @@ async def test_a_run_that_a_raising_progress_keeps_from_the_reader_is_undone():
         async with issue.stream([1], build, window=1, progress=report) as results:
             await anext(results)
     assert undone == [1]
+
+
+@on("asyncio")
+async def test_leaving_waits_for_the_undoing_that_a_reader_in_another_task_began():
+    undoing, undone = asyncio.Event(), []
+
+    async def undo(ctx, value):
+        undoing.set()
+        await turns(20)
+        undone.append(value)
+
+    async def source():
+        yield 1
+        await turns(20)
+        raise Boom
+
+    def build(item):
+        return {"b": op(forever, op(gives(item), undo=undo))}
+
+    async with issue.stream(source(), build, window=2) as results:
+        reader = asyncio.ensure_future(anext(results))
+        await undoing.wait()
+    assert undone == [1]
+    with pytest.raises(Boom):
+        await reader

@@ -271,3 +271,16 @@ async def test_u4_the_value_of_a_cancelled_op_raises_the_fault_that_cancelled_it
     graph = {"bad": op(takes(1, raises(Boom()))), "slow": op(takes(9))}
     with pytest.raises(Boom):
         (await issue.retire(graph, on_fault="cancel")).value("slow")
+
+
+@on_every_loop
+async def test_u2_a_blocking_undo_that_returns_after_its_timeout_has_succeeded():
+    calls = []
+
+    def destroy(value):
+        calls.append(value)
+        threading.Event().wait(0.1)
+
+    graph = {"b": op(raises(Boom()), op(gives("vm"), undo=issue.in_thread(destroy)))}
+    outcome = await issue.retire(graph, undo=issue.Undo(timeout=0.001, retry=issue.Retry(2)))
+    assert (calls, outcome.left_behind) == (["vm"], ())
