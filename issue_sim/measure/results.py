@@ -1,10 +1,10 @@
 """What the planner answers with. Times are seconds, shares are fractions, intervals are 95%."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
-from math import isfinite
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from issue_sim.measure.exporting import Row, as_dict, as_row
 from issue_spec.analysis import PathStep, Timing
 from issue_spec.trace import Trace
 
@@ -13,7 +13,6 @@ Slots = Mapping[str, int | None]
 # Values of model keys other than sizes, by dotted key, as in {"window": 64}.
 Settings = Mapping[str, int | float | str]
 Outcome = Literal["chosen", "meets", "misses", "overloaded"]
-Row = dict[str, Any]
 
 # Marks a field that only the pictures need, and that `to_dict` leaves out.
 _FOR_PICTURES = {"pictures": True}
@@ -223,19 +222,19 @@ class Analysis:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return _as_dict(self)
+        return as_dict(self)
 
     def rows(self, table: Literal["ports", "ops", "gains", "workloads"] = "ports") -> list[Row]:
         """One of the tables as flat rows, fit for `pandas.DataFrame`."""
         if table in ("ops", "gains"):
-            return [_row(item) for item in getattr(self, table)]
+            return [as_row(item) for item in getattr(self, table)]
         if table == "ports":
-            return [{"port": name, **_row(use)} for name, use in self.ports.items()]
+            return [{"port": name, **as_row(use)} for name, use in self.ports.items()]
         if table == "workloads":
             workloads = self.workloads or {
                 self.name: Runs(self.runs, self.wall, self.shares, self.shed)
             }
-            return [{"workload": name, **_row(runs)} for name, runs in workloads.items()]
+            return [{"workload": name, **as_row(runs)} for name, runs in workloads.items()]
         raise ValueError(f"no table {table!r}: choose ports, ops, gains or workloads")
 
 
@@ -324,11 +323,11 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return _as_dict(self)
+        return as_dict(self)
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
-        return [_row(point) for point in self.points]
+        return [as_row(point) for point in self.points]
 
 
 @dataclass(frozen=True)
@@ -371,11 +370,11 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return _as_dict(self)
+        return as_dict(self)
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
-        return [{**_row(point), "chosen": point.outcome == "chosen"} for point in self.points]
+        return [{**as_row(point), "chosen": point.outcome == "chosen"} for point in self.points]
 
 
 @dataclass(frozen=True)
@@ -414,38 +413,8 @@ class Study:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return _as_dict(self)
+        return as_dict(self)
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
-        return [_row(point) for point in self.points]
-
-
-def _as_dict(result: Any) -> dict[str, Any]:
-    shown = [part.name for part in fields(result) if not part.metadata]
-    return {name: _plain(getattr(result, name)) for name in shown}
-
-
-def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        return _as_dict(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float) and not isfinite(value):
-        return None
-    return value
-
-
-def _row(result: Any) -> Row:
-    return dict(_cells("", _as_dict(result)))
-
-
-def _cells(column: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Nested values under dotted column names, such as `wall.p95` and `rates.0.limit`."""
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _cells(f"{column}.{key}" if column else str(key), item)
-    else:
-        yield column, value
+        return [as_row(point) for point in self.points]

@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 
 from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
+from issue_sim.model.left_out import LeftOut
 from issue_sim.model.limits import MAX_DURATION_NS
 from issue_sim.model.occupancy import Occupancy
 from issue_sim.model.parts import (
     OPEN,
-    LeftOut,
     Model,
     OpModel,
     PortModel,

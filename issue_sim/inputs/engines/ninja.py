@@ -8,8 +8,9 @@ from issue_sim.errors import InputError, naming, quoted
 from issue_sim.inputs.engines import graphs
 from issue_sim.inputs.engines.ninja_file import PHONY, BuildFile, Step
 from issue_sim.inputs.engines.ninja_log import BY_LONGEST_CHAIN, NEWEST, Line, Log, read_log
+from issue_sim.model.left_out import LeftOut
 from issue_sim.model.occupancy import Occupancy
-from issue_sim.model.parts import OPEN, STAGING, LeftOut
+from issue_sim.model.parts import OPEN, STAGING
 from issue_sim.model.recorded import RecordedRun, Records, Task
 
 POOL = "jobs"

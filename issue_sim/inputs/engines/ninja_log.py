@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from issue_sim.errors import InputError
 from issue_sim.inputs.engines.ninja_file import canonical
-from issue_sim.model.parts import LeftOut
+from issue_sim.model.left_out import LeftOut
 
 HEADER = re.compile(r"\s*# ninja log v(\d{1,3})\b")
 BY_LONGEST_CHAIN = 6  # The log of ninja 1.12, which changed the order of service.

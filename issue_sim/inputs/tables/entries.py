@@ -16,8 +16,8 @@ from issue_sim.inputs.tables.times import Moment, Times
 from issue_sim.inputs.tables.tools import AIRFLOW
 from issue_sim.model.durations import UNITS
 from issue_sim.model.files import ReadOptions
+from issue_sim.model.left_out import LeftOut
 from issue_sim.model.limits import MAX_AMOUNT, MAX_DURATION_NS, MAX_SLOTS
-from issue_sim.model.parts import LeftOut
 from issue_sim.model.recorded import Ending
 
 Value = TypeVar("Value")
