@@ -91,7 +91,8 @@ def test_b3_the_failed_attempt_is_undone_first():
 
 def test_b6_a_run_starts_within_the_attempt_that_it_names_and_keeps_to_its_deadline():
     desk = Desk().add("z a(z)", deadline_ns=20).add("x", "inner")
-    inner, outer = desk.play("1 start, 3 finish z, 4 nest inner a, 5 finish x, 6 finish a")
+    desk.play("1 start, 2 effect z, 3 finish z, 4 nest inner a, 5 finish x")
+    inner, outer = desk.play("6 finish a, 6 done z#0")
 
     def finds(clock="virtual", **changes):
         traces = [replace(inner, clock=clock, **changes), replace(outer, clock=clock)]
@@ -120,6 +121,8 @@ def test_k5_a_run_is_aborted_and_cancelled_at_its_deadline_and_no_sooner():
     assert expired().finds({"deadline_ns": 4}) == [late.format(4)]
     assert expired().finds({"cancelled_ns": None}) == [late.format(5)]
     assert expired("real").finds({"deadline_ns": 4}) == []
+    undoing = Doctor(Desk().add("a"), "0 start, 1 effect a, 2 abort, 5 finish a, 7 done a#0")
+    assert undoing.finds({"deadline_ns": 5}) == []
 
 
 def test_k5_a_run_that_is_resumed_too_late_is_aborted_then():
@@ -169,8 +172,23 @@ def test_u5_a_stalled_op_is_undone_and_is_a_failure_once_abandoned():
     ]
 
 
+def test_u5_a_drain_that_halts_is_dated_by_the_ops_that_it_faults():
+    desk = Desk().add("a b z", on_fault="suspend", b=TWICE)
+    inputs = "0 start, 1 effect a, 2 fail a, 3 broke a#0, 3 fail b, 4 pause z"
+    doctor = Doctor(desk, inputs)
+    assert "L6 b 5: was denied its retry for no reason" in doctor.finds({"ops.b.settled_ns": 5})
+
+
+def test_u5_resuming_gives_one_fresh_allowance_and_no_more():
+    desk = Desk().add("a", on_fault="suspend", a={"retry": RetryPolicy(2)})
+    inputs = "0 start, 1 fail a, 1 wake a, 1 fail a, 2 resume, 3 fail a, 3 wake a, 4 finish a"
+    found = Doctor(desk, inputs).finds({"ops.a.retry.attempts": 1})
+    assert found == [f"L6 a {at_ns}: made 2 attempts, and may make 1" for at_ns in (0, 2)]
+
+
 def test_u1_work_that_returned_has_its_undo_in_the_journal():
-    doctor = Doctor(Desk().add("a", a={"undo": True}), "0 start, 1 returned a, 2 finish a")
+    inputs = "0 start, 1 returned a, 2 finish a, 3 finish z"
+    doctor = Doctor(Desk().add("a z", a={"undo": True}), inputs)
     missing = "U1 a 2: its work returned, and its undo never entered the journal"
     assert doctor.finds({"effects.0.is_undo": False}) == [missing]
     called = "U1 a 1: 'a#0' is not its attempt's one undo, made with no call"

@@ -164,6 +164,14 @@ def test_k8_it_may_pass_its_own_priority_and_no_higher_one():
     assert doctor.finds({"ops.b.priority": 1}) == [jumped]
 
 
+def test_k8_one_that_insists_may_pass_an_older_op_of_its_own_priority():
+    doctor = in_line()
+    jumped = "I3 x 1: issued before 'c' of another run, which was ahead in the queue"
+    early = {"ports.q": {"slots": 1}, "ports.p.slots": 2, **visit("x", issued=1, ended=2)}
+    assert doctor.finds(early, complete=False) == [jumped]
+    assert doctor.finds({**early, "ops.x.other_ports": ["q"]}, complete=False) == []
+
+
 def test_k9_leases_come_from_one_shared_or_adopted_port():
     mixed = ["K9 x 1: has several ports, and one of them is shared or adopted"]
     assert several().finds({"ports.q.shared": True}) == mixed
@@ -213,6 +221,19 @@ def test_b4_a_group_goes_when_it_is_due_and_no_sooner():
     assert full.finds(late, complete=True) == [f"I3 a 0: {IN_VAIN}"]
 
 
+def test_b4_an_earlier_group_excuses_no_early_one():
+    desk = Desk(p=1).add("a@p b@p(a)", a=PAIR, b=PAIR)
+    doctor = Doctor(desk, "0 start, 5 wake a.batch, 6 finish a, 11 wake b.batch, 12 finish b")
+    early = "B4 b 10: issued before its group was full or had waited its batch's max_wait"
+    assert doctor.finds(visit("b", issued=10)) == [early]
+
+
+def test_b4_a_group_may_wait_for_a_rate_that_each_of_its_ops_would_fit():
+    desk = Desk(p=Port(9, "p", [RateLimit(10, 20, "tokens")]))
+    desk.add("z@p a@p b@p", z=tokens(5), a=PAIR | tokens(4), b=PAIR | tokens(4))
+    assert check_traces(desk.play("0 start, 1 finish z, 20 wake p, 21 finish a, 21 finish b")) == []
+
+
 def test_b5_a_group_is_one_attempt():
     group = "ops.b.attempts.0.group"
     apart = pair(2).finds(visit("b", issued=1))
@@ -235,7 +256,7 @@ def test_b5_a_correction_by_any_op_is_the_groups_and_a_missing_op_may_have_made_
     desk = Desk(p=Port(9, "p", [RateLimit(10, 50, "tokens")]))
     desk.add("a@p", "A", a=PAIR | tokens(5)).add("b@p", "B", b=PAIR | tokens(5))
     traces = desk.add("c@p", c=tokens(9)).play("""
-        0 start A, 0 start B, 1 spent b 4 tokens, 1 spent a 1 tokens, 1 start, 2 finish a,
+        0 start A, 0 start B, 1 spent b 4 tokens, 1 spent a 1 tokens, 2 start, 2 finish a,
         2 finish b, 3 finish c
     """)
     assert check_traces(traces) == check_traces(traces[1:], complete=False) == []
