@@ -254,3 +254,12 @@ def test_u5_a_run_that_stays_suspended_is_not_taken_for_its_twin():
     desk = Desk(p=1).add("a@p", on_fault="suspend").add("b@p", "twin")
     traces = desk.play("0 start, 0 start twin, 1 fail a, 2 finish b")
     assert check_traces([replace(trace, name=None) for trace in traces]) == []
+
+
+def test_b3_a_fallback_comes_before_its_op_and_may_be_pending_with_it():
+    [trace] = Desk().add("z spare a(z spare)", a=FALLS_BACK).play("0 start, 1 pause z")
+    assert check_traces([trace]) == []
+    backwards = replace(trace, ops={label: trace.ops[label] for label in ("z", "a", "spare")})
+    assert [it.message for it in check_traces([backwards])] == [
+        "is not listed after its dep 'spare'"
+    ]
