@@ -187,7 +187,8 @@ class Results:
     def _new_cause(self, reason: Reason) -> BaseException:
         if reason.kind == "aborted" and self.spec.expired:
             seconds = (self.spec.deadline_ns or 0) / NS_PER_SECOND
-            return DeadlineExceeded(f"the run passed its deadline of {seconds:g} s")
+            whose = "" if self.spec.inside is None else ", which an enclosing run may have set"
+            return DeadlineExceeded(f"the run passed its deadline of {seconds:g} s{whose}")
         if reason.op is None:
             aborted = self.abort_reason if reason.kind == "aborted" else None
             return Abandoned("the run was abandoned") if aborted is None else aborted
