@@ -43,9 +43,14 @@ class Request:
 
 
 class Provider:
-    def __init__(self, documents: int, limits: Limits) -> None:
+    def __init__(
+        self, documents: int, limits: Limits, seconds: float = 0.08, flaky: bool = True
+    ) -> None:
+        """A summary takes so many `seconds`, give or take half."""
         self.documents = documents
         self.limits = limits
+        self._seconds = seconds
+        self._flaky = flaky
         self.accepted: list[Request] = []
         self.refused: list[Request] = []
         self._in_flight = 0
@@ -85,17 +90,17 @@ class Provider:
             self.refused.append(request)
             return _answer(request, 429, retry_after=math.ceil(self.limits.span))
         self.accepted.append(request)
-        if len(self.accepted) % 1000 == OVERLOADED_AT:
+        if self._flaky and len(self.accepted) % 1000 == OVERLOADED_AT:
             return _answer(request, 503, retry_after=1)
 
         self._times_seen[text] += 1
         random = Random(f"{self._times_seen[text]} {text}")
         self._in_flight += 1
         try:
-            await asyncio.sleep(random.uniform(0.04, 0.12))
+            await asyncio.sleep(self._seconds * random.uniform(0.5, 1.5))
         finally:
             self._in_flight -= 1
-        if random.random() < FAILS:
+        if self._flaky and random.random() < FAILS:
             return _answer(request, 500)
         return _answer(request, 200, {"summary": " ".join(summary), "tokens": request.tokens})
 
