@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from itertools import groupby
 from operator import or_
 from random import Random
 
@@ -56,8 +57,17 @@ def assert_traces_agree(lockstep, laws=True):
     first, *others = [[backend.traces[run] for run in runs] for backend in lockstep.backends]
     for traces in others:
         assert_equal([_without_ids(one) for one in first], [_without_ids(one) for one in traces])
-    if laws:
+    if laws and not _rates_came_back(lockstep):
         assert_lawful(first)
+
+
+def _rates_came_back(lockstep):
+    """Traces may not show that, and then the laws count issues that K7 has forgotten."""
+    had = [(step.port, step.rates) for step, _ in lockstep.transcript if hasattr(step, "rates")]
+    changes = [
+        now for port in dict(had) for now, _ in groupby(each for each in had if each[0] == port)
+    ]
+    return len(set(changes)) < len(changes)
 
 
 def timed_case(seed, laws=True, most_runs=3, rules=None):
