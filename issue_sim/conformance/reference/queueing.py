@@ -75,8 +75,11 @@ def _dequeue(world: World, claim: Claim) -> None:
 
 
 def release(world: World, claim: Claim) -> None:
+    """K2."""
     for port in claim.ports:
         world.touch(port).running.remove(claim)
+        if port.per_key is not None:
+            port.send_to_back(claim)
 
 
 def serve_next(world: World) -> Served | None:
