@@ -6,7 +6,7 @@ from issue_sim.conformance.reference.admitting import admit, back_off
 from issue_sim.conformance.reference.flows import Flow, drive
 from issue_sim.conformance.reference.ops import ADMITTED, SETTLED
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import cancel_work, stop
+from issue_sim.conformance.reference.settling import cancel_work, stop, withdraw
 
 
 def begin(run: Run) -> None:
@@ -100,6 +100,11 @@ def _end_drain(run: Run) -> None:
             run.world.clock.cancel(timer)
         stalled = tuple(op.label for op in run.those("stalled"))
         run.world.tell(run.start.run, "suspended", detail=stalled)
+        return
+    # Lifting the pause admits afresh, as resuming does, each op whose backoff is over.
+    for op in run.those("backoff"):
+        if op.backoff_until <= run.world.clock.now:
+            withdraw(run, op)
 
 
 def _close(run: Run) -> Flow:
