@@ -161,6 +161,8 @@ class Stream(Generic[Item]):
             else:
                 await self._next_change()
         error, self._error = self._error, None
+        if isinstance(error, StopAsyncIteration):  # It must not pass for the stream's own end.
+            raise RuntimeError("the stream's source or build raised StopAsyncIteration") from error
         raise StopAsyncIteration if error is None else error
 
     async def _pull_all(self) -> None:

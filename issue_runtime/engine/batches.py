@@ -1,13 +1,16 @@
 """The job of a group: one call of a batch's work, and then an input for each of its ops (B5)."""
 
+from functools import partial
 from inspect import isawaitable
 from typing import Any, Self
+from weakref import ref
 
 from issue_runtime.api.contexts import Context
 from issue_runtime.api.signals import Signal
 from issue_runtime.engine.attempt import Attempt
 from issue_runtime.engine.cancellation import catch_up
 from issue_runtime.engine.nesting import enclosing_op
+from issue_runtime.engine.state import Enclosing
 from issue_runtime.engine.user_code import caught
 from issue_spec.limits import Spend
 from issue_spec.machine import Group
@@ -16,7 +19,7 @@ from issue_spec.machine import Group
 class BatchWork(Attempt):
     """Its context is that of the oldest op, but no one run's signal or deadline speaks for all."""
 
-    __slots__ = ("_group", "_items", "_members", "_signal")
+    __slots__ = ("__weakref__", "_group", "_items", "_members", "_signal")
 
     refusal = "a batch"
 
@@ -33,7 +36,7 @@ class BatchWork(Attempt):
 
     async def perform(self) -> None:
         """See `Job`."""
-        enclosing_op.set((self.run.weak, self.op))
+        enclosing_op.set(partial(_holder_of, ref(self)))
         options = self.run.nodes[self.op].options
         assert options is not None and options.batch is not None
         batch, driver = options.batch, self.run.driver
@@ -94,6 +97,14 @@ class BatchWork(Attempt):
         """L2, for the whole group."""
         for member in self._remaining()[:1]:
             member.tell_spent(spend)
+
+
+def _holder_of(weak_work: ref[BatchWork]) -> Enclosing | None:
+    """L9: any op that has not left the group holds its slot."""
+    work = weak_work()
+    for member in [] if work is None else work._remaining():
+        return Enclosing(member.run, member.run.spec, member.op)
+    return None
 
 
 def _item_of(member: Attempt) -> Any:

@@ -1,5 +1,6 @@
 """Runs inside ops: finding the op, taking after it (B6), and refusing re-entry (L9)."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from weakref import ref
 
@@ -12,8 +13,8 @@ from issue_spec.machine.states import IN_SLOT, SETTLED
 
 # The op or compensation in whose slot the present code runs. It is held weakly, as any task that
 # it leaves behind inherits this.
-enclosing_op: ContextVar[tuple[ref[RunState], int] | ref[Enclosing] | None] = ContextVar(
-    "enclosing", default=None
+enclosing_op: ContextVar[tuple[ref[RunState], int] | Callable[[], Enclosing | None] | None] = (
+    ContextVar("enclosing", default=None)
 )
 
 

@@ -186,6 +186,22 @@ async def test_b5_each_op_of_a_batch_retries_by_itself():
     assert embedder.calls == [([1, "bad"], 0), (["bad"], 3)]
 
 
+@on("virtual")
+async def test_l9_a_batch_cannot_reenter_its_port_after_its_oldest_op_has_left():
+    port = issue.Port(1)
+
+    async def reenter(ctx, items):
+        await anyio.sleep(2)
+        async with port.slot():
+            return items
+
+    batch = issue.Batch(reenter, size=2, max_wait=9)
+    async with meanwhile(issue.retire({"a": op(batch, op(nothing), port=port)}, deadline=1)):
+        await anyio.sleep(0.5)
+        outcome = await issue.retire({"b": op(batch, op(nothing), port=port)})
+    assert type(outcome["b"].error) is issue.PortReentry
+
+
 def test_m8_a_full_batch_of_plain_work_needs_no_loop():
     batch = issue.Batch(lambda ctx, items: [sum(items)] * len(items), size=2, max_wait=60)
     each = issue.fan_out(batch, op(gives([1, 2, 3, 4])), port=issue.Port(1))

@@ -141,6 +141,16 @@ async def test_m7_nothing_of_an_item_is_kept_once_it_is_handed_over():
 
 
 @on("asyncio")
+async def test_a_build_that_raises_stop_async_iteration_does_not_end_the_stream_quietly():
+    def build(item):
+        raise StopAsyncIteration
+
+    async with issue.stream([1], build, window=1) as results:
+        with pytest.raises(RuntimeError, match="StopAsyncIteration"):
+            await anext(results)
+
+
+@on("asyncio")
 async def test_an_exit_in_work_ends_the_stream():
     def build(item):
         return {"a": op(lambda ctx: exit_now())}
