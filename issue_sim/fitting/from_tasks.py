@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from statistics import median_low
 
 from issue_sim.fitting.observed import ObservedOp, ObservedRun, ObservedTry, ObservedWork
@@ -83,7 +84,7 @@ def _ops(
         tries = [_try(row, retried=row is not attempts[-1] or None) for row in attempts]
         if ordinal in needed:  # A failure that held nothing back was no fault.
             tries[-1] = tries[-1]._replace(ending="returned")
-        terms = Terms(task.priority, task.claim, retry=retries.get(task.kind))
+        terms = _terms(task.priority, task.claim, retries.get(task.kind))
         if tries[-1].ending == "failed" and terms.retry and len(tries) < terms.retry.attempts:
             tries[-1] = tries[-1]._replace(retried=False)
         ops.append(
@@ -92,13 +93,19 @@ def _ops(
                 task.kind or task.name,
                 task.pool,
                 tuple(dict.fromkeys(ordinals[dep] for dep in task.deps)),
-                PLAIN if terms == PLAIN else terms,
+                terms,
                 [ObservedWork(tries)],
                 task.input_bytes,
                 task.further_pools,
             )
         )
     return ops
+
+
+@lru_cache(maxsize=1_024)
+def _terms(priority: int, claim: int, retry: RetryPolicy | None) -> Terms:
+    terms = Terms(priority, claim, retry=retry)
+    return PLAIN if terms == PLAIN else terms
 
 
 def _try(row: Task, retried: bool | None) -> ObservedTry:

@@ -1,15 +1,17 @@
 """Record the runtime against a local server that slows under load, and predict other loads.
 
-    python -m tests.benchmarks.slowing_server [--seconds 400] [--seed 0]
+    python -m tests.benchmarks.slowing_server [--seconds 400] [--seed 0] [--virtual]
 
 A call takes 130 ms plus 16 ms for each call in flight when it arrives, give or take a tenth. It
-exits 1 if the mean at twice the traffic, or on half the slots, is off by over 8%.
+exits 1 if the mean at twice the traffic, or on half the slots, is off by over 8%. Other load
+on the machine shows up as error. `--virtual` calls the server directly, on a virtual clock.
 """
 
 import argparse
 import asyncio
 import random
 import sys
+from contextlib import nullcontext
 from statistics import fmean
 
 import issue_runtime as issue
@@ -21,14 +23,17 @@ PER_SECOND = 15
 SETUPS = {"recorded": (12, 1), "twice the traffic": (12, 2), "half the slots": (6, 1)}
 
 
-async def traces_of(slots, traffic, seconds, chance):
+async def traces_of(slots, traffic, options, chance):
     in_flight, loop, port = 0, asyncio.get_running_loop(), issue.Port(slots, name="server")
 
-    async def answer(reader, writer):
+    async def serve(ctx=None):
         nonlocal in_flight
         in_flight += 1
         await asyncio.sleep((0.130 + 0.016 * in_flight) * chance.gammavariate(100, 0.01))
         in_flight -= 1
+
+    async def answer(reader, writer):
+        await serve()
         writer.close()
 
     async def call(ctx):
@@ -36,13 +41,14 @@ async def traces_of(slots, traffic, seconds, chance):
         await reader.read()
         writer.close()
 
-    server = await asyncio.start_server(answer, "127.0.0.1")
+    server = nullcontext() if options.virtual else await asyncio.start_server(answer, "127.0.0.1")
+    work = serve if options.virtual else call
     runs, due = [], loop.time()
     async with server, asyncio.TaskGroup() as requests:
-        end = due + seconds
+        end = due + options.seconds
         while (due := due + chance.expovariate(PER_SECOND * traffic)) < end:
             await asyncio.sleep(due - loop.time())
-            runs.append(requests.create_task(issue.retire({"call": issue.op(call, port=port)})))
+            runs.append(requests.create_task(issue.retire({"call": issue.op(work, port=port)})))
     return [run.result().trace for run in runs]
 
 
@@ -50,7 +56,7 @@ async def record(options):
     """All at once, each with a server of its own."""
     return await asyncio.gather(
         *(
-            traces_of(*setup, options.seconds, random.Random(f"{options.seed} {name}"))
+            traces_of(*setup, options, random.Random(f"{options.seed} {name}"))
             for name, setup in SETUPS.items()
         )
     )
@@ -60,7 +66,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=400)
     parser.add_argument("--seed", type=int, default=0)
-    recordings = asyncio.run(record(parser.parse_args()))
+    parser.add_argument("--virtual", action="store_true", help="leave the machine out of it")
+    options = parser.parse_args()
+    recordings = (issue.testing.run if options.virtual else asyncio.run)(record(options))
     fit = issue_sim.fit(recordings[0])
     print(*fit.notes, "setup              slots    runs  real mean   error", sep="\n")
     errors = []
