@@ -3,7 +3,7 @@
     python -m tests.benchmarks.slowing_server [--seconds 400] [--seed 0] [--virtual]
 
 A call takes 130 ms plus 16 ms for each call in flight when it arrives, give or take a tenth. It
-exits 1 if the mean at twice the traffic, or on half the slots, is off by over 8%. Other load
+exits 1 if the mean at twice the traffic, or on fewer slots, is off by over 8%. Other load
 on the machine shows up as error. `--virtual` calls the server directly, on a virtual clock.
 """
 
@@ -20,7 +20,12 @@ import issue_sim
 TARGET = 0.08
 PER_SECOND = 15
 # The slots, and so many times the traffic.
-SETUPS = {"recorded": (12, 1), "twice the traffic": (12, 2), "half the slots": (6, 1)}
+SETUPS = {
+    "recorded": (12, 1),
+    "twice the traffic": (12, 2),
+    "half the slots": (6, 1),
+    "a third of them": (4, 1),
+}
 
 
 async def traces_of(slots, traffic, options, chance):

@@ -85,3 +85,25 @@ def test_a_backtest_says_which_sizes_it_has_tested(tmp_path):
     paths = [instance(tmp_path / f"{n}.json", 8, 60, cores) for n, cores in enumerate((4, 4, 8))]
     assert "only the size that it was fitted on" in issue_sim.backtest(paths[:2]).scope
     assert "the recorded sizes of cores" in issue_sim.backtest(paths).scope
+
+
+def test_a_job_that_was_not_yet_eligible_did_not_wait_for_the_pool(tmp_path):
+    header = "JobID|JobName|Partition|AllocCPUS|State|Submit|Eligible|Start|End"
+    hours = [f"2024-05-06T0{hour}:00:00" for hour in range(4)]
+    rows = [
+        f"{n}|j{n}|p|2|COMPLETED|{hours[0]}|{hours[n]}|{hours[n]}|{hours[n + 1]}" for n in range(3)
+    ]
+    (path := tmp_path / "sacct.csv").write_text("\n".join([header, *rows]))
+    fit = fitted(path)
+    assert not fit.keys["ports"]["p"].keys() & {"slots", "overhead"}
+    assert wall(fit.model) == 3 * 3_600
+
+
+def test_nextflow_s_time_beyond_the_work_is_the_overhead(tmp_path):
+    header = "task_id\tname\tstatus\tsubmit\tduration\trealtime"
+    rows = [
+        f"{n}\t{'xy'[n]}\tCOMPLETED\t2024-05-06 08:0{2 * n}:00.000\t2m\t1m 55s" for n in range(2)
+    ]
+    (path := tmp_path / "trace.tsv").write_text("\n".join([header, *rows]))
+    fit = fitted(path)
+    assert (overhead(fit), fit.agreement[0].recorded_mean, wall(fit.model)) == (5, 240, 240)

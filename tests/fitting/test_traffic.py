@@ -178,3 +178,10 @@ def test_the_check_says_when_to_trust_neither(tmp_path):
     assert noted(
         fitted(table(tmp_path / "t.csv", rows, "run,job,queued,start,duration")), "neither"
     )
+
+
+def test_jobs_with_many_names_are_all_load(tmp_path):
+    names = [first + second for first in "ghijklmnop" for second in "qrstuvwxyz"]
+    rows = [(n, names[n % 100], at, at + 600) for n, at in enumerate(poisson(10, 1).tolist())]
+    fit = fitted(table(tmp_path / "t.csv", rows, "run,job,start,end"))
+    assert (list(fit.keys["ops"]), fit.agreement[0].runs) == (["various"], len(rows))
