@@ -42,26 +42,20 @@ def simulated(model: Model, seed: int, replications: int | None, moments: int = 
 def agreement_of(
     model: Model, ends: Sequence[End], recorded: Mapping[str, Sequence[ObservedRun]]
 ) -> Iterator[Agreement]:
-    """For each workload, by name, that has timed runs at the sizes of the model."""
+    """For each workload, by name, that has timed runs. Those at the model's sizes count, if any."""
     for name, runs in recorded.items():
-        known = [
-            (r.wall_ns, r.succeeded) for r in at_sizes_of(model, runs) if r.wall_ns is not None
-        ]
+        alike = [run for run in runs if has_sizes_of(model, run)] or runs
+        known = [(run.wall_ns, run.succeeded) for run in alike if run.wall_ns is not None]
         played = [(end.wall_ns, end.succeeded) for end in ends if end.workload == name]
         if known and played:
             gave_up = sum(run.gave_up for run in runs)
             yield Agreement(name, len(known), *_figures(known), *_figures(played), gave_up)
 
 
-def at_sizes_of(model: Model, runs: Sequence[ObservedRun]) -> Sequence[ObservedRun]:
-    """The runs that had as many slots as the model has or, if none did, all of them."""
-    sizes = {name: port.slots for name, port in model.ports.items()}
-    alike = [
-        run
-        for run in runs
-        if all(sizes.get(name, port.slots) == port.slots for name, port in run.ports.items())
-    ]
-    return alike or runs
+def has_sizes_of(model: Model, run: ObservedRun) -> bool:
+    """Whether the run had as many slots as the model has."""
+    known = (name for name in run.ports if name in model.ports)
+    return all(model.ports[name].slots == run.ports[name].slots for name in known)
 
 
 def mean_and_p95(walls_ns: Sequence[int]) -> tuple[float, float]:

@@ -5,9 +5,10 @@ from os import PathLike
 
 from issue_sim.errors import InputError
 from issue_sim.fitting.agreement import agreement_of, simulated
-from issue_sim.fitting.checking import Replay, checks_of
+from issue_sim.fitting.checking import checks_of
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import Evidence, evidence_in
+from issue_sim.fitting.history_replay import Replay
 from issue_sim.fitting.model_keys import model_keys
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.reading import Record, read_history
@@ -57,7 +58,7 @@ def fit(
     checks = tuple(checks_of(model, ends, replay, evidence, seed, replications))
     notes += about_overload(model, replay.overloaded(model))
     notes += doubts(evidence.runs, agreement)
-    notes += about_checks(checks, agreement, evidence.runs)
+    notes += about_checks(checks, replay.recorded_mean)
     notes = list(dict.fromkeys(notes))
     heading = [
         f"Made by `issue-sim fit` from {formatting.counted(len(evidence.runs), 'recorded run')}.",

@@ -72,20 +72,16 @@ def about_overload(model: Model, loads: Mapping[str, float]) -> Iterator[str]:
         )
 
 
-def about_checks(
-    checks: Sequence[Check], agreement: Sequence[Agreement], runs: Sequence[ObservedRun]
-) -> Iterator[str]:
+def about_checks(checks: Sequence[Check], recorded_mean: float | None) -> Iterator[str]:
     """Where the model and the replay differ, and which of them to trust."""
-    timed = sum(each.runs for each in agreement)
     own = next((check for check in checks if check.as_recorded), None)
-    if own and timed == len(runs):
-        recorded = sum(each.runs * each.recorded_mean for each in agreement) / timed
-        if abs(error := relative_error(own.replay_mean, recorded)) > CLOSE:
-            yield (
-                f"Even a replay of the history misses its recorded mean, by {error:+.0%}. Something"
-                " that the records do not show decides the run times, so trust neither."
-            )
-            return
+    error = relative_error(own.replay_mean, recorded_mean) if own and recorded_mean else 0
+    if abs(error) > CLOSE:
+        yield (
+            f"Even a replay of the history misses its recorded mean, by {error:+.0%}. Something"
+            " that the records do not show decides the run times, so trust neither."
+        )
+        return
     for check in checks:
         if check.verdict == "agree":
             continue
