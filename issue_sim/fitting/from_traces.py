@@ -49,10 +49,17 @@ class _Nest:
             by_id[trace.id].append(place)
         self.outermost: list[int] = []
         self._inner: dict[int, list[int]] = defaultdict(list)
+        # Each virtual clock numbers its runs from 1. A recorder lists an outer run after those
+        # inside it, and the simulator before them.
+        first = next((place for place, trace in enumerate(traces) if trace.inside), 0)
+        outer_last = not any(trace.id for trace in traces[:first])
         for place, trace in enumerate(traces):
-            # Each virtual clock numbers its runs from 1.
             namesakes = by_id[trace.inside.run] if trace.inside else ()
-            outer = next((n for n in namesakes if n != place and _holds(traces[n], trace)), None)
+            outer = min(
+                (n for n in namesakes if n != place and _holds(traces[n], trace)),
+                key=lambda n: ((n > place) != outer_last, abs(n - place)),
+                default=None,
+            )
             (self.outermost if outer is None else self._inner[outer]).append(place)
         if not self.outermost:
             raise InputError("every run is inside another, so these traces are damaged")

@@ -9,6 +9,7 @@ on the machine shows up as error. `--virtual` calls the server directly, on a vi
 
 import argparse
 import asyncio
+import gc
 import random
 import sys
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from statistics import fmean
 
 import issue_runtime as issue
 import issue_sim
+from tests.benchmarks.accuracy import watched
 
 TARGET = 0.08
 PER_SECOND = 15
@@ -59,12 +61,12 @@ async def traces_of(slots, traffic, options, chance):
 
 async def record(options):
     """All at once, each with a server of its own."""
-    return await asyncio.gather(
-        *(
-            traces_of(*setup, options, random.Random(f"{options.seed} {name}"))
-            for name, setup in SETUPS.items()
-        )
-    )
+    tasks = [
+        asyncio.create_task(traces_of(*setup, options, random.Random(f"{options.seed} {name}")))
+        for name, setup in SETUPS.items()
+    ]
+    await watched(asyncio.wait(tasks))
+    return [task.result() for task in tasks]
 
 
 def main():
@@ -73,7 +75,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--virtual", action="store_true", help="leave the machine out of it")
     options = parser.parse_args()
+    gc.disable()  # With so many runs kept, a collection would stall the servers.
     recordings = (issue.testing.run if options.virtual else asyncio.run)(record(options))
+    gc.enable()
     fit = issue_sim.fit(recordings[0])
     print(*fit.notes, "setup              slots    runs  real mean   error", sep="\n")
     errors = []

@@ -160,8 +160,8 @@ def test_a_loop_of_turns_on_the_runtime_can_be_sized():
             traces.append((await issue.retire({"agent": issue.op(agent, port=issue.OPEN)})).trace)
         return traces
 
-    fit = fitted(issue.testing.run(main()))
-    assert (fit.runs, next(fit.model.ops()).inner.turns) == (4, 3)
+    fit = fitted([*issue.testing.run(main()), *issue.testing.run(main())])
+    assert (fit.runs, next(fit.model.ops()).inner.turns) == (8, 3)
     assert figures(fit.model) == (6, 1)
 
 
