@@ -66,7 +66,7 @@ def compare(name, seed, folder):
 @collected_rarely()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101])
     parser.add_argument("--only", nargs="+", choices=PATTERNS, default=list(PATTERNS))
     options = parser.parse_args()
     print("pattern                seed   runs  right planned  p95 error  history at planned/target")

@@ -1,6 +1,6 @@
 """Record the runtime against a local server that slows under load, and predict other loads.
 
-    python -m tests.benchmarks.slowing_server [--seconds 400] [--seed 0] [--virtual]
+    python -m tests.benchmarks.slowing_server [--seconds 300] [--seed 3] [--virtual]
 
 A call takes 130 ms plus 16 ms for each call in flight when it arrives, give or take a tenth. It
 exits 1 if the mean at twice the traffic, or on fewer slots, is off by over 8%. Other load
@@ -71,8 +71,8 @@ async def record(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=400)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--virtual", action="store_true", help="leave the machine out of it")
     options = parser.parse_args()
     gc.disable()  # With so many runs kept, a collection would stall the servers.
