@@ -9,7 +9,7 @@ from typing import Any
 from issue_sim.conformance.choices import Chooser
 from issue_sim.conformance.lockstep import Lockstep
 from issue_sim.conformance.moves import MOVES
-from issue_sim.conformance.rules import ANY_ORDER, Rules
+from issue_sim.conformance.rules import ANY_ORDER, Rules, claimed
 from issue_sim.conformance.shrinking import smallest
 from issue_spec.atomic_write import atomic_write
 
@@ -51,6 +51,7 @@ def write_cases(
     """Write a JSON Lines file: a case a line, as steps with the events that each must cause."""
     if count < 1:
         raise ValueError(f"count is 1 or more, not {count}")
+    rules = claimed(rules)
     if rules & ANY_ORDER:
         raise ValueError(
             "Rules.SAFETY expects no events in particular, so it has no cases to write"

@@ -11,7 +11,7 @@ from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.safety import SafetyJudge
 from issue_sim.conformance.reference.steps import Event, Step, Together
 from issue_sim.conformance.refusals import objections
-from issue_sim.conformance.rules import ANY_ORDER, Rules
+from issue_sim.conformance.rules import ANY_ORDER, Rules, claimed
 
 
 class Backend(Protocol):
@@ -40,6 +40,7 @@ class Lockstep:
     """One case. As a context manager it makes the back ends, and closes them."""
 
     def __init__(self, *backends: Callable[[], Backend], rules: Rules = Rules.ALL) -> None:
+        rules = claimed(rules)
         if rules & ANY_ORDER and rules not in ANY_ORDER:
             raise ValueError("Rules.SAFETY and Rules.FAIL_FAST go with no other member of Rules")
         if rules & ANY_ORDER and len(backends) != 1:

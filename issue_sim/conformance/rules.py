@@ -76,3 +76,8 @@ TIMED = (
     Rules.RATES | Rules.HOLDS | Rules.TIMEOUTS | Rules.RETRIES | Rules.SHEDDING | Rules.DEADLINES
     | Rules.NEW_RATES | Rules.BATCHES | Rules.UNDO_POLICY
 )  # fmt: skip
+
+
+def claimed(rules: Rules) -> Rules:
+    """A bare `~Rules.HALT` means the rest of `ALL`, though it has every other member too."""
+    return rules & Rules.ALL if ~Rules.ALL in rules else rules

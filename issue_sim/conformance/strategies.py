@@ -11,7 +11,7 @@ from issue_sim.conformance.moves import Move
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.plans import OpPlan
 from issue_sim.conformance.reference.steps import AddPort, Start, Step
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.rules import Rules, claimed
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def _chooser(draw: st.DrawFn, rules: Rules) -> Chooser:
     def pick(options: Sequence[T]) -> T:
         return options[draw(_index_below(len(options)))]
 
-    return Chooser(pick, rules)
+    return Chooser(pick, claimed(rules))
 
 
 @st.composite
