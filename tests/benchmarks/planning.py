@@ -1,6 +1,6 @@
 """How often `plan` gives the right size, and what the README's plan costs beside 1779a22's.
 
-python -m tests.benchmarks.planning [sizes] [readme]
+python -m tests.benchmarks.planning [sizes] [all-seeds] [readme]
 """
 
 import json
@@ -20,12 +20,12 @@ TIMED_SEEDS = 2
 RELEASED = "1779a22"
 
 
-def sizes():
+def sizes(seeds=SEEDS[:3]):
     """The questions with known answers. Each has seeds of its own, so that none share luck."""
     row("Target", "Answer", "Right", "Interval holds", "Mean likelihood", "Most replications")
     for number, known in enumerate(json.loads(FILE.read_text())):
         model = issue_sim.from_dict(known["model"])
-        plans = [issue_sim.plan(model, known["target"], seed=n + 100 * number) for n in SEEDS]
+        plans = [issue_sim.plan(model, known["target"], seed=n + 100 * number) for n in seeds]
         right = [plan for plan in plans if plan.slots == known["slots"]]
         intervals = [plan.confirmation.verdicts[0].interval for plan in right]
         row(
@@ -67,4 +67,4 @@ def readme():
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["sizes", "readme"]:
-        {"sizes": sizes, "readme": readme}[part]()
+        {"sizes": sizes, "all-seeds": lambda: sizes(SEEDS), "readme": readme}[part]()
