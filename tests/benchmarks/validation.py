@@ -94,18 +94,19 @@ def one_server(load):
 
 
 def coverage():
-    row("Run times from", "Load", "Replications x runs", "mean", *SHARES, "p99 open")
+    row("Run times from", "Load", "Replications x runs (warm-up)", "mean", *SHARES, "p99 open")
     for load, runs, reps in ((0.5, 200, 10), (0.75, 400, 12)):
         model = queue(1, exponential(1), load, runs)
         seeds = range(TRIALS)
         sweeps = (issue_sim.sweep(model, {"p": [1]}, seed=n, replications=reps) for n in seeds)
         walls = (sweep.points[0].wall for sweep in sweeps)
-        covered("`sweep`", load, f"{reps} x {runs}", walls, one_server(load))
-    rng = np.random.default_rng(5)
-    for load, runs, reps in ((0.7, 400, 20), (0.85, 400, 20), (0.85, 2000, 5), (0.85, 2000, 20)):
-        trials = (Batches([lindley(rng, load, runs) for _ in range(reps)]) for _ in range(500))
-        walls = (each.figures(steady=True).wall for each in trials)
-        covered("Lindley", load, f"{reps} x {runs:,}", walls, one_server(load))
+        covered("`sweep`", load, f"{reps} x {runs} ({runs // 10})", walls, one_server(load))
+    rng = np.random.default_rng(1)
+    shapes = [(0.7, 20, 400, 40), (0.85, 20, 400, 40), (0.85, 20, 520, 160), (0.85, 5, 2_000, 200)]
+    for load, reps, runs, warmup in shapes:
+        trials = ([lindley(rng, load, runs, warmup) for _ in range(reps)] for _ in range(1_000))
+        walls = (Batches(each).figures(steady=True).wall for each in trials)
+        covered("Lindley", load, f"{reps} x {runs:,} ({warmup})", walls, one_server(load))
 
 
 if __name__ == "__main__":

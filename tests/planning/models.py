@@ -69,9 +69,9 @@ def pollaczek_khinchine(per_second, mean, second_moment):
     return per_second * second_moment / (2 * (1 - per_second * mean))
 
 
-def lindley(rng, load, runs):
+def lindley(rng, load, runs, warmup=None):
     """Run times in an M/M/1 queue, by Lindley's recursion and not by our simulator."""
     service, gaps = rng.exponential(1, runs), rng.exponential(1 / load, runs)
     walk = np.concatenate([[0], np.cumsum(service[:-1] - gaps[1:])])
-    walls = (walk - np.minimum.accumulate(walk) + service)[runs // 10 :]
+    walls = (walk - np.minimum.accumulate(walk) + service)[warmup or runs // 10 :]
     return RunTimes.of((walls * 1e9).astype(int).tolist(), ["succeeded"] * len(walls))
