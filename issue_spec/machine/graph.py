@@ -49,6 +49,13 @@ class Graph:
                 else:  # The collector never walks a tuple of ints, but growing one is quadratic.
                     dependents[dep] = known + alone if len(known) < 8 else [*known, op]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Models go to worker processes, and a compiled class cannot be pickled by itself."""
+        deps = list(self.deps)
+        for op, fallback in self.fallbacks.items():
+            deps[op] = (*deps[op], fallback)
+        return Graph, (deps, self.terms)
+
     def _take_terms(self, terms: Sequence[Terms]) -> None:
         """B3: a fallback is listed as a dep, but it is the fallback that waits for its op."""
         self.terms = list(terms)

@@ -83,3 +83,10 @@ def test_a_graph_is_plain_unless_an_op_has_terms():
     assert Graph([[], [0]]).terms == [PLAIN, PLAIN]
     assert Graph([[], [0]]).plain and Graph([[]], [Terms()]).plain
     assert not Graph([[], []], [PLAIN, Terms(priority=1)]).plain
+
+
+def test_b3_a_graph_is_pickled_whole_with_its_fallbacks():
+    graph = pickle.loads(
+        pickle.dumps(Graph([(), (), (0, 1)], [PLAIN, PLAIN, Terms(fallback=True)]))
+    )
+    assert (list(graph.deps), graph.fallbacks, graph.roots) == ([(), (), (0,)], {2: 1}, [0])
