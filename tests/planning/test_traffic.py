@@ -86,8 +86,8 @@ def test_a_slowdown_is_named_as_the_limit():
 
 
 def test_a_prediction_outside_the_recorded_traffic_or_concurrency_says_so():
-    arrivals = {"rate": 2, "runs": 100, "recorded_rate": [2, 2]}
-    model = one_op(4, exponential(1), arrivals, {"recorded_use": 4})
+    arrivals = {"rate": 2, "runs": 100}
+    model = one_op(4, exponential(1), arrivals, {"recorded_use": 4}, {"recorded_rate": [2, 2]})
 
     def warnings(model, **options):
         notes = issue_sim.run(model, gains=False, replications=2, **options).notes

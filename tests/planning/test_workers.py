@@ -18,9 +18,10 @@ MODEL = queue(2, exponential(1), 1.5, 60)
 
 def test_a_seed_gives_one_result_wherever_it_is_computed(monkeypatch):
     monkeypatch.setattr(workers, "_START_UP", 0)
+    before = set(multiprocessing.active_children())  # Other tests' `in_process` workers.
     alone = issue_sim.run(MODEL, seed=3, replications=25)
     assert issue_sim.run(MODEL, seed=3, replications=25, workers=2) == alone
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= before
     assert issue_sim.run(MODEL, seed=4, replications=25, gains=False).wall != alone.wall
 
 
@@ -65,13 +66,14 @@ def test_no_more_processes_are_started_than_there_are_cores():
 def test_what_is_kept_does_not_grow_with_the_replications(monkeypatch):
     monkeypatch.setattr(run_times, "MOST_EXACT_TIMES", 10)
     monkeypatch.setattr(experiment, "_JOB_EFFORT", 1)
+    monkeypatch.setattr("issue_sim.measure.replications.MOST_BILLS", 10)
     model = one_op(1, {"dist": "uniform", "min": 1000, "max": 1001}, {"every": 2000, "runs": 20})
 
     def kept(replications):
         draws = Experiment.of(model, 0, replications, Workers(None, 1, None))
         return len(pickle.dumps(draws.measure("", model)))
 
-    assert kept(400) < 1.1 * kept(40)
+    assert kept(20 * run_times.BATCHES) < 1.1 * kept(4 * run_times.BATCHES)
 
 
 def test_rounding_many_run_times_keeps_the_figures():

@@ -128,6 +128,7 @@ def test_s5_a_signal_handler_may_abort_between_any_two_lines():
     run_on("asyncio", main)
 
 
+@pytest.mark.pure_python
 @pytest.mark.parametrize("loop", ["asyncio", None])
 def test_m6_ctrl_c_in_the_midst_of_an_input_is_raised_and_leaves_the_port_usable(loop, caplog):
     """That takes a second Ctrl-C on asyncio, and only a first where there is no loop."""
