@@ -20,7 +20,7 @@ TIMED_SEEDS = 2
 RELEASED = "1779a22"
 
 
-def sizes(seeds=SEEDS[:3]):
+def sizes(seeds=SEEDS[:5]):
     """The questions with known answers. Each has seeds of its own, so that none share luck."""
     row("Target", "Answer", "Right", "Interval holds", "Mean likelihood", "Most replications")
     for number, known in enumerate(json.loads(FILE.read_text())):
