@@ -66,9 +66,8 @@ class Observers(Interruptible):
 
     def note_settlement(self, run: RunState, op: int) -> None:
         """An op has settled, and its value has not been released yet."""
-        spec, labels, settlement = run.spec, run.results.labels, run.results.settlement(op)
-        deps = (*spec.graph.deps[spec.parents.get(op, op)], *spec.children.get(op, ()))
-        names = tuple([labels[dep] for dep in deps])
+        labels, settlement = run.results.labels, run.results.settlement(op)
+        names = tuple([labels[dep] for dep in run.spec.deps_of(op)])
         event = OpSettled(
             labels[op], settlement, self._run_id, deps=names, **_shared_fields(run, op)
         )

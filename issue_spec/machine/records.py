@@ -424,6 +424,14 @@ class Run:
         """All the op's ports. A child has those of its fan-out."""
         return (self.ports[op], *self.other_ports.get(self.parents.get(op, op), ()))
 
+    def waits_at(self, op: int) -> tuple[Port, ...]:
+        """The ports in whose queues a waiting op stands (K8)."""
+        return self.claims[op].at if op in self.claims else (self.ports[op],)
+
+    def deps_of(self, op: int) -> tuple[int, ...]:
+        """Those that it was given, or its fan-out was, and then any children."""
+        return (*self.graph.deps[self.parents.get(op, op)], *self.children.get(op, ()))
+
     def holding_of(self, op: int) -> Holding | None:
         """What the op's attempt holds, alone or with its group."""
         return self.groups[op].holding if op in self.groups else self.holdings.get(op)

@@ -164,7 +164,7 @@ def _op(run: Run, op: int, names: list[str], port_names: dict[Port, str], pauses
     status, visits, terms = _status(run, op), _visits(run, op), run.terms[op]
     parent, reason = run.parents.get(op), run.reasons.get(op)
     given = run.graph.deps[op if parent is None else parent]
-    deps = (*given, *run.children.get(op, ()))
+    deps = run.deps_of(op)
     refusal, fallback = run.refusals.get(op), run.graph.fallbacks.get(op)
     issues = [visit.issued_ns for visit in visits if visit.issued_ns is not None]
     return OpTrace(

@@ -63,7 +63,7 @@ def _shed(step: Step) -> bool:
     for run, op in joined:
         if run.states[op] is not QUEUED or run.compensation is not None:
             continue
-        port = run.claims[op].at[0] if op in run.claims else run.ports[op]
+        port = run.waits_at(op)[0]
         if is_queue_full(port, run, op):
             words = f"was shed: {port.max_pending} ops or more already wait at port {port.name!r}"
             refuse(step, run, op, Refusal("queue_full", words))

@@ -76,7 +76,7 @@ def break_deadlock(step: Step) -> bool:
         if len(still) == len(stuck):
             run, op = max(stuck, key=_time_of_joining)
             words = (
-                f"waits for port {_waits_at(run, op)[0].name!r}, whose slots are held by ops that "
+                f"waits for port {run.waits_at(op)[0].name!r}, whose slots are held by ops that "
                 "wait for runs inside them, in a circle; take the ports in one order everywhere"
             )
             refuse(step, run, op, Refusal("deadlock", words))
@@ -94,13 +94,13 @@ def _still_stuck(suspects: list[Op]) -> list[Op]:
             slots = outer.terms[op].slots
             held[port] = held.get(port, 0) + slots
             held_by_key[port, outer.key] = held_by_key.get((port, outer.key), 0) + slots
-    wanted = {port for run, op in suspects for port in _waits_at(run, op)}
+    wanted = {port for run, op in suspects for port in run.waits_at(op)}
     return [
         (run, op)
         for run, op in suspects
         if any(
             _cannot_issue(port, run, op, held.get(port, 0), held_by_key.get((port, run.key), 0))
-            for port in _waits_at(run, op)
+            for port in run.waits_at(op)
         )
         and any(port in wanted for outer, own in _holders(run) for port in outer.ports_of(own))
     ]
@@ -115,10 +115,6 @@ def _cannot_issue(port: Port, run: Run, op: int, held: int, held_by_key: int) ->
         slots = max(slots, first[2].terms[first[3]].slots)
     size = port.largest or port.slots or port.lent_slots
     return size is not None and held + slots > size
-
-
-def _waits_at(run: Run, op: int) -> tuple[Port, ...]:
-    return run.claims[op].at if op in run.claims else (run.ports[op],)
 
 
 def _time_of_joining(waiter: Op) -> tuple[int, int]:
