@@ -18,7 +18,7 @@ MOST_RESUMES = 3  # after faults of one op, which may never succeed
 
 _CANCELLATIONS = 3
 # We end runs, and we make sleeps late, which meets the limits that a graph sets itself.
-_OUR_DOING = (Aborted, Abandoned, TimeoutError, WaitTooLong, QueueFull)
+_CAUSED_BY_EXPLORING = (Aborted, Abandoned, TimeoutError, WaitTooLong, QueueFull)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Case:
     schedule: Schedule
     failure: BaseException | None
     status: str
-    sleepless: dict[str, int]
+    holds_to_try: dict[str, int]
     orders_left_out: bool
 
 
@@ -64,9 +64,9 @@ def play(subject: Subject, schedule: Schedule) -> Case:
             names = ", ".join(waiting[:10]) + (", ..." if waiting[10:] else "")
             status = "hung"
             failure = AssertionError(f"the run hangs in {names or 'a queue'}: {loop.hang}")
-        return Case(schedule, failure, status, stand_ins.sleepless, loop.orders_left_out)
+        return Case(schedule, failure, status, stand_ins.holds_to_try, loop.orders_left_out)
     finally:
-        _clear_away(loop, main)
+        _clean_up(loop, main)
 
 
 async def _build_run_check(
@@ -134,31 +134,31 @@ def _not_injected(
 
     def is_expected(error: BaseException) -> bool:
         """It is, or was raised `from`, one that we brought about or allow."""
-        seen: set[int] = set()
+        visited: set[int] = set()
         link: BaseException | None = error
-        while link is not None and id(link) not in seen:
-            if id(link) in injected or isinstance(link, (*allow, *_OUR_DOING)):
+        while link is not None and id(link) not in visited:
+            if id(link) in injected or isinstance(link, (*allow, *_CAUSED_BY_EXPLORING)):
                 return True
             if isinstance(link, BaseExceptionGroup) and all(map(is_expected, link.exceptions)):
                 return True
-            seen.add(id(link))
+            visited.add(id(link))
             link = link.__cause__
         return False
 
     for failure in failures:
         if not is_expected(error := failure.error):
-            surprise = AssertionError(
+            unexpected = AssertionError(
                 f"{failure.label!r} raised {error!r}, which was not injected; "
                 f"if it may, pass allow={type(error).__name__}"
             )
-            surprise.__cause__ = error
-            return surprise
+            unexpected.__cause__ = error
+            return unexpected
     return None
 
 
-def _clear_away(loop: SteppedLoop, main: "asyncio.Task[Any]") -> None:
+def _clean_up(loop: SteppedLoop, main: "asyncio.Task[Any]") -> None:
     """Cancel the run first, so that it frees its slots and compensates, and then all the rest."""
-    loop.schedule, loop.patience = None, 0
+    loop.schedule, loop.real_wait = None, 0
     try:
         _cancel(loop, set() if main.done() else {main})
         for _ in range(_CANCELLATIONS):

@@ -108,7 +108,7 @@ def explore(
         raise TypeError(f"allow is an exception class or a tuple of them, not {allow!r}")
     limits = Injections(
         arguments.whole_number("injections", injections, least=0),
-        _fits(skip, also=_beyond_repair(undo, fault)),
+        _fits(skip, also=_unrecoverable(undo, fault)),
     )
     seed = arguments.whole_number("seed", seed, least=None)
     settings = {"on_fault": on_fault, "window": window, "deadline": deadline, "undo": undo}
@@ -132,7 +132,7 @@ def explore(
     return found
 
 
-def _beyond_repair(undo: Undo | None, fault: Callable[[str], Exception]) -> Iterator[str]:
+def _unrecoverable(undo: Undo | None, fault: Callable[[str], Exception]) -> Iterator[str]:
     """What keeps a compensation from acting and is not retried. No graph could survive that."""
     retry = undo.retry if isinstance(undo, Undo) else None
     kinds = retry.on if retry and retry.attempts > 1 else ()

@@ -19,7 +19,7 @@ class Search:
         self._budget = budget
         self._random = Random(subject.seed)
         self._frontier = Frontier(self._random, budget)
-        self._sleepless: dict[str, int] = {}
+        self._holds_to_try: dict[str, int] = {}
         self._holds: dict[str, int] = {}
         self._orders_left_out = False
         self.cases = 0
@@ -29,12 +29,12 @@ class Search:
     def run(self) -> bool:
         """Spend the budget. Return whether it was enough for every case."""
         self._begin_with({})
-        while self._frontier or self._holds != self._sleepless:
+        while self._frontier or self._holds != self._holds_to_try:
             # Each hang may cost seconds of real time, so one is enough.
             if self.cases >= self._budget or "hung" in self.statuses:
                 return False
-            if self._holds != self._sleepless and (self.cases == 1 or not self._frontier):
-                self._holds = dict(self._sleepless)
+            if self._holds != self._holds_to_try and (self.cases == 1 or not self._frontier):
+                self._holds = dict(self._holds_to_try)
                 self._begin_with(self._holds)
             else:
                 self._follow(self._frontier.take())
@@ -56,7 +56,7 @@ class Search:
     def _take_in(self, case: Case, given: dict[str, int], fixed: int) -> None:
         self.cases += 1
         self.statuses[case.status] += 1
-        self._sleepless |= case.sleepless
+        self._holds_to_try |= case.holds_to_try
         self._orders_left_out |= case.orders_left_out
         self._frontier.add(case.schedule, given, fixed)
         self._keep_if_shorter(case)

@@ -25,7 +25,7 @@ class InjectedFault(Exception):
 class StandIns:
     """The `Interceptor` of one case.
 
-    `sleepless` names the holds that would give work more orders to end in. `last_errors` has, by
+    `holds_to_try` names the holds that would give work more orders to end in. `last_errors` has, by
     label, the error of each op whose latest attempt raised.
     """
 
@@ -38,13 +38,13 @@ class StandIns:
         self._is_stopped = False
         self.signal = Signal()
         self.cancel: Callable[[], None] = lambda: None
-        self.sleepless: dict[str, int] = {}
+        self.holds_to_try: dict[str, int] = {}
         self.under_way: dict[Call, None] = {}
         self.injected: list[BaseException] = []
         self.last_errors: dict[str, BaseException] = {}
 
     def note(self, text: str, chosen: bool = False) -> None:
-        """Add a step, unless the case is over and only being cleared away."""
+        """Add a step, unless the case is over and only being cleaned up."""
         if self._loop.schedule is not None:
             self._schedule.note(self._loop.now_ns, text, chosen)
 
@@ -116,7 +116,7 @@ class StandIns:
                 raise
             finally:
                 if not call.slept and not self._schedule.injected:
-                    self.sleepless[hold] = 1
+                    self.holds_to_try[hold] = 1
             self._may_fault(f"as {call.name} returns")
             return value
 

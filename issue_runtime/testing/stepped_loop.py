@@ -26,7 +26,7 @@ T = TypeVar("T")
 MOST_FREE_WAITS = 8  # A call's later waits end in turn, or one that polls would have no last case.
 MOST_MOVES = 100_000
 MOST_BUSY_TURNS = 1_000  # Code that spins on `asyncio.sleep(0)` never leaves the loop idle.
-PATIENCE = 10.0  # Real seconds to wait for a thread, a process or a socket.
+REAL_WAIT = 10.0  # Real seconds to wait for a thread, a process or a socket.
 
 
 @dataclass(eq=False, slots=True)
@@ -44,26 +44,26 @@ current_call: ContextVar[Call] = ContextVar("current_call")
 
 
 class _Wait(asyncio.TimerHandle):
-    """A timer that stands in a sorted line. Only a `free` one may end out of turn."""
+    """A timer that stands in a sorted queue. Only a `free` one may end out of turn."""
 
-    __slots__ = ("fire", "free", "line", "owner", "place", "times_out")
+    __slots__ = ("fire", "free", "order", "owner", "queue", "times_out")
 
     owner: Call | RuntimeTimer
     fire: Callable[[], object]
     free: bool
-    line: list[_Wait]
-    place: tuple[int, int, int]
+    queue: list[_Wait]
+    order: tuple[int, int, int]
     times_out: str | None  # The op that it may cut short, or "" for any.
 
     def cancel(self) -> None:
-        at = bisect_left(self.line, self.place, key=_place)
-        if at < len(self.line) and self.line[at] is self:
-            del self.line[at]
+        at = bisect_left(self.queue, self.order, key=_order)
+        if at < len(self.queue) and self.queue[at] is self:
+            del self.queue[at]
         super().cancel()
 
 
-def _place(wait: _Wait) -> tuple[int, int, int]:
-    return wait.place
+def _order(wait: _Wait) -> tuple[int, int, int]:
+    return wait.order
 
 
 class SteppedLoop(VirtualLoop):
@@ -73,7 +73,7 @@ class SteppedLoop(VirtualLoop):
         super().__init__(seed)
         self.schedule: Schedule | None = None  # Without one, waits end in turn and unrecorded.
         self.may_stop: Callable[[str], bool] = lambda when: False
-        self.patience = PATIENCE
+        self.real_wait = REAL_WAIT
         self.hang: str | None = None
         self.orders_left_out = False
         self._sleeps: list[_Wait] = []
@@ -94,9 +94,9 @@ class SteppedLoop(VirtualLoop):
         due = self.now_ns + delay_ns
         context = copy_context() if context is None else context
         wait = _Wait(due / NS_PER_SECOND, callback, args, self, context)
-        wait.place = (due, rank, next(self._sequence))
+        wait.order = (due, rank, next(self._sequence))
         wait.fire = partial(self.call_soon, callback, *args, context=context)
-        wait.line, wait.times_out = self._others, None
+        wait.queue, wait.times_out = self._others, None
         if timer := runtime_timer(args):
             wait.owner, wait.free, wait.times_out = timer, True, timer.limits
         else:
@@ -106,8 +106,8 @@ class SteppedLoop(VirtualLoop):
             if not _ends_a_sleep(callback):
                 wait.times_out = call.op
             elif wait.free:
-                call.slept, wait.line = True, self._sleeps
-        insort(wait.line, wait, key=_place)
+                call.slept, wait.queue = True, self._sleeps
+        insort(wait.queue, wait, key=_order)
         return wait
 
     def run_in_executor(  # type: ignore[override]
@@ -146,13 +146,13 @@ class SteppedLoop(VirtualLoop):
         ready = select(0)
         if ready or not (idle or self._busy_turns > MOST_BUSY_TURNS):
             return ready
-        if self.awaits_blocking_work() and (ready := select(self.patience)):
+        if self.awaits_blocking_work() and (ready := select(self.real_wait)):
             return ready
         if max(self._moves, self._busy_turns) > MOST_MOVES:
             self.hang = f"it is still going after {MOST_MOVES:,} waits"
         elif self._sleeps or self._others:
             self._move()
-        elif idle and not (self._may_be_woken() and (ready := select(self.patience))):
+        elif idle and not (self._may_be_woken() and (ready := select(self.real_wait))):
             self.hang = "nothing is left that could wake it"
         if self.hang is not None:
             self.stop()
@@ -170,10 +170,10 @@ class SteppedLoop(VirtualLoop):
         timer = self._others[0] if self._others else None
         due_first = len(self._sleeps)
         if timer is not None:
-            due_first = bisect_left(self._sleeps, timer.place, key=_place)
+            due_first = bisect_left(self._sleeps, timer.order, key=_order)
         choice = 0 if self.schedule is None else self._choose(self.schedule, timer, due_first)
         wait = self._sleeps.pop(choice) if choice < due_first else self._others.pop(0)
-        self.now_ns = max(self.now_ns, wait.place[0])
+        self.now_ns = max(self.now_ns, wait.order[0])
         if self.schedule is not None:
             text = _describe(wait) + (", out of turn" if choice else "")
             self.schedule.note(self.now_ns, text, chosen=choice > 0)
@@ -183,8 +183,8 @@ class SteppedLoop(VirtualLoop):
         """One of the sleeps that are due before the timer or, as `due_first`, the timer."""
         width = due_first
         if timer is not None and not timer.free:
-            rivals = len(self._sleeps) + len(self._others) - 1
-            self.orders_left_out |= rivals > 0
+            others = len(self._sleeps) + len(self._others) - 1
+            self.orders_left_out |= others > 0
         elif timer is not None and self._could_be_in_time(timer.times_out, due_first):
             in_undo = isinstance(timer.owner, RuntimeTimer) and timer.owner.is_of_undo
             if schedule.injects(f"{'undo ' * in_undo}timeout at move {self._moves}", in_undo):

@@ -14,16 +14,12 @@ import typer
 
 from issue_sim.cli.backtest import backtest
 from issue_sim.cli.check import check
-from issue_sim.cli.compare import compare
 from issue_sim.cli.fit import fit
-from issue_sim.cli.headroom import headroom
-from issue_sim.cli.plan import plan
+from issue_sim.cli.groups import with_groups_spelled_out
+from issue_sim.cli.planning import compare, headroom, plan, run, sweep, tradeoff
 from issue_sim.cli.rehearse import rehearse
 from issue_sim.cli.report import report
-from issue_sim.cli.run import run
-from issue_sim.cli.sweep import sweep
 from issue_sim.cli.terminal import complain, warn
-from issue_sim.cli.tradeoff import tradeoff
 from issue_sim.errors import InputError
 from issue_spec.errors import TraceError
 
@@ -99,7 +95,7 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _command in COMMANDS:
-    app.command()(_guarded(_command))
+    app.command()(with_groups_spelled_out(_guarded(_command)))
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import issue_sim
 from issue_sim.cli import options
-from issue_sim.cli.fit import Records
+from issue_sim.cli.model_file import Reading
 from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 
 if TYPE_CHECKING:
@@ -13,18 +13,9 @@ if TYPE_CHECKING:
 MOST_SHOWN = 50
 
 
-def backtest(
-    records: Records,
-    as_json: options.Json = False,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    date_order: options.DateOrder = None,
-    workflow: options.Workflow = None,
-) -> None:
+def backtest(records: options.Records, *, as_json: options.Json = False, reading: Reading) -> None:
     """Predict each recorded run from the others."""
-    result = issue_sim.backtest(
-        records, **options.read_options(encoding, columns, date_order, workflow)
-    )
+    result = issue_sim.backtest(records, **reading.keywords())
     if as_json:
         print_json(result.to_dict())
     else:

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
+from typer import Option
+
+from issue_sim.cli import options
 from issue_sim.cli.outputs import require_extra
 from issue_sim.cli.terminal import progress_bar
 from issue_sim.errors import InputError, quoted
@@ -14,27 +18,47 @@ from issue_sim.measure.garbage import collected_rarely
 _SECONDS_TO_CONNECT = 10
 
 
-class Computing(TypedDict):
-    """The options of `issue_sim.run`, `sweep` and `plan` that say where they work."""
-
+class _Keywords(TypedDict):
+    seed: int
+    replications: int | None
     workers: int
     executor: Executor | None
     progress: Callable[[str, float], None] | None
 
 
-@contextmanager
-def computing(workers: int | None, dask: str | None) -> Iterator[Computing]:
-    """What `--workers` and `--dask` ask for, with a progress bar on a terminal."""
-    from issue_sim.measure.workers import cores
+@dataclass(frozen=True)
+class Simulation:
+    """Which draws are simulated, and where."""
 
-    with ExitStack() as stack:
-        stack.enter_context(collected_rarely())
-        executor, count = (None, cores()) if dask is None else stack.enter_context(_cluster(dask))
-        progress = stack.enter_context(progress_bar())
-        try:
-            yield Computing(workers=workers or count, executor=executor, progress=progress)
-        except BrokenExecutor:
-            raise InputError("a worker died, perhaps for lack of memory; try --workers 1") from None
+    seed: options.Seed = 0
+    replications: options.Replications = None
+    workers: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="The most processes to use. Default: one per core."),
+    ] = None
+    dask: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Simulate on the Dask cluster with this scheduler."),
+    ] = None
+
+    @contextmanager
+    def started(self) -> Iterator[_Keywords]:
+        """The keywords that all the planner's functions take, with a progress bar on a terminal."""
+        from issue_sim.measure.workers import cores
+
+        cluster = nullcontext((None, cores())) if self.dask is None else _cluster(self.dask)
+        with collected_rarely(), cluster as (executor, count), progress_bar() as progress:
+            try:
+                yield _Keywords(
+                    seed=self.seed,
+                    replications=self.replications,
+                    workers=self.workers or count,
+                    executor=executor,
+                    progress=progress,
+                )
+            except BrokenExecutor:
+                cause = "a worker died, perhaps for lack of memory; try --workers 1"
+                raise InputError(cause) from None
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import issue_sim
 from issue_sim.cli import options
+from issue_sim.cli.model_file import Reading
 from issue_sim.cli.outputs import check_outputs
 from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 from issue_sim.errors import InputError
@@ -16,17 +17,10 @@ from issue_spec.atomic_write import atomic_write
 if TYPE_CHECKING:
     from issue_sim.fitting.results import Fit
 
-Records = Annotated[
-    list[Path],
-    Argument(
-        metavar="RECORDS...",
-        help="Traces, task tables, WfFormat instances, or records of ninja, dbt or GitHub.",
-    ),
-]
-
 
 def fit(
-    records: Records,
+    records: options.Records,
+    *,
     output: Annotated[
         Path, Option("--output", "-o", metavar="MODEL", help="The file to write: .toml or .json.")
     ],
@@ -37,18 +31,15 @@ def fit(
     as_json: options.Json = False,
     seed: options.Seed = 0,
     replications: options.Replications = None,
-    encoding: options.Encoding = None,
-    columns: options.Columns = None,
-    date_order: options.DateOrder = None,
-    workflow: options.Workflow = None,
+    reading: Reading,
 ) -> None:
     """Make a model from recorded runs."""
     suffix = output.suffix.lower()
-    check_outputs(output, inputs=[*records, workflow])
+    check_outputs(output, inputs=[*records, reading.workflow])
     _refuse_to_replace(output, force)
     if suffix not in (".toml", ".json", ""):
         raise InputError("a model's name ends in .toml, or in .json", file=output)
-    read = options.read_options(encoding, columns, date_order, workflow)
+    read = reading.keywords()
     fitted = issue_sim.fit(records, every_op=every_op, seed=seed, replications=replications, **read)
     with atomic_write(output) as file:
         text = json.dumps(fitted.keys, indent=2) + "\n" if suffix == ".json" else fitted.toml

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from issue_sim.cli import options
 from issue_sim.cli.terminal import print_json, print_notes, print_table, say
 from issue_sim.errors import InputError
 
@@ -42,26 +46,33 @@ def check_outputs(*outputs: Path | None, inputs: Iterable[Path | None]) -> None:
         taken[str(real)] = "another output"
 
 
-def check_page(page: Path | None) -> None:
-    """Refuse `--html` now if the page could not be drawn later."""
-    if page is not None:
-        require_extra("report", "--html")
+@dataclass(frozen=True)
+class Output:
+    """How a result is shown."""
 
+    html: Annotated[Path | None, Option(metavar="OUT", help="Write a page with pictures.")] = None
+    as_json: options.Json = False
 
-def show(result: "Result", page: Path | None, *, as_json: bool) -> None:
-    """Write the page if one was asked for, and print the result."""
-    from issue_sim.reporting import write_page
-    from issue_sim.reporting.summary import summarise
+    def check(self, *others: Path | None, inputs: Iterable[Path | None]) -> None:
+        """Refuse now if the page or the command's `others` could not be written later."""
+        if self.html is not None:
+            require_extra("report", "--html")
+        check_outputs(self.html, *others, inputs=inputs)
 
-    if page is not None:
-        write_page(page, result)
-    if as_json:
-        print_json(result.to_dict())
-        return
-    summary = summarise(result)
-    say(f"{summary.name}: {summary.basis}", style="dim")
-    say()
-    say(summary.conclusion, style="bold")
-    for table in chain.from_iterable(summary.tables.values()):
-        print_table(table.headers, table.rows, left=table.left)
-    print_notes(summary.notes)
+    def show(self, result: "Result") -> None:
+        """Write the page if one was asked for, and print the result."""
+        from issue_sim.reporting import write_page
+        from issue_sim.reporting.summary import summarise
+
+        if self.html is not None:
+            write_page(self.html, result)
+        if self.as_json:
+            print_json(result.to_dict())
+            return
+        summary = summarise(result)
+        say(f"{summary.name}: {summary.basis}", style="dim")
+        say()
+        say(summary.conclusion, style="bold")
+        for table in chain.from_iterable(summary.tables.values()):
+            print_table(table.headers, table.rows, left=table.left)
+        print_notes(summary.notes)

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from issue_sim.cli import options
-from issue_sim.cli.outputs import check_outputs, check_page, show
+from issue_sim.cli.outputs import Output
 from issue_sim.cli.terminal import progress_bar
 
 if TYPE_CHECKING:
@@ -16,15 +15,15 @@ if TYPE_CHECKING:
 
 def report(
     files: Annotated[list[Path], Argument(metavar="TRACES...", help="Trace files, JSON Lines.")],
-    html: options.Html = None,
-    perfetto: options.Perfetto = None,
-    as_json: options.Json = False,
+    output: Output,
+    perfetto: Annotated[
+        Path | None, Option(metavar="OUT", help="Write Chrome trace events, for Perfetto.")
+    ] = None,
 ) -> None:
     """Analyse recorded runs, as `run` does simulated ones."""
     from issue_sim.planning.recorded import analyse_traces
 
-    check_page(html)
-    check_outputs(html, perfetto, inputs=files)
+    output.check(perfetto, inputs=files)
     runs: Iterable[Recording] = _read(files)
     if perfetto is not None:
         runs = list(runs)
@@ -33,7 +32,7 @@ def report(
         from issue_sim.reporting import write_perfetto
 
         write_perfetto(perfetto, (run.trace for run in runs))
-    show(analysis, html, as_json=as_json)
+    output.show(analysis)
 
 
 def _read(files: list[Path]) -> Iterator["Recording"]:

@@ -15,7 +15,7 @@ from issue_sim.conformance.reference.steps import AddPort, Event, Finish, Start,
 _MOST_BUSY_TURNS = 1000
 
 
-class _PatientLoop(VirtualLoop):
+class _PollingLoop(VirtualLoop):
     """Time also passes on a loop that is never idle, because a scheduler polls with `sleep(0)`."""
 
     def __init__(self) -> None:
@@ -41,10 +41,10 @@ class AsyncBackend(ABC):
 
     def __init__(self) -> None:
         self.ports: dict[str, Any] = {}
-        self._runner = asyncio.Runner(loop_factory=_PatientLoop)
+        self._runner = asyncio.Runner(loop_factory=_PollingLoop)
         self._gates: dict[tuple[int, str], asyncio.Future[Finish]] = {}
         self._runs: list[asyncio.Task[None]] = []
-        self._seen: list[Event] = []
+        self._observed: list[Event] = []
 
     def make_port(self, slots: int | None) -> Any:
         """What `self.ports` holds for a port, which all runs share. None means no bound."""
@@ -55,14 +55,14 @@ class AsyncBackend(ABC):
         """Have the scheduler await `work(op.label)` for each op. Raise if it reports failure."""
 
     def take(self, step: Step) -> list[Event]:
-        """Carry out the step, and tell what was seen."""
+        """Carry out the step, and return the events observed."""
         return self.take_together([step])
 
     def take_together(self, steps: Sequence[Step]) -> list[Event]:
         """Carry out all the steps in one turn of the loop."""
-        self._seen = []
+        self._observed = []
         self._runner.get_loop().run_until_complete(self._take(steps))
-        return self._seen
+        return self._observed
 
     def close(self) -> None:
         """Cancel whatever is left, and close the loop."""
@@ -90,17 +90,17 @@ class AsyncBackend(ABC):
             # An error that no step asked for is likely the cause of what is found next.
             _, unasked = ExceptionGroup("errors", [error]).split(_WorkFailed)
             detail = tuple(map(repr, unasked.exceptions)) if unasked else ()
-            self._seen.append(Event(start.run, "failed", detail=detail))
+            self._observed.append(Event(start.run, "failed", detail=detail))
         else:
-            self._seen.append(Event(start.run, "succeeded"))
+            self._observed.append(Event(start.run, "succeeded"))
 
     async def _work(self, run: int, label: str) -> None:
-        self._seen.append(Event(run, "issued", label))
+        self._observed.append(Event(run, "issued", label))
         gate = self._gates[run, label] = asyncio.get_running_loop().create_future()
         try:
             finish = await gate
         except asyncio.CancelledError:
-            self._seen.append(Event(run, "cancelled", label))
+            self._observed.append(Event(run, "cancelled", label))
             raise
         if finish.ending != "returns":
             raise _WorkFailed(label)

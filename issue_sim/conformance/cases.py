@@ -32,14 +32,14 @@ def play_case(lockstep: Lockstep, seed: int, moves: int = 40) -> None:
 def _play(lockstep: Lockstep, seed: int, moves: int) -> None:
     random, judge = Random(seed), lockstep.judge
     chooser = Chooser(random.choice, lockstep.rules)
-    urn = [
+    weighted = [
         move for move in MOVES.values() if move.allowed(lockstep.rules) for _ in range(move.weight)
     ]
     for port in chooser.ports():
         lockstep.take(port)
     for _ in range(random.randint(1, moves)):
         # Some move is always possible: with no live run, a start.
-        while not (move := random.choice(urn)).targets(judge):
+        while not (move := random.choice(weighted)).targets(judge):
             pass
         lockstep.take(move.step(chooser, judge))
     lockstep.finish()

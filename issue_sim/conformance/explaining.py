@@ -17,27 +17,27 @@ _RULES_OF_ORDER = {
 }
 
 
-def differences(expected: list[Event], seen: list[Event]) -> list[tuple[str, str]]:
+def differences(expected: list[Event], observed: list[Event]) -> list[tuple[str, str]]:
     """For each order that differs, the rules that fix it and both versions."""
-    wanted, got = _orders(expected), _orders(seen)
+    wanted, got = _orders(expected), _orders(observed)
     return [
         (
             _RULES_OF_ORDER[order.split()[0]],
-            f"  {order}, expected: {_tell(wanted.get(order, []))}\n"
-            f"  {order}, but seen: {_tell(got.get(order, []))}",
+            f"  {order}, expected: {_describe(wanted.get(order, []))}\n"
+            f"  {order}, but seen: {_describe(got.get(order, []))}",
         )
         for order in wanted | got
         if wanted.get(order) != got.get(order)
     ]
 
 
-def story(transcript: Sequence[tuple[Step, list[Event]]]) -> str:
+def describe_steps(transcript: Sequence[tuple[Step, list[Event]]]) -> str:
     """Each step as code, with its events."""
     lines = []
     for number, (step, events) in enumerate(transcript, 1):
         lines.append(f"{number:3}. {step}")
         if events:
-            lines.append(f"       -> {_tell(events)}")
+            lines.append(f"       -> {_describe(events)}")
     return "\n".join(lines)
 
 
@@ -51,7 +51,7 @@ def _orders(events: list[Event]) -> dict[str, list[Event]]:
     return orders
 
 
-def _tell(events: list[Event]) -> str:
+def _describe(events: list[Event]) -> str:
     def one(event: Event) -> str:
         subject = f"{event.run}/{event.name}" if event.name else f"run {event.run}"
         if event.kind == "batch":

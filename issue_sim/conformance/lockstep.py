@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Protocol, Self
 
-from issue_sim.conformance.explaining import differences, story
-from issue_sim.conformance.moves import fill_ports, wind_down
+from issue_sim.conformance.explaining import describe_steps, differences
+from issue_sim.conformance.moves import fill_ports, finish_runs
 from issue_sim.conformance.reference.judge import Judge
 from issue_sim.conformance.reference.safety import SafetyJudge
 from issue_sim.conformance.reference.steps import Event, Step, Together
-from issue_sim.conformance.refusals import objections
+from issue_sim.conformance.refusals import refusals
 from issue_sim.conformance.rules import ANY_ORDER, Rules, claimed
 
 
@@ -22,7 +22,7 @@ class Backend(Protocol):
     """
 
     def take(self, step: Step) -> Iterable[Event]:
-        """Carry out the step, let everything happen that then can, and tell what was seen."""
+        """Carry out the step, let everything happen that then can, and return the events."""
 
     def close(self) -> None:
         """Release what is held. It is called once, in the middle of a case if that diverged."""
@@ -72,34 +72,34 @@ class Lockstep:
 
     def take(self, step: Step) -> list[Event]:
         """Give everyone the step, and return the events that it led to. Raises `Divergence`."""
-        for objection in objections(self.judge, step):
-            raise ValueError(f"{step} cannot come next: {objection}")
+        for refusal in refusals(self.judge, step):
+            raise ValueError(f"{step} cannot come next: {refusal}")
         events = self._comparable(self.judge.take(step))
         self.transcript.append((step, events))
         self.in_step = False
         for backend in self.backends:
-            name, seen = type(backend).__name__, self._seen(backend, step)
+            name, observed = type(backend).__name__, self._observe(backend, step)
             if isinstance(self.judge, SafetyJudge):
-                events += seen
-                self._check_safety(self.judge, name, seen)
+                events += observed
+                self._check_safety(self.judge, name, observed)
             else:
-                self._compare(name, events, self._comparable(seen))
+                self._compare(name, events, self._comparable(observed))
         self.in_step = True
         return events
 
     def finish(self) -> None:
         """Bring every run to its end, then show that all slots are free."""
-        for ending in (wind_down, fill_ports):
+        for ending in (finish_runs, fill_ports):
             for step in ending(self.judge):
                 self.take(step)
 
-    def _seen(self, backend: Any, step: Step) -> list[Event]:
+    def _observe(self, backend: Any, step: Step) -> list[Event]:
         try:
             if isinstance(step, Together):
                 return list(backend.take_together(step.finishes))
             return list(backend.take(step))
         except Exception as error:
-            error.add_note(self._story())
+            error.add_note(self._steps_so_far())
             raise
 
     def _comparable(self, events: list[Event]) -> list[Event]:
@@ -107,20 +107,20 @@ class Lockstep:
             return events
         return [e if e.kind == "compensate" else e._replace(detail=()) for e in events]
 
-    def _compare(self, name: str, expected: list[Event], seen: list[Event]) -> None:
-        if seen != expected and (found := differences(expected, seen)):
+    def _compare(self, name: str, expected: list[Event], observed: list[Event]) -> None:
+        if observed != expected and (found := differences(expected, observed)):
             heading = f"{name} diverged from the rules at step {len(self.transcript)}"
-            lines = [heading, *[text for _, text in found], self._story()]
+            lines = [heading, *[text for _, text in found], self._steps_so_far()]
             divergence = Divergence("\n".join(lines), rule=found[0][0])
             divergence.add_note(f"See the rules for {divergence.rule}, in docs/spec.md.")
             raise divergence
 
-    def _check_safety(self, judge: SafetyJudge, name: str, seen: list[Event]) -> None:
-        for rule, what in judge.violations(seen):
+    def _check_safety(self, judge: SafetyJudge, name: str, observed: list[Event]) -> None:
+        for rule, what in judge.violations(observed):
             raise Divergence(
-                f"{name} broke the rule that {rule}\n  {what}\n{self._story()}", rule=rule
+                f"{name} broke the rule that {rule}\n  {what}\n{self._steps_so_far()}", rule=rule
             )
 
-    def _story(self) -> str:
+    def _steps_so_far(self) -> str:
         shown = "what was seen" if self.rules & ANY_ORDER else "what the rules expect"
-        return f"The steps, each with {shown}:\n{story(self.transcript)}"
+        return f"The steps, each with {shown}:\n{describe_steps(self.transcript)}"

@@ -218,7 +218,7 @@ MOVES = {
 }
 
 
-def all_goes_well(judge: Judge, effects: int) -> Iterator[steps.Step]:
+def succeed_all(judge: Judge, effects: int) -> Iterator[steps.Step]:
     """Steps in which work and prepares succeed, until none is under way."""
     while True:
         if calls := _calls("prepare")(judge):
@@ -231,7 +231,7 @@ def all_goes_well(judge: Judge, effects: int) -> Iterator[steps.Step]:
             return
 
 
-def wind_down(judge: Judge) -> Iterator[steps.Step]:
+def finish_runs(judge: Judge) -> Iterator[steps.Step]:
     """Steps that bring every run to its end. Each is to be taken before the next is asked for."""
     while _live(judge):
         if calls := _calls("prepare", "commit", "compensate")(judge):
@@ -259,7 +259,7 @@ def fill_ports(judge: Judge) -> Iterator[steps.Step]:
         yield steps.Start(_unused_run(judge), tuple(ops))
     while judge.clock.timers:
         yield _to_next_timer(judge)
-    yield from wind_down(judge)
+    yield from finish_runs(judge)
 
 
 def _to_next_timer(judge: Judge) -> steps.Advance:

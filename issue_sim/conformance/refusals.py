@@ -12,7 +12,7 @@ from issue_sim.conformance.reference.run import Run
 from issue_sim.conformance.reference.safety import SafetyJudge
 
 
-def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
+def refusals(judge: Judge, step: steps.Step) -> Iterator[str]:
     """Nothing, if the step can come next."""
     if isinstance(judge, SafetyJudge) and not _is_plain(step):
         yield "Rules.SAFETY has only plain ports, ops and endings"
@@ -23,7 +23,7 @@ def objections(judge: Judge, step: steps.Step) -> Iterator[str]:
             if len({(each.run, each.op) for each in step.finishes}) < len(step.finishes):
                 yield "an op ends twice"
             for finish in step.finishes:
-                yield from objections(judge, finish)
+                yield from refusals(judge, finish)
         case steps.AddPort():
             if step.port in judge.world.ports:
                 yield f"there is a port {step.port!r} already"

@@ -40,7 +40,7 @@ class RuntimeBackend:
 
     def take(self, step: Step) -> list[Event]:
         program = self.program
-        program.seen = []
+        program.observed = []
         self.loop.run_until_complete(self._take(step))
         for task in [task for task in program.tasks if task.done()]:
             program.tasks.remove(task)
@@ -49,7 +49,7 @@ class RuntimeBackend:
             loads = issue.scoreboard(program.ports).values()
             if asyncio.all_tasks(self.loop) or any(load.active or load.pending for load in loads):
                 raise Divergence("every run has ended, but a task or a slot is left")
-        return program.seen
+        return program.observed
 
     def close(self) -> None:
         try:

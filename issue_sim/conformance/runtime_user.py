@@ -56,12 +56,14 @@ class Program:
         self.runs: dict[int, UserRun] = {}
         self.gates: dict[object, asyncio.Future[Any]] = {}
         self.tasks: list[asyncio.Task[None]] = []
-        self.seen: list[Event] = []
+        self.observed: list[Event] = []
         self.traces: dict[int, Trace] = {}
         self.closing = False
 
-    def see(self, run: int, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
-        self.seen.append(Event(run, kind, name, round(asyncio.get_running_loop().time()), detail))
+    def record(self, run: int, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
+        self.observed.append(
+            Event(run, kind, name, round(asyncio.get_running_loop().time()), detail)
+        )
 
     async def next_step(self, name: object) -> Any:
         if self.closing:
@@ -92,7 +94,7 @@ class Program:
         return [gate for name, gate in self.gates.items() if isinstance(name, issue.Context)]
 
     async def batch(self, ctx: issue.Context[None], items: list[object]) -> list[object]:
-        self.see(steps.NO_RUN, "batch", str(len(items)))
+        self.record(steps.NO_RUN, "batch", str(len(items)))
         step: steps.FinishBatch = await self.next_step(ctx)
         if step.spend:
             ctx.spent(**step.spend)
@@ -110,8 +112,8 @@ class UserRun:
         # The `ctx.key` of each entry whose latest compensation has not returned.
         self.uncompensated: dict[str, str] = {}
 
-    def see(self, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
-        self.program.see(self.start.run, kind, name, detail)
+    def record(self, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
+        self.program.record(self.start.run, kind, name, detail)
 
     def next_step(self, name: str) -> Awaitable[Any]:
         return self.program.next_step((self.start.run, name))
@@ -185,20 +187,20 @@ class UserRun:
             raise Divergence(f"{outcome.left_behind} is left behind, not {self.uncompensated}")
         if outcome.suspension is None:
             self.program.traces[self.start.run] = outcome.trace
-        self.see(outcome.status, detail=tuple(failure.label for failure in outcome.failures))
+        self.record(outcome.status, detail=tuple(failure.label for failure in outcome.failures))
 
     def observe(self, event: issue.Event) -> None:
         match event:
             case issue.OpSettled(label, issue.Squashed(cause=cause)):
                 blamed = (cause.label,) if hasattr(cause, "label") else ()
-                self.see("squashed", label, (_CAUSES[type(cause)], *blamed))
+                self.record("squashed", label, (_CAUSES[type(cause)], *blamed))
             case issue.OpSettled(label, settlement):
-                self.see(settlement.status, label)
+                self.record(settlement.status, label)
 
     # Work
 
     async def work(self, ctx: issue.Context[None]) -> None:
-        self.see("issued", ctx.label)
+        self.record("issued", ctx.label)
         while not isinstance(step := await self.next_step(ctx.label), steps.Finish):
             if isinstance(step, steps.Correct):
                 ctx.spent(**step.spend)
@@ -244,6 +246,6 @@ class UserRun:
         await self.compensate(ctx, value, None)
 
     async def call(self, stage: steps.Stage, key: str, detail: tuple[str, ...] = ()) -> None:
-        self.see(stage, key, detail)
+        self.record(stage, key, detail)
         if not (await self.next_step(key)).ok:
             raise _Failure

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from issue_sim.conformance.lockstep import Divergence, Lockstep
 from issue_sim.conformance.reference.plans import OpPlan
 from issue_sim.conformance.reference.steps import Start, Step, Together
-from issue_sim.conformance.refusals import objections
+from issue_sim.conformance.refusals import refusals
 
 Case = tuple[Step, ...]
 
@@ -34,7 +34,7 @@ def replay(like: Lockstep, case: Case, found: Exception) -> Failing | None:
     with Lockstep(*like.makers, rules=like.rules) as lockstep:
         try:
             for step in case:
-                if not any(objections(lockstep.judge, step)):
+                if not any(refusals(lockstep.judge, step)):
                     lockstep.take(step)
             lockstep.finish()
         except Exception as error:
@@ -95,14 +95,16 @@ def _renumbered(case: Sequence[Any], runs: list[int]) -> tuple[Any, ...]:
 
 def _graphs(ops: tuple[OpPlan, ...]) -> Iterator[tuple[OpPlan, ...]]:
     """Without one op, whose dependents may take over its deps, and which others may replace."""
-    for gone in ops:
-        rest = [op for op in ops if op is not gone]
-        for instead in dict.fromkeys([(), gone.deps]):
-            yield tuple(op.without(gone.label, instead) for op in rest)
-        for heir in rest:
-            renamed = [replace(op, label=gone.label) if op is heir else op for op in rest]
-            yield tuple(op.without(gone.label).without(heir.label, (gone.label,)) for op in renamed)
-            yield tuple(replace(op.without(gone.label), port=heir.port) for op in rest)
+    for removed in ops:
+        rest = [op for op in ops if op is not removed]
+        for instead in dict.fromkeys([(), removed.deps]):
+            yield tuple(op.without(removed.label, instead) for op in rest)
+        for other in rest:
+            renamed = [replace(op, label=removed.label) if op is other else op for op in rest]
+            yield tuple(
+                op.without(removed.label).without(other.label, (removed.label,)) for op in renamed
+            )
+            yield tuple(replace(op.without(removed.label), port=other.port) for op in rest)
 
 
 def _simpler(value: Any) -> Iterator[Any]:

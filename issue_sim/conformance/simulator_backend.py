@@ -35,11 +35,11 @@ class SimulatorBackend(SimpyBackend):
         # The groups at work, each with the ops that it issued with.
         self.batches: dict[Group, list[tuple[Run, int]]] = {}
         self.next_inputs: list[Callable[[int], None]] = []
-        self.seen: list[Event] = []
+        self.observed: list[Event] = []
         self.traces: dict[int, Trace] = {}
 
     def take(self, step: Step) -> list[Event]:
-        self.seen = []
+        self.observed = []
         until = self.now
         if isinstance(step, steps.Advance):
             until += step.seconds * NS_PER_SECOND
@@ -54,7 +54,7 @@ class SimulatorBackend(SimpyBackend):
                 self.env.step()
         check_invariants(owner.run for owner in self.owners.values())
         self.owners = {key: owner for key, owner in self.owners.items() if key not in self.traces}
-        return self.seen
+        return self.observed
 
     def close(self) -> None:
         """Nothing here outlives its last reference."""
@@ -132,26 +132,26 @@ class SimulatorBackend(SimpyBackend):
         if stage == "commit" and ok:
             owner.receipts.add(entry)
         if stage == "prepare":
-            owner.work[owner.labels[entry.op]].hear_of_prepare(entry, ok)
+            owner.work[owner.labels[entry.op]].prepare_ended(entry, ok)
         self.scheduler.called(owner.run, entry, now, ok)
 
     # Actions
 
-    def _see(self, run: int, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
-        self.seen.append(Event(run, kind, name, self.now // NS_PER_SECOND, detail))
+    def _record(self, run: int, kind: str, name: str = "", detail: tuple[str, ...] = ()) -> None:
+        self.observed.append(Event(run, kind, name, self.now // NS_PER_SECOND, detail))
 
     def act(self) -> None:
         for act, run, op in self.scheduler.actions:
             if act is Act.SETTLED:
                 labels, cause = run.owner.labels, run.reasons.get(op, ())
                 detail = (*cause[:1], *[labels[one] for one in cause[1:] if one is not None])
-                self._see(run.owner.number, run.states[op].name.lower(), labels[op], detail)
+                self._record(run.owner.number, run.states[op].name.lower(), labels[op], detail)
         super().act()
 
     def begin_attempt(self, run: Run, op: int) -> None:
         owner: Owner = run.owner
         owner.work[owner.labels[op]] = Work(self.scheduler, owner, op)
-        self._see(owner.number, "issued", owner.labels[op])
+        self._record(owner.number, "issued", owner.labels[op])
 
     def begin_commit(self, run: Run, entry: Entry) -> None:
         self._call(run.owner, "commit", entry)
@@ -162,13 +162,13 @@ class SimulatorBackend(SimpyBackend):
     def _call(self, owner: Owner, stage: steps.Stage, entry: Entry) -> None:
         key = owner.labels.key(entry)
         owner.calls[key] = stage, entry
-        self._see(owner.number, stage, key, ("receipt",) if entry in owner.receipts else ())
+        self._record(owner.number, stage, key, ("receipt",) if entry in owner.receipts else ())
 
     def carry_out(self, act: Act, run: Run, subject: Any) -> None:
         owner: Owner = run.owner
         if act is Act.ISSUE_BATCH:
             self.batches[subject] = list(subject.ops)
-            self._see(steps.NO_RUN, "batch", str(len(subject.ops)))
+            self._record(steps.NO_RUN, "batch", str(len(subject.ops)))
         elif act is Act.PREPARE:
             self._call(owner, "prepare", subject)
         elif act is Act.PREPARED:
@@ -201,4 +201,4 @@ class SimulatorBackend(SimpyBackend):
             self.traces[owner.number] = trace_of(run, owner.labels)
         else:
             failed = sorted(run.stalled, key=lambda op: (owner.plans.index(owner.plans[op]), op))
-        self._see(owner.number, run.status, detail=tuple(owner.labels[op] for op in failed))
+        self._record(owner.number, run.status, detail=tuple(owner.labels[op] for op in failed))

@@ -89,7 +89,7 @@ class Work:
     def end(self, ending: steps.Ending, now: int) -> None:
         self.take(steps.Finish(self.owner.number, self.owner.labels[self.op], ending), now)
 
-    def hear_of_prepare(self, entry: Entry, ok: bool) -> None:
+    def prepare_ended(self, entry: Entry, ok: bool) -> None:
         self.prepare_failed = not ok
         if ok and entry is self.awaited:
             self.awaited = None

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from issue_sim.conformance import strategies
 from issue_sim.conformance.lockstep import Backend, Lockstep
-from issue_sim.conformance.moves import MOVES, all_goes_well
+from issue_sim.conformance.moves import MOVES, succeed_all
 from issue_sim.conformance.rules import Rules
 from issue_sim.conformance.shrinking import Case, kind_of, replay, smallest
 
@@ -92,7 +92,7 @@ class ConformanceMachine(RuleBasedStateMachine):
     def head_for_the_commits(self) -> None:
         """Rules are picked evenly, so otherwise nearly every run fails or aborts before them."""
         with self._shrinking():
-            for step in all_goes_well(self.lockstep.judge, effects=1):
+            for step in succeed_all(self.lockstep.judge, effects=1):
                 self.lockstep.take(step)
 
     def teardown(self) -> None:

@@ -15,9 +15,9 @@ from tests.shared_data import ROOT
 
 
 @pytest.fixture(autouse=True)
-def no_patience(monkeypatch):
+def no_real_wait(monkeypatch):
     """Other tests may have left a thread, for which a hung run would wait."""
-    monkeypatch.setattr(stepped_loop, "PATIENCE", 0)
+    monkeypatch.setattr(stepped_loop, "REAL_WAIT", 0)
 
 
 def failure(*args, **options):

@@ -1,0 +1,103 @@
+"""The options that say which file to read, how to read it, and what to change in its model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypedDict
+
+from typer import Argument, Option
+
+from issue_sim.errors import InputError, quoted
+
+if TYPE_CHECKING:
+    from issue_sim.model import Model
+
+
+class _Keywords(TypedDict):
+    encoding: str | None
+    columns: dict[str, str]
+    date_order: str | None
+    workflow: Path | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a file cannot say for itself."""
+
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The file's encoding, if it is not UTF-8.")
+    ] = None
+    columns: Annotated[
+        list[str] | None,
+        Option("--column", metavar="ROLE=HEADER", help="Name a task table's column. Repeatable."),
+    ] = None
+    date_order: Annotated[
+        str | None,
+        Option(metavar="dmy|mdy|ymd", help="How a task table writes a date like 01/02/03."),
+    ] = None
+    workflow: Annotated[
+        Path | None, Option(metavar="FILE", help="The YAML that GitHub Actions jobs were run from.")
+    ] = None
+
+    def keywords(self) -> _Keywords:
+        """For `issue_sim.load`, `fit` and `backtest`."""
+        headers: dict[str, str] = {}
+        for text in self.columns or ():
+            role, equals, header = (part.strip() for part in text.partition("="))
+            if not role or not equals:
+                raise InputError("write ROLE=HEADER, as in name=Job", f"--column {quoted(text)}")
+            if headers.setdefault(role.casefold(), header) != header:
+                raise InputError(f"the role {quoted(role)} is given twice", "--column")
+        return _Keywords(
+            encoding=self.encoding,
+            columns=headers,
+            date_order=self.date_order,
+            workflow=self.workflow,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFile:
+    """A file, and the changes to its model."""
+
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="FILE",
+            help="A model, a task table, a WfFormat instance,"
+            " or the record of ninja, dbt or GitHub.",
+        ),
+    ]
+    slots: Annotated[
+        list[str] | None,
+        Option("--slots", metavar="PORT=N", help="Give a port N slots, or PORT=open. Repeatable."),
+    ] = None
+    settings: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Change a key, as in ops.test.count=12. Repeatable."
+        ),
+    ] = None
+    traffic: Annotated[
+        float, Option(metavar="F", help="F times as many runs arrive, in the same pattern.")
+    ] = 1.0
+    reading: Reading
+
+    @property
+    def paths(self) -> list[Path | None]:
+        """The files that are read."""
+        return [self.file, self.reading.workflow]
+
+    @property
+    def sizes(self) -> dict[str, int | None]:
+        """The ports that `--slots` fixes."""
+        from issue_sim.planning.sizes import parse_slots
+
+        return parse_slots(self.slots or ())
+
+    def load(self) -> "Model":
+        """The file's model, as `--set` and `--traffic` change it."""
+        from issue_sim.inputs.loading import load
+        from issue_sim.model import parse_settings, with_keys
+
+        model = load(self.file, **self.reading.keywords())
+        return with_keys(model, parse_settings(self.settings or ())).with_traffic(self.traffic)
