@@ -8,8 +8,9 @@ from issue_sim.errors import InputError
 from issue_sim.fitting.observed import ObservedRun
 from issue_sim.fitting.timelines import TracedRun, on_one_set_of_ports
 from issue_sim.fitting.trace_ops import Inside, ops_in
+from issue_sim.inputs.clocks import on_one_clock
 from issue_sim.inputs.port_names import PortNames
-from issue_sim.inputs.traces import Recording, on_one_clock
+from issue_sim.inputs.traces import Recording
 from issue_sim.measure.formatting import counted
 from issue_sim.model.limits import MAX_RUN_DEPTH
 from issue_sim.model.script import PortScript
@@ -44,29 +45,18 @@ class _Nest:
         self._recordings = recordings
         traces = [each.trace for each in recordings]
         self._names = list(map(PortNames(traces).of, traces))
-        by_id: dict[str | None, list[int]] = defaultdict(list)
-        for place, trace in enumerate(traces):
-            by_id[trace.id].append(place)
+        by_id = {trace.id: place for place, trace in enumerate(traces)}
         self.outermost: list[int] = []
         self._inner: dict[int, list[int]] = defaultdict(list)
-        # Each virtual clock numbers its runs from 1. A recorder lists an outer run after those
-        # inside it, and the simulator before them.
-        first = next((place for place, trace in enumerate(traces) if trace.inside), 0)
-        outer_last = not any(trace.id for trace in traces[:first])
         for place, trace in enumerate(traces):
-            namesakes = by_id[trace.inside.run] if trace.inside else ()
-            outer = min(
-                (n for n in namesakes if n != place and _holds(traces[n], trace)),
-                key=lambda n: ((n > place) != outer_last, abs(n - place)),
-                default=None,
-            )
+            outer = by_id.get(trace.inside.run) if trace.inside else None
             (self.outermost if outer is None else self._inner[outer]).append(place)
         if not self.outermost:
             raise InputError("every run is inside another, so these traces are damaged")
 
     def traced(self, place: int, depth: int = 0) -> TracedRun:
-        (trace, file, number), names = self._recordings[place], self._names[place]
-        title = f"{file.name if file else 'run'} #{number}"
+        recording, names = self._recordings[place], self._names[place]
+        trace, title = recording.trace, recording.title
         if depth > MAX_RUN_DEPTH:
             raise InputError(f"runs are nested too deeply; the limit is {MAX_RUN_DEPTH}", title)
         limits = {
@@ -82,11 +72,6 @@ class _Nest:
                 inside[outer.label, outer.attempt].append(replace(run, started_ns=since_ns))
                 limits.update(their_limits)
         return TracedRun(_run(title, trace, names, inside), trace, sorted(limits))
-
-
-def _holds(outer: Trace, inner: Trace) -> bool:
-    slack_ns = outer.wall_ns / 10 + (10**7 if outer.clock == "real" else 0)
-    return -slack_ns <= inner.started_ns - outer.started_ns <= outer.wall_ns + slack_ns
 
 
 def _run(title: str, trace: Trace, names: Mapping[str, str], inside: Inside) -> ObservedRun:

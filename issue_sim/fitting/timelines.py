@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from issue_sim.fitting.observed import ObservedRun
-from issue_sim.inputs.traces import overfill
+from issue_sim.inputs.clocks import overfill
 from issue_sim.model.occupancy import Occupancy
 from issue_spec import Trace
 

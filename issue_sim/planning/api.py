@@ -5,7 +5,8 @@ from concurrent.futures import Executor
 from dataclasses import replace
 
 from issue_sim.errors import InputError
-from issue_sim.inputs.traces import as_recordings, on_one_clock
+from issue_sim.inputs.clocks import on_one_clock
+from issue_sim.inputs.traces import as_recordings
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.results import Analysis, Plan, Slots, Sweep

@@ -8,7 +8,8 @@ import pytest
 
 import issue_runtime as issue
 from issue_runtime import recording
-from issue_sim.inputs.traces import on_one_clock, read_recordings
+from issue_sim.inputs.clocks import on_one_clock
+from issue_sim.inputs.traces import read_recordings
 from issue_spec import TornTraceWarning, check_traces, read_traces
 
 
@@ -121,7 +122,7 @@ async def test_a_run_undone_just_after_it_succeeded_has_two_lines_and_counts_onc
     await asyncio.wait([caller])
     recorder.flush()
     assert [trace.status for trace in read_traces(path)] == ["succeeded", "aborted"]
-    assert len(list(on_one_clock(read_recordings([path])))) == 1
+    assert [run.trace.status for run in on_one_clock(read_recordings([path]))] == ["aborted"]
 
 
 async def test_a_line_torn_by_a_crash_costs_that_run_only(path):

@@ -1,0 +1,92 @@
+"""Which traces are of one clock.
+
+Real clocks all tell Unix time. Virtual ones all start at 0, so each file has its own, and a file
+may even hold several.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby
+
+from issue_sim.inputs.nested_runs import Nest, nests_in, with_own_ids
+from issue_sim.inputs.repeated_runs import without_recalled, without_resumed
+from issue_sim.inputs.traces import Recording
+from issue_sim.model.occupancy import Occupancy
+from issue_spec import Trace, check_traces
+
+_SLACK = 0.01  # The clocks of two event loops disagree a little.
+
+
+def on_one_clock(recordings: Iterable[Recording]) -> Iterator[Recording]:
+    """Each run once, with virtual clocks laid end to end, and no two runs with one id."""
+    return without_resumed(_end_to_end(without_recalled(recordings)))
+
+
+def split_where_time_restarts(of_file: Sequence[Recording]) -> list[list[Recording]]:
+    """One file's virtual runs, cut wherever a new clock may begin. A clock may be cut too often."""
+    return [list(chain(*nests)) for nests in _by_clock(nests_in(of_file), clashing=True)]
+
+
+def overfill(traces: Iterable[Trace]) -> bool:
+    """Whether some port would be over its size, had these runs shared a clock."""
+    uses: dict[tuple[str, str | None], Occupancy] = defaultdict(Occupancy)
+    sizes: dict[tuple[str, str | None], float] = defaultdict(float)
+    for trace in traces:
+        for name, port in trace.ports.items():
+            all_sizes = (port.slots, *(change.slots for change in port.changes))
+            largest = max(float("inf") if slots is None else slots for slots in all_sizes)
+            sizes[name, port.id] = max(sizes[name, port.id], largest)
+        for op in trace.ops.values():
+            for visit in op.attempts:
+                shares_a_slot = visit.group and not visit.group.leads
+                if (issued_ns := visit.issued_ns) is not None and not shares_a_slot:
+                    for name in (op.port, *op.other_ports):
+                        use = uses[name, trace.ports[name].id]
+                        use.add(trace.started_ns, issued_ns, issued_ns, visit.ended_ns, op.slots)
+    return any(use.share_above(sizes[port]) > _SLACK for port, use in uses.items())
+
+
+def _end_to_end(recordings: Iterable[Recording]) -> Iterator[Recording]:
+    until_ns = 0
+    for (kind, _), of_file in groupby(recordings, lambda each: each.clock):
+        if kind == "real":
+            yield from of_file
+            continue
+        runs = list(of_file)
+        clashing = overfill(each.trace for each in runs if each.trace.status != "suspended")
+        for nests in _by_clock(nests_in(runs), clashing):
+            shift_ns = until_ns
+            for each in chain.from_iterable(map(with_own_ids, nests)):
+                started_ns = each.trace.started_ns + shift_ns
+                until_ns = max(until_ns, started_ns + each.trace.wall_ns)
+                yield each._replace(trace=replace(each.trace, started_ns=started_ns))
+
+
+def _by_clock(nests: Sequence[Nest], clashing: bool) -> list[list[Nest]]:
+    """An id that comes again begins a clock. So does a restart, if the runs are `clashing`."""
+    clocks: list[list[Nest]] = []
+    first, last, ids = nests[0][0].trace, None, set[str]()
+    for nest in nests:
+        run = nest[0].trace
+        if not last or run.id in ids or (clashing and _restarts(run, last, first)):
+            clocks.append([])
+            ids.clear()
+        clocks[-1].append(nest)
+        if run.id and run.status != "suspended":
+            ids.add(run.id)
+        last = run
+    return clocks
+
+
+def _restarts(run: Trace, last: Trace, first: Trace) -> bool:
+    """Runs are written in order of their starts or of their ends, so a step back in both is a sign.
+
+    So is a run that starts when a clock does, and never waited for another.
+    """
+    resumes = last.status == "suspended" and run.started_ns == last.started_ns
+    if resumes or run.started_ns > last.started_ns:
+        return False
+    if run.started_ns + run.wall_ns < last.started_ns + last.wall_ns:
+        return True
+    return run.started_ns in (0, first.started_ns) and not check_traces([run], complete=True)
