@@ -10,6 +10,7 @@ from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
 from issue_spec import Trace
 from issue_spec.machine import Labeller
+from issue_spec.trace import OpTrace
 
 # All that could mean something to Mermaid, Markdown or HTML: anything but words and spaces.
 _SPECIAL = re.compile(r"[^\w .-]|(?<![^\W_])[_.-]|[_.-](?![^\W_])")
@@ -72,10 +73,10 @@ def _of_trace(trace: Trace) -> list[_Box]:
     children: dict[str, Counter[str]] = {label: Counter() for label in shown}
     for op in trace.ops.values():
         if op.parent is not None:
-            children[op.parent][op.status] += 1
+            children[op.parent][_status(op)] += 1
     boxes = []
     for label, op in shown.items():
-        status = "skipped" if op.skipped else op.status
+        status = _status(op)
         counts = [f"{count} {ended}" for ended, count in children[label].items()]
         lines = [label, _on([op.port, *op.other_ports]), status, *counts]
         given = [numbers[dep] for dep in op.deps if dep in numbers]
@@ -85,6 +86,10 @@ def _of_trace(trace: Trace) -> list[_Box]:
             _Box(lines, given[:valued], given[valued:], fallback, bool(op.fan_out), status)
         )
     return boxes
+
+
+def _status(op: OpTrace) -> str:
+    return "skipped" if op.skipped else op.status
 
 
 def _on(ports: list[str]) -> str:

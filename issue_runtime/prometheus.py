@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from math import inf
-from typing import Self
+from typing import Self, get_args
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -15,11 +15,11 @@ from issue_runtime.api.settlements import Faulted
 from issue_runtime.errors import QueueFull, WaitTooLong
 from issue_runtime.monitoring import PortLoad, observe, scoreboard
 from issue_runtime.ports import Port
+from issue_spec.machine.records import Obstacle
 
 __all__ = ["Export", "export"]
 
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
-_OBSTACLES = ("slots", "rate", "hold", "key", "server")
 _SHEDS: dict[type[BaseException], str] = {QueueFull: "queue_full", WaitTooLong: "wait_too_long"}
 
 
@@ -120,7 +120,7 @@ def _gauges(loads: Mapping[str, PortLoad]) -> list[GaugeMetricFamily]:
         active.add_metric([port], load.active)
         pending.add_metric([port], load.pending)
         oldest.add_metric([port], load.oldest_wait)
-        for reason in _OBSTACLES:
+        for reason in get_args(Obstacle):
             obstacle.add_metric([port, reason], load.waiting_for == reason)
         # Of rates with the same labels, the tightest is written last.
         by_room = sorted(load.headroom.items(), key=lambda item: -item[1])

@@ -125,6 +125,7 @@ class Experiment:
     def _jobs(self, model: Model, numbers: Sequence[int], in_detail: bool) -> Iterator[Job]:
         """The replications cut into jobs, in a way that the number of workers has no part in."""
         drawn = self.drawn if _draw_alike(model, self.model) else Drawn()
+        model = replace(model, source=None)  # A worker process has no use for it.
         size = max(1, int(_JOB_EFFORT / self.effort))
         for first in range(min(BATCHES, len(numbers))):
             batch = numbers[first::BATCHES]

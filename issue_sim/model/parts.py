@@ -275,9 +275,6 @@ class Model:
         ops = sum(len(workload.ops) for workload in self.workloads)
         return f"<Model {self.name!r}: {ops:,} ops on ports {', '.join(self.ports)}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "source": None}  # A worker process has no use for it.
-
     @cached_property
     def is_random(self) -> bool:
         """Whether two seeds can give different results."""

@@ -11,6 +11,7 @@ from issue_sim.inputs.port_names import PortNames
 from issue_sim.inputs.traces import Recording
 from issue_sim.measure.demand import Demand
 from issue_sim.measure.detail import DetailReader
+from issue_sim.measure.formatting import counted
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis
 from issue_sim.measure.run_times import RunTimes
@@ -34,12 +35,13 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     """Read the traces once, in any order. They are grouped into workloads by their names."""
     reader = DetailReader(for_pictures=True)
     heads: defaultdict[str | None, list[_Head]] = defaultdict(list)
-    names = PortNames()
+    names, nested = PortNames(), 0
     for trace, file, number in recordings:
         reader.read(
             names.renamed(trace), origin=f"{file}, run {number}" if file else f"run {number}"
         )
         heads[trace.name].append(_Head(trace.started_ns, trace.wall_ns, trace.status))
+        nested += trace.inside is not None
     if not heads:
         raise InputError("there is no run to report on")
     reader.end_replication()
@@ -56,10 +58,15 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     [only_name] = heads if len(heads) == 1 else [None]
     title = only_name or name or "recorded runs"
     analysis = analyse(title, "recorded", measurement, ports)
-    if not analysis.wall.intervals:
-        return analysis
-    note = f"The intervals take {_STRETCHES} stretches of the record to be independent."
-    return replace(analysis, notes=(*analysis.notes, note))
+    notes = list(analysis.notes)
+    if analysis.wall.intervals:
+        notes.append(f"The intervals take {_STRETCHES} stretches of the record to be independent.")
+    if nested:
+        notes.append(
+            f"Counted as runs of their own: {counted(nested, 'run')} that started inside ops. To"
+            " those ops their waits look like work. `fit` makes them part of the outer runs."
+        )
+    return replace(analysis, notes=tuple(notes))
 
 
 def _in_stretches(runs: list[_Head]) -> dict[int, RunTimes]:

@@ -223,7 +223,7 @@ def _reading(line: _Line, value: float, interval: Interval | None) -> str:
 def _open_ends(line: _Line, across: Across, top: float) -> dict[str, Any]:
     intervals = [(at, line.read(point)[1]) for at, point in across.places if not point.overloaded]
     endless = [at for at, interval in intervals if interval and interval[1] == inf]
-    return style.open_ends(endless, [top] * len(endless), "up", line.colour)
+    return style.open_ends(endless, [top] * len(endless), _OPEN_ENDED.mark, line.colour)
 
 
 def _off_the_chart(line: _Line, across: Across) -> dict[str, Any]:

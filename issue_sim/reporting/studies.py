@@ -140,7 +140,7 @@ def _costs(study: Study) -> Chart:
         "hoverinfo": "text",
     }
     endless = [cost for cost, (_, _, high) in zip(costs, spans, strict=True) if high > edge]
-    arrows = style.open_ends([edge / unit.seconds] * len(endless), endless, "right", style.BLUE)
+    arrows = style.open_ends([edge / unit.seconds] * len(endless), endless, "→", style.BLUE)
     shown = [0.9 * min(ends, default=0) / unit.seconds, edge / unit.seconds]
     frame = style.layout(
         380,

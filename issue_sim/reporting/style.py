@@ -129,16 +129,17 @@ def whiskers(above: Sequence[float], below: Sequence[float], colour: str) -> dic
     }
 
 
-def open_ends(x: Sequence[float], y: Sequence[float], way: str, colour: str) -> dict[str, Any]:
-    """Arrowheads for the whiskers that have no end."""
+def open_ends(x: Sequence[float], y: Sequence[float], arrow: str, colour: str) -> dict[str, Any]:
+    """Arrows for the whiskers that have no end."""
     return {
         "type": "scatter",
         "name": "open ends",
-        "mode": "markers",
+        "mode": "text",
         "x": x,
         "y": y,
         "cliponaxis": False,
-        "marker": {"symbol": f"arrow-{way}", "size": 10, "color": colour},
+        "text": arrow,
+        "textfont": {"size": 18, "color": colour},
         "hoverinfo": "skip",
     }
 

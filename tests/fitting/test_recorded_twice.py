@@ -107,7 +107,9 @@ def test_nested_runs_stay_with_the_run_of_their_own_clock(
     fit = fitted(traces)
     keys = fit.keys["workloads"]["recorded"]["ops"]["agent"]
     assert (fit.runs, keys["turns"], seconds(keys["duration"])) == (3, 2, think)
-    assert issue_sim.report(traces).ports["llm"].peak == 1
+    report = issue_sim.report(traces)
+    assert report.ports["llm"].peak == 1
+    assert "6 runs that started inside ops" in report.notes[-1]
 
 
 def test_a_run_is_not_taken_to_be_inside_one_of_another_file(tmp_path):

@@ -1,6 +1,8 @@
 """Patterns of arrivals, and load that changes how long work takes."""
 
+import pickle
 from collections import Counter
+from copy import deepcopy
 from itertools import pairwise
 from random import Random
 from statistics import fmean, variance
@@ -227,3 +229,12 @@ def test_a_bad_setting_is_refused_with_its_cause(text, message):
     with pytest.raises(issue_sim.InputError) as caught:
         with_keys(model_of(), parse_settings([text]))
     assert message in str(caught.value)
+
+
+def test_a_copy_of_a_model_takes_keys_as_the_model_does():
+    port = {"slots": 4, "price": 2, "rates": [{"limit": 1, "per": 2}]}
+    model = from_dict({"ports": {"p": port}, "ops": {"a": {"port": "p", "duration": 1}}})
+    for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
+        changed = with_keys(copy, {"ports.p.slots": 8, "ops.a.duration": 3})
+        assert changed.ports == model.with_slots({"p": 8}).ports
+        assert changed.workloads[0].bare_ns == [3 * 10**9]

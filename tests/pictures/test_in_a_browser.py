@@ -106,6 +106,7 @@ def test_an_interval_with_no_upper_end_is_drawn_to_the_top(show):
     assert abs(whisker["y"] - frame["y"]) < 4
     assert traces(page, "#curve")["open ends"]["x"] == [first.slots["p"]]
     assert "no upper end" in texts(page, "#curve .legend")[0]
+    assert "↑" in texts(page, "#curve .textpoint")
 
 
 def test_a_report_names_its_slow_run_and_finds_and_times_an_op(show, tmp_path):

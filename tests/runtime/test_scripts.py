@@ -136,3 +136,8 @@ def test_labels_stay_text_in_a_drawing():
     drawn = issue.to_mermaid({'"]\nclick n0 <b>_x_ `é` #1;': op(nothing)})
     text = "#34;#93;#10;click n0 #60;b#62;#95;x#95; #96;é#96; #35;1#59;"
     assert drawn.splitlines()[1:] == [f'    n0["{text}<br>on open"]']
+
+
+def test_children_that_were_skipped_are_drawn_as_skipped():
+    each = issue.fan_out(lambda ctx, n: n, op(gives([1, 0, 0])), port=issue.OPEN, when=bool)
+    assert "1 retired<br>2 skipped" in issue.to_mermaid(issue.run({"each": each}))
