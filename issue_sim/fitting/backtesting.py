@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.from_traces import observed_in_traces
-from issue_sim.fitting.observed import ObservedRun
-from issue_sim.fitting.overheads import OtherEngine, Overheads, launch_overheads
-from issue_sim.fitting.pools import inferred_sizes, use_of_unsized_pools, with_sizes
-from issue_sim.fitting.reading import Record, read_history
-from issue_sim.fitting.remarks import some_of
+from issue_sim.fitting.records.from_traces import observed_in_traces
+from issue_sim.fitting.records.observed import ObservedRun
+from issue_sim.fitting.records.pools import inferred_sizes, use_of_unsized_pools, with_sizes
+from issue_sim.fitting.records.reading import Record, read_history
 from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
 from issue_sim.fitting.results import Backtest, Prediction
-from issue_sim.measure.formatting import counted, listed
+from issue_sim.fitting.timing.overheads import OtherEngine, Overheads, launch_overheads
+from issue_sim.measure.formatting import counted, listed, some_of
 from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, RecordedRun
 from issue_sim.model.recorded import about_unfinished, with_drawn_durations

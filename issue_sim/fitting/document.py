@@ -52,6 +52,11 @@ def figure(amount: float) -> float:
     return round(amount) if amount >= 1_000 or rounded.is_integer() else rounded
 
 
+def three_figures(amount: float) -> float:
+    """An estimate, with no more precision than it can have."""
+    return float(f"{amount:.3g}")
+
+
 def as_name(text: str) -> str:
     """The text as a file can hold it: not empty, and without halves of surrogate pairs."""
     return text.encode(errors="replace").decode() or "unnamed"

@@ -3,18 +3,18 @@
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
-from issue_sim.fitting.batches import with_item_times
-from issue_sim.fitting.from_tasks import observed_in_tasks
-from issue_sim.fitting.from_traces import observed_in_traces
-from issue_sim.fitting.observed import ObservedRun, commonest, in_order
-from issue_sim.fitting.overheads import OtherEngine, Overheads, launch_overheads
-from issue_sim.fitting.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
-from issue_sim.fitting.reading import History
-from issue_sim.fitting.relabelling import with_steady_labels
-from issue_sim.fitting.remarks import FEWEST_TO_TRUST, some_of
-from issue_sim.fitting.slowdown import MANY_RUNS, slowdown_of, without_slowdowns
-from issue_sim.fitting.usage import Usage, usage_of
-from issue_sim.measure.formatting import counted, shortened
+from issue_sim.fitting.records.from_tasks import observed_in_tasks
+from issue_sim.fitting.records.from_traces import observed_in_traces
+from issue_sim.fitting.records.observed import ObservedRun, commonest, in_order
+from issue_sim.fitting.records.pools import Use, inferred_sizes, use_of_unsized_pools, with_sizes
+from issue_sim.fitting.records.reading import History
+from issue_sim.fitting.records.relabelling import with_steady_labels
+from issue_sim.fitting.records.usage import Usage, usage_of
+from issue_sim.fitting.results import FEWEST_TO_TRUST
+from issue_sim.fitting.timing.batches import with_item_times
+from issue_sim.fitting.timing.overheads import OtherEngine, Overheads, launch_overheads
+from issue_sim.fitting.timing.slowdown import MANY_RUNS, slowdown_of, without_slowdowns
+from issue_sim.measure.formatting import counted, shortened, some_of
 from issue_sim.model import RecordedRun
 from issue_sim.model.recorded import (
     about_unfinished,

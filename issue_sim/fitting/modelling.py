@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 
 from issue_sim.errors import InputError
-from issue_sim.fitting.agreement import agreement_of, simulated
-from issue_sim.fitting.checking import checks_of
+from issue_sim.fitting.checks.agreement import agreement_of, simulated
+from issue_sim.fitting.checks.checking import checks_of
+from issue_sim.fitting.checks.history_replay import Replay
+from issue_sim.fitting.checks.remarks import about_checks, about_overload, doubts, in_words
 from issue_sim.fitting.document import as_name, as_toml, plain
 from issue_sim.fitting.evidence import Evidence, evidence_in
-from issue_sim.fitting.history_replay import Replay
-from issue_sim.fitting.model_keys import model_keys
-from issue_sim.fitting.observed import ObservedRun
-from issue_sim.fitting.reading import Record, read_history
-from issue_sim.fitting.remarks import about_checks, about_overload, doubts, in_words
+from issue_sim.fitting.graphs.workloads import Cohort, cohorts_of
+from issue_sim.fitting.keys.model_keys import model_keys
+from issue_sim.fitting.records.observed import ObservedRun
+from issue_sim.fitting.records.reading import Record, read_history
 from issue_sim.fitting.results import Fit
-from issue_sim.fitting.workloads import Cohort, cohorts_of
 from issue_sim.measure import formatting
 from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, from_dict

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from issue_sim.backends.simulator import play, play_runs
-from issue_sim.fitting.inner_runs import is_ordered, is_tolerant, window_of
-from issue_sim.fitting.observed import (
+from issue_sim.fitting.records.nesting import is_ordered, is_tolerant, window_of
+from issue_sim.fitting.records.observed import (
     ObservedEffect,
     ObservedOp,
     ObservedRun,

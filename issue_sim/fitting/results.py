@@ -10,6 +10,7 @@ from issue_spec.limits import NS_PER_SECOND
 
 CLOSE = 0.15  # Two figures that are further apart than this get a warning.
 FEWEST_FOR_A_P95 = 20
+FEWEST_TO_TRUST = 3
 
 Verdict = Literal["agree", "unsure", "disagree"]
 

@@ -21,7 +21,8 @@ from issue_sim.inputs.wfformat import is_wfformat, read_wfformat
 from issue_sim.model.building import from_dict
 from issue_sim.model.files import ReadOptions, parse_json, parse_toml, read_text
 from issue_sim.model.parts import Model
-from issue_sim.model.recorded import Records, replay
+from issue_sim.model.recorded import Records
+from issue_sim.model.replaying import replay
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _TRACE_SUFFIXES = (".jsonl", ".ndjson")

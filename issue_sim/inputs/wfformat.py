@@ -12,7 +12,8 @@ from msgspec import Meta
 from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.model.limits import MAX_AMOUNT, MAX_OPS, MAX_SLOTS
 from issue_sim.model.quantities import fixed_duration
-from issue_sim.model.recorded import RecordedRun, Records, Task, check_graph, unix_ns
+from issue_sim.model.recorded import RecordedRun, Records, Task, unix_ns
+from issue_sim.model.replaying import check_graph
 from issue_sim.model.validation import validate
 
 POOL = "cores"

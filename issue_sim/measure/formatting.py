@@ -6,6 +6,8 @@ from math import isinf
 
 from issue_sim.measure.results import Interval, Target
 
+_MOST_NAMED = 5
+
 
 def duration(seconds: float) -> str:
     """A time to about three figures: `250ms`, `12.3s`, `19m 04s`, `2h 05m`, `3d 04h`."""
@@ -140,3 +142,11 @@ def choice(slots: Mapping[str, int | None], settings: Mapping[str, object]) -> s
     keys = [f"{key(name)}={value}" for name, value in settings.items()]
     parts = [sizes(slots) if slots else "", listed(keys) if keys else ""]
     return " with ".join(filter(None, parts))
+
+
+def some_of(names: Iterable[str]) -> str:
+    """The first few names, and how many more."""
+    shown = [shortened(name) for name in names]
+    if len(shown) > _MOST_NAMED:
+        shown[_MOST_NAMED:] = [counted(len(shown) - _MOST_NAMED, "other")]
+    return listed(shown)

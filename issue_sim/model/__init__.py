@@ -8,4 +8,5 @@ from issue_sim.model.durations import parse_duration
 from issue_sim.model.files import ReadOptions
 from issue_sim.model.overrides import parse_settings, with_keys
 from issue_sim.model.parts import Model, OpModel, PortModel, Replay, WorkloadModel
-from issue_sim.model.recorded import RecordedRun, Records, Task, replay
+from issue_sim.model.recorded import RecordedRun, Records, Task
+from issue_sim.model.replaying import replay

@@ -32,7 +32,7 @@ Built = TypeVar("Built")
 
 FORMAT = 1
 
-_LIKE_A_SLIP = 0.83  # 'token' is this close to 'tokens'; 'input_tokens' to 'output_tokens' is not
+_LIKELY_TYPO = 0.83  # 'token' is this close to 'tokens'; 'input_tokens' to 'output_tokens' is not
 
 
 def from_dict(data: Mapping[str, Any]) -> Model:
@@ -185,7 +185,7 @@ def _check_units(ports: Mapping[str, PortModel], workloads: Sequence[WorkloadMod
         for index, rate in enumerate(port.rates):
             if rate.unit is None or rate.unit in spent[name]:
                 continue
-            for near in difflib.get_close_matches(folded(rate.unit), free, 1, _LIKE_A_SLIP):
+            for near in difflib.get_close_matches(folded(rate.unit), free, 1, _LIKELY_TYPO):
                 raise InputError(
                     f"no op spends {quoted(rate.unit)}; did you mean {quoted(free[near])}?",
                     f"{place_of('ports', name)}.rates[{index}].unit",

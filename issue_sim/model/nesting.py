@@ -14,14 +14,14 @@ from issue_sim.model.validation import place_of
 def linked(inner: Mapping[str, WorkloadModel]) -> dict[str, WorkloadModel]:
     """The workloads that ops run, innermost first, each with its `inner_ops` counted."""
     needs = {
-        name: [needed for _, runs in _hosts(each) for needed in runs.workloads]
+        name: [needed for _, runs in _enclosing_ops(each) for needed in runs.workloads]
         for name, each in inner.items()
     }
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
-        ring = " runs ".join(map(quoted, reversed(error.args[1])))
-        raise InputError(f"a workload cannot run inside itself: {ring}", "workloads") from None
+        cycle = " runs ".join(map(quoted, reversed(error.args[1])))
+        raise InputError(f"a workload cannot run inside itself: {cycle}", "workloads") from None
     done: dict[str, WorkloadModel] = {}
     depths: dict[str, int] = {}
     for name in order:
@@ -38,7 +38,7 @@ def linked(inner: Mapping[str, WorkloadModel]) -> dict[str, WorkloadModel]:
 def with_inner_ops(each: WorkloadModel, inner: Mapping[str, WorkloadModel]) -> WorkloadModel:
     """The workload, with the ops and ports of the runs inside it noted."""
     ops, ports = 0.0, set[str]()
-    for op, runs in _hosts(each):
+    for op, runs in _enclosing_ops(each):
         for name in runs.workloads:
             needed = inner[name].inner_ports | inner[name].workload.used_ports
             for port in sorted(needed & {op.port, *op.other_ports} - {OPEN}):
@@ -52,6 +52,6 @@ def with_inner_ops(each: WorkloadModel, inner: Mapping[str, WorkloadModel]) -> W
     return replace(each, inner_ops=ops, inner_ports=frozenset(ports)) if ports else each
 
 
-def _hosts(each: WorkloadModel) -> Iterator[tuple[OpModel, InnerModel]]:
+def _enclosing_ops(each: WorkloadModel) -> Iterator[tuple[OpModel, InnerModel]]:
     ops = (each.ops[ordinal] for ordinal in each.elaborate)
     return ((op, op.inner) for op in ops if op.inner)

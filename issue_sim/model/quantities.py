@@ -10,7 +10,7 @@ from issue_sim.errors import InputError, quoted
 from issue_sim.model import distributions, schema
 from issue_sim.model.distributions import Amount, Whole
 from issue_sim.model.durations import parse_duration, parse_rate
-from issue_sim.model.limits import MAX_AMOUNT, MAX_COUNT, MAX_FACTOR, MAX_SPREAD
+from issue_sim.model.limits import MAX_AMOUNT, MAX_COUNT, MAX_FACTOR, MAX_P95_OVER_P50
 
 
 def fixed_duration(written: schema.Value, key: str) -> int:
@@ -104,6 +104,8 @@ def _quantity(parse: Callable[[schema.Value], float], written: schema.Duration, 
         return distributions.Uniform(*values)
     if isinstance(written, schema.Triangular):
         return distributions.Triangular(*values)
-    if values[1] > values[0] * MAX_SPREAD:
-        raise InputError(f"p50 must be above zero, and p95 at most {MAX_SPREAD:,} times p50", key)
+    if values[1] > values[0] * MAX_P95_OVER_P50:
+        raise InputError(
+            f"p50 must be above zero, and p95 at most {MAX_P95_OVER_P50:,} times p50", key
+        )
     return distributions.Lognormal(*values)

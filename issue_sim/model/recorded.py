@@ -1,27 +1,18 @@
-"""Runs that another engine recorded, whatever file they came in, and their replay."""
+"""Runs that another engine recorded, whatever file they came in."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from itertools import accumulate
 from random import Random
 from typing import Literal, NamedTuple
 
-from issue_sim.model.arrivals import Arrivals
-from issue_sim.model.assembly import number_ops, with_built_in_ports, with_staging
 from issue_sim.model.left_out import LeftOut
 from issue_sim.model.limits import MAX_DURATION_NS
 from issue_sim.model.occupancy import Occupancy
 from issue_sim.model.parts import (
     OPEN,
-    Model,
-    OpModel,
-    PortModel,
-    Replay,
-    WorkloadModel,
 )
-from issue_spec.limits import PLAIN, Terms
 from issue_spec.machine.graph import Labeller
 
 Ending = Literal["finished", "failed", "cancelled", "gave up"]
@@ -59,6 +50,19 @@ class Task(NamedTuple):
         """Whether this was an attempt that failed."""
         return self.ending == "failed"
 
+    @property
+    def pools(self) -> tuple[str, ...]:
+        """All that it takes its claim on."""
+        return (self.pool, *self.further_pools)
+
+    def deps_ended_ns(self, by_name: Mapping[str, "Task"]) -> int:
+        """When the last of its deps ended."""
+        return max((by_name[dep].ended_ns or 0 for dep in self.deps), default=0)
+
+    def ready_ns(self, by_name: Mapping[str, "Task"]) -> int:
+        """When it was queued, eligible and past its deps."""
+        return max(self.queued_ns or 0, self.eligible_ns or 0, self.deps_ended_ns(by_name))
+
 
 @dataclass(frozen=True, slots=True)
 class RecordedRun:
@@ -88,40 +92,6 @@ class Records:
     notes: tuple[str, ...] = ()
     replay_notes: tuple[str, ...] = ()
     own_machines: bool = False
-
-
-def replay(records: Records, *, overhead_ns: int = 0, staging_ns_per_gb: int = 0) -> Model:
-    """The model that plays the recorded task times again, each run arriving when it did.
-
-    Runs with no known start follow one another. Given an overhead or a cost of staging, the model
-    is a calibrated one and no longer marked as a replay.
-    """
-    runs = with_holds(with_drawn_durations(records.runs))
-    graphs = [
-        number_ops(run.application, with_staging(_ops(run.tasks), staging_ns_per_gb), None)
-        for run in runs
-    ]
-    starts = [run.started_ns for run in runs if run.started_ns is not None]
-    if len(starts) < len(runs):
-        work = (sum(op.mean_duration_ns + overhead_ns for op in ops) for _, ops in graphs[:-1])
-        starts = list(accumulate(map(round, work), initial=0))
-    first = min(starts)
-    workloads = tuple(
-        WorkloadModel(workload, ops, Arrivals(at_ns=(start - first,)))
-        for (workload, ops), start in zip(graphs, starts, strict=True)
-    )
-    limits = only_further_pools(runs)
-    declared = {
-        pool: PortModel(slots, price=0.0, built_in=True)
-        if pool in limits
-        else PortModel(slots, overhead_ns=overhead_ns)
-        for pool, slots in _sizes(runs).items()
-    }
-    ports = with_built_in_ports(declared, {port for graph, _ in graphs for port in graph.ports})
-    notes = (*records.notes, *records.replay_notes, *about_unfinished(runs))
-    label = Replay(tuple(run.makespan_ns for run in runs), records.left_out, notes, ports)
-    calibrated = overhead_ns or staging_ns_per_gb
-    return Model(runs[0].application, ports, workloads, None if calibrated else label)
 
 
 def only_further_pools(runs: Sequence[RecordedRun]) -> set[str]:
@@ -171,9 +141,9 @@ def with_holds(runs: Iterable[RecordedRun]) -> list[RecordedRun]:
 
 def _held(tasks: Sequence[Task]) -> Iterator[Task]:
     labeller = Labeller()
-    ends = {labeller.take(task.name): task.ended_ns or 0 for task in tasks}
+    by_name = {labeller.take(task.name): task for task in tasks}
     for task in tasks:
-        since_ns, until_ns = max((ends[dep] for dep in task.deps), default=0), task.eligible_ns or 0
+        since_ns, until_ns = task.deps_ended_ns(by_name), task.eligible_ns or 0
         if until_ns > since_ns:
             name, kind = labeller.take(f"{task.name} (held)"), f"{task.kind or task.name} (held)"
             hold = Task(name, task.deps, OPEN, until_ns - since_ns, kind=kind)
@@ -213,52 +183,21 @@ def about_unfinished(runs: Iterable[RecordedRun]) -> Iterator[str]:
 def occupancy_of(runs: Iterable[RecordedRun]) -> dict[str, Occupancy]:
     """For each pool whose tasks have times. A run with no known start overlaps no other.
 
-    A task waits from when it is queued, eligible and past its deps, until it starts or gives up.
+    A task waits from when it is ready until it starts or gives up.
     """
     pools: dict[str, Occupancy] = defaultdict(Occupancy)
     for index, run in enumerate(runs):
         origin = -(index + 1) * 2 * MAX_DURATION_NS if run.started_ns is None else run.started_ns
-        ends = {task.name: task.ended_ns or 0 for task in run.tasks}
+        by_name = {task.name: task for task in run.tasks}
         for task in run.tasks:
             started_ns = task.ended_ns if task.ending == "gave up" else task.started_ns
             if started_ns is not None and task.ended_ns is not None:
-                ready_ns = max(
-                    task.queued_ns or 0, task.eligible_ns or 0, *(ends[dep] for dep in task.deps)
-                )
-                for pool in (task.pool, *task.further_pools):
+                ready_ns = task.ready_ns(by_name)
+                for pool in task.pools:
                     pools[pool].add(origin, ready_ns, started_ns, task.ended_ns, task.claim)
     return dict(pools)
-
-
-def check_graph(tasks: Sequence[Task], place: str | None) -> None:
-    """Refuse a missing dep or a cycle."""
-    number_ops(None, _ops(tasks), place)
 
 
 def unix_ns(moment: datetime) -> int:
     """A time with a zone, as Unix time."""
     return (moment - datetime(1970, 1, 1, tzinfo=UTC)) // timedelta(microseconds=1) * 1_000
-
-
-def _ops(tasks: Iterable[Task]) -> list[OpModel]:
-    return [
-        OpModel(
-            task.name,
-            task.pool,
-            task.deps,
-            task.duration_ns,
-            Terms(task.priority, task.claim) if task.priority or task.claim != 1 else PLAIN,
-            input_bytes=task.input_bytes,
-            other_ports=task.further_pools,
-        )
-        for task in tasks
-    ]
-
-
-def _sizes(runs: Iterable[RecordedRun]) -> dict[str, int | None]:
-    """Each pool at the largest size stated for it."""
-    sizes: dict[str, int | None] = {}
-    for run in runs:
-        for pool, slots in run.pools.items():
-            sizes[pool] = max(sizes.get(pool) or 0, slots or 0) or None
-    return sizes

@@ -50,7 +50,7 @@ class Group:
 _Batch = tuple[Group, int, int]  # its port, its number there, and when it issued
 
 
-class _Stay(NamedTuple):
+class _Placement(NamedTuple):
     """An attempt. Sorted, an op follows its deps, and an instant one leaves before others come.
 
     `place` counts its op's ports, and a `batch` keeps its one slot until its last op ends.
@@ -91,7 +91,9 @@ class Layout:
         self._batch_ends: dict[_Batch, int] = {}
         self._traces = traces
         self._names = Labeller()
-        self._stays = sorted(stay for run in range(len(traces)) for stay in self._stays_of(run))
+        self._placements = sorted(
+            placement for run in range(len(traces)) for placement in self._placements_of(run)
+        )
         for (group, _, issued), ended in self._batch_ends.items():
             _add(group.busy, 1, issued, ended)
 
@@ -102,7 +104,7 @@ class Layout:
         whatever must follow it moves along.
         """
         latest: defaultdict[int, dict[str, Slice]] = defaultdict(dict)
-        for began_ns, ended_ns, run, _, visit, place, label, group, batch in self._stays:
+        for began_ns, ended_ns, run, _, visit, place, label, group, batch in self._placements:
             ops, drawn = self._traces[run].ops, latest[run]
             op = ops[label]
             waited_for = dict.fromkeys(() if label in drawn else op.deps)
@@ -130,7 +132,7 @@ class Layout:
     def _in_run(self, run: int, at_ns: int) -> int:
         return at_ns + self.origin_ns - self._traces[run].started_ns
 
-    def _stays_of(self, run: int) -> Iterator[_Stay]:
+    def _placements_of(self, run: int) -> Iterator[_Placement]:
         """The run's attempts. On the way, its visits are counted towards the load of each port."""
         trace = self._traces[run]
         start = trace.started_ns - self.origin_ns
@@ -143,20 +145,20 @@ class Layout:
                 _add(group.queued, 1, start + visit.queued_ns, issued)
                 if visit.issued_ns is None:
                     continue
-                stay = _Stay(issued, ended, run, ordinal, number, place, label, group)
+                placement = _Placement(issued, ended, run, ordinal, number, place, label, group)
                 if visit.group is None:
                     _add(group.busy, op.slots, issued, ended)
-                    yield stay
+                    yield placement
                     continue
                 batch = group, visit.group.number, issued
                 if batch not in self._batch_ends:
-                    yield stay._replace(batch=batch)
+                    yield placement._replace(batch=batch)
                 elif not place:
-                    yield stay._replace(group=self.batched)
+                    yield placement._replace(group=self.batched)
                 self._batch_ends[batch] = max(ended, self._batch_ends.get(batch, ended))
             if op.issued_ns is None and op.settled_ns is not None:
                 settled = start + op.settled_ns
-                yield _Stay(settled, settled, run, ordinal, None, 0, label, self.slotless)
+                yield _Placement(settled, settled, run, ordinal, None, 0, label, self.slotless)
 
     def _group(self, name: str, identity: str | None) -> Group:
         key = (False, name) if identity is None else (True, identity)

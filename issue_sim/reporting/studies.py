@@ -1,68 +1,18 @@
-"""The tables and charts of `compare`, `headroom` and `tradeoff`."""
+"""The tiles and charts of `compare`, `headroom` and `tradeoff`."""
 
 from itertools import groupby
 from math import isfinite
 
 from issue_sim.measure import formatting
-from issue_sim.measure.results import Difference, Point, Study, Target
+from issue_sim.measure.results import Difference, Study, Target
 from issue_sim.reporting import curve, style, tables
-from issue_sim.reporting.parts import Chart, Key, Section, Table, Tile
+from issue_sim.reporting.parts import Chart, Key, Section, Tile
+from issue_sim.reporting.study_tables import COST, signed, subject_of
 from issue_sim.reporting.text import literal
 
-_COST = "cost_per_month"
 _SIDES = "top center", "bottom center"  # Neighbours' labels take turns.
 _SURE = Key("Lower", style.GREEN, "●"), Key("Higher", style.RED, "●")
 _UNSURE = Key("No clear difference", style.MUTED, "●")
-
-
-def study_tables(study: Study) -> dict[str, list[Table]]:
-    """The points and, for `compare`, their differences."""
-    if study.question == "headroom":
-        return {"curve": [tables.points(study.points, priced=False)]}
-    if not study.points:
-        return {}
-    rows, headers = [], []
-    names, findings = tables.figures(study.points)
-    for point, figures in zip(study.points, findings, strict=True):
-        cells = [*tables.choice_cells(point), *_cost_cells(point) * study.priced]
-        if study.question == "tradeoff":
-            target = point.verdicts[0].target
-            cells.insert(0, ("level", target.text))
-            names[0] = target.statistic
-        cells += zip(names, figures, strict=True)
-        cells.append(("", point.outcome or "" if study.question == "compare" else ""))
-        headers = [header for header, _ in cells]
-        rows.append([cell for _, cell in cells])
-    chosen = next((n for n, point in enumerate(study.points) if point.outcome == "chosen"), None)
-    legend = "A month is 730 hours like those played." * study.priced
-    changes = [
-        [each.variant, _subject(each), _signed(each, each.change), _bounds(each)]
-        for each in study.differences
-    ]
-    return {
-        "curve": [Table.of(headers, rows, marked=chosen, legend=legend)],
-        "differences": [Table.of(["variant", "figure", "change", "95% interval"], changes, left=2)],
-    }
-
-
-def _cost_cells(point: Point) -> list[tuple[str, str]]:
-    amounts = (("a month", point.cost_per_month), ("a run", point.cost_per_run))
-    return [(f"cost {per}", formatting.cost(amount)) for per, amount in amounts]
-
-
-def _subject(change: Difference) -> str:
-    name = "cost a month" if change.statistic == _COST else change.statistic
-    return ": ".join(filter(None, (change.workload, change.tenant, name)))
-
-
-def _signed(change: Difference, amount: float) -> str:
-    size = formatting.figure(Target(change.statistic, 0), abs(amount))
-    size = formatting.cost(abs(amount)) if change.statistic == _COST else size
-    return f"{'-' if amount < 0 else '+'}{size}" if amount else "none"
-
-
-def _bounds(change: Difference) -> str:
-    return " to ".join(_signed(change, end) for end in change.interval or ())
 
 
 def study_tiles(study: Study) -> list[Tile]:
@@ -86,7 +36,7 @@ def study_sections(study: Study) -> list[Section]:
         return [Section("curve", "The cost of each level", intro, charts=[_costs(study)])]
     steady = [point for point in points if not point.overloaded]
     charts = [_costs(study)] if study.priced and steady else []
-    by_subject = groupby(sorted(study.differences, key=_subject), _subject)
+    by_subject = groupby(sorted(study.differences, key=subject_of), subject_of)
     return [
         Section("curve", "The variants", f"Each played the same draws.{whiskers}", charts=charts),
         Section(
@@ -158,7 +108,7 @@ def _costs(study: Study) -> Chart:
 def _differences(subject: str, found: list[Difference]) -> Chart:
     spans = [(each.change, *(each.interval or (each.change,) * 2)) for each in found]
     unit = style.unit_of(found[0].statistic, max(abs(end) for span in spans for end in span))
-    if found[0].statistic == _COST:
+    if found[0].statistic == COST:
         unit = style.TimeUnit("cost", 1)
     keys = [_UNSURE if low <= 0 <= high else _SURE[low > 0] for _, low, high in spans]
     points = {
@@ -172,7 +122,7 @@ def _differences(subject: str, found: list[Difference]) -> Chart:
             [(at - low) / unit.seconds for at, low, _ in spans],
             style.MUTED,
         ),
-        "hovertext": [literal(_signed(each, each.change)) for each in found],
+        "hovertext": [literal(signed(each, each.change)) for each in found],
         "hoverinfo": "text",
     }
     frame = style.layout(

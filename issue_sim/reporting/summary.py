@@ -7,7 +7,7 @@ from issue_sim.measure.results import Analysis, Plan, Study, Sweep
 from issue_sim.planning.comparison import Comparison
 from issue_sim.reporting import tables
 from issue_sim.reporting.parts import Summary, Table
-from issue_sim.reporting.studies import study_tables
+from issue_sim.reporting.study_tables import study_tables
 
 Result = Analysis | Comparison | Sweep | Plan | Study
 

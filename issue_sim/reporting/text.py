@@ -5,7 +5,7 @@ import re
 LONGEST_LABEL = 120
 
 # Control characters, halves of surrogate pairs, and marks that reorder the text around them.
-_UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_INVISIBLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Plotly reads tags and entities in every text, `%{...}` as a template and `$...$` as TeX.
 _PLOTLY_ENTITIES = str.maketrans(
     {"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;", "$": "&#36;"}
@@ -20,7 +20,7 @@ def split_code(sentence: str) -> list[str]:
 
 def visible(text: str) -> str:
     """The text with characters that have no shape spelled out, as in `\\x1b`."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shortened(label: str, longest: int = LONGEST_LABEL) -> str:

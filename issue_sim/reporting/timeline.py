@@ -207,8 +207,8 @@ def _hover(trace: Trace, label: str, *, critical: bool) -> str:
         facts.append("critical")
     lines = [f"<b>{literal(label)}</b>", ", ".join(facts)]
     if op.cause:
-        culprit = op.cause.label
-        lines.append(f"cause: {op.cause.kind if culprit is None else literal(culprit)}")
+        blamed = op.cause.label
+        lines.append(f"cause: {op.cause.kind if blamed is None else literal(blamed)}")
     if op.issued_ns is not None:
         lines.append(f"started at {_moment(op.issued_ns)}")
     if op.settled_ns is not None:

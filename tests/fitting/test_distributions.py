@@ -3,8 +3,12 @@ import pytest
 from pytest import approx
 from scipy import stats
 
-from issue_sim.fitting.distributions import allowing_for, distribution_of, distribution_of_counts
 from issue_sim.fitting.document import about, exactly
+from issue_sim.fitting.keys.distributions import (
+    allowing_for,
+    distribution_of,
+    distribution_of_counts,
+)
 from issue_sim.model import mean, parse_duration
 from issue_sim.model.quantities import amount
 from issue_sim.model.schema import Dist

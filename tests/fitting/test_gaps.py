@@ -77,7 +77,9 @@ def test_recorded_priorities_keep_their_order_at_other_sizes(monkeypatch, slots)
         for n, (took, (at, end)) in enumerate(zip(durations, served(durations, 4), strict=True))
     ]
     run = RecordedRun("build", "app", tasks[::-1], {"jobs": 4}, tasks[-1].ended_ns)
-    monkeypatch.setattr("issue_sim.fitting.reading.read_records", lambda *_: Records((run,)))
+    monkeypatch.setattr(
+        "issue_sim.fitting.records.reading.read_records", lambda *_: Records((run,))
+    )
     assert wall(fitted("build.csv").model, jobs=slots) == served(durations, slots)[-1][1]
 
 

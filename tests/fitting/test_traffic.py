@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 import issue_sim
-from issue_sim.fitting import patterns
+from issue_sim.fitting.keys import patterns
 from tests.fitting.histories import DAY, HOUR, history
 from tests.fitting.records import S, fitted, lognormal, op, simulated, table
 

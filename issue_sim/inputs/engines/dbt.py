@@ -232,9 +232,9 @@ def _notes(record: _RunResults, results: Sequence[_Result], manifest: _Manifest)
     if re.match(r"[2-9]\.", record.metadata.dbt_version):
         yield "The order of service is that of dbt Core 1, and this run was made by a later dbt."
     skipped = [each.unique_id for each in results if each.status == "skipped"]
-    yield from graphs.counted("Skipped nodes, which a complete run would add", skipped)
+    yield from graphs.note_on("Skipped nodes, which a complete run would add", skipped)
     batched = [each.unique_id for each in results if each.batch_results]
-    yield from graphs.counted("Microbatch models, each played as if on one thread", batched)
+    yield from graphs.note_on("Microbatch models, each played as if on one thread", batched)
 
 
 def _about_replay(record: _RunResults, first: int, last: int) -> Iterator[str]:

@@ -47,12 +47,12 @@ def read_github(jobs: Sequence[ApiJob], workflow: Workflow, notes: Sequence[str]
     remarks: dict[str, list[str]] = defaultdict(list)
     attempts = _usable_attempts(jobs, remarks)
     if not attempts:
-        why = " ".join(note for what in remarks for note in graphs.counted(what, remarks[what]))
+        why = " ".join(note for what in remarks for note in graphs.note_on(what, remarks[what]))
         raise InputError(f"no job ran to its end. {why}".strip())
     levels_of = cache(workflow.levels_of)
     if not any(all(levels_of(job.name) for job in attempt) for attempt in attempts):
-        stranger = next(job.name for job in attempts[-1] if not levels_of(job.name))
-        cause = f"it has no job {quoted(stranger)}, so it is not the workflow of these runs"
+        unmatched = next(job.name for job in attempts[-1] if not levels_of(job.name))
+        cause = f"it has no job {quoted(unmatched)}, so it is not the workflow of these runs"
         raise InputError(cause, file=workflow.path)
     pools = _pool_names([job for attempt in attempts for job in attempt])
     runs = []
@@ -64,7 +64,7 @@ def read_github(jobs: Sequence[ApiJob], workflow: Workflow, notes: Sequence[str]
     early = [name for run in runs for name in graphs.early_starts(run.tasks, _CLOCK_ERROR_NS)]
     notes = [
         *notes,
-        *(note for what, names in remarks.items() for note in graphs.counted(what, names)),
+        *(note for what, names in remarks.items() for note in graphs.note_on(what, names)),
         *graphs.about_early_starts(early, workflow.path.name),
         *_about_shared_runners(pools),
         *([_CONCURRENCY] if workflow.has_concurrency and len(runs) > 1 else []),
@@ -231,7 +231,7 @@ def _about_shared_runners(pools: dict[ApiJob, str]) -> Iterator[str]:
     what = (
         "Each set of labels is sized as if it had runners of its own. Runners that served several"
     )
-    return graphs.counted(what, shared)
+    return graphs.note_on(what, shared)
 
 
 def _about_sizes(runs: Sequence[RecordedRun]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from issue_sim.errors import InputError, naming
-from issue_sim.inputs.engines.graphs import Moment, counted
+from issue_sim.inputs.engines.graphs import Moment, note_on
 from issue_sim.model.files import parse_json_values, read_text
 from issue_sim.model.validation import validate
 
@@ -68,7 +68,7 @@ def jobs_in_folder(folder: Path, encoding: str | None) -> tuple[list[ApiJob], li
         raise InputError(
             "cannot be read: this folder has no .ninja_log, run_results.json or GitHub jobs as JSON"
         )
-    return _gathered(pages, list(counted("Files that hold no jobs, and were passed over", others)))
+    return _gathered(pages, list(note_on("Files that hold no jobs, and were passed over", others)))
 
 
 def _pages(text: str) -> Iterator[_Page]:
@@ -94,4 +94,4 @@ def _gathered(pages: list[_Page], notes: list[str]) -> tuple[list[ApiJob], list[
     stated = ((page.jobs[0].run_id, page.total_count) for page in pages if page.jobs)
     short = list(dict.fromkeys(str(run) for run, total in stated if found[run] < total))
     what = "Runs that lack some of their jobs, and so seem too light (save them with --paginate)"
-    return jobs, [*notes, *counted(what, short)]
+    return jobs, [*notes, *note_on(what, short)]

@@ -63,14 +63,9 @@ def _with_times(tasks: Sequence[Task]) -> list[Task]:
     timed = {task.name: task for task in tasks}
     for name in deps_first(timed, lambda name: timed[name].deps):
         if timed[name].ended_ns is None and not timed[name].duration_ns:
-            at_ns = ready_ns(timed[name], timed)
+            at_ns = timed[name].deps_ended_ns(timed)
             timed[name] = timed[name]._replace(started_ns=at_ns, ended_ns=at_ns)
     return list(timed.values())
-
-
-def ready_ns(task: Task, by_name: Mapping[str, Task]) -> int:
-    """When the last of its deps ended."""
-    return max((by_name[dep].ended_ns or 0 for dep in task.deps), default=0)
 
 
 def early_starts(tasks: Sequence[Task], clock_error_ns: int = _CLOCK_ERROR_NS) -> list[str]:
@@ -80,18 +75,18 @@ def early_starts(tasks: Sequence[Task], clock_error_ns: int = _CLOCK_ERROR_NS) -
         task.name
         for task in tasks
         if task.started_ns is not None
-        and task.started_ns + clock_error_ns < ready_ns(task, by_name)
+        and task.started_ns + clock_error_ns < task.deps_ended_ns(by_name)
     ]
 
 
 def about_early_starts(names: Sequence[str], graph_file: str) -> Iterator[str]:
     """That the graph is not the one that ran, if there are any."""
-    return counted(
+    return note_on(
         f"{graph_file} seems to have changed. Tasks that began before a dep ended", names
     )
 
 
-def counted(what: str, names: Sequence[str]) -> Iterator[str]:
+def note_on(what: str, names: Sequence[str]) -> Iterator[str]:
     """A note with the number of `names` and the first of them, if there are any."""
     if names:
         yield f"{what}: {len(names):,}, such as {quoted(names[0])}."

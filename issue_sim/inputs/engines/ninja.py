@@ -17,7 +17,7 @@ POOL = "jobs"
 BUILD_FILE = "build.ninja"
 
 _USUAL_PORTS = {POOL, OPEN, "console"}
-_TELLING_SHARE = 0.25  # of all waiting, at the peak: then the peak was the limit
+_CONVINCING_SHARE = 0.25  # of all waiting, at the peak: then the peak was the limit
 
 
 def read_ninja(text: str, path: Path, encoding: str | None) -> Records:
@@ -26,8 +26,8 @@ def read_ninja(text: str, path: Path, encoding: str | None) -> Records:
     graph = _build_file(path, encoding)
     builds = [[line for line in build if line.output in graph.steps] for build in log.builds]
     if 2 * len(builds[-1]) <= len(log.builds[-1]):
-        stranger = next(line for line in log.builds[-1] if line.output not in graph.steps)
-        cause = f"it does not belong to {path}, whose last build made {quoted(stranger.output)}"
+        unmatched = next(line for line in log.builds[-1] if line.output not in graph.steps)
+        cause = f"it does not belong to {path}, whose last build made {quoted(unmatched.output)}"
         raise InputError(cause, file=graph.path)
     kept = int(log.rewritten)
     builds[kept:] = [part for build in builds[kept:] for part in _told_apart(build, graph)]
@@ -73,11 +73,11 @@ def _told_apart(lines: Sequence[Line], graph: BuildFile) -> Iterator[list[Line]]
             yield build
             build, upstream = [], set()
         build.append(line)
-        unseen = [step]
-        while unseen:
-            deps = set(graph.deps_of(unseen.pop())) - upstream
+        to_visit = [step]
+        while to_visit:
+            deps = set(graph.deps_of(to_visit.pop())) - upstream
             upstream |= deps
-            unseen += deps
+            to_visit += deps
     yield build
 
 
@@ -142,10 +142,10 @@ def _jobs(run: RecordedRun) -> int | None:
     use = Occupancy()
     for task in run.tasks:
         if task.started_ns is not None and task.ended_ns is not None:
-            ready_ns = task.started_ns if task.further_pools else graphs.ready_ns(task, by_name)
+            ready_ns = task.started_ns if task.further_pools else task.deps_ended_ns(by_name)
             use.add(0, ready_ns, task.started_ns, task.ended_ns, 1)
     peak = use.peak()
-    return peak if peak and use.share_of_waiting_at(peak) >= _TELLING_SHARE else None
+    return peak if peak and use.share_of_waiting_at(peak) >= _CONVINCING_SHARE else None
 
 
 def _notes(log: Log, graph: BuildFile, runs: Sequence[RecordedRun], mixed: bool) -> Iterator[str]:
@@ -169,7 +169,7 @@ def _notes(log: Log, graph: BuildFile, runs: Sequence[RecordedRun], mixed: bool)
         yield f"A log of version {log.version} is new to us: the order is that of ninja 1.13."
     early = [name for run in runs for name in graphs.early_starts(run.tasks, 0)]
     yield from graphs.about_early_starts(early, BUILD_FILE)
-    yield from graphs.counted("Missing dyndep files, whose deps are unknown", graph.missing_dyndeps)
+    yield from graphs.note_on("Missing dyndep files, whose deps are unknown", graph.missing_dyndeps)
 
 
 def _size_notes(sizes: Sequence[int | None]) -> Iterator[str]:

@@ -60,7 +60,7 @@ class Linker:
         for row in rows:
             if row.line not in usable:
                 continue
-            through, seen = [row], set()
+            through, visited = [row], set()
             for waiting in through:
                 for name in self._names(waiting, must_be_known=waiting is row):
                     found = named.get(name) or named.get(folded(name), [])
@@ -70,8 +70,8 @@ class Linker:
                     for dep in found:
                         if dep.line in usable:
                             yield row.line, dep.line
-                        elif dep.line not in seen:
-                            seen.add(dep.line)
+                        elif dep.line not in visited:
+                            visited.add(dep.line)
                             through.append(dep)
 
     def _staged(self, entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
@@ -93,15 +93,15 @@ class Linker:
         if cell not in self._names_by_cell:
             readings = []
             for names in _readings(cell):
-                strangers = [name for name in names if folded(name) not in self._known]
-                if not strangers or is_blank(cell):
-                    self._names_by_cell[cell] = [] if strangers else names
+                not_known = [name for name in names if folded(name) not in self._known]
+                if not not_known or is_blank(cell):
+                    self._names_by_cell[cell] = [] if not_known else names
                     break
-                readings.append((names, strangers[0]))
+                readings.append((names, not_known[0]))
             else:
-                names, stranger = readings[1 + _USUAL]
+                names, unmatched = readings[1 + _USUAL]
                 if must_be_known:
-                    cause = unknown("task", stranger, self._known.values())
+                    cause = unknown("task", unmatched, self._known.values())
                     raise InputError(cause, self._sheet.place(row, "deps"))
                 return names
         return self._names_by_cell[cell]

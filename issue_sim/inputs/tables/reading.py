@@ -16,7 +16,8 @@ from issue_sim.inputs.tables.units import settle_durations
 from issue_sim.model.durations import UNITS
 from issue_sim.model.files import ReadOptions
 from issue_sim.model.parts import OPEN
-from issue_sim.model.recorded import RecordedRun, Records, Task, check_graph, occupancy_of
+from issue_sim.model.recorded import RecordedRun, Records, Task, occupancy_of
+from issue_sim.model.replaying import check_graph
 from issue_spec.machine.graph import Labeller
 
 _MOST_POOLS_NOTED = 5

@@ -51,12 +51,12 @@ def _named_steps(sheet: Sheet) -> Iterator[int]:
 
 def _listed_twice(sheet: Sheet) -> Iterator[int]:
     """The pages of an export overlap if jobs start meanwhile. Rows with no id may be copies."""
-    seen = set()
+    visited = set()
     for row in sheet.rows:
         if row.cells.keys() >= {"id", "start"} and not row.flaw:
-            if (job := tuple(row.cells.values())) in seen:
+            if (job := tuple(row.cells.values())) in visited:
                 yield row.line
-            seen.add(job)
+            visited.add(job)
 
 
 def _carried_over(sheet: Sheet) -> Iterator[int]:

@@ -65,7 +65,7 @@ def read_sheet(text: str, chosen: Mapping[str, str]) -> Sheet:
             raise InputError(unknown("role", role, HEADERS), "--column")
     if _is_sacct_for_the_eye(text[:_HEAD_CHARACTERS]):
         raise InputError("sacct's fixed-width output cuts its cells short; export it with sacct -P")
-    header = max(_possible_headers(text[:_HEAD_CHARACTERS], chosen), key=_merit, default=None)
+    header = max(_possible_headers(text[:_HEAD_CHARACTERS], chosen), key=_score, default=None)
     if header is None:
         raise InputError(f"there is no header in the first {MAX_TITLE_ROWS} rows")
     _check(header, chosen)
@@ -115,7 +115,7 @@ def _is_timed(columns: Mapping[str, Column]) -> bool:
     return "duration" in columns or {"start", "end"} <= columns.keys()
 
 
-def _merit(header: _Header) -> tuple[bool, int, int]:
+def _score(header: _Header) -> tuple[bool, int, int]:
     """A row that will do beats any that will not. Then more known columns win."""
     if "name" in header.columns and _is_timed(header.columns):
         return True, len(header.columns), -header.above

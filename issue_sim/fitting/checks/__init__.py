@@ -1,0 +1,1 @@
+"""The fitted model beside its records, and what to say where they differ."""

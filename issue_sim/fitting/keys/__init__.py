@@ -1,0 +1,1 @@
+"""The model's keys, each from what the records show."""

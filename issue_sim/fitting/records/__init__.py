@@ -1,0 +1,1 @@
+"""Recorded runs of any engine, read into the one form that fitting works on."""
