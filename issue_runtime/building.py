@@ -18,10 +18,10 @@ from typing import (
 )
 
 from issue_runtime.api.batches import Batch
-from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Options, Retry
+from issue_runtime.api.nodes import Node, with_options
+from issue_runtime.api.options import Retry
 from issue_runtime.ops import Op
-from issue_runtime.ports import OPEN, Port
+from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
 
 if TYPE_CHECKING:
@@ -251,7 +251,7 @@ def op(
     """
     if not options and type(port) is Port and type(work) is not Batch:
         return Node(work, positional_deps, port, label, None)
-    return _with_options("op", work, positional_deps, port, label, None, options)
+    return with_options("op", work, positional_deps, port, label, None, options)
 
 
 # fmt: off
@@ -355,46 +355,4 @@ def fan_out(
     `op`, but for `fallback` and `always`, apply to each child; functions get the item first, too.
     """
     kind: FanOut = "tolerant" if tolerant else "strict"
-    return _with_options("fan_out", work, (source, *positional_deps), port, label, kind, options)
-
-
-def _with_options(
-    call: str,
-    work: Callable[..., Any],
-    deps: tuple[Any, ...],
-    port: Any,
-    label: str | None,
-    fan_out: FanOut | None,
-    options: dict[str, Any],
-) -> Node:
-    for name in options.keys() - (_OPTIONS if fan_out else _OPTIONS | {"fallback", "always"}):
-        raise TypeError(f"{call}() got an unexpected keyword argument {name!r}")
-    named, after = options.pop("deps", None), options.pop("after", ())
-    fallback = options.pop("fallback", None)
-    if not isinstance(named, Mapping | None):
-        raise TypeError("deps= maps parameter names to ops; list other deps right after the work")
-    if not isinstance(after, Iterable) or isinstance(after, str | Mapping):
-        raise TypeError(f"after is a list of ops, not {after!r}")
-    named, after = named or {}, tuple(after)
-    if isinstance(work, Batch):
-        options["batch"] = work
-        if len(deps) != 1:
-            raise TypeError(
-                f"an op of a batch has one dep, whose value is its item, not {len(deps)}"
-            )
-    if isinstance(port, list | tuple) and port:
-        port = [one for one in port if one is not OPEN] or [OPEN]  # Nothing may wait there.
-        if len(set(map(id, port))) < len(port):
-            raise ValueError("a port is listed twice; claim more of it with slots=")
-        port, options["other_ports"] = port[0], tuple(port[1:])
-    checked = Options(
-        tuple(named), fan_out, after=len(after), fallback=fallback is not None, **options
-    )
-    deps = (*deps, *named.values(), *after, *([] if fallback is None else [fallback]))
-    return Node(work, deps, port, label, checked)
-
-
-_OPTIONS = {
-    "after", "deps", "max_wait", "middleware", "priority", "retry", "slots", "spend", "timeout",
-    "undo", "when",
-}  # fmt: skip
+    return with_options("fan_out", work, (source, *positional_deps), port, label, kind, options)

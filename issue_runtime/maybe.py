@@ -15,11 +15,12 @@ from issue_runtime.algebra import (
     then,
 )
 from issue_runtime.api.events import Observer
-from issue_runtime.api.options import Key, RunOptions, Undo
+from issue_runtime.api.options import Key, Undo
 from issue_runtime.api.signals import Signal
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.inline import run_inline
-from issue_runtime.engine.lifecycle import bind
+from issue_runtime.engine.opening import bind
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.running import RunSettings, take_up

@@ -7,10 +7,12 @@ from typing import Self
 from anyio import CapacityLimiter
 
 from issue_runtime.api import arguments
+from issue_runtime.api.bound_port import BoundPort
 from issue_runtime.api.contexts import Context
 from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Key, Options, Rate, RunOptions, rate_limits
-from issue_runtime.dispatch.binding import BoundPort, PortBinding
+from issue_runtime.api.options import Key, Rate, rate_limits
+from issue_runtime.api.terms import Options, RunOptions
+from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.dispatch.leases import AdoptedLimiter, SharedLimits
 from issue_runtime.engine.blocks import Block
 from issue_runtime.errors import Misuse

@@ -9,11 +9,13 @@ from issue_runtime.api.contexts import Context
 from issue_runtime.api.events import Observer
 from issue_runtime.api.naming import work_name
 from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Key, RunOptions, Undo
+from issue_runtime.api.options import Key, Undo
 from issue_runtime.api.settlements import Settled
 from issue_runtime.api.signals import Signal
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import Opening, bind, run_to_end
+from issue_runtime.engine.lifecycle import run_to_end
+from issue_runtime.engine.opening import Opening, bind
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.ports import Port

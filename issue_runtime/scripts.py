@@ -11,12 +11,13 @@ from itertools import count
 from threading import current_thread, main_thread
 from typing import Any, TypeVar, Unpack, overload
 
-from issue_runtime.api.options import RunOptions
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
 from issue_runtime.engine.cancellation import post_abort, post_cancel
 from issue_runtime.engine.effects import not_undone
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import bind, open_on_loop, run_to_end
+from issue_runtime.engine.lifecycle import run_to_end
+from issue_runtime.engine.opening import bind, open_on_loop
 from issue_runtime.errors import Aborted, Misuse
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome

@@ -12,15 +12,17 @@ import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.events import Observer
-from issue_runtime.api.options import Key, RunOptions, Undo
+from issue_runtime.api.options import Key, Undo
 from issue_runtime.api.progress import Progress, ProgressMeter
 from issue_runtime.api.signals import Signal
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.drivers.choice import driver_for
 from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.loops import call_from_any_thread, clock_of, running_loop
 from issue_runtime.drivers.shielding import outlast
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import bind, cancel_and_undo, open_on_loop
+from issue_runtime.engine.lifecycle import cancel_and_undo
+from issue_runtime.engine.opening import bind, open_on_loop
 from issue_runtime.errors import Misuse
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome

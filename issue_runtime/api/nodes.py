@@ -1,18 +1,24 @@
 """The form in which the runtime holds an op (G1), whether `op` built it or the user did."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final
 
+from mypy_extensions import mypyc_attr
+
+from issue_runtime.api.batches import Batch
+from issue_runtime.api.bound_port import BoundPort
 from issue_runtime.api.naming import work_name
-from issue_runtime.api.options import Options
-from issue_runtime.dispatch.binding import BoundPort
+from issue_runtime.api.terms import Options
 from issue_runtime.errors import NotAnOp
+from issue_spec.limits import FanOut
 
 _PARTS = ("label", "deps", "port", "work", "claimed")
 # Not the later options, whose names an op made by hand may well use for methods of its own.
 _OPTIONS = ("middleware", "priority", "slots", "spend", "timeout", "retry")
+_KEYWORDS: Final = {*_OPTIONS, "after", "always", "deps", "fallback", "max_wait", "undo", "when"}
 
 
+@mypyc_attr(serializable=True)
 class Node:
     """`options` is None for the many ops that have none. `port` is the first, if it has several."""
 
@@ -20,10 +26,10 @@ class Node:
 
     def __init__(
         self,
-        work: Callable[..., Any],
-        deps: tuple[Any, ...],
+        work: Any,
+        deps: Sequence[Any],
         port: Any,
-        label: str | None,
+        label: object,
         options: Options | None,
     ) -> None:
         if not callable(work):
@@ -34,25 +40,15 @@ class Node:
             raise TypeError(f"a label is text, not {label!r}")
         if options is not None:
             _check_ports(port, options)
-        self.work = work
+        self.work: Callable[..., Any] = work
         self.deps = deps
         self.port: Any = port
-        self.label = label
+        self.label: str | None = label
         self.options = options
         self.claimed = False
 
     def __repr__(self) -> str:
         return f"<op {self.label or work_name(self.work)!r} on {self.port!r}>"
-
-
-class Uncancellable:
-    """Work that goes on to its end though it is cancelled, as in a thread (L5)."""
-
-    async def perform(
-        self, too_late: Callable[[Any], object] | None, ctx: Any, /, *args: Any, **named: Any
-    ) -> Any:
-        """Do the work. `too_late` is given what it returns after a cancellation."""
-        raise NotImplementedError
 
 
 def _check_ports(first: BoundPort, options: Options) -> None:
@@ -93,3 +89,48 @@ def as_node(op: Any) -> Node:
         return Node(op.work, (), op.port, op.label, options)
     except (AttributeError, TypeError) as error:
         raise NotAnOp(f"{op!r:.80} is no op: {error}") from None
+
+
+def with_options(
+    call: str,
+    work: Any,
+    deps: tuple[Any, ...],
+    port: Any,
+    label: Any,
+    fan_out: FanOut | None,
+    options: dict[str, Any],
+) -> Node:
+    """The node for a call of `op` or `fan_out` with these keywords."""
+    for name in options:
+        if name not in _KEYWORDS or (fan_out and name in ("fallback", "always")):
+            raise TypeError(f"{call}() got an unexpected keyword argument {name!r}")
+    if isinstance(work, Batch):
+        options["batch"] = work
+        if len(deps) != 1:
+            raise TypeError(
+                f"an op of a batch has one dep, whose value is its item, not {len(deps)}"
+            )
+    if (named := options.pop("deps", None)) is not None:
+        if not isinstance(named, Mapping):
+            raise TypeError(
+                "deps= maps parameter names to ops; list other deps right after the work"
+            )
+        options["names"], deps = tuple(named), (*deps, *named.values())
+    if "after" in options:
+        given = options["after"]
+        if not isinstance(given, Iterable) or isinstance(given, (str, Mapping)):
+            raise TypeError(f"after is a list of ops, not {given!r}")
+        after = tuple(given)
+        options["after"], deps = len(after), (*deps, *after)
+    if (fallback := options.pop("fallback", None)) is not None:
+        options["fallback"], deps = True, (*deps, fallback)
+    if isinstance(port, (list, tuple)) and port:
+        ports = [one for one in port if not _is_open(one)] or port[:1]  # Nothing may wait there.
+        if len(set(map(id, ports))) < len(ports):
+            raise ValueError("a port is listed twice; claim more of it with slots=")
+        port, options["other_ports"] = ports[0], tuple(ports[1:])
+    return Node(work, deps, port, label, Options(fan_out=fan_out, **options))
+
+
+def _is_open(port: object) -> bool:
+    return isinstance(port, BoundPort) and port._binding.serves_all_loops

@@ -1,15 +1,12 @@
-"""The options of ops, ports and runs, checked and put in the spec's terms."""
+"""The options that users build: `Retry`, `Rate` and `Undo`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from uuid import UUID
 
 from issue_runtime.api import arguments
-from issue_runtime.api.batches import Batch
-from issue_runtime.api.events import Observer
 from issue_runtime.drivers.loops import Clock
-from issue_spec.limits import FanOut, OnFault, RateLimit, RetryPolicy, Terms, UndoPolicy
+from issue_spec.limits import RateLimit, RetryPolicy, UndoPolicy
 
 HOOKS = ("before", "after", "error", "cancel")
 
@@ -115,115 +112,8 @@ class Undo:
     _policy: UndoPolicy = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        policy = UndoPolicy(bool(self.parallel), _policy_of(self.retry), _timeout_ns(self.timeout))
+        policy = UndoPolicy(bool(self.parallel), policy_of(self.retry), timeout_ns(self.timeout))
         object.__setattr__(self, "_policy", policy)
-
-
-class Options:
-    """An op's. Its deps are those passed by position, by `names`, the `after` ones, a fallback."""
-
-    __slots__ = (
-        "batch", "items", "middleware", "names", "other_ports", "retry", "spend", "terms",
-        "timeout", "undo", "when",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        names: tuple[str, ...] = (),
-        fan_out: FanOut | None = None,
-        *,
-        other_ports: tuple[Any, ...] = (),
-        batch: Batch[Any, Any, Any] | None = None,
-        after: int = 0,
-        fallback: bool = False,
-        middleware: Iterable[object] = (),
-        priority: int = 0,
-        slots: int = 1,
-        spend: Spend | None = None,
-        timeout: float | None = None,
-        retry: Retry | None = None,
-        max_wait: float | None = None,
-        when: Callable[..., object] | None = None,
-        always: bool = False,
-        undo: Callable[..., object] | None = None,
-    ) -> None:
-        if names and not all(isinstance(name, str) for name in names):
-            raise TypeError(f"the keys of deps are parameter names, not {names!r}")
-        if middleware != () and not isinstance(middleware, Iterable):
-            raise TypeError(f"middleware is a list, not {middleware!r}")
-        self.middleware = tuple(middleware)
-        for layer in self.middleware:
-            if not any(hasattr(layer, hook) for hook in HOOKS):
-                raise TypeError(f"{layer!r} is no middleware: it has none of {', '.join(HOOKS)}")
-        for name, function in ("when", when), ("undo", undo):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {function!r}")
-        if batch is not None and (self.middleware or undo or slots != 1 or other_ports or names):
-            raise ValueError(
-                "a batch is one call in one slot of one port, so its ops take no middleware, undo, "
-                "slots, further ports or named deps"
-            )
-        self.names = names
-        self.other_ports = other_ports
-        self.batch = batch
-        self.items: Iterable[object] | None = None  # Those of a fan-out that has no source.
-        self.retry = retry
-        self.timeout = timeout
-        self.when = when
-        self.undo = undo
-        self.spend = spend if spend is None or callable(spend) else arguments.spend(spend)
-        self.terms = Terms(
-            arguments.whole_number("priority", priority, least=None),
-            arguments.whole_number("slots", slots),
-            spend is not None,
-            _timeout_ns(timeout),
-            _policy_of(retry),
-            fan_out,
-            None if max_wait is None else arguments.nanoseconds("max_wait", max_wait),
-            None if batch is None else batch._policy,
-            after,
-            when is not None,
-            bool(always),
-            fallback,
-            undo is not None,
-        )
-
-
-class RunOptions:
-    """A run's, but for its signal."""
-
-    __slots__ = ("deadline_ns", "key", "observers", "on_fault", "undo", "undo_policy", "window")
-
-    def __init__(
-        self,
-        on_fault: OnFault = "squash",
-        window: int | None = None,
-        observers: Iterable[Observer] = (),
-        key: Key = None,
-        deadline: float | None = None,
-        undo: Undo | None = None,
-    ) -> None:
-        if on_fault not in ("squash", "halt", "cancel", "suspend"):
-            raise ValueError(
-                f"on_fault is 'squash' or 'halt', or else 'cancel' or 'suspend', not {on_fault!r}"
-            )
-        if window is not None:
-            window = arguments.whole_number("window (or None for no window)", window)
-        if not isinstance(observers, tuple) and not isinstance(observers, Iterable):
-            raise TypeError(f"observers is a list of functions, not {observers!r}")
-        if key is not None and not isinstance(key, str | int | UUID):
-            raise TypeError(f"a key is text, a whole number or a UUID, not {key!r:.80}")
-        if undo is not None and not isinstance(undo, Undo):
-            raise TypeError(f"a run's undo must be given as Undo(...), not {undo!r}")
-        self.on_fault = on_fault
-        self.window = window
-        self.observers = tuple(observers)
-        for observer in self.observers:
-            check_observer(observer)
-        self.key = None if key is None else str(key)
-        self.deadline_ns = None if deadline is None else arguments.nanoseconds("deadline", deadline)
-        self.undo = undo
-        self.undo_policy = None if undo is None else undo._policy
 
 
 def check_observer(observer: object) -> None:
@@ -232,11 +122,13 @@ def check_observer(observer: object) -> None:
         raise TypeError(f"an observer is a function of one event, not {observer!r}")
 
 
-def _policy_of(retry: Retry | None) -> RetryPolicy | None:
+def policy_of(retry: object) -> RetryPolicy | None:
+    """A `Retry` in the spec's terms."""
     if retry is not None and not isinstance(retry, Retry):
         raise TypeError(f"retry must be given as Retry(attempts, ...), not {retry!r}")
     return None if retry is None else retry._policy
 
 
-def _timeout_ns(timeout: float | None) -> int | None:
+def timeout_ns(timeout: object) -> int | None:
+    """A timeout in the spec's terms."""
     return None if timeout is None else arguments.nanoseconds("timeout", timeout, positive=True)

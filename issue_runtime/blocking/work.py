@@ -1,20 +1,18 @@
 """`in_thread`, `in_process` and `on_executor`, which turn a blocking function into work."""
 
-import sys
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, Future
-from contextvars import copy_context
+from concurrent.futures import Executor
 from functools import partial
 from inspect import iscoroutinefunction
-from threading import Thread
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from issue_runtime.api.contexts import Context, EffectContext
 from issue_runtime.api.naming import work_name
-from issue_runtime.api.nodes import Uncancellable
+from issue_runtime.api.uncancellable import Uncancellable
 from issue_runtime.blocking.ending import Started, result_of
 from issue_runtime.blocking.executors import submit
 from issue_runtime.blocking.processes import call_in_process
+from issue_runtime.blocking.threads import in_any_thread, in_new_thread
 from issue_runtime.drivers.loops import running_loop
 
 T = TypeVar("T")
@@ -69,16 +67,15 @@ def in_thread(
 ) -> Callable[Concatenate[Context[Opts], Deps], Coroutine[Any, Any, T]]: ...
 def in_thread(fn: Callable[..., Any], *, context: bool = False) -> Callable[..., Any]:
     """Work that calls `fn(*dep_values)` in a thread, or with `context` `fn(ctx, *dep_values)`."""
-    return BlockingWork(fn, _start_thread, context)
+    return BlockingWork(fn, in_new_thread, context)
 
 
 def in_process(
     fn: Callable[Deps, T],
 ) -> Callable[Concatenate[_AnyContext, Deps], Coroutine[Any, Any, T]]:
     """Work that calls `fn(*dep_values)` in another process. All of these must be picklable."""
-    return BlockingWork(
-        fn, lambda call: _start_thread(partial(call_in_process, call, work_name(fn)))
-    )
+    name = work_name(fn)
+    return BlockingWork(fn, lambda call: in_any_thread(partial(call_in_process, call, name)))
 
 
 def on_executor(
@@ -91,19 +88,3 @@ def on_executor(
             "a Dask client gives one by get_executor()"
         )
     return BlockingWork(fn, partial(submit, executor))
-
-
-def _start_thread(call: Callable[[], Any]) -> Started:
-    """A thread for each call, since a pool's size would be a bound that no port shows."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        if sniffio := sys.modules.get("sniffio"):  # The copied context says that a loop runs here.
-            sniffio.current_async_library_cvar.set(None)
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=copy_context().run, args=(run,), name="issue").start()
-    return Started(future)

@@ -1,7 +1,7 @@
 """Which loop a port is bound to while it is busy (I4), and its passage from one to the next."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from threading import RLock
@@ -92,15 +92,7 @@ class PortBinding:
             shift(self.spec, lead)
 
 
-class BoundPort:
-    """All that the engine sees of a `Port`."""
-
-    __slots__ = ("_binding",)
-
-    _binding: PortBinding
-
-
-def bind(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
+def bind(bindings: list[PortBinding], dispatcher: Dispatcher) -> None:
     """A run of the dispatcher is about to use all these ports, or is refused them all."""
     with _lock:
         for binding in bindings:
@@ -123,7 +115,7 @@ def bind(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
             binding._runs += 1
 
 
-def release(bindings: Collection[PortBinding], dispatcher: Dispatcher) -> None:
+def release(bindings: list[PortBinding], dispatcher: Dispatcher) -> None:
     """A run of the dispatcher has done with these ports."""
     with _lock:
         for binding in bindings:

@@ -6,7 +6,9 @@ from asyncio import CancelledError
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident, local
-from typing import Protocol
+from typing import Final, Protocol
+
+from mypy_extensions import mypyc_attr
 
 from issue_runtime.drivers.choice import driver_for
 from issue_runtime.drivers.loops import (
@@ -36,6 +38,7 @@ class Dispatched(Protocol):
     def log_left_undone(self, why: str) -> None: ...
 
 
+@mypyc_attr(weakrefs=True)
 class Dispatcher:
     """Lives while its loop has runs. Runs under `maybe` may have one with no loop yet.
 
@@ -152,8 +155,9 @@ class Dispatcher:
         if self.unattached:
             self.unattached.pop(run, None)
         if not self.runs:
-            _busy[self.thread].remove(self)
-            if not _busy[self.thread]:
+            if len(others := _busy[self.thread]) > 1:
+                others.remove(self)
+            else:
                 del _busy[self.thread]
             if self.clock is REAL_CLOCK:
                 _spare.dispatcher = self
@@ -173,27 +177,28 @@ class Dispatcher:
 
 
 # The dispatchers that have runs, by thread. A thread has more than one only if it juggles loops.
-_busy: dict[int, list[Dispatcher]] = {}
+_busy: Final[dict[int, list[Dispatcher]]] = {}
 # The last one to fall idle, which a quiet service would otherwise build anew for each request.
-_spare = local()
+_spare: Final = local()
 
 
 def current_dispatcher() -> Dispatcher:
     """That of the running loop, or of this thread if there is none."""
     loop = running_loop()
-    known = _busy.get(get_ident(), ())
+    known = _busy.get(get_ident()) or []
     for dispatcher in known:
         if dispatcher.loop is loop and not dispatcher.crashed:
             if dispatcher.deciding:
                 raise Misuse("a run cannot start in a computed spend or a listing of items")
             return dispatcher
-    for dispatcher in list(known):
+    for dispatcher in known[:]:
         if dispatcher.is_dead:
             dispatcher.crash(Misuse("the run's event loop was closed"))
         elif dispatcher.loop is None and not dispatcher.driving:
             return dispatcher
-    spare: Dispatcher | None = vars(_spare).pop("dispatcher", None)
+    spare: Dispatcher | None = getattr(_spare, "dispatcher", None)
     if spare is None or spare.loop is not loop or spare.runs or spare.crashed:
+        _spare.dispatcher = None
         return Dispatcher(loop)
     return spare
 
@@ -217,7 +222,7 @@ def _log_at_exit() -> None:
 
 def _forget_the_parents_runs() -> None:
     """A forked child has none of the parent's loops or other threads, and so not their runs."""
-    vars(_spare).clear()
+    _spare.dispatcher = None
     for dispatcher in _all_busy():
         if dispatcher.loop is not None or dispatcher.thread != get_ident():
             dispatcher.crashed = True

@@ -2,11 +2,13 @@
 
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import Context
 from functools import partial
-from typing import TypeVar
+from types import coroutine
+from typing import Any, TypeVar
 
-from issue_runtime.drivers.jobs import Alarm, Call, Driver, Interruptible, Job, carry, give_way
+from issue_runtime.drivers.jobs import Alarm, Call, Driver, Interruptible, Job
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class InlineDriver:
             except StopIteration:
                 between_jobs()
             else:
-                self._unstarted.appendleft(Call(context, job.name, partial(carry, context, steps)))
+                self._unstarted.appendleft(Call(context, job.name, partial(_carry, context, steps)))
                 return
 
     def hand_over(self, successor: Driver) -> None:
@@ -57,7 +59,7 @@ class InlineDriver:
 
     async def wait(self, awaitable: Awaitable[T], guard: Interruptible | None = None) -> T:
         """See `Driver`. The awaitable is not touched until there is a loop."""
-        await give_way()
+        await _give_way()
         if self._successor is None:
             if isinstance(awaitable, Coroutine):
                 awaitable.close()
@@ -77,3 +79,29 @@ class InlineDriver:
 
 async def _perform(job: Job) -> None:
     await job.perform()
+
+
+@coroutine
+def _carry(context: Context, steps: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
+    """Go on with a job that has begun elsewhere, with each of its steps in its own context."""
+    step: Callable[[Any], Any] = steps.send
+    answer = None
+    while True:
+        try:
+            request = context.run(step, answer)
+        except StopIteration:
+            return
+        try:
+            answer = yield request
+            step = steps.send
+        except GeneratorExit:
+            steps.close()
+            raise
+        except BaseException as error:
+            step, answer = steps.throw, error
+
+
+@coroutine
+def _give_way() -> Generator[None, None, None]:
+    """Suspend the coroutine once, with no loop needed."""
+    yield

@@ -1,13 +1,15 @@
 """What a driver is handed: jobs to start in order, waits to cut short, and alarms."""
 
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from contextvars import Context
-from types import coroutine
 from typing import Any, Protocol, TypeVar
+
+from mypy_extensions import mypyc_attr
 
 T = TypeVar("T")
 
 
+@mypyc_attr(weakrefs=True)
 class Interruptible:
     """Something that can be cancelled, but only inside a wait that its driver guards.
 
@@ -95,31 +97,5 @@ class Driver(Protocol):
     def shield(self, guard: Interruptible) -> None:
         """The guarded wait is over."""
 
-    async def checkpoint(self) -> None:
+    def checkpoint(self) -> Awaitable[None]:
         """Between two calls in one job: give the loop a turn, if it needs one."""
-
-
-@coroutine
-def carry(context: Context, steps: Generator[Any, Any, None]) -> Generator[Any, Any, None]:
-    """Go on with a job that has begun elsewhere, with each of its steps in its own context."""
-    step: Callable[[Any], Any] = steps.send
-    answer = None
-    while True:
-        try:
-            request = context.run(step, answer)
-        except StopIteration:
-            return
-        try:
-            answer = yield request
-            step = steps.send
-        except GeneratorExit:
-            steps.close()
-            raise
-        except BaseException as error:
-            step, answer = steps.throw, error
-
-
-@coroutine
-def give_way() -> Generator[None, None, None]:
-    """Suspend the coroutine once, with no loop needed."""
-    yield

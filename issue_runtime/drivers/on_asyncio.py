@@ -3,19 +3,19 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from contextvars import Context
-from itertools import count
-from typing import TypeVar
+from typing import Final, TypeVar
 
+from issue_runtime.drivers.asyncio_tasks import carry, checkpoint, uncancel
 from issue_runtime.drivers.jobs import Alarm, Interruptible, Job
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")
 
 # The yield budget: what one turn of the loop may spend on beginning jobs, or on calls within one.
-LONGEST_TURN_NS = 2_000_000
-FEWEST_PER_TURN, MOST_PER_TURN = 16, 256
+LONGEST_TURN_NS: Final = 2_000_000
+FEWEST_PER_TURN: Final = 16
+MOST_PER_TURN: Final = 256
 SHORTEST_SNOOZE = 0.001  # The tick of uvloop's timers.
 
 
@@ -36,7 +36,7 @@ class AsyncioDriver:
         self._crash = crash
         self._no_context = Context()
         self._on_early_end = self._replace_task
-        self._serials = count()
+        self._started = 0
         self._without_task: deque[Job] = deque()
         self._tasks: dict[Job, asyncio.Task[None]] = {}
         self._is_creating = False
@@ -51,7 +51,8 @@ class AsyncioDriver:
 
     def start(self, job: Job) -> None:
         """See `Driver`."""
-        job.serial = serial = next(self._serials)
+        job.serial = serial = self._started
+        self._started += 1
         if self._without_task or serial - self._begun >= self._per_turn:
             self._without_task.append(job)
         else:
@@ -65,7 +66,7 @@ class AsyncioDriver:
         self._is_creating = True
         try:
             # Not `context=`, which many task factories do not take.
-            task = job.context.copy().run(self._loop.create_task, self._carry(job), name=job.name)
+            task = job.context.copy().run(self._loop.create_task, carry(self, job), name=job.name)
         finally:
             self._is_creating = False
         self._latest_created = job.serial
@@ -79,23 +80,24 @@ class AsyncioDriver:
                 self._create_task(job)
                 return
 
-    async def _carry(self, job: Job) -> None:
-        try:
-            if not self._may_begin(job):
-                await self._wait_to_begin(job)
-            self._tasks[job].remove_done_callback(self._on_early_end)
-            self._begun += 1
-            waiting = self._without_task
-            while waiting and waiting[0].serial - self._begun < self._per_turn:
-                self._create_task(waiting.popleft())
-            await job.perform()
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._crash(error)
-            raise
-        finally:
-            self._tasks.pop(job, None)
+    def begin(self, job: Job) -> bool:
+        """The job's task has a turn. Return whether the job may begin in it."""
+        if not self._may_begin(job):
+            return False
+        self._tasks[job].remove_done_callback(self._on_early_end)
+        self._begun += 1
+        waiting = self._without_task
+        while waiting and waiting[0].serial - self._begun < self._per_turn:
+            self._create_task(waiting.popleft())
+        return True
+
+    def crash(self, error: BaseException) -> None:
+        """A job has raised."""
+        self._crash(error)
+
+    def forget(self, job: Job) -> None:
+        """The job's task is ending."""
+        self._tasks.pop(job, None)
 
     def _may_begin(self, job: Job) -> bool:
         # An eager factory takes a task's first step at once, in the midst of an input.
@@ -112,24 +114,14 @@ class AsyncioDriver:
             return False
         return True
 
-    async def _wait_to_begin(self, job: Job) -> None:
-        while True:
-            try:
-                await asyncio.sleep(0)
-            except asyncio.CancelledError:
-                _uncancel(self._tasks[job])
-            if self._may_begin(job):
-                return
-
-    async def checkpoint(self) -> None:
+    def checkpoint(self) -> Awaitable[None]:
         """See `Driver`."""
         if not self._calls:
             self._calls_began = self._now()
             self._loop.call_soon(self._forget_calls, context=self._no_context)
         self._calls += 1
-        if self._calls > MOST_PER_TURN or self._now() - self._calls_began > LONGEST_TURN_NS:
-            with suppress(asyncio.CancelledError):
-                await asyncio.sleep(0)
+        is_late = self._now() - self._calls_began > LONGEST_TURN_NS
+        return checkpoint(is_late or self._calls > MOST_PER_TURN)
 
     def _forget_calls(self) -> None:
         self._calls = 0
@@ -166,10 +158,4 @@ class AsyncioDriver:
     def shield(self, guard: Interruptible) -> None:
         """See `Driver`."""
         task, guard.waiter = guard.waiter, None
-        if task is not None:
-            _uncancel(task)
-
-
-def _uncancel(task: "asyncio.Task[None]") -> None:
-    while task.uncancel():
-        pass
+        uncancel(task)

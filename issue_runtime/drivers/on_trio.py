@@ -3,7 +3,8 @@
 import sys
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.lowlevel
@@ -21,8 +22,14 @@ _to_protect: list[Callable[..., Any]] = []
 
 def defers_ctrl_c(function: Function) -> Function:
     """Trio raises Ctrl-C at any line of a user's task. In this function, it waits for an await."""
-    _to_protect.append(function)
-    return function
+
+    def in_a_frame(*args: Any) -> Any:
+        return function(*args)
+
+    # Trio goes by frames, and compiled code has none.
+    protected: Any = function if isinstance(function, FunctionType) else in_a_frame
+    _to_protect.append(protected)
+    return cast(Function, protected)
 
 
 def protect_from_ctrl_c() -> None:

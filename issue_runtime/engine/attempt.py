@@ -1,13 +1,16 @@
 """One attempt of one op, as its context sees it, and the inputs that end it."""
 
 from asyncio import CancelledError
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from issue_runtime.api.contexts import Participant
+from issue_runtime.api.contexts import Context, Participant
 from issue_runtime.api.signals import Signal
 from issue_runtime.drivers.jobs import Job
 from issue_runtime.engine.cancellation import catch_up, post
 from issue_runtime.engine.effects import Effect, Requests, UndoFunction
+from issue_runtime.engine.nesting import enclosing_op
 from issue_runtime.engine.state import RunState
 from issue_runtime.errors import Misuse
 from issue_spec.limits import NS_PER_SECOND, Spend
@@ -16,12 +19,12 @@ from issue_spec.limits import NS_PER_SECOND, Spend
 class Attempt(Job):
     """An `AttemptView`. `turn` says whose context may act now: the work's, a hook's or nobody's."""
 
-    __slots__ = ("number", "op", "pause", "requests", "run", "turn")
+    __slots__ = ("_perform", "number", "op", "pause", "refusal", "requests", "run", "turn")
 
-    # What a kind of attempt that can have no effects or pauses says about a wish for one.
-    refusal: str | None = None
-
-    def __init__(self, run: RunState, op: int) -> None:
+    def __init__(
+        self, run: RunState, op: int, perform: Callable[[Any], Awaitable[None]] | None = None
+    ) -> None:
+        """One that is a job has a coroutine function to `perform` it."""
         self.waiter = None
         self.owed_cancel = False
         self.context = run.context
@@ -32,6 +35,49 @@ class Attempt(Job):
         self.turn: str | None = None
         self.requests: Requests | None = None
         self.pause: tuple[object] | None = None
+        self.refusal: str | None = None  # What it is, if it can have no effects or pauses.
+        self._perform = perform
+
+    # The work
+
+    def perform(self) -> Awaitable[None]:
+        """See `Job`."""
+        assert self._perform is not None
+        return self._perform(self)
+
+    def enclose(self) -> None:
+        """L9: from here on, this task's code is part of the op."""
+        enclosing_op.set((self.run.weak, self.op))
+
+    def call_plain_work(self) -> Any:
+        """Call the work of an op that has no options."""
+        run = self.run
+        self.enclose()
+        self.turn = "work"
+        work, deps, values = run.nodes[self.op].work, run.deps[self.op], run.results.values
+        if not deps:  # The commonest calls are spelt out, as unpacking costs ten times more.
+            return work(Context(self))
+        if len(deps) == 1:
+            return work(Context(self), values[deps[0]])
+        return work(Context(self), *[values[dep] for dep in deps])
+
+    def wait(self, awaitable: Any) -> Any:
+        """What to await in place of something of the user's."""
+        return self.run.driver.wait(awaitable, self)
+
+    def end_turn(self) -> Requests | None:
+        """The work or a hook has ended. Return any requests, which are to be prepared now (J2)."""
+        self.turn = None
+        catch_up(self.run)
+        return self.requests
+
+    def retire_if_plain(self, value: Any) -> bool:
+        """Plain work has returned. Unless it has asked for effects, that is all."""
+        if self.requests is not None:
+            return False
+        self.turn = self.waiter = None
+        self.retire(value)
+        return True
 
     # The end of the attempt
 
@@ -51,18 +97,6 @@ class Attempt(Job):
         if options is None or self.op not in run.spec.timed_out:
             return None
         return TimeoutError(f"{self.name!r} timed out after {options.timeout} s")
-
-    async def prepare_requests(self, error: BaseException | None) -> BaseException | None:
-        """J2: the work or a hook has ended, with or without `error`. Return the attempt's error."""
-        self.turn = None
-        catch_up(self.run)
-        if self.requests is None:
-            return error
-        self.requests.tell_spec()
-        if error is not None:
-            self.run.dispatcher.scheduler.drop_requests(self.run.spec, self.op)
-        await self.requests.prepare_all()
-        return self.requests.error if error is None else error
 
     @property
     def is_cancelled(self) -> bool:
@@ -144,8 +178,8 @@ class Attempt(Job):
     def request(self, user: str, participant: Participant, payload: object) -> None:
         self._requests_for(user, "request").add(participant, payload)
 
-    async def prepare(self, participant: Participant, payload: object) -> Any:
-        return await self._requests_for("work", "prepare").prepare_now(participant, payload)
+    def prepare(self, participant: Participant, payload: object) -> Awaitable[Any]:
+        return self._requests_for("work", "prepare").prepare_now(participant, payload)
 
     def ask_for_pause(self, reason: object) -> None:
         self._allow("work", "pause", needs_outcome=True)
@@ -153,7 +187,7 @@ class Attempt(Job):
 
     def correct_charge(self, spend: Spend) -> None:
         self._allow("work", "spent", needs_outcome=False)
-        post(self.run, lambda: self.tell_spent(spend))
+        post(self.run, partial(self.tell_spent, spend))
 
     def tell_spent(self, spend: Spend) -> None:
         """L2, unless the attempt is over by now."""

@@ -1,64 +1,57 @@
-"""The job of a group: one call of a batch's work, and then an input for each of its ops (B5)."""
+"""The attempt of a group: one call of a batch's work, then an input for each of its ops (B5)."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
-from inspect import isawaitable
 from typing import Any, Self
 from weakref import ref
 
-from issue_runtime.api.contexts import Context
+from issue_runtime.api.batches import Batch
 from issue_runtime.api.signals import Signal
 from issue_runtime.engine.attempt import Attempt
-from issue_runtime.engine.cancellation import catch_up
 from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.state import Enclosing
-from issue_runtime.engine.user_code import caught
+from issue_runtime.engine.state import Enclosing, RunState
 from issue_spec.limits import Spend
 from issue_spec.machine import Group
 
 
-class BatchWork(Attempt):
+class BatchAttempt(Attempt):
     """Its context is that of the oldest op, but no one run's signal or deadline speaks for all."""
 
-    __slots__ = ("__weakref__", "_group", "_items", "_members", "_signal")
-
-    refusal = "a batch"
-
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, perform: Callable[[Any], Awaitable[None]]) -> None:
         members = [Attempt(spec.owner, op) for spec, op in group.ops]
-        super().__init__(members[0].run, members[0].op)
+        super().__init__(members[0].run, members[0].op, perform)
+        self.refusal = "a batch"
         self.name = group.policy.name
         self._group = group
-        self._members = members
+        self.members = members
         self._signal = Signal()
-        self._items = list(map(_item_of, members))
+        self.items = [_item_of(member) for member in members]
         for member in members:
             member.run.guards[member.op] = member
 
-    async def perform(self) -> None:
-        """See `Job`."""
+    def begin(self) -> Batch[Any, Any, Any]:
+        """The work is about to be called. Return whose."""
         enclosing_op.set(partial(_holder_of, ref(self)))
         options = self.run.nodes[self.op].options
         assert options is not None and options.batch is not None
-        batch, driver = options.batch, self.run.driver
         self.turn = "work"
-        results, error = None, None
-        try:
-            results = batch._work(Context(self), self._items)
-            if isawaitable(results):
-                results = await driver.wait(results, self)
-            results = batch._results(results, len(self._members))
-        except BaseException as raised:
-            results, error = [raised] * len(self._members), caught(self._remaining()[0].run, raised)
-        self.turn = None
-        catch_up(self.run)
-        self._remaining()[0].run.driver.shield(self)
+        return options.batch
+
+    def a_run(self) -> RunState:
+        """One that still wants its result."""
+        return self._remaining()[0].run
+
+    def conclude(self, results: list[Any], error: BaseException | None) -> None:
+        """The work has ended, with a result for each member."""
+        self.end_turn()
+        self.a_run().driver.shield(self)
         # All are told first, so that one op's fault cannot cancel another whose result is here.
         lateness = {
             member: member.end_work(None if error else (None,))
-            for member in self._members
+            for member in self.members
             if self._has(member)
         }
-        for member, result in zip(self._members, results, strict=True):
+        for member, result in zip(self.members, results, strict=True):
             if member not in lateness:
                 continue
             if (late := lateness[member]) is not None:
@@ -74,7 +67,7 @@ class BatchWork(Attempt):
         return (member.run.spec, member.op) in self._group.ops
 
     def _remaining(self) -> list[Attempt]:
-        return list(filter(self._has, self._members))
+        return [member for member in self.members if self._has(member)]
 
     def give_up(self) -> Self:
         """It has timed out, or nobody wants any of its results. Return what to interrupt."""
@@ -99,7 +92,7 @@ class BatchWork(Attempt):
             member.tell_spent(spend)
 
 
-def _holder_of(weak_work: ref[BatchWork]) -> Enclosing | None:
+def _holder_of(weak_work: ref[BatchAttempt]) -> Enclosing | None:
     """L9: any op that has not left the group holds its slot."""
     work = weak_work()
     for member in [] if work is None else work._remaining():
@@ -111,4 +104,4 @@ def _item_of(member: Attempt) -> Any:
     options = member.run.nodes[member.op].options
     if options is not None and options.items and not options.terms.fan_out:
         return next(iter(options.items))
-    return member.run.results.call(lambda item, *_: item, member.op)
+    return member.run.results.first_argument(member.op)

@@ -1,10 +1,11 @@
 """How a run hears of an abort (S5) or a cancellation (M6), and how its work is interrupted."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from issue_runtime.dispatch.dispatcher import Dispatcher
 from issue_runtime.drivers.jobs import Interruptible
+from issue_runtime.drivers.sequences import interrupt_slowly
 from issue_runtime.engine.state import RunState
 from issue_runtime.errors import Aborted
 from issue_spec.machine import UNDER_WAY
@@ -62,10 +63,8 @@ def interrupt(run: RunState, guards: list[Interruptible]) -> None:
         run.start_in_background(partial(_interrupt_slowly, run, guards[MOST_INTERRUPTS_AT_ONCE:]))
 
 
-async def _interrupt_slowly(run: RunState, guards: Iterable[Interruptible]) -> None:
-    for guard in guards:
-        run.driver.interrupt(guard)
-        await run.driver.checkpoint()
+def _interrupt_slowly(run: RunState, guards: list[Interruptible]) -> Awaitable[None]:
+    return interrupt_slowly(run.driver, guards)  # The driver may have changed since (M8).
 
 
 def post(run: RunState, give_input: Callable[[], None]) -> None:

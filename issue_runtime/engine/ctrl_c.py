@@ -15,7 +15,7 @@ _OURS = (
     *[os.path.join(_RUNTIME, part, "") for part in ("api", "dispatch", "drivers", "engine")],
 )
 # Whatever these call is the user's, and whatever it raises is caught.
-_CALLING_USER = (user_code.invoke.__code__, work.Work.call.__code__)
+_CALLING_USER = (user_code.invoke.__code__, work.call_work.__code__)
 
 _deferring: list["DeferredCtrlC"] = []
 

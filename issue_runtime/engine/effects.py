@@ -13,7 +13,7 @@ from weakref import ref
 import anyio
 
 from issue_runtime.api.contexts import EffectContext, Participant, Receipt
-from issue_runtime.api.nodes import Uncancellable
+from issue_runtime.api.uncancellable import Uncancellable
 from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.engine.cancellation import catch_up
@@ -169,12 +169,16 @@ class Requests:
         while self._waiting:
             self._waiting.popitem()[1].set()
 
-    async def prepare_all(self) -> None:
-        """J2: wait for any prepare aside, and then prepare the rest."""
+    async def prepare_all(self, error: BaseException | None) -> BaseException | None:
+        """J2: the work or a hook has ended, with or without `error`. Return the attempt's error."""
+        self.tell_spec()
+        if error is not None:
+            self._run.dispatcher.scheduler.drop_requests(self._run.spec, self._op)
         while self._aside is not None:
             with suppress(CancelledError):  # Meant for the work, or a shutdown that ends both.
                 await self._aside.wait()
         await self._prepare_as_asked()
+        return self.error if error is None else error
 
     async def _prepare_as_asked(self) -> None:
         run, dispatcher = self._run, self._run.dispatcher

@@ -1,22 +1,22 @@
 """A run under way: it answers the spec's questions, and has a handler for each of its actions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from issue_runtime.api.options import RunOptions
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.dispatch import binding
 from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.drivers.inline import InlineDriver
 from issue_runtime.drivers.jobs import Alarm, Call, Interruptible
 from issue_runtime.drivers.loops import ClockReading, is_closed
-from issue_runtime.engine import cancellation, effects, observers
-from issue_runtime.engine.batches import BatchWork
+from issue_runtime.engine import cancellation, effects, observers, work
+from issue_runtime.engine.attempt import Attempt
+from issue_runtime.engine.batches import BatchAttempt
 from issue_runtime.engine.leases import Borrower
 from issue_runtime.engine.observers import Observers
 from issue_runtime.engine.state import RunState
 from issue_runtime.engine.user_code import caught
-from issue_runtime.engine.work import PlainWork, Work
 from issue_spec import Trace, machine
 from issue_spec.limits import Spend
 from issue_spec.machine import Act, Entry, EntryState, Group, Lease, Phase, Timer
@@ -36,7 +36,7 @@ class LiveRun(RunState):
     observers: Observers | None = None
     is_ending = False
 
-    def __init__(self, graph: Mapping[str, Any], opts: object, options: RunOptions) -> None:
+    def __init__(self, graph: object, opts: object, options: RunOptions) -> None:
         super().__init__(graph, opts, options)
         is_observed = bool(options.observers or observers.everywhere)
         for port in self.bindings.values():
@@ -77,11 +77,11 @@ class LiveRun(RunState):
         if self.observers is not None:
             self._observe().note_issue(self, op)
         elif self.nodes[op].options is None and type(self.driver) is not InlineDriver:
-            self.guards[op] = plain = PlainWork(self, op)
+            self.guards[op] = plain = Attempt(self, op, work.perform_plain)
             self.driver.start(plain)
             return
-        self.guards[op] = work = Work(self, op)
-        self.driver.start(work)
+        self.guards[op] = attempt = Attempt(self, op, work.perform)
+        self.driver.start(attempt)
 
     def carry_out(self, act: Act, subject: Any) -> None:
         """Any action but an issue. One that has no handler raises."""
@@ -105,7 +105,7 @@ class LiveRun(RunState):
         return self.observers
 
     def _issue_batch(self, group: Group) -> None:
-        group.handle = BatchWork(group)
+        group.handle = BatchAttempt(group, work.perform_batch)
         for spec, op in group.ops:
             if spec.observed:
                 spec.owner._observe().note_issue(spec.owner, op)
@@ -156,7 +156,7 @@ class LiveRun(RunState):
         self.start_in_background(lease.handle.ask)
 
     def _unask(self, lease: Lease) -> None:
-        self.driver.interrupt(lease.handle)
+        self.driver.interrupt(lease.handle.guard)
 
     def _release(self, lease: Lease) -> None:
         lease.handle.release()

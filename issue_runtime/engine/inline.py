@@ -11,13 +11,8 @@ from issue_runtime.drivers.on_trio import defers_ctrl_c
 from issue_runtime.engine.cancellation import cancel
 from issue_runtime.engine.ctrl_c import DeferredCtrlC
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import (
-    Opening,
-    attach_with_neighbours,
-    bind_to_undo,
-    open_run,
-    run_to_end,
-)
+from issue_runtime.engine.lifecycle import run_to_end
+from issue_runtime.engine.opening import Opening, attach_with_neighbours, bind_to_undo, open_run
 from issue_runtime.errors import Misuse
 
 T = TypeVar("T")

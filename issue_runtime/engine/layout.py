@@ -1,8 +1,6 @@
 """A user's graph, checked and laid out by ordinal (G2 to G5)."""
 
-from collections.abc import Callable, Mapping
-from itertools import chain
-from operator import is_
+from collections.abc import Mapping
 from typing import Any
 
 from issue_runtime.api.naming import work_name
@@ -32,16 +30,15 @@ class Layout:
             raise NotAnOp(f"a graph maps names to ops, as {{'name': op}}; this is {graph!r:.80}")
         self.entries: dict[Any, Any] = dict(graph)
         self._keys: dict[int, object] | None = None
-        self.ops, deps = canonical_order(self.entries.values(), deps_of, self._wanted_label)
+        named = list(self.entries.values())
+        self.ops, deps = canonical_order(named, deps_of, self._wanted_label)
         # Most graphs name every op, each after its deps, which makes much of this quick.
-        self._is_listed_in_order = len(self.entries) == len(self.ops) and all(
-            map(is_, self.entries.values(), self.ops)
-        )
+        self._is_listed_in_order = _are_same(named, self.ops)
         self.nodes: list[Node] = self.ops
         terms = None
         for op in self.ops:
             if type(op) is not Node or op.options is not None:
-                self.nodes = list(map(as_node, self.ops))
+                self.nodes = [as_node(each) for each in self.ops]
                 terms = [node.options.terms if node.options else PLAIN for node in self.nodes]
                 break
         self.graph = Graph(deps, terms)
@@ -66,21 +63,27 @@ class Layout:
         self, bindings: dict[Port, PortBinding]
     ) -> tuple[list[Port], dict[int, tuple[Port, ...]]]:
         """Each op's first port and any others, as the spec knows them. Fill `bindings` too."""
-        ports = [node.port for node in self.nodes]
-        others = {}
+        ports: list[Port] = []
+        others: dict[int, tuple[Port, ...]] = {}
+        last = None
+        for node in self.nodes:  # Neighbours mostly have the same.
+            ports.append(ports[-1] if node.port is last else self._spec_port(node.port, bindings))
+            last = node.port
         if self.nodes is not self.ops:
             for op, node in enumerate(self.nodes):
                 if node.options is not None and node.options.other_ports:
-                    others[op] = node.options.other_ports
-        specs = dict.fromkeys(chain(ports, *others.values()) if others else ports)
-        for port in specs:
-            if port._binding.serves_all_loops:  # It has no bound to share, so each run has its own.
-                specs[port] = self.open_port = Port(None, "open")
-            else:
-                specs[port] = port._binding.spec
-                bindings[port._binding.spec] = port._binding
-        find: Callable[[Any], Any] = specs.__getitem__
-        return list(map(find, ports)), {op: tuple(map(find, own)) for op, own in others.items()}
+                    own = node.options.other_ports
+                    others[op] = tuple([self._spec_port(port, bindings) for port in own])
+        return ports, others
+
+    def _spec_port(self, port: Any, bindings: dict[Port, PortBinding]) -> Port:
+        binding: PortBinding = port._binding
+        if not binding.serves_all_loops:
+            bindings[binding.spec] = binding
+            return binding.spec
+        if self.open_port is None:  # It has no bound to share, so each run has its own.
+            self.open_port = Port(None, "open")
+        return self.open_port
 
     def refuse_if_claimed(self) -> None:
         """G4: an op belongs to one run."""
@@ -110,21 +113,28 @@ class Layout:
 
     def named(self) -> set[int]:
         """The `id`s of the ops that the graph names."""
-        return set(map(id, self.entries.values()))
+        return {id(op) for op in self.entries.values()}
 
     def wanted_labels(self) -> list[str]:
         """The labels before they are made unique, by ordinal."""
         if not self._is_listed_in_order:
-            return list(map(self._wanted_label, self.ops, self.nodes))
+            return [self._wanted_label(op, self.nodes[at]) for at, op in enumerate(self.ops)]
         labels: list[str] = []
-        for key, node in zip(self.entries, self.nodes, strict=False):
-            labels.append(str(key) if node.label is None else node.label)
+        for key in self.entries:
+            label = self.nodes[len(labels)].label
+            labels.append(str(key) if label is None else label)
         return labels
 
     def _wanted_label(self, op: Any, node: Node | None = None) -> str:
         """G5: the op's own label, else its first key in the graph, else its function's name."""
         if self._keys is None:
-            self._keys = {id(entry): key for key, entry in reversed(self.entries.items())}
+            self._keys = {}
+            for key, entry in self.entries.items():
+                self._keys.setdefault(id(entry), key)
         read = op if node is None else node  # An op made by hand may have changed since.
         label = self._keys.get(id(op)) if read.label is None else read.label
         return work_name(read.work) if label is None else str(label)
+
+
+def _are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(one is those[at] for at, one in enumerate(these))

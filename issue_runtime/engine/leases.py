@@ -10,13 +10,13 @@ from issue_spec.limits import Spend
 from issue_spec.machine import Lease
 
 
-class Borrower(Interruptible):
+class Borrower:
     """The runtime's side of one lease."""
 
-    __slots__ = ("_grant", "_lease", "_lessor", "_request", "_run")
+    __slots__ = ("_grant", "_lease", "_lessor", "_request", "_run", "guard")
 
     def __init__(self, run: RunState, lease: Lease) -> None:
-        super().__init__()
+        self.guard = Interruptible()
         port, terms = lease.port, lease.run.terms[lease.op]
         lessor = run.bindings[port].lessor
         assert lessor is not None
@@ -66,9 +66,9 @@ class Borrower(Interruptible):
 
     async def _wait(self) -> Grant:
         try:
-            return await self._run.driver.wait(self._acquire(), self)
+            return await self._run.driver.wait(self._acquire(), self.guard)
         finally:
-            self._run.driver.shield(self)
+            self._run.driver.shield(self.guard)
 
     async def _acquire(self) -> Grant:
         """Apart, as under `maybe` the lessor must not be touched until there is a loop."""

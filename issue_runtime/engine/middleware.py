@@ -21,7 +21,7 @@ async def enter(attempt: Attempt, layers: Iterable[Any]) -> tuple[list[Any], Bas
             attempt.owed_cancel |= attempt.is_cancelled  # The hook may have swallowed it.
         if error is None:
             entered.append(layer)
-        error = await attempt.prepare_requests(error)
+        error = await _end_hook(attempt, error)
         if error is not None or attempt.op in run.spec.timed_out:
             return entered, error
     return entered, None
@@ -41,10 +41,15 @@ async def leave(
             _, raised = await call_user(attempt.run, after, HookContext(attempt), value)
             if error is not None and raised is not None:
                 further.append(raised)
-            error = await attempt.prepare_requests(raised if error is None else error)
+            error = await _end_hook(attempt, raised if error is None else error)
     if error is not None:
         await _tell(attempt, entered, "error", error)
     return error, further
+
+
+async def _end_hook(attempt: Attempt, error: BaseException | None) -> BaseException | None:
+    requests = attempt.end_turn()
+    return error if requests is None else await requests.prepare_all(error)
 
 
 def _reason_to_cancel(attempt: Attempt, error: BaseException | None) -> BaseException | None:

@@ -31,14 +31,14 @@ _run_ids = count(1)
 Due = tuple[Event, tuple[Observer, ...]]
 
 
-class Observers(Interruptible):
+class Observers:
     """Events are noted as an input's actions are carried out, and posted when all have been.
 
     Those of a port hear of the ops on it, and of the end of each run that uses it.
     """
 
     def __init__(self, of_run: tuple[Observer, ...], run: RunState) -> None:
-        super().__init__()
+        self._guard = Interruptible()
         self._of_process = everywhere
         self._of_run = of_run
         self._of_ports = {port: at.observers for port, at in run.bindings.items() if at.observers}
@@ -115,9 +115,9 @@ class Observers(Interruptible):
         while self._due:
             event, observers = self._due.popleft()
             for observer in observers:
-                self.owed_cancel = self._is_dismissed
-                _, error = await call_user(run, observer, event, guard=self)
-                run.driver.shield(self)
+                self._guard.owed_cancel = self._is_dismissed
+                _, error = await call_user(run, observer, event, guard=self._guard)
+                run.driver.shield(self._guard)
                 if error is not None:
                     self.failures.append(ObserverFailure(error, observer, event))
             if self._due:
@@ -140,7 +140,7 @@ class Observers(Interruptible):
         """Cancel every wait of an observer from now on. Each still gets each event."""
         logging.getLogger("issue_runtime").warning("a cancelled run stopped waiting for observers")
         self._is_dismissed = True
-        run.driver.interrupt(self)
+        run.driver.interrupt(self._guard)
 
 
 def _shared_fields(run: RunState, op: int) -> dict[str, Any]:

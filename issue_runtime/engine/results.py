@@ -62,8 +62,8 @@ class Results:
         if not (layout.graph.plain and layout.names_all()):
             named = layout.named()
             self.readers = [
-                len(dependents) + (id(op) in named)
-                for op, dependents in zip(layout.ops, layout.graph.dependents, strict=True)
+                len(layout.graph.dependents[at]) + (id(op) in named)
+                for at, op in enumerate(layout.ops)
             ]
             for fallback in layout.graph.stands_in_for:
                 self.readers[fallback] += 1
@@ -80,10 +80,16 @@ class Results:
         by_name = dict(zip(options.names, values[split:], strict=True))
         return function(*first, *values[:split], **by_name)
 
+    def first_argument(self, op: int) -> Any:
+        """The item of a child, or of an op of a batch."""
+        return (self.child_arguments.get(op) or self._dep_values(op))[0]
+
     def _dep_values(self, op: int) -> tuple[Any, ...]:
         deps, terms = self.layout.graph.deps[op], self.spec.terms[op]
-        read = self.settlement if terms.always else self.values.__getitem__
-        return tuple(map(read, deps[: len(deps) - terms.after]))
+        passed = deps[: len(deps) - terms.after]
+        if terms.always:
+            return tuple([self.settlement(dep) for dep in passed])
+        return tuple([self.values[dep] for dep in passed])
 
     def is_wanted(self, op: int) -> bool:
         """B2."""

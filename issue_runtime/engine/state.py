@@ -1,34 +1,36 @@
 """What every part of the engine knows of a run under way."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import ref
 
-from issue_runtime.api.options import RunOptions
+from mypy_extensions import mypyc_attr
+
 from issue_runtime.api.signals import Signal
+from issue_runtime.api.terms import RunOptions
 from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.dispatch.dispatcher import Dispatcher
 from issue_runtime.drivers.jobs import Call, Driver, Interruptible
+from issue_runtime.drivers.sequences import do_and_then
 from issue_runtime.engine.layout import Layout
 from issue_runtime.engine.results import Results
 from issue_spec import machine
 
 
-@dataclass(slots=True, weakref_slot=True)
+@mypyc_attr(weakrefs=True)
 class Enclosing:
     """The op inside which a run was started or resumed.
 
     It is an op of `spec`, which is the run's own or, for a compensation, that of its undoing.
     """
 
-    run: "RunState"
-    spec: machine.Run
-    op: int
+    def __init__(self, run: "RunState", spec: machine.Run, op: int) -> None:
+        self.run, self.spec, self.op = run, spec, op
 
 
+@mypyc_attr(weakrefs=True)
 class RunState:
     """It is bound to a dispatcher, opened and `done`: once, and once more for each suspension."""
 
@@ -45,7 +47,7 @@ class RunState:
     done = False
     background_jobs = 0  # Those other than attempts and participants' calls.
 
-    def __init__(self, graph: Mapping[str, Any], opts: object, options: RunOptions) -> None:
+    def __init__(self, graph: object, opts: object, options: RunOptions) -> None:
         self.layout = layout = Layout(graph)
         self.nodes, self.deps = layout.nodes, layout.graph.deps
         self.opts: Any = opts
@@ -88,11 +90,11 @@ class RunState:
     def start_in_background(self, job: Callable[[], Awaitable[None]] | None) -> None:
         """Start a job that the caller is to wait for."""
         self.background_jobs += 1
-        self.driver.start(Call(self.context, "issue", partial(self._do_in_background, job)))
+        self.driver.start(
+            Call(self.context, "issue", partial(do_and_then, job, self._end_background_job))
+        )
 
-    async def _do_in_background(self, job: Callable[[], Awaitable[None]] | None) -> None:
-        if job is not None:
-            await job()
+    def _end_background_job(self) -> None:
         self.background_jobs -= 1
         if self.spec.phase not in machine.UNDER_WAY and not self.background_jobs and not self.done:
             self.be_done()

@@ -1,86 +1,77 @@
-"""The job of an attempt: call the op's work, inside its middleware."""
+"""The coroutines of attempts: each calls an op's work inside its middleware, or a batch's."""
 
 import warnings
 from functools import partial
 from inspect import isawaitable
-from operator import itemgetter
 from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 from issue_runtime.api.contexts import Context
-from issue_runtime.api.nodes import Uncancellable
+from issue_runtime.api.uncancellable import Uncancellable
 from issue_runtime.engine import middleware
 from issue_runtime.engine.attempt import Attempt
-from issue_runtime.engine.nesting import enclosing_op
+from issue_runtime.engine.batches import BatchAttempt
 from issue_runtime.engine.user_code import call_user, caught
 
 
-class PlainWork(Attempt):
-    """That of an op with no options. Only a fault or an effect takes it the long way."""
-
-    __slots__ = ()
-
-    async def perform(self) -> None:
-        """See `Job`."""
-        run, op = self.run, self.op
-        enclosing_op.set((run.weak, op))
-        work, deps, values = run.nodes[op].work, run.deps[op], run.results.values
-        self.turn = "work"
-        error = None
-        try:
-            if not deps:  # The commonest calls are spelt out, as unpacking costs ten times more.
-                value = work(Context(self))
-            elif len(deps) == 1:
-                value = work(Context(self), values[deps[0]])
-            else:
-                value = work(Context(self), *itemgetter(*deps)(values))
-            if type(value) is CoroutineType or isawaitable(value):
-                value = await run.driver.wait(value, self)
-            elif type(value) is AsyncGeneratorType:
-                _warn_of_generator(self.name)
-        except BaseException as raised:
-            value, error = None, caught(run, raised)
-        if error is None and self.requests is None:
-            self.turn = self.waiter = None
-            self.retire(value)
-        else:
-            await _conclude(self, value, error, (value,) if error is None else None, [])
+async def perform_plain(attempt: Attempt) -> None:
+    """For an op with no options. Only a fault or an effect takes it the long way."""
+    error = None
+    try:
+        value = attempt.call_plain_work()
+        if type(value) is CoroutineType or isawaitable(value):
+            value = await attempt.wait(value)
+        elif type(value) is AsyncGeneratorType:
+            _warn_of_generator(attempt.name)
+    except BaseException as raised:
+        value, error = None, caught(attempt.run, raised)
+    if error is not None or not attempt.retire_if_plain(value):
+        await _conclude(attempt, value, error, (value,) if error is None else None, [])
 
 
-class Work(Attempt):
-    """That of any op."""
+async def perform(attempt: Attempt) -> None:
+    """For any op."""
+    run, op = attempt.run, attempt.op
+    attempt.enclose()
+    if run.spec.observed and not run.dispatcher.clock.virtual:
+        run.dispatcher.scheduler.launched(run.spec, op, run.dispatcher.begin())
+        run.dispatcher.act()
+    options = run.nodes[op].options
+    entered: list[Any] = []
+    value = error = None
+    late_values: list[Any] = []
+    if options is not None and options.middleware:
+        entered, error = await middleware.enter(attempt, options.middleware)
+    if error is None and op not in run.spec.timed_out:
+        work = run.nodes[op].work
+        if options is not None and options.undo and isinstance(work, Uncancellable):
+            work = partial(work.perform, late_values.append)  # U1: it has acted all the same.
+        attempt.turn = "work"
+        value, error = await call_user(run, call_work, attempt, work, guard=attempt)
+        if error is None:
+            late_values.append(value)
+    await _conclude(attempt, value, error, (late_values[0],) if late_values else None, entered)
 
-    __slots__ = ()
 
-    async def perform(self) -> None:
-        """See `Job`."""
-        run, op = self.run, self.op
-        enclosing_op.set((run.weak, op))
-        if run.spec.observed and not run.dispatcher.clock.virtual:
-            run.dispatcher.scheduler.launched(run.spec, op, run.dispatcher.begin())
-            run.dispatcher.act()
-        options = run.nodes[op].options
-        entered: list[Any] = []
-        value = error = None
-        late_values: list[Any] = []
-        if options is not None and options.middleware:
-            entered, error = await middleware.enter(self, options.middleware)
-        if error is None and op not in run.spec.timed_out:
-            work = run.nodes[op].work
-            if options is not None and options.undo and isinstance(work, Uncancellable):
-                work = partial(work.perform, late_values.append)  # U1: it has acted all the same.
-            self.turn = "work"
-            value, error = await call_user(run, self.call, work, guard=self)
-            if error is None:
-                late_values.append(value)
-        await _conclude(self, value, error, (late_values[0],) if late_values else None, entered)
+def call_work(attempt: Attempt, work: Any) -> Any:
+    """Call the work with its deps' values."""
+    value = attempt.run.results.call(work, attempt.op, Context(attempt))
+    if type(value) is AsyncGeneratorType:
+        _warn_of_generator(attempt.name)
+    return value
 
-    def call(self, work: Any) -> Any:
-        """Call the work with its deps' values."""
-        value = self.run.results.call(work, self.op, Context(self))
-        if type(value) is AsyncGeneratorType:
-            _warn_of_generator(self.name)
-        return value
+
+async def perform_batch(attempt: BatchAttempt) -> None:
+    """For a group (B5)."""
+    batch = attempt.begin()
+    try:
+        results = batch._work(Context(attempt), attempt.items)
+        if isawaitable(results):
+            results = await attempt.wait(results)
+        results, error = batch._results(results, len(attempt.members)), None
+    except BaseException as raised:
+        results, error = [raised] * len(attempt.members), caught(attempt.a_run(), raised)
+    attempt.conclude(results, error)
 
 
 async def _conclude(
@@ -93,7 +84,8 @@ async def _conclude(
     attempt.run.driver.shield(attempt)
     if (late := attempt.end_work(returned)) is not None:
         late.__cause__, error = error, late
-    error = await attempt.prepare_requests(error)
+    if (requests := attempt.end_turn()) is not None:
+        error = await requests.prepare_all(error)
     further: list[BaseException] = []
     if entered:
         error, further = await middleware.leave(attempt, entered, value, error)

@@ -12,13 +12,16 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from issue_runtime.api.contexts import Context, EffectContext, HookContext
-from issue_runtime.api.nodes import Node, Uncancellable
-from issue_runtime.api.options import HOOKS, RunOptions
+from issue_runtime.api.nodes import Node
+from issue_runtime.api.options import HOOKS
 from issue_runtime.api.signals import Signal
+from issue_runtime.api.terms import RunOptions
+from issue_runtime.api.uncancellable import Uncancellable
 from issue_runtime.drivers.jobs import Alarm
 from issue_runtime.engine.cancellation import post_cancel
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.lifecycle import bind, run_to_end
+from issue_runtime.engine.lifecycle import run_to_end
+from issue_runtime.engine.opening import bind
 from issue_runtime.outcome import Outcome
 from issue_spec.machine import Timer, TimerKind
 
@@ -49,7 +52,7 @@ class InterceptedRun:
     def __init__(
         self, graph: object, opts: object, settings: Mapping[str, Any], interceptor: Interceptor
     ) -> None:
-        self._run = run = LiveRun(graph, opts, RunOptions(**settings))  # type: ignore[arg-type]
+        self._run = run = LiveRun(graph, opts, RunOptions(**settings))
         self._interceptor = interceptor
         labels = run.results.labels.all()
         self.shape = tuple(labels), tuple(map(tuple, run.deps))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from issue_runtime.api.batches import Batch
 from issue_runtime.api.contexts import Context, EffectContext
 from issue_runtime.api.nodes import Node
-from issue_runtime.api.options import Options, Retry, Undo
+from issue_runtime.api.options import Retry, Undo
+from issue_runtime.api.terms import Options
 from issue_runtime.dispatch.dispatcher import Dispatcher, current_dispatcher
 from issue_runtime.drivers.loops import REAL_CLOCK, Clock
 from issue_runtime.ops import Op

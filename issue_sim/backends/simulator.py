@@ -272,8 +272,7 @@ class _Simulator(SimpyBackend):
         self.act()
 
     def _fail(self, run: Run, op: int, this: Try, cancelled: bool = False) -> None:
-        by_stop = cancelled and op not in run.timed_out
-        self.scheduler.fail(run, op, self.now, by_stop, this.retryable, this.jitter)
+        self.scheduler.fail(run, op, self.now, cancelled, this.retryable, this.jitter)
 
     def _begin_batch(self, group: Group) -> None:
         this = batch_try([_try_of(run, op) for run, op in group.ops])

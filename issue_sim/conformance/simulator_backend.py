@@ -192,7 +192,7 @@ class SimulatorBackend(SimpyBackend):
         for run, op in remaining:
             self.scheduler.work_ended(run, op, now, returned=False)
         for run, op in remaining:
-            self.scheduler.fail(run, op, now, by_stop=op not in run.timed_out)
+            self.scheduler.fail(run, op, now, by_stop=True)
 
     def run_ended(self, run: Run) -> None:
         owner: Owner = run.owner

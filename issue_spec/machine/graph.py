@@ -28,8 +28,8 @@ class Graph:
         """`deps[op]` lists lower ordinals. An op with no special terms has `PLAIN`."""
         self.deps = deps
         self.terms = [PLAIN] * len(deps)
-        self.plain = terms is None or terms.count(PLAIN) == len(terms)
-        self.dep_counts = list(map(len, deps))
+        self.plain = terms is None or all(own is PLAIN or own == PLAIN for own in terms)
+        self.dep_counts = [len(needs) for needs in deps]
         self.fallbacks: dict[int, int] = {}
         self.stands_in_for: dict[int, int] = {}
         self.branches = False  # Whether any op waits for more than its deps' retiring.

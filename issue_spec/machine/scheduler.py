@@ -168,13 +168,15 @@ class Scheduler(Step):
     ) -> None:
         """The attempt has failed. `draw`, from [0, 1), is the chance that jitter needs (L6).
 
-        `by_stop` says that the work raised the abort's reason, or was cancelled with its run (S7).
+        `by_stop` says that the work raised the abort's reason, or was cancelled (S7). A timeout
+        outranks that (L5).
         """
         self._expect(run, op, RUNNING, now)
         self._expect_no_prepare(run, op)
         is_stopping = run.aborted_at is not None or run.cancelled_at is not None
-        self._accept(now, is_stopping or not by_stop, "the run is not aborted or cancelled")
-        ending: Ending = "aborted" if by_stop else "timed_out" if op in run.timed_out else "failed"
+        is_explained = is_stopping or op in run.timed_out or not by_stop
+        self._accept(now, is_explained, "the run is not aborted or cancelled")
+        ending: Ending = "timed_out" if op in run.timed_out else "aborted" if by_stop else "failed"
         retry = run.terms[op].retry if retryable and run.may_retry(op) else None
         made = run.attempt(op) - run.allowances.get(op, 0)
         attempts.fail(self, run, op, Verdict(ending, retry.wait_ns(made, draw) if retry else None))

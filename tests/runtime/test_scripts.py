@@ -74,7 +74,7 @@ def test_m6_a_signal_at_any_line_of_an_attempts_end_leaves_no_effect_or_slot():
         lines, made, port = itertools.count(), [], issue.Port(1)
 
         def trace(frame, event, _):
-            if frame.f_code.co_qualname not in ("Attempt.retire", "BatchWork._has"):
+            if frame.f_code.co_qualname not in ("Attempt.retire", "BatchAttempt._has"):
                 return None
             if event == "line" and next(lines) == nth:
                 signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)

@@ -1,0 +1,138 @@
+"""Setting a run going: bind it to a dispatcher and its ports, open it, and put it on a loop."""
+
+import asyncio
+from collections.abc import Awaitable
+from functools import partial
+from typing import Literal, cast
+
+import anyio
+
+from issue_runtime.api.signals import Signal
+from issue_runtime.dispatch import binding
+from issue_runtime.dispatch.dispatcher import current_dispatcher
+from issue_runtime.drivers.inline import InlineDriver
+from issue_runtime.drivers.jobs import Driver
+from issue_runtime.drivers.loops import running_loop
+from issue_runtime.drivers.on_trio import defers_ctrl_c
+from issue_runtime.engine import cancellation, nesting
+from issue_runtime.engine.executor import LiveRun
+from issue_runtime.errors import Aborted, Misuse
+from issue_spec.machine import Phase
+
+Opening = Literal["start", "resume", "abandon", "recall"]
+
+
+@defers_ctrl_c
+def bind(run: LiveRun, opening: Opening, signal: object = None) -> None:
+    """Give the run this loop's or thread's dispatcher and its ports, or raise with no change."""
+    if signal is not None and not isinstance(signal, Signal):
+        raise TypeError(f"signal must be a Signal, not {signal!r}")
+    dispatcher, spec = current_dispatcher(), run.spec
+    if opening == "start":
+        run.layout.refuse_if_claimed()
+    enclosing = nesting.find_enclosing()
+    if enclosing is not None and opening in ("start", "resume"):
+        nesting.refuse_reentry(run, enclosing)
+    needs_ports = opening != "recall" or (spec.undo is not None and spec.undo.parallel)
+    bound = list(run.bindings.values()) if needs_ports else []
+    binding.bind(bound, dispatcher)
+    if opening == "start":
+        run.layout.claim()
+    else:
+        spec.origin += dispatcher.clock.lead_over(run.last_reading)
+        spec.owner = run
+    if enclosing is not None:
+        if opening == "start":
+            nesting.take_after(run, enclosing)
+        if enclosing.run.dispatcher is dispatcher:
+            spec.outer = (enclosing.spec, enclosing.op)
+    run.dispatcher, run.bound, run.enclosing, run.done = dispatcher, bound, enclosing, False
+    run.wake = None
+    if signal is not None:
+        run.callers_signal = signal
+    dispatcher.enter(run)
+
+
+def open_run(run: LiveRun, opening: Opening, driver: Driver) -> None:
+    """Give the input that sets a bound run going."""
+    dispatcher, scheduler, spec = run.dispatcher, run.dispatcher.scheduler, run.spec
+    run.driver = driver
+    try:
+        now = dispatcher.begin()
+        if opening in ("start", "resume") and run.listen():
+            scheduler.abort(spec, now)
+        if opening == "start":
+            clock = dispatcher.clock
+            run.started_ns, run.is_virtual = clock.epoch_ns + now, clock.virtual
+            scheduler.start(spec, now)
+        elif opening == "resume":
+            scheduler.resume(spec, now)
+        elif opening == "abandon":
+            scheduler.abandon(spec, now)
+        else:
+            cancellation.tell_work(run, Aborted("the run was cancelled"))
+            scheduler.recall(spec, now)
+        dispatcher.act()
+    except BaseException as error:
+        dispatcher.crash(error)
+        raise
+
+
+def bind_to_undo(run: LiveRun) -> Opening | None:
+    """A cancelled run may have suspended or succeeded just before, and nobody will hear of that."""
+    run.is_cancelled = True
+    opening: Opening = "abandon"
+    if run.spec.phase is not Phase.SUSPENDED:
+        if run.spec.status != "succeeded" or not run.spec.ledgers:
+            return None
+        opening = "recall"
+    try:
+        bind(run, opening)
+    except Misuse:  # Another loop has taken one of its ports since.
+        return None
+    return opening
+
+
+def open_on_loop(run: LiveRun, opening: Opening | None) -> None:
+    """Put a bound run on the running loop."""
+    dispatcher = run.dispatcher
+    if dispatcher.driver is None:
+        dispatcher.move_to(running_loop())
+    assert dispatcher.driver is not None
+    if opening is not None:
+        open_run(run, opening, dispatcher.driver)
+    if dispatcher.unattached:
+        attach_with_neighbours(run)
+
+
+def woken(run: LiveRun) -> Awaitable[object]:
+    """A wait for the next call of `run.wake`."""
+    loop = run.dispatcher.loop
+    if run.dispatcher.is_on_asyncio:  # Every run waits here, and a bare future is the cheapest.
+        future: asyncio.Future[None] = loop.create_future()
+        run.wake = partial(_resolve, future)
+        return future
+    event = anyio.Event()
+    run.wake = event.set
+    return event.wait()
+
+
+def _resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def attach_with_neighbours(run: LiveRun) -> None:
+    """Put the run on its dispatcher's loop, and with it any that hold slots which it may want."""
+    dispatcher, ports = run.dispatcher, set[object]()
+    assert dispatcher.driver is not None
+    neighbours = [run]
+    while neighbours:
+        for neighbour in neighbours:
+            ports.update(neighbour.bindings)
+            if isinstance(inline := neighbour.driver, InlineDriver):
+                del dispatcher.unattached[neighbour]
+                neighbour.driver = dispatcher.driver
+                inline.hand_over(dispatcher.driver)
+        others = cast(dict[LiveRun, None], dispatcher.unattached)
+        neighbours = [other for other in others if not ports.isdisjoint(other.bindings)]
