@@ -73,12 +73,13 @@ class PortBinding:
         clock, last = clock_of(running_loop()), self._last_reading
         return clock.now() - (0 if last is None else clock.lead_over(last))
 
-    def release_if_dead(self) -> None:
-        """Forget the ops of a loop that died under them."""
+    def release_if_dead(self) -> bool:
+        """Forget the ops of a loop that died under them. Return whether no loop has the port."""
         with _lock:
             if self.dispatcher is not None and self.dispatcher.is_dead:
                 self.spec.vacate()
                 self.dispatcher, self._runs = None, 0
+            return self.dispatcher is None
 
     def _meet(self, dispatcher: Dispatcher) -> None:
         self._bound_last = ref(dispatcher)
@@ -98,8 +99,7 @@ def bind(bindings: list[PortBinding], dispatcher: Dispatcher) -> None:
         for binding in bindings:
             if binding.dispatcher is None or binding.dispatcher is dispatcher:
                 continue
-            binding.release_if_dead()
-            if binding.dispatcher is not None:
+            if not binding.release_if_dead():
                 raise Misuse(
                     f"port {binding.spec.name!r} is busy on another event loop or thread; "
                     "make a Port for each loop, or send this run to that loop"

@@ -40,9 +40,11 @@ def rehearse_runs(script: Script, speed: float | None) -> list[Played]:
     check_speed(speed)
     rehearsal = _Rehearsal(script, speed or 1)
     if speed is None:
-        return issue.testing.run(rehearsal.play())
-    played = asyncio.run(rehearsal.play())
-    return [(n, run, stretched(trace, speed, rehearsal.began_ns)) for n, run, trace in played]
+        issue.testing.run(rehearsal.play())
+        return rehearsal.played()
+    asyncio.run(rehearsal.play())
+    began_ns = rehearsal.began_ns
+    return [(n, run, stretched(trace, speed, began_ns)) for n, run, trace in rehearsal.played()]
 
 
 @dataclass(slots=True)
@@ -121,13 +123,16 @@ class _Rehearsal:
 
     # Runs
 
-    async def play(self) -> list[Played]:
+    async def play(self) -> None:
+        """Returns nothing, as some versions of asyncio take the `repr` of a main task's result."""
         self.began_ns = scripted.now_ns()
         async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
                 await self.sleep(run.arrival_ns - self.now, ARRIVAL)
                 self.group.create_task(self.play_loop(run, graph))
+
+    def played(self) -> list[Played]:
         return [(index, *self.traces[index]) for index in sorted(self.traces)]
 
     async def play_loop(self, run: RunScript, graph: Graph) -> None:

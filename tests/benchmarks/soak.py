@@ -3,11 +3,12 @@
     python -m tests.benchmarks.soak [--first 0] [--count 1000000] [--minutes N]
 
 A scenario depends on its seed alone, so ranges can be run apart, or taken up where they stopped.
-Of every eleven, eight are timed scripts and two are steps, all under the extended rules. One is a
+Of every 23, 21 are timed scripts and one is a walk of steps, all under the extended rules. One is a
 random model with every key, on which the two back ends are held only to each other.
 """
 
 import argparse
+import gc
 import logging
 import math
 import sys
@@ -18,7 +19,7 @@ from collections import Counter
 from tests.conformance.campaigns import extended_case, extended_timed_case, model_case
 
 # Both are coprime with the number of mixes of rules, so each mix gets its share.
-KINDS = 11
+KINDS = 23
 LAWS_EVERY = 13
 REPORT_EVERY = 10_000
 
@@ -28,7 +29,7 @@ def scenario(seed):
     if seed % KINDS == 0:
         model_case(seed, laws=laws)
         return ["(a random model)"]
-    if seed % KINDS <= 2:
+    if seed % KINDS == 1:
         return ["(steps)", *extended_case(seed, moves=25, laws=laws)]
     return ["(a timed script)", *extended_timed_case(seed, most_runs=2, laws=laws)]
 
@@ -42,6 +43,8 @@ def main():
     options = parser.parse_args()
     # Models cancel nested runs whose undo fails, and the runtime rightly logs each.
     logging.getLogger("issue_runtime").disabled = True
+    gc.freeze()  # Or each full collection walks through all that was imported.
+    gc.set_threshold(20_000)
     reached, diverged, done = Counter(), [], 0
 
     def report():

@@ -30,12 +30,13 @@ FOCUSED = (
     _rules("SEVERAL_PORTS KEYS PRIORITIES CLAIMS RESIZE SHEDDING HOLDS RATES NEW_RATES"),
     _rules("UNDO UNDO_POLICY EFFECTS ON_THE_SPOT SEVERAL_PORTS KEYS RETRIES SUSPEND DEADLINES"),
 )
+_BITS = [rule.value for rule in Rules.EXTENDED]
 
 
 def extended_rules(seed):
     """In turn: every rule, a focused mix, and a random half."""
     random = Random(seed)
-    half = reduce(or_, (rule for rule in Rules.EXTENDED if random.random() < 0.5), Rules.BASIC)
+    half = Rules(sum(bit for bit in _BITS if random.random() < 0.5)) | Rules.BASIC
     return (Rules.EXTENDED, random.choice(FOCUSED), half)[seed % 3]
 
 

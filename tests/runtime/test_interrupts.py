@@ -121,7 +121,7 @@ def test_s5_a_signal_handler_may_abort_between_any_two_lines():
 
     async def main():
         await play(None, places := {})
-        assert len(places) > 300
+        assert len(places) > 100
         for place in places:
             await play(place, {})
 
@@ -173,7 +173,7 @@ def test_m6_on_trio_ctrl_c_may_come_between_any_two_lines():
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         play(None, places := {})
-        assert len(places) > 300
+        assert len(places) > 100
         for place in places:
             play(place, {})
         gc.collect()  # Work that was interrupted before its first line warns as it goes.

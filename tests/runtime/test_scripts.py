@@ -69,6 +69,7 @@ def test_a_second_signal_says_what_is_waited_for_and_a_third_lists_what_is_left(
 
 
 @needs_signals
+@pytest.mark.pure_python
 def test_m6_a_signal_at_any_line_of_an_attempts_end_leaves_no_effect_or_slot():
     def signalled_at(nth):
         lines, made, port = itertools.count(), [], issue.Port(1)

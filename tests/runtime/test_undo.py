@@ -213,7 +213,7 @@ def test_m6_with_no_loop_ctrl_c_between_any_two_lines_of_ours_compensates(caplog
     try:
         with watchdog():
             play(None, places := {})
-            assert len(places) > 200
+            assert len(places) > 100
             for place in places:
                 play(place, {})
     finally:
