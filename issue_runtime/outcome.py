@@ -108,7 +108,7 @@ class Outcome(Mapping[str, Settled[Any]]):
         if record.phase is Phase.SUSPENDED:
             self._note_stalled()
             self.suspension = Suspension(run, self._stalled)
-        self.left_behind = _left_behind(run) if record.failures else ()
+        self.left_behind: tuple[LeftBehind, ...] = _left_behind(run) if record.failures else ()
         failures = () if run.observers is None else run.observers.failures
         self.observer_failures: tuple[ObserverFailure, ...] = tuple(failures)
 

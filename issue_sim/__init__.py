@@ -12,9 +12,26 @@ if TYPE_CHECKING:
     from issue_sim.errors import InputError
     from issue_sim.fitting.backtesting import backtest
     from issue_sim.fitting.modelling import fit
-    from issue_sim.fitting.results import Backtest, Fit
+    from issue_sim.fitting.results import Agreement, Backtest, Check, Fit, Prediction
     from issue_sim.inputs.loading import load
-    from issue_sim.measure.results import Analysis, Plan, Study, Sweep
+    from issue_sim.measure.results import (
+        Analysis,
+        Difference,
+        Gain,
+        OpUse,
+        Plan,
+        Point,
+        PortUse,
+        Queue,
+        RateUse,
+        Runs,
+        Study,
+        Sweep,
+        Target,
+        TimeOfPeriod,
+        Verdict,
+        Wall,
+    )
     from issue_sim.model import Model, from_dict
     from issue_sim.planning.api import plan, report, run, sweep
     from issue_sim.planning.decisions import compare, headroom, tradeoff
@@ -26,26 +43,58 @@ else:
             "errors": ["InputError"],
             "fitting.backtesting": ["backtest"],
             "fitting.modelling": ["fit"],
-            "fitting.results": ["Backtest", "Fit"],
+            "fitting.results": ["Agreement", "Backtest", "Check", "Fit", "Prediction"],
             "inputs.loading": ["load"],
             "model": ["Model", "from_dict"],
             "reporting": ["write_page", "write_perfetto"],
             "planning.api": ["plan", "report", "run", "sweep"],
             "planning.decisions": ["compare", "headroom", "tradeoff"],
-            "measure.results": ["Analysis", "Plan", "Study", "Sweep"],
+            "measure.results": [
+                "Analysis",
+                "Difference",
+                "Gain",
+                "OpUse",
+                "Plan",
+                "Point",
+                "PortUse",
+                "Queue",
+                "RateUse",
+                "Runs",
+                "Study",
+                "Sweep",
+                "Target",
+                "TimeOfPeriod",
+                "Verdict",
+                "Wall",
+            ],
             "backends.playing": ["rehearse", "simulate"],
         },
     )
 
 __all__ = [
+    "Agreement",
     "Analysis",
     "Backtest",
+    "Check",
+    "Difference",
     "Fit",
+    "Gain",
     "InputError",
     "Model",
+    "OpUse",
     "Plan",
+    "Point",
+    "PortUse",
+    "Prediction",
+    "Queue",
+    "RateUse",
+    "Runs",
     "Study",
     "Sweep",
+    "Target",
+    "TimeOfPeriod",
+    "Verdict",
+    "Wall",
     "backtest",
     "compare",
     "fit",

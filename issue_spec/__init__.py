@@ -5,7 +5,22 @@ from typing import TYPE_CHECKING
 from issue_spec.analysis import PathStep, Summary, Timing, critical_path, summarize
 from issue_spec.errors import CycleError, IssueError, TraceError
 from issue_spec.lazy import on_first_use
-from issue_spec.trace import Trace
+from issue_spec.limits import BatchPolicy, RateLimit, RetryPolicy, UndoPolicy
+from issue_spec.trace import (
+    Attempt,
+    Call,
+    Cause,
+    Correction,
+    EffectTrace,
+    Enclosing,
+    FailureTrace,
+    GroupTrace,
+    OpTrace,
+    Pause,
+    PortChange,
+    PortTrace,
+    Trace,
+)
 
 if TYPE_CHECKING:
     from issue_spec.laws import Violation, check_traces
@@ -20,14 +35,30 @@ else:
     )
 
 __all__ = [
+    "Attempt",
+    "BatchPolicy",
+    "Call",
+    "Cause",
+    "Correction",
     "CycleError",
+    "EffectTrace",
+    "Enclosing",
+    "FailureTrace",
+    "GroupTrace",
     "IssueError",
+    "OpTrace",
     "PathStep",
+    "Pause",
+    "PortChange",
+    "PortTrace",
+    "RateLimit",
+    "RetryPolicy",
     "Summary",
     "Timing",
     "TornTraceWarning",
     "Trace",
     "TraceError",
+    "UndoPolicy",
     "Violation",
     "check_traces",
     "critical_path",

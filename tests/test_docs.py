@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.shared_data import ROOT
+from tests.shared_data import PUBLIC, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -26,9 +26,6 @@ COMMAND = re.compile(
 PRINTED = re.compile(r"\s*^```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LEFT_OUT = re.compile(r"^ *\.\.\.$", re.MULTILINE)
 END_OF_BLOCK = "<end of a block>"
-PUBLIC = ["issue_spec", "issue_runtime", "issue_runtime.maybe", "issue_runtime.testing"]
-PUBLIC += ["issue_runtime.otel", "issue_runtime.prometheus", "issue_runtime.redis"]
-PUBLIC += ["issue_sim", "issue_sim.conformance"]
 
 
 def run(command, folder, status=0):

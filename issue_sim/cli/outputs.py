@@ -61,11 +61,11 @@ class Output:
 
     def show(self, result: "Result") -> None:
         """Write the page if one was asked for, and print the result."""
-        from issue_sim.reporting import write_page
+        from issue_sim.reporting.page import write_any_page
         from issue_sim.reporting.summary import summarise
 
         if self.html is not None:
-            write_page(self.html, result)
+            write_any_page(self.html, result)
         if self.as_json:
             print_json(result.to_dict())
             return

@@ -3,6 +3,7 @@
 from importlib.resources import files
 from os import PathLike
 
+from issue_sim.measure.results import Analysis, Plan, Study, Sweep
 from issue_sim.reporting import style
 from issue_sim.reporting.outline import outline
 from issue_sim.reporting.summary import Result
@@ -10,11 +11,16 @@ from issue_sim.reporting.text import shortened, split_code, visible
 from issue_spec.atomic_write import atomic_write
 
 
-def write_page(path: str | PathLike[str], result: Result) -> None:
+def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan | Study) -> None:
     """Write a result as a page that needs no network. This takes the extra `report`.
 
     A file that is already there is replaced whole or not at all.
     """
+    write_any_page(path, result)
+
+
+def write_any_page(path: str | PathLike[str], result: Result) -> None:
+    """The same for a rehearsal too, whose result only the command makes."""
     try:
         from jinja2 import Environment, StrictUndefined
         from plotly.offline import get_plotlyjs

@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import subprocess
@@ -6,7 +5,6 @@ import sys
 from pathlib import Path
 
 import issue_runtime
-import issue_spec
 from tests.shared_data import ROOT
 
 PROBES = sorted(Path(__file__).parent.glob("typing_probe*.py"))
@@ -34,26 +32,6 @@ def test_pyright_objects_to_the_wrong_lines_only():
     errors = [one for one in json.loads(output)["generalDiagnostics"] if one["severity"] == "error"]
     places = {(Path(one["file"]).name, one["range"]["start"]["line"] + 1) for one in errors}
     assert places == WRONG, output
-
-
-def annotations_of(public):
-    """Those of a function, or of a class's fields and public methods."""
-    members = vars(public).items() if inspect.isclass(public) else ()
-    methods = [getattr(one, "fget", one) for name, one in members if not name.startswith("_")]
-    for each in (public, *filter(inspect.isfunction, methods)):
-        named = getattr(each, "__annotations__", {})
-        yield from (str(named[name]) for name in named if not name.startswith("_"))
-
-
-def test_every_class_in_a_public_signature_is_exported():
-    named = {
-        name
-        for public in issue_runtime.__all__
-        for annotation in annotations_of(getattr(issue_runtime, public))
-        for name in re.findall(r"issue_[\w.]+\.(\w+)", annotation)
-    }
-    assert {"Failure", "Participant", "BufferState"} <= named
-    assert named - {*issue_runtime.__all__, *issue_spec.__all__} == set()
 
 
 def test_a_step_can_be_made_with_its_types_named():
