@@ -145,3 +145,8 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
         "late return",
         "new rates below a claim",
     }
+
+
+@pytest.mark.parametrize("seed", [36972, 42262])
+def test_b5_work_begins_after_the_timers_of_all_that_a_groups_end_sets_off(seed):
+    assert extended_timed_case(seed, most_runs=2)["full group"]

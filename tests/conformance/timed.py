@@ -61,13 +61,24 @@ class Scenario:
     runs: list[TimedRun] = field(default_factory=list)
 
 
+class TimedJudge(Judge):
+    """B5: work begins only when all the ops of a group that has ended have settled."""
+
+    def handle_input(self, first_half):
+        super().handle_input(first_half)
+        begun, self.world.begun = self.world.begun, []
+        for delay, end in begun:
+            self.clock.set(self.clock.now + delay, end)
+
+
 class TimedWorld(World):
     """Whatever begins sets a timer for the step that ends it."""
 
     def __init__(self, scenario):
         super().__init__()
         self.scenario = scenario
-        self.judge = Judge(self)
+        self.judge = TimedJudge(self)
+        self.begun = []
         self.batch_numbers = count()
         self.stalls = Counter()
 
@@ -113,7 +124,7 @@ class TimedWorld(World):
             if step := step_if_going_on():
                 self.judge.handle(step)
 
-        self.clock.set(self.clock.now + delay, end)
+        self.begun.append((delay, end))
 
     def begin_work(self, op):
         work, attempt = self.scenario.runs[op.run].work[op.label], op.attempts
