@@ -64,11 +64,23 @@ class Scenario:
 class TimedJudge(Judge):
     """B5: work begins only when all the ops of a group that has ended have settled."""
 
-    def handle_input(self, first_half):
-        super().handle_input(first_half)
-        begun, self.world.begun = self.world.begun, []
-        for delay, end in begun:
+    put_off = None
+
+    def finish_batch(self, step):
+        super().finish_batch(step)
+        self.put_off = []
+        self.world.next_inputs.append(self.begin_what_was_put_off)
+
+    def begin_what_was_put_off(self):
+        put_off, self.put_off = self.put_off, None
+        for delay, end in put_off:
+            self.begin_timed(delay, end)
+
+    def begin_timed(self, delay, end):
+        if self.put_off is None:
             self.clock.set(self.clock.now + delay, end)
+        else:
+            self.put_off.append((delay, end))
 
 
 class TimedWorld(World):
@@ -78,7 +90,6 @@ class TimedWorld(World):
         super().__init__()
         self.scenario = scenario
         self.judge = TimedJudge(self)
-        self.begun = []
         self.batch_numbers = count()
         self.stalls = Counter()
 
@@ -124,7 +135,7 @@ class TimedWorld(World):
             if step := step_if_going_on():
                 self.judge.handle(step)
 
-        self.begun.append((delay, end))
+        self.judge.begin_timed(delay, end)
 
     def begin_work(self, op):
         work, attempt = self.scenario.runs[op.run].work[op.label], op.attempts

@@ -138,3 +138,38 @@ def test_b5_an_op_that_leaves_its_group_makes_its_always_dependent_ready():
     desk = Desk(p=1).add("a@p b@p tidy(a)", a=PAIR, b=PAIR, tidy={"always": True})
     desk.play("0 start")
     desk.follow("1 cancel | a faulted, cancel b, issue tidy")
+
+
+def spending(amount, **terms):
+    return {**AT_ONCE, "spend": {"tokens": amount}, **terms}
+
+
+def test_b4_a_group_pays_only_for_those_that_go_and_may_just_reach_the_limit():
+    desk = Desk(p=Port(9, "p", [RateLimit(5, 10, "tokens")]))
+    desk.add("a@p b@p c@p", a=AT_ONCE, b=spending(5), c=spending(1)).follow("""
+         0 start  | wake p at 10, issue a+b
+        10 wake p | issue c
+    """)
+
+
+def test_b4_who_goes_along_is_decided_anew_when_the_rates_or_the_one_served_change():
+    def waiting():
+        desk = Desk(p=Port(1, "p", [RateLimit(5, 10, "tokens")]))
+        desk.add("z@p").add("a@p b@p", "A", a=spending(2), b=spending(2))
+        desk.add("c@p", "C", c=spending(3, priority=1)).play("0 start, 1 start A")
+        return desk
+
+    assert waiting().give("2 finish z") == "issue a+b, run succeeded"
+    desk = waiting().follow("2 rates p 3/10/tokens |")
+    assert desk.give("3 finish z") == "issue a, run succeeded"
+    desk = waiting().follow("2 start C |")
+    assert desk.give("3 finish z") == "issue a+c, run succeeded"
+
+
+def test_b4_the_next_oldest_is_timed_from_when_it_joined():
+    three = {"batch": BatchPolicy("three", 3, 5)}
+    desk = Desk(p=1).add("a@p", a=three).add("z b@p(z)", "B", b=three)
+    desk.play("1 start, 1 start B, 3 finish z")
+    assert oldest_wait(desk.ports["p"], 4) == 3
+    desk.follow("4 abort | clear a.batch, wake b.batch at 8, a squashed, run aborted")
+    assert oldest_wait(desk.ports["p"], 4) == 1

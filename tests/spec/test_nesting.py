@@ -132,3 +132,44 @@ def test_k8_an_op_stops_insisting_where_it_would_hold_up_a_run_that_its_slot_wai
         4 finish n | N succeeded
         5 finish a | issue x, A succeeded
     """)
+
+
+@pytest.mark.parametrize("port", [Port(2, "p"), Port(9, "p", per_key=2)])
+def test_l9_a_circle_closes_only_when_all_that_hold_a_port_are_in_it(port):
+    desk = Desk(p=port, q=1).add("a@p b@q c@p").add("x@q", "X").add("y@p", "Y").add("z@q", "Z")
+    desk.play("0 start")
+    desk.follow("""
+        1 nest X a |
+        2 nest Y b |
+        3 nest Z c | z faulted, Z failed
+    """)
+
+
+def test_l9_each_of_two_circles_that_one_input_closes_is_broken():
+    desk = Desk(p=2, q=1, r=1).add("a@p b@q c@r").add("x@q w@r", "X").add("y@p", "Y")
+    desk.add("z@p", "Z").play("0 start, 0 hold p 9, 1 nest X a, 2 nest Y b, 3 nest Z c")
+    answer = desk.give("4 resize p 1")
+    assert [it for it in answer.split(", ") if "faulted" in it] == ["z faulted", "y faulted"]
+
+
+def test_l9_a_circle_is_seen_after_a_port_has_got_a_bound_and_runs_have_come_and_gone():
+    desk = crossed(p=None).add("w@q", "W")
+    desk.play("1 nest W a, 1 nest X a, 2 resize p 1, 3 abort W")
+    desk.follow("4 nest Y b | y faulted, Y failed")
+    desk.play("5 abort X")
+    assert not desk.scheduler.waits_for and not desk.scheduler.may_deadlock
+
+
+def test_k8_an_op_also_stops_insisting_where_its_key_is_what_it_waits_for():
+    desk = Desk(p=Port(None, "p", per_key=1), q=1).add("x@p+q", "X").add("a@p", "A")
+    desk.add("n@q", "N").play("0 hold q 2, 0 start X, 1 start A, 2 wake q")
+    assert desk.give("3 nest N a") == "issue n"
+
+
+def test_k8_an_op_goes_on_insisting_while_the_slot_that_it_waits_for_will_be_freed():
+    desk = Desk(p=1, q=1, r=1).add("x@p+q", "X").add("a@p b@r", "A").add("n@q", "N")
+    desk.play("0 hold q 2, 0 start X, 1 start A, 2 wake q")
+    desk.follow("""
+        3 nest N b |
+        4 finish a | issue x
+    """)

@@ -1,7 +1,9 @@
 """Rules K1 to K7, as transcripts."""
 
-from issue_spec.limits import RateLimit, RetryPolicy
-from issue_spec.machine import Port, oldest_wait, waiting_for
+import pytest
+
+from issue_spec.limits import BatchPolicy, RateLimit, RetryPolicy
+from issue_spec.machine import Port, Refused, oldest_wait, waiting_for
 from issue_spec.trace import Cause, PortChange
 from tests.spec.desk import Desk
 
@@ -325,3 +327,55 @@ def test_a_port_tells_what_its_head_waits_for_and_the_longest_wait():
     assert after("8 abort C") == ("hold", 15)
     assert after("9 abort D") == (None, 0)
     assert after("9 start E", lent) == after("10 grant e", lent) == ("slots", 11)
+
+
+def test_the_longest_wait_is_found_behind_ops_that_have_left_and_beside_a_batch():
+    desk = Desk(p=1).add("a@p").add("b@p", "B").add("z c@p(z)", "C").add("d@p e@p f@p", "D")
+    desk.add("g@p", "G").add("h@p", "H", h={"batch": BatchPolicy("pair", 2, 50)})
+    desk.play("0 start, 1 start B, 1 start G, 2 start C, 3 finish z, 4 start D, 5 start H")
+    desk.play("6 abort B, 6 abort G")
+    assert oldest_wait(desk.ports["p"], 20) == 17
+    assert oldest_wait(desk.ports["p"], 0) == 0
+
+
+def test_k2_a_key_that_frees_a_slot_goes_to_the_back_of_that_ops_priority():
+    desk = Desk(p=Port(1, "p", per_key=1)).add("a@p b@p", key="x", a=UP, b=UP)
+    desk.add("c@p", "C", key="y", c=UP).play("0 start, 1 start C")
+    desk.follow("2 finish a | issue c")
+
+
+def test_k2_a_key_that_was_passed_over_many_times_is_served_when_it_can_be():
+    desk = Desk(p=Port(9, "p", per_key=3)).add("a@p b@p c@p", key="x")
+    desk.add("wide@p", "W", key="x", wide={"slots": 3, "priority": 1}).play("0 start, 0 start W")
+    for n in range(8):
+        desk.add(f"o{n}@p", f"O{n}", key="x", **{f"o{n}": {"priority": -n}}).play(f"1 start O{n}")
+    desk.play(", ".join(f"2 abort O{n}" for n in range(1, 8)))
+    desk.follow("""
+        3 finish a    |
+        3 finish b    |
+        3 finish c    | issue wide, run succeeded
+        4 finish wide | issue o0, W succeeded
+    """)
+
+
+def test_k7_new_rates_count_the_issues_that_the_longest_old_one_still_counted():
+    desk = Desk(p=Port(9, "p", [RateLimit(9, 2), RateLimit(9, 50), RateLimit(9, 3)]))
+    desk.add("a@p").add("b@p", "B").add("c@p", "C").play("0 start, 9 start B, 10 rates p 2/20")
+    desk.follow("10 start C | wake p at 20")
+
+
+def test_a_rate_that_is_used_up_has_no_headroom():
+    desk = Desk(p=Port(9, "p", [RateLimit(1, 10)])).add("a@p").follow("0 start | issue a")
+    assert [desk.ports["p"].meters[0].headroom(now) for now in (9, 10)] == [0, 1]
+
+
+def test_l4_a_port_that_scales_judges_claims_by_its_largest_size_and_may_shrink_to_nothing():
+    desk = Desk(p=Port(1, "p", largest=2)).add("a@p b@p", a=WIDE, b={"slots": 3})
+    desk.follow("""
+        0 start      | b faulted
+        1 resize p 0 |
+        2 resize p 2 | issue a
+    """)
+    for size in (-1, 3):
+        with pytest.raises(Refused):
+            desk.give(f"3 resize p {size}")

@@ -201,3 +201,45 @@ def test_k9_a_wait_limit_or_a_pause_ends_the_asking():
         2 wake a.wait_limit | unask a, a faulted, ask b
         3 pause c           | unask b, b squashed, run failed
     """)
+
+
+def test_k8_it_insists_at_whichever_port_it_comes_back_to():
+    desk = Desk(p=1, q=1, r=1).add("a@q").add("x@p+q+r", "X").add("b@r", "B").add("c@q", "C")
+    desk.add("d@p", "D").play("0 start, 1 start X, 2 start B, 3 finish a, 4 start C")
+    desk.follow("""
+        5 finish b | B succeeded
+        6 start D  |
+        7 finish c | issue x, C succeeded
+    """)
+
+
+def test_k8_moving_on_does_not_use_up_its_keys_turn():
+    desk = Desk(p=1, q=1).add("a@p b@q").add("x@p+q c@p", "X", key="x").add("d@p", "D", key="d")
+    desk.play("0 start, 1 start X, 2 start D")
+    desk.follow("3 finish a | issue c")
+
+
+def test_k8_one_that_insists_waits_for_the_rates_of_all_its_ports():
+    rated = Port(1, "q", [RateLimit(5, 10, "tokens")])
+    desk = Desk(p=1, q=rated).add("a@q", "A", a={"spend": {"tokens": 1}}).add("b@p", "B")
+    desk.add("x@p+q", "X", x={"spend": {"tokens": 4}})
+    desk.play("0 start A, 1 start X, 2 start B, 3 finish a, 3 rates q 4/10/tokens")
+    desk.follow("""
+         4 finish b | B succeeded
+        10 wake q   | issue x
+    """)
+
+
+def test_k8_a_head_that_insists_ranks_before_one_that_joined_earlier():
+    desk = Desk(p=1, q=1, r=1).add("c@r", "C").add("w@r+q", "W")
+    desk.add("a@q", "A").add("x@p+q", "X").add("b@p", "B")
+    desk.play("0 start C, 0 start W, 0 start A, 1 start X, 2 start B, 3 finish a")
+    desk.follow("""
+        4 finish c | C succeeded
+        5 finish b | issue x, B succeeded
+    """)
+
+
+def test_i7_the_timers_of_ports_go_in_the_order_of_the_ops_that_wait():
+    desk = Desk(p=Port(9, "p", [RateLimit(1, 10)]), q=Port(9, "q", [RateLimit(1, 10)]))
+    desk.add("a@p b@q c@q d@p").follow("0 start | wake q at 10, wake p at 10, issue a, issue b")

@@ -296,3 +296,22 @@ def test_m6_a_run_that_had_succeeded_is_recalled_and_undone():
         5 done a#0     | run aborted
         6 finish z     | Z succeeded
     """)
+
+
+def test_u3_a_parallel_undo_waits_under_the_runs_key():
+    desk = Desk(p=Port(9, "p", per_key=1)).add("a@p z", key="k", undo=PARALLEL, a=UNDO)
+    desk.add("b@p", "B", key="k").play("0 start, 1 returned a, 1 finish a, 2 start B")
+    desk.follow("""
+        3 fail z   | z faulted
+        4 finish b | compensate a#0, B succeeded
+    """)
+
+
+def test_u5_an_op_that_stalled_with_no_attempt_has_all_its_attempts_on_resuming():
+    desk = Desk(p=1).add("a@p", on_fault="suspend", a=TWICE | {"slots": 2})
+    desk.play("0 start, 1 resize p 2, 2 resume")
+    desk.follow("""
+         3 fail a | wake a at 13
+        13 wake a | issue a
+        14 fail a | run suspended
+    """)
