@@ -147,6 +147,15 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
     }
 
 
-@pytest.mark.parametrize("seed", [36972, 42262])
-def test_b5_work_begins_after_the_timers_of_all_that_a_groups_end_sets_off(seed):
-    assert extended_timed_case(seed, most_runs=2)["full group"]
+@pytest.mark.parametrize(
+    ("seed", "situation"),
+    [
+        (36972, "full group"),  # B5: work begins after all of a group's settlements.
+        (42262, "full group"),
+        (54134, "tie"),  # But before cancelled work ends.
+        (50989, "timeout of a compensation"),  # I5: a port's issue comes before a run's end.
+        (69260, "queue full"),  # B3: an op settles after the other refusals of the moment.
+    ],
+)
+def test_the_judge_agrees_on_orders_that_only_a_soak_meets(seed, situation):
+    assert extended_timed_case(seed, most_runs=2)[situation]

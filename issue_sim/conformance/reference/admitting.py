@@ -4,11 +4,12 @@ from issue_sim.conformance.reference import queueing
 from issue_sim.conformance.reference.ops import ADMITTED, SETTLED, Op
 from issue_sim.conformance.reference.ports import Claim
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import fault, retire
+from issue_sim.conformance.reference.settling import fault, give_up_on_fallbacks, retire
 
 
 def admit(run: Run) -> None:
     """I2, L3: one at a time, since an op may fault as it joins."""
+    give_up_on_fallbacks(run)
     while True:
         while due := [op for op in run.ops if op.ready() and _needs_a_look(op)]:
             _look_at(run, due[0])

@@ -152,8 +152,11 @@ class Judge:
                 self.refuse(claim)
 
     def refuse(self, claim: Claim) -> None:
+        """B3: if it is a fallback, its op settles only after this moment's other refusals."""
         assert claim.op is not None
+        self.world.is_refusing = True
         fault(self.runs[claim.run], claim.op)
+        self.world.is_refusing = False
 
     # The second half
 
@@ -177,9 +180,7 @@ class Judge:
                 lifecycle.review(self.runs[number]) for number in world.concerned
             ):
                 break
-        for served in issues:
-            self.begin(served)
-        self.publish()
+        self.publish(issues)
 
     def shed(self) -> None:
         """K3."""
@@ -224,11 +225,13 @@ class Judge:
                 self.world.reached["timeout"] += 1
                 cut_short(self.runs[op.run], op, "timeout")
 
-    def publish(self) -> None:
-        """Settlements are seen first, then issues, and then calls and ends."""
+    def publish(self, issues: list[Served]) -> None:
+        """Settlements are seen first, then what ports issued, and then other calls and ends."""
         world = self.world
-        news, world.news, world.touched, world.concerned = world.news, [], [], []
-        for each in sorted(
-            news, key=lambda each: (each[1] not in SETTLED, each[1] not in ("issued", "batch"))
-        ):
+        earlier, world.news = world.news, []
+        for served in issues:
+            self.begin(served)
+        news = world.news + earlier
+        world.news, world.touched, world.concerned = [], [], []
+        for each in sorted(news, key=lambda each: each[1] not in SETTLED):
             world.see(*each)

@@ -66,7 +66,7 @@ def fault(run: Run, op: Op, is_failure: bool = True) -> None:
             stop(run, "halted", op.label)
             if run.start.on_fault == "cancel":
                 cancel_work(run)
-    _give_up_on_fallbacks(run)
+    give_up_on_fallbacks(run)
 
 
 def _doomed_by(run: Run, faulted: Op) -> list[Op]:
@@ -80,9 +80,9 @@ def _doomed_by(run: Run, faulted: Op) -> list[Op]:
     return sorted(doomed[1:], key=lambda op: op.place)
 
 
-def _give_up_on_fallbacks(run: Run) -> None:
+def give_up_on_fallbacks(run: Run) -> None:
     """B3: the ops that waited for them fault, in the order in which their fallbacks settled."""
-    while run.lost_fallbacks:
+    while run.lost_fallbacks and not run.world.is_refusing:
         lost = run.lost_fallbacks.pop(0)
         assert lost.serves is not None
         run.world.reached[f"{lost.state} fallback"] += 1
@@ -106,7 +106,7 @@ def stop(run: Run, *cause: str) -> None:
             _settle(run, op, "faulted")
         else:
             _settle(run, op, "squashed", cause)
-    _give_up_on_fallbacks(run)
+    give_up_on_fallbacks(run)
 
 
 def cancel_work(run: Run) -> None:

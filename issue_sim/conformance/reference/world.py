@@ -20,6 +20,7 @@ class World:
         # How often each rare situation came up: a campaign that meets none proves little.
         self.reached: Counter[str] = Counter()
         # Inputs that follow this one before any timer, such as the end of work that it cancels.
+        self.is_refusing = False
         self.next_inputs: list[Callable[[], None]] = []
         # The input in hand looks only at the ports and runs that it has touched.
         self.touched: list[Port] = []
