@@ -126,7 +126,8 @@ class TimedWorld(World):
             timed = self.scenario.runs[run]
             self.stalls[run] += bool(detail)
             resumes = timed.on_pause == "resume" and self.stalls[run] <= MAX_RESUMES
-            self.after(timed.pause_for, steps.Resume(run) if resumes else steps.Abandon(run))
+            step = steps.Resume(run) if resumes else steps.Abandon(run)
+            self.judge.begin_timed(timed.pause_for, lambda: self.judge.handle(step))
 
     def after_unless_cut_short(self, delay, step_if_going_on):
         """The step is made when it is due. There is none for what was cancelled or timed out."""

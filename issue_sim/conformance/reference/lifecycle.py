@@ -6,7 +6,7 @@ from issue_sim.conformance.reference.admitting import admit, back_off
 from issue_sim.conformance.reference.flows import Flow, drive
 from issue_sim.conformance.reference.ops import ADMITTED, SETTLED
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import cancel_work, stop, withdraw
+from issue_sim.conformance.reference.settling import cancel_work, stop
 
 
 def begin(run: Run) -> None:
@@ -92,19 +92,18 @@ def _end_drain(run: Run) -> None:
         run.world.reached["double pause"] += 1
         run.failed_ops += sorted(run.pausing, key=lambda op: op.place)[1:]
     run.pausing = []
+    for op in run.those("backoff"):
+        run.world.clock.cancel(op.timer)
     if run.failures():
         stop(run, "halted", run.failures()[0])
     elif not run.stopped:
         run.phase = "suspended"
-        for timer in [run.deadline_timer, *[op.timer for op in run.those("backoff")]]:
-            run.world.clock.cancel(timer)
+        run.world.clock.cancel(run.deadline_timer)
         stalled = tuple(op.label for op in run.those("stalled"))
         run.world.tell(run.start.run, "suspended", detail=stalled)
         return
-    # Lifting the pause admits afresh, as resuming does, each op whose backoff is over.
-    for op in run.those("backoff"):
-        if op.backoff_until <= run.world.clock.now:
-            withdraw(run, op)
+    run.world.concern(run.start.run)
+    _go_on_counting_backoffs(run)  # Lifting the pause does that just as resuming does.
 
 
 def _close(run: Run) -> Flow:
