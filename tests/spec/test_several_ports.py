@@ -243,3 +243,12 @@ def test_k8_a_head_that_insists_ranks_before_one_that_joined_earlier():
 def test_i7_the_timers_of_ports_go_in_the_order_of_the_ops_that_wait():
     desk = Desk(p=Port(9, "p", [RateLimit(1, 10)]), q=Port(9, "q", [RateLimit(1, 10)]))
     desk.add("a@p b@q c@q d@p").follow("0 start | wake q at 10, wake p at 10, issue a, issue b")
+
+
+def test_k8_an_op_that_has_insisted_leaves_every_queue():
+    desk = (
+        insisting()
+        .add("c@q", "C")
+        .follow("4 start C |\n5 abort X | x squashed, issue c, X aborted")
+    )
+    assert pending(desk) == (0, 0)

@@ -315,3 +315,12 @@ def test_u5_an_op_that_stalled_with_no_attempt_has_all_its_attempts_on_resuming(
         13 wake a | issue a
         14 fail a | run suspended
     """)
+
+
+def test_u2_a_compensations_backoff_is_cut_by_its_draw():
+    policy = UndoPolicy(retry=RetryPolicy(2, backoff_ns=10, jitter=1.0))
+    for draw, due in (((), 13), ((True, 0.5), 8)):
+        desk = Desk().add("a", undo=policy)
+        desk.play("0 start, 1 effect a, 2 fail a")
+        desk.scheduler.called(*desk.entries["a#0"], 3, False, *draw)
+        assert [timer.due for _, _, timer in desk.scheduler.actions] == [due]
