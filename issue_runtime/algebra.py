@@ -22,8 +22,9 @@ E = TypeVar("E")
 F = TypeVar("F")
 
 MaybeAwaitable: TypeAlias = Awaitable[T] | T
-# The same, for parameters. mypy infers T from an awaitable only if the alias is recursive.
-Gives: TypeAlias = Awaitable["Gives[T]"] | T
+# The same, for parameters. mypy infers T from an awaitable only if the alias is recursive,
+# and pyright from a coroutine that gives Any only if that is named apart.
+Gives: TypeAlias = Coroutine[Any, Any, T] | Awaitable["Gives[T]"] | T
 
 
 @dataclass(frozen=True, slots=True)

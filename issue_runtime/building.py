@@ -6,32 +6,39 @@ The overloads make a wrong producer a type error, and carry each dep's need of o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Literal,
-    Protocol,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, Unpack, overload
 
 from issue_runtime.api.batches import Batch
 from issue_runtime.api.nodes import Node, with_options
-from issue_runtime.api.options import Retry
 from issue_runtime.ops import Op
 from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
 
 if TYPE_CHECKING:
-    from typing import Generic, Required, TypeAlias, TypeVarTuple
-
     import typing_extensions
 
     from issue_runtime.algebra import Gives
-    from issue_runtime.api.contexts import Context, EffectContext
     from issue_runtime.api.settlements import Settled
+    from issue_runtime.shapes import (
+        AnySpends,
+        AnyWork,
+        ItemWork,
+        Keywords,
+        OfOp,
+        OnValues,
+        Plain,
+        Spends,
+        Variadic,
+        Work0,
+        Work1,
+        Work2,
+        Work3,
+        Work4,
+        Work5,
+        Work6,
+        Work7,
+        Work8,
+    )
 
     T = TypeVar("T")
     Opts = typing_extensions.TypeVar("Opts", default=object)  # For work that names no need.
@@ -44,64 +51,7 @@ if TYPE_CHECKING:
     F = TypeVar("F")
     G = TypeVar("G")
     H = TypeVar("H")
-    Opts_contra = TypeVar("Opts_contra", contravariant=True)
-    First = TypeVar("First", contravariant=True)
-    Second = TypeVar("Second", contravariant=True)
-    Third = TypeVar("Third", contravariant=True)
-    T_co = TypeVar("T_co", covariant=True)
-    Needs = TypeVar("Needs")
-    Values = TypeVarTuple("Values")
-    Spender = TypeVar("Spender")  # mypy cannot subclass a TypedDict that is generic in `Values`.
-    Spends: TypeAlias = Callable[[*Values], Mapping[str, float]]
-    AnySpends: TypeAlias = Callable[..., Mapping[str, float]]
-
-    # These are protocols because mypy, given a `Callable`, settles the opts by the deps alone.
-
-    class Variadic(Protocol[Opts_contra, First, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], /, *values: First) -> T_co: ...
-
-    class Work0(Protocol[Opts_contra, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], /) -> T_co: ...
-
-    class Work1(Protocol[Opts_contra, First, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], a: First, /) -> T_co: ...
-
-    class Work2(Protocol[Opts_contra, First, Second, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], a: First, b: Second, /) -> T_co: ...
-
-    class Work3(Protocol[Opts_contra, First, Second, Third, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], a: First, b: Second, c: Third, /) -> T_co: ...
-
-    class AnyWork(Protocol[Opts_contra, T_co]):
-        def __call__(self, ctx: Context[Opts_contra], /, *values: Any, **named: Any) -> T_co: ...
-
-    class ItemWork(Protocol[Opts_contra, First]):
-        def __call__(
-            self, ctx: Context[Opts_contra], item: First, /, *values: Any, **named: Any
-        ) -> object: ...
-
-    class Undoer(Protocol[Opts_contra, First]):
-        def __call__(self, ctx: EffectContext[Opts_contra], value: First, /) -> object: ...
-
-    class Keywords(TypedDict, Generic[T, Needs, Spender], total=False):
-        port: Required[Port | Sequence[Port]]
-        label: str | None
-        middleware: Iterable[object]
-        priority: int
-        slots: int
-        spend: Mapping[str, float] | Spender | None
-        timeout: float | None
-        retry: Retry | None
-        max_wait: float | None
-        after: Iterable[Op[object, Needs]]
-        undo: Undoer[Needs, T] | None
-
-    class OfOp(Keywords[T, Needs, Spender], total=False):
-        fallback: Op[T, Needs] | None
-
-    class Plain(OfOp[T, Needs, Spender], total=False):
-        when: None
-        always: Literal[False]
+    S: TypeAlias = Settled[T]  # Short, so that eight fit on a line.
 
 
 # fmt: off
@@ -125,32 +75,31 @@ def op(
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
-    c: Op[C, Opts], d: Op[D, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D]]],
+    work: Work4[Opts, A, B, C, D, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
-    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], /,
-    **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E]]],
+    work: Work5[Opts, A, B, C, D, E, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], e: Op[E, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
-    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], /,
+    work: Work6[Opts, A, B, C, D, E, F, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], /,
     **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F, G], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    work: Work7[Opts, A, B, C, D, E, F, G, Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
     c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts], /,
     **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F, G]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Callable[[Context[Opts], A, B, C, D, E, F, G, H], Gives[T]], a: Op[A, Opts],
-    b: Op[B, Opts], c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts],
-    h: Op[H, Opts], /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F, G, H]]],
+    work: Work8[Opts, A, B, C, D, E, F, G, H, Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts], h: Op[H, Opts],
+    /, **options: Unpack[Plain[T, Opts, Spends[A, B, C, D, E, F, G, H]]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
@@ -161,22 +110,55 @@ def op(
 @overload
 def op(
     work: Work0[Opts, Gives[T]], /, *, when: Callable[[], object] | None,
-    **options: Unpack[OfOp[T, Opts, Spends[()]]],
+    **options: Unpack[OnValues[T, Opts, Spends[()]]],
 ) -> Op[T | None, Opts]: ...
 @overload
 def op(
     work: Work1[Opts, A, Gives[T]], a: Op[A, Opts], /, *, when: Callable[[A], object] | None,
-    **options: Unpack[OfOp[T, Opts, Spends[A]]],
+    **options: Unpack[OnValues[T, Opts, Spends[A]]],
 ) -> Op[T | None, Opts]: ...
 @overload
 def op(
     work: Work2[Opts, A, B, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], /, *,
-    when: Callable[[A, B], object] | None, **options: Unpack[OfOp[T, Opts, Spends[A, B]]],
+    when: Callable[[A, B], object] | None, **options: Unpack[OnValues[T, Opts, Spends[A, B]]],
 ) -> Op[T | None, Opts]: ...
 @overload
 def op(
     work: Work3[Opts, A, B, C, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts], /, *,
-    when: Callable[[A, B, C], object] | None, **options: Unpack[OfOp[T, Opts, Spends[A, B, C]]],
+    when: Callable[[A, B, C], object] | None, **options: Unpack[OnValues[T, Opts, Spends[A, B, C]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work4[Opts, A, B, C, D, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], /, *, when: Callable[[A, B, C, D], object] | None,
+    **options: Unpack[OnValues[T, Opts, Spends[A, B, C, D]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work5[Opts, A, B, C, D, E, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], e: Op[E, Opts], /, *, when: Callable[[A, B, C, D, E], object] | None,
+    **options: Unpack[OnValues[T, Opts, Spends[A, B, C, D, E]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work6[Opts, A, B, C, D, E, F, Gives[T]], a: Op[A, Opts], b: Op[B, Opts], c: Op[C, Opts],
+    d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], /, *,
+    when: Callable[[A, B, C, D, E, F], object] | None,
+    **options: Unpack[OnValues[T, Opts, Spends[A, B, C, D, E, F]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work7[Opts, A, B, C, D, E, F, G, Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts], /, *,
+    when: Callable[[A, B, C, D, E, F, G], object] | None,
+    **options: Unpack[OnValues[T, Opts, Spends[A, B, C, D, E, F, G]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work8[Opts, A, B, C, D, E, F, G, H, Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts], h: Op[H, Opts],
+    /, *, when: Callable[[A, B, C, D, E, F, G, H], object] | None,
+    **options: Unpack[OnValues[T, Opts, Spends[A, B, C, D, E, F, G, H]]],
 ) -> Op[T | None, Opts]: ...
 # An op that always runs is given settlements.
 @overload
@@ -199,7 +181,67 @@ def op(
     c: Op[C, Opts], /, *, always: bool,
     **options: Unpack[OfOp[T, Opts, Spends[Settled[A], Settled[B], Settled[C]]]],
 ) -> Op[T, Opts]: ...
-# Types cannot match names to parameters, and the rarer forms leave deps unchecked too.
+@overload
+def op(
+    work: Work4[Opts, S[A], S[B], S[C], S[D], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[S[A], S[B], S[C], S[D]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work5[Opts, S[A], S[B], S[C], S[D], S[E], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[S[A], S[B], S[C], S[D], S[E]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work6[Opts, S[A], S[B], S[C], S[D], S[E], S[F], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[S[A], S[B], S[C], S[D], S[E], S[F]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work7[Opts, S[A], S[B], S[C], S[D], S[E], S[F], S[G], Gives[T]], a: Op[A, Opts],
+    b: Op[B, Opts], c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts],
+    /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[S[A], S[B], S[C], S[D], S[E], S[F], S[G]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work8[Opts, S[A], S[B], S[C], S[D], S[E], S[F], S[G], S[H], Gives[T]], a: Op[A, Opts],
+    b: Op[B, Opts], c: Op[C, Opts], d: Op[D, Opts], e: Op[E, Opts], f: Op[F, Opts], g: Op[G, Opts],
+    h: Op[H, Opts], /, *, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[S[A], S[B], S[C], S[D], S[E], S[F], S[G], S[H]]]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Variadic[Opts, Settled[A], Gives[T]], /, *each: Op[A, Opts], always: Literal[True],
+    **options: Unpack[OfOp[T, Opts, AnySpends]],
+) -> Op[T, Opts]: ...
+@overload
+def op(
+    work: Work0[Opts, Gives[T]], /, *, when: Callable[[], object] | None, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[()]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work1[Opts, Settled[A], Gives[T]], a: Op[A, Opts], /, *,
+    when: Callable[[Settled[A]], object] | None, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[Settled[A]]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work2[Opts, Settled[A], Settled[B], Gives[T]], a: Op[A, Opts], b: Op[B, Opts], /, *,
+    when: Callable[[Settled[A], Settled[B]], object] | None, always: bool,
+    **options: Unpack[OfOp[T, Opts, Spends[Settled[A], Settled[B]]]],
+) -> Op[T | None, Opts]: ...
+@overload
+def op(
+    work: Work3[Opts, Settled[A], Settled[B], Settled[C], Gives[T]], a: Op[A, Opts], b: Op[B, Opts],
+    c: Op[C, Opts], /, *, when: Callable[[Settled[A], Settled[B], Settled[C]], object] | None,
+    always: bool, **options: Unpack[OfOp[T, Opts, Spends[Settled[A], Settled[B], Settled[C]]]],
+) -> Op[T | None, Opts]: ...
+# Types cannot match names to parameters, and the rarest forms leave deps unchecked too.
 @overload
 def op(
     work: AnyWork[Opts, Gives[T]], /, *first: Op[Any, Opts], deps: Mapping[str, Op[Any, Opts]],
@@ -214,23 +256,21 @@ def op(
 @overload
 def op(
     work: AnyWork[Opts, Gives[T]], a: Op[Any, Opts], b: Op[Any, Opts], c: Op[Any, Opts],
-    d: Op[Any, Opts], /, *more: Op[Any, Opts], when: Callable[..., object] | None,
-    **options: Unpack[OfOp[T, Opts, AnySpends]],
+    d: Op[Any, Opts], e: Op[Any, Opts], f: Op[Any, Opts], g: Op[Any, Opts], h: Op[Any, Opts],
+    i: Op[Any, Opts], /, *more: Op[Any, Opts], when: Callable[..., object] | None,
+    **options: Unpack[OnValues[T, Opts, AnySpends]],
 ) -> Op[T | None, Opts]: ...
 @overload
 def op(
     work: AnyWork[Opts, Gives[T]], a: Op[Any, Opts], b: Op[Any, Opts], c: Op[Any, Opts],
-    d: Op[Any, Opts], /, *more: Op[Any, Opts], always: Literal[True],
+    d: Op[Any, Opts], e: Op[Any, Opts], f: Op[Any, Opts], g: Op[Any, Opts], h: Op[Any, Opts],
+    i: Op[Any, Opts], /, *more: Op[Any, Opts], always: Literal[True],
     **options: Unpack[OfOp[T, Opts, AnySpends]],
 ) -> Op[T, Opts]: ...
 @overload
 def op(
-    work: Variadic[Opts, Settled[A], Gives[T]], /, *each: Op[A, Opts], always: Literal[True],
-    **options: Unpack[OfOp[T, Opts, AnySpends]],
-) -> Op[T, Opts]: ...
-@overload
-def op(
-    work: AnyWork[Opts, Gives[T]], /, *each: Op[Any, Opts], when: Callable[..., object] | None,
+    work: AnyWork[Opts, Gives[T]], a: Op[Any, Opts], b: Op[Any, Opts], c: Op[Any, Opts],
+    d: Op[Any, Opts], /, *more: Op[Any, Opts], when: Callable[..., object] | None,
     always: Literal[True], **options: Unpack[OfOp[T, Opts, AnySpends]],
 ) -> Op[T | None, Opts]: ...
 # fmt: on
@@ -329,14 +369,26 @@ def fan_out(
 ) -> Op[list[Any], Opts]: ...
 @overload
 def fan_out(
-    work: ItemWork[Opts, Item], source: Op[Iterable[Item], Opts], a: Op[Any, Opts],
+    work: ItemWork[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[Any, Opts],
+    b: Op[Any, Opts], c: Op[Any, Opts], /, *more: Op[Any, Opts], tolerant: Literal[False] = False,
+    when: None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
+) -> Op[list[T], Opts]: ...
+@overload
+def fan_out(
+    work: ItemWork[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], a: Op[Any, Opts],
     b: Op[Any, Opts], c: Op[Any, Opts], /, *more: Op[Any, Opts], tolerant: bool = False,
     when: Callable[..., object] | None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
 ) -> Op[list[Any], Opts]: ...
 @overload
 def fan_out(
-    work: ItemWork[Opts, Item], source: Op[Iterable[Item], Opts], /, *first: Op[Any, Opts],
-    deps: Mapping[str, Op[Any, Opts]], tolerant: bool = False,
+    work: ItemWork[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /,
+    *first: Op[Any, Opts], deps: Mapping[str, Op[Any, Opts]], tolerant: Literal[False] = False,
+    when: None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
+) -> Op[list[T], Opts]: ...
+@overload
+def fan_out(
+    work: ItemWork[Opts, Item, Gives[T]], source: Op[Iterable[Item], Opts], /,
+    *first: Op[Any, Opts], deps: Mapping[str, Op[Any, Opts]], tolerant: bool = False,
     when: Callable[..., object] | None = None, **options: Unpack[Keywords[T, Opts, AnySpends]],
 ) -> Op[list[Any], Opts]: ...
 # fmt: on

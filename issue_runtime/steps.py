@@ -17,7 +17,7 @@ T = TypeVar("T")
 if TYPE_CHECKING:  # With defaults, a bare `Step` is any.
     import typing_extensions
 
-    from issue_runtime.building import AnyWork, Undoer
+    from issue_runtime.shapes import AnyWork, Undoer
 
     Value = typing_extensions.TypeVar("Value", covariant=True, default=Any)
     Needs = typing_extensions.TypeVar("Needs", contravariant=True, default=Any)

@@ -26,9 +26,10 @@ class Batch(Generic[Item, T, Opts]):
 
     def __init__(
         self,
-        work: Callable[
+        work: Callable[  # pyright keeps out of `T` only the very kinds that are named here.
             [Context[Opts], list[Item]],
-            Awaitable[Iterable[T | Exception]] | Iterable[T | Exception],
+            Awaitable[Iterable[T | Exception | BaseException]]
+            | Iterable[T | Exception | BaseException],
         ],
         *,
         size: int,

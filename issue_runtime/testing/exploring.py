@@ -17,7 +17,8 @@ from issue_runtime.testing.virtual_loop import refuse_running_loop
 from issue_spec.limits import OnFault
 
 State = TypeVar("State")
-_Graph: TypeAlias = Mapping[str, Op[object, Any]]
+Opts = TypeVar("Opts")
+_Built: TypeAlias = Mapping[str, Op[object, Opts]] | Awaitable[Mapping[str, Op[object, Opts]]]
 _Kinds: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
 _USUAL_SETTINGS = {"on_fault": "squash", "window": None, "deadline": None, "undo": None}
@@ -43,7 +44,6 @@ class Exploration:
 
 
 class _Keywords(TypedDict, total=False):
-    opts: object
     on_fault: OnFault
     window: int | None
     deadline: float | None
@@ -59,16 +59,36 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def explore(
-    build: Callable[[], _Graph | Awaitable[_Graph]],
+    build: Callable[[], _Built[None]],
     check: Callable[[Outcome], object],
+    *,
+    opts: None = None,
     **options: Unpack[_Keywords],
 ) -> Exploration: ...
 @overload
 def explore(
-    build: Callable[[State], _Graph | Awaitable[_Graph]],
+    build: Callable[[], _Built[Opts]],
+    check: Callable[[Outcome], object],
+    *,
+    opts: Opts,
+    **options: Unpack[_Keywords],
+) -> Exploration: ...
+@overload
+def explore(  # To hold the graph to `State` would refuse a state that meets two unrelated needs.
+    build: Callable[[State], _Built[Any]],
     check: Callable[[Outcome, State], object],
     *,
     state: Callable[[], Awaitable[State]] | Callable[[], State],
+    opts: None = None,
+    **options: Unpack[_Keywords],
+) -> Exploration: ...
+@overload
+def explore(
+    build: Callable[[State], _Built[Opts]],
+    check: Callable[[Outcome, State], object],
+    *,
+    state: Callable[[], Awaitable[State]] | Callable[[], State],
+    opts: Opts,
     **options: Unpack[_Keywords],
 ) -> Exploration: ...
 def explore(
