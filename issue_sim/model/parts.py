@@ -225,13 +225,15 @@ class Replay:
     """Marks a model as an uncalibrated replay of task times, with one workload a recorded run.
 
     `recorded_ns` is how long each really took, where known. `notes` say what had to be assumed.
-    `ports` are as they were read from the records.
+    `ports` are as they were read from the records. If it is partly `drawn`, some durations or runs
+    were picked at random, once and for every seed.
     """
 
     recorded_ns: tuple[int | None, ...]
     left_out: tuple[LeftOut, ...] = ()
     notes: tuple[str, ...] = ()
     ports: Mapping[str, PortModel] = field(default_factory=dict)
+    drawn: bool = False
 
     @property
     def mean_recorded_ns(self) -> float | None:
@@ -248,7 +250,8 @@ class Replay:
                 " copy follows its original, which makes the waits too long"
             )
         note = f"For {factor:g} times the traffic, {how}."
-        return replace(self, recorded_ns=(None,) * workloads, notes=(*self.notes, note))
+        notes, drawn = (*self.notes, note), self.drawn or bool(factor % 1)
+        return replace(self, recorded_ns=(None,) * workloads, notes=notes, drawn=drawn)
 
 
 @dataclass(frozen=True)

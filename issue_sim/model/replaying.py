@@ -53,7 +53,8 @@ def replay(records: Records, *, overhead_ns: int = 0, staging_ns_per_gb: int = 0
     }
     ports = with_built_in_ports(declared, {port for graph, _ in graphs for port in graph.ports})
     notes = (*records.notes, *records.replay_notes, *about_unfinished(runs))
-    label = Replay(tuple(run.makespan_ns for run in runs), records.left_out, notes, ports)
+    drawn = any(task.ending == "gave up" for run in runs for task in run.tasks)
+    label = Replay(tuple(run.makespan_ns for run in runs), records.left_out, notes, ports, drawn)
     calibrated = overhead_ns or staging_ns_per_gb
     return Model(runs[0].application, ports, workloads, None if calibrated else label)
 

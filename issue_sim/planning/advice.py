@@ -34,6 +34,8 @@ def _figure(verdict: Verdict) -> str:
 
 
 def _how_sure(model: Model, chosen: Point, safe: Point | None) -> str:
+    if not model.is_random and model.replay and model.replay.drawn:
+        return "Part of this replay is one random draw, which cannot say how sure that is."
     if not model.is_random:
         return "The model has no randomness, so there is no interval."
     if chosen.replications == 1:

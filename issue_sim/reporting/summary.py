@@ -61,7 +61,7 @@ def _rehearsal(both: Comparison) -> Summary:
 def _runs(analysis: Analysis) -> str:
     runs = counted(analysis.runs, f"{analysis.source} run")
     if not analysis.random:
-        return f"{runs}, with no randomness"
+        return f"{runs}, the same for every seed"
     if analysis.replications == 1:
         return runs
     return f"{runs} in {analysis.replications:,} replications from seed {analysis.seed}"

@@ -1,3 +1,4 @@
+import issue_sim
 from issue_sim.backends.simulator import play
 from issue_sim.model import RecordedRun, Records, Task, draw, replay
 from issue_sim.model.recorded import occupancy_of, with_drawn_durations
@@ -30,6 +31,17 @@ def test_a_task_that_gave_up_takes_the_time_of_its_kind_or_else_of_its_pool():
     gave_up, cancelled = replay(Records((run,))).replay.notes
     assert gave_up.startswith("2 of 5 tasks (40%, and 48% of the work) gave up")
     assert cancelled.startswith("1 of 5 tasks (20%, and 4% of the work) were cut short")
+
+
+def test_a_plan_says_when_its_replay_is_partly_drawn():
+    def conclusion(*tasks, traffic=1):
+        model = replay(Records((run_of(*tasks),) * 4))
+        return issue_sim.plan(model.with_traffic(traffic), "max<=1").conclusion
+
+    ran, gave_up = Task("a", (), "p", 5), Task("b", (), "p", 0, ending="gave up")
+    assert "no randomness" in conclusion(ran)
+    for drawn in conclusion(ran, gave_up), conclusion(ran, traffic=0.5):
+        assert "one random draw" in drawn and "no randomness" not in drawn
 
 
 def test_a_task_holds_no_slot_and_does_not_queue_until_it_is_eligible():
