@@ -32,7 +32,7 @@ class CompileHook(BuildHookInterface):
         if version == "editable" or os.environ.get("ISSUE_SCHEDULER_PURE"):
             return
         root = Path(self.root)
-        for package in "issue_spec", "issue_runtime":
+        for package in "issue_spec", "issue_runtime", "issue_sim":
             shutil.copytree(root / package, self.scratch / package)
         modules = [
             str(path.relative_to(root))

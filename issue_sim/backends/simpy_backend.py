@@ -2,46 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import simpy
+from mypy_extensions import mypyc_attr
 
+from issue_sim.backends.alarm import Alarm
 from issue_sim.backends.timers import REST, Cancel
 from issue_spec.machine import Act, Entry, Run, Scheduler, Timer
 
-_ISSUE, _END, _SET_TIMER = Act.ISSUE, Act.END, Act.SET_TIMER  # Enum lookups are slow.
-_NEWS = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
+_ISSUE: Final = Act.ISSUE  # Enum lookups are slow.
+_END: Final = Act.END
+_SET_TIMER: Final = Act.SET_TIMER
+_NEWS: Final = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
 
 
-class Alarm(simpy.Event):
-    """A timeout with one callback, which finds what it is about in `subject`.
-
-    A SimPy process would schedule its timeout a step late, and so reorder ties.
-    """
-
-    _ok = True
-    _value = None
-
-    def __init__(
-        self,
-        env: simpy.Environment,
-        delay_ns: int,
-        callback: Callable[[Any], object],
-        subject: Any,
-        rank: int = REST,
-    ) -> None:
-        # Set as simpy.Timeout sets them, which takes no priority.
-        self.env = env
-        self.callbacks = [callback]  # type: ignore[list-item]
-        self.subject = subject
-        env.schedule(self, rank, delay_ns)  # type: ignore[arg-type]
-
-    def cancel(self) -> None:
-        """Let it go off with no effect."""
-        self.callbacks = []
-        self.subject = None
-
-
+@mypyc_attr(allow_interpreted_subclasses=True)
 class SimpyBackend(ABC):
     """Carries out the spec's actions. A subclass says how long work takes and how it ends.
 
@@ -63,7 +39,7 @@ class SimpyBackend(ABC):
         actions = self.scheduler.actions
         for act, _, subject in actions:  # I7: timers are set before any work begins.
             if act is _SET_TIMER:
-                subject.handle = Alarm(self.env, subject.due - self.now, self._fire, subject)
+                subject.handle = self.set_alarm(subject.due - self.now, self._fire, subject)
         for act, run, subject in actions:
             if act is _ISSUE:
                 self.begin_attempt(run, subject)
@@ -86,9 +62,20 @@ class SimpyBackend(ABC):
         """Any other action. One that a subclass does not handle must not pass unnoticed."""
         raise NotImplementedError(f"the simulator cannot carry out {act.name}")
 
+    def set_alarm(
+        self, delay_ns: int, callback: Callable[[Any], object], subject: Any, rank: int = REST
+    ) -> Alarm:
+        """Set as `simpy.Timeout` is, which takes no priority."""
+        alarm: Alarm = Alarm()
+        alarm.env = self.env
+        alarm.callbacks = [callback]  # type: ignore[list-item]
+        alarm.subject = subject
+        self.env.schedule(alarm, rank, delay_ns)  # type: ignore[arg-type]
+        return alarm
+
     def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
         """Set a timer, and return what cancels it."""
-        return Alarm(self.env, delay_ns, lambda _: call(), None, rank).cancel
+        return self.set_alarm(delay_ns, lambda _: call(), None, rank).cancel
 
     def _fire(self, alarm: Alarm) -> None:
         timer: Timer = alarm.subject

@@ -1,6 +1,5 @@
 """Plays a script on the SimPy back end."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -10,7 +9,9 @@ from typing import Any
 from simpy.core import EmptySchedule
 
 from issue_sim.backends import sizing
-from issue_sim.backends.simpy_backend import Alarm, SimpyBackend
+from issue_sim.backends.alarm import Alarm
+from issue_sim.backends.garbage import NEVER, collected_rarely
+from issue_sim.backends.simpy_backend import SimpyBackend
 from issue_sim.backends.slowdown import slowed_ports
 from issue_sim.backends.timers import ABORT, AFTER_END, ARRIVAL, CANCELLED, Cancel
 from issue_sim.backends.work import Performance, batch_try
@@ -36,13 +37,8 @@ from issue_spec.trace import Enclosing
 
 def play(script: Script) -> list[Trace]:
     """The trace of each run, in order of starting."""
-    was_collecting = gc.isenabled()
-    gc.disable()  # Every run is kept, and walking them again and again took most of the time.
-    try:
+    with collected_rarely(NEVER):  # Every run is kept, so walking them would find nothing.
         traces = {index: trace for index, _, trace in play_runs(script)}
-    finally:
-        if was_collecting:
-            gc.enable()
     return [traces[index] for index in range(len(traces))]
 
 
@@ -145,7 +141,7 @@ class _Simulator(SimpyBackend):
 
     def _expect_arrival(self) -> None:
         if (arrival := next(self.arrivals, None)) is not None:
-            Alarm(self.env, arrival.arrival_ns - self.now, self._arrive, arrival, ARRIVAL)
+            self.set_alarm(arrival.arrival_ns - self.now, self._arrive, arrival, ARRIVAL)
 
     def _arrive(self, alarm: Alarm) -> None:
         self._start(self._new_run(alarm.subject))
@@ -176,7 +172,7 @@ class _Simulator(SimpyBackend):
         if self.schedules:
             self.schedules.before_run()
         if part.script.abort_at_ns is not None:
-            part.abort = Alarm(self.env, part.script.abort_at_ns, self._abort, run, ABORT)
+            part.abort = self.set_alarm(part.script.abort_at_ns, self._abort, run, ABORT)
         self.scheduler.start(run, self.now)
         self.act()
 
@@ -206,7 +202,7 @@ class _Simulator(SimpyBackend):
         part: _Part = run.owner
         script = part.script
         if run.phase is Phase.SUSPENDED:
-            Alarm(self.env, script.pause_for_ns, self._end_suspension, run)
+            self.set_alarm(script.pause_for_ns, self._end_suspension, run)
             return
         if part.abort is not None:
             part.abort.cancel()
@@ -218,7 +214,7 @@ class _Simulator(SimpyBackend):
         if part.on_end is not None:
             part.on_end(run.status == "succeeded")
         elif script.then is not None and (following := self.loops.after(script)):
-            Alarm(self.env, following.arrival_ns, self._follow, following, AFTER_END)
+            self.set_alarm(following.arrival_ns, self._follow, following, AFTER_END)
 
     def _follow(self, alarm: Alarm) -> None:
         self._start(self._new_run(alarm.subject))
@@ -241,7 +237,7 @@ class _Simulator(SimpyBackend):
         if part.is_simple and terms.timeout_ns is None and not terms.undo:
             duration_ns = script if type(script) is int else _plain_ns(run, op)
             if duration_ns is not None:
-                Alarm(self.env, duration_ns, self._finish, (run, op))
+                self.set_alarm(duration_ns, self._finish, (run, op))
                 return
         this, slowed = _try_of(run, op), self.slowed.get(run.ports[op].name)
         start_run = partial(self._start_inside, run, op) if this.inner else None
@@ -249,7 +245,8 @@ class _Simulator(SimpyBackend):
         part.performances[op] = Performance(self, this, done, slowed, terms.slots, start_run)
 
     def _finish(self, alarm: Alarm) -> None:
-        run, op = alarm.subject
+        attempt: tuple[Run, int] = alarm.subject
+        run, op = attempt
         scheduler = self.scheduler
         scheduler.finish(run, op, self.env.now)  # type: ignore[arg-type]
         if scheduler.actions or self.after_input:

@@ -9,11 +9,11 @@ from typing import Annotated, TypedDict
 
 from typer import Option
 
+from issue_sim.backends.garbage import collected_rarely
 from issue_sim.cli import options
 from issue_sim.cli.outputs import require_extra
 from issue_sim.cli.terminal import progress_bar
 from issue_sim.errors import InputError, quoted
-from issue_sim.measure.garbage import collected_rarely
 
 _SECONDS_TO_CONNECT = 10
 

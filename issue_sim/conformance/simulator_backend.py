@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from issue_sim.backends.simpy_backend import Alarm, SimpyBackend
+from issue_sim.backends.simpy_backend import SimpyBackend
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.simulator_user import Owner, Work
@@ -43,7 +43,7 @@ class SimulatorBackend(SimpyBackend):
         until = self.now
         if isinstance(step, steps.Advance):
             until += step.seconds * NS_PER_SECOND
-            Alarm(self.env, until - self.now, lambda alarm: None, None)
+            self.set_alarm(until - self.now, lambda alarm: None, None)
         self._apply(step, self.now)
         self.act()
         while self.next_inputs or self.env.peek() <= until:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 
+from issue_sim.backends.garbage import collected_rarely
 from issue_sim.errors import InputError
 from issue_sim.fitting.records.from_traces import observed_in_traces
 from issue_sim.fitting.records.observed import ObservedRun
@@ -13,7 +14,6 @@ from issue_sim.fitting.replays import Sizes, replay_traces, sizes_of
 from issue_sim.fitting.results import Backtest, Prediction
 from issue_sim.fitting.timing.overheads import OtherEngine, Overheads, launch_overheads
 from issue_sim.measure.formatting import counted, listed, some_of
-from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, RecordedRun
 from issue_sim.model.recorded import about_unfinished, with_drawn_durations
 from issue_spec.limits import NS_PER_SECOND

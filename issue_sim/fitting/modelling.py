@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from os import PathLike
 
+from issue_sim.backends.garbage import collected_rarely
 from issue_sim.errors import InputError
 from issue_sim.fitting.checks.agreement import agreement_of, simulated
 from issue_sim.fitting.checks.checking import checks_of
@@ -16,7 +17,6 @@ from issue_sim.fitting.records.observed import ObservedRun
 from issue_sim.fitting.records.reading import Record, read_history
 from issue_sim.fitting.results import Fit
 from issue_sim.measure import formatting
-from issue_sim.measure.garbage import collected_rarely
 from issue_sim.model import ReadOptions, from_dict
 from issue_sim.model.parts import OPEN
 from issue_spec.machine.graph import Labeller

@@ -4,14 +4,14 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+NEVER = 2**31 - 1
 
 
 @contextmanager
-def collected_rarely() -> Iterator[None]:
-    """The collector's settings are as they were afterwards."""
+def collected_rarely(every: int = 50_000) -> Iterator[None]:
+    """Collect once in so many new objects. The collector's settings are as they were afterwards."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0)
+    gc.set_threshold(max(thresholds[0], every) if thresholds[0] else 0)
     try:
         yield
     finally:
