@@ -3,6 +3,7 @@
 A command's module imports what is slow to load inside its function, so that `--help` is quick.
 """
 
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -102,4 +103,6 @@ def main() -> None:
     """Run the command that the process's arguments name, and exit."""
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Our arrays are too small to share out, and each idle thread spins as NumPy is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     app(prog_name="issue-sim")

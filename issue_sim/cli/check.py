@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Exit, Option
 
+import issue_spec
 from issue_sim.cli.options import Json
 from issue_sim.cli.terminal import print_json, say, warn
-from issue_spec import Violation, check_traces
 from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
+    from issue_spec import Violation
 
 BROKEN_LAW = 1
 MOST_SHOWN = 50
 
-Findings = list[tuple["Recording", Violation]]
+Findings = list[tuple["Recording", "Violation"]]
 
 
 def check(
@@ -99,12 +100,12 @@ def _check(parts: list[list["Recording"]], complete: bool) -> _Verdict:
     found = [
         (part[violation.run], violation)
         for part in parts
-        for violation in check_traces((each.trace for each in part), complete=complete)
+        for violation in issue_spec.check_traces((each.trace for each in part), complete=complete)
     ]
     return _Verdict(found, complete)
 
 
-def _to_dict(source: "Recording", violation: Violation) -> dict[str, object]:
+def _to_dict(source: "Recording", violation: "Violation") -> dict[str, object]:
     return {
         "rule": violation.rule,
         "op": violation.op,

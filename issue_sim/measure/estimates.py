@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import cbrt, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from issue_sim.measure import student
 from issue_sim.measure.results import Interval
 
 Floats = NDArray[np.float64]
@@ -51,9 +53,7 @@ class Estimate:
 
     def interval(self) -> Interval:
         """The 95% interval."""
-        from scipy.special import stdtrit
-
-        near, lean = float(stdtrit(self.freedom, 0.975)), abs(self.lean)
+        near, lean = student.quantile(self.freedom, 0.975), abs(self.lean)
         far = (1 - cbrt(1 - 6 * lean * (near + lean))) / (2 * lean) if lean > 1e-6 else near
         below, above = (near, far) if self.lean > 0 else (far, near)
         below, above = (max(each * self.error, _NORMAL * self.least) for each in (below, above))
@@ -61,17 +61,15 @@ class Estimate:
 
     def chance_within(self, limit: float) -> float:
         """How likely it is that the truth is at most `limit`."""
-        from scipy.special import ndtr, stdtr
-
         gap, sure = limit - self.value, 1.0
         if self.error:
             errors, lean = abs(gap) / self.error, abs(self.lean)
             if gap * self.lean > 0:
                 stretched = errors - 2 * lean * errors**2 + 4 / 3 * lean**2 * errors**3 - lean
                 errors = min(errors, max(0.0, stretched))
-            sure = float(stdtr(self.freedom, errors))
+            sure = student.below(self.freedom, errors)
         if self.least:
-            sure = min(sure, float(ndtr(abs(gap) / self.least)))
+            sure = min(sure, NormalDist().cdf(abs(gap) / self.least))
         return sure if gap >= 0 else 1 - sure
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from issue_sim.backends.rehearsal import rehearse_runs
 from issue_sim.backends.simulator import play_each
 from issue_sim.backends.speed import MAX_SPEED
 from issue_sim.measure import formatting
@@ -52,6 +51,8 @@ def compare(
     model: Model, speed: float, seed: int, replications: int, progress: Progress | None
 ) -> Comparison:
     """Simulate, and then rehearse one replication after another, in this process."""
+    from issue_sim.backends.rehearsal import rehearse_runs  # Only this needs the runtime.
+
     first: list[Trace] = []
 
     def rehearse(script: Script) -> list[tuple[int, RunScript, Trace]]:

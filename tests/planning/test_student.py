@@ -1,0 +1,16 @@
+from math import inf
+
+import pytest
+from scipy import stats
+
+from issue_sim.measure import student
+from issue_sim.measure.run_times import BATCHES
+
+
+@pytest.mark.parametrize("freedom", range(1, BATCHES))
+def test_students_distribution_is_scipys(freedom):
+    truth = stats.t(freedom)
+    for value in -3, 0, 0.01, 1, 2.5, 8, 1e3, 1e200, inf:
+        assert student.below(freedom, value) == pytest.approx(truth.cdf(value), abs=1e-13)
+    for chance in 0.1, 0.975:
+        assert student.quantile(freedom, chance) == pytest.approx(truth.ppf(chance), rel=1e-9)
