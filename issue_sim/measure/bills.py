@@ -8,7 +8,6 @@ from typing import NamedTuple
 from issue_sim.model import Model
 from issue_sim.model.script import Sizes, mean_size
 from issue_spec.limits import NS_PER_SECOND
-from issue_spec.trace import Trace
 
 HOURS_A_MONTH = 730
 MOST_BILLS = 1_000  # The first replications have one each.
@@ -35,12 +34,15 @@ class Meter:
     last_ns: int = 0
     end_ns: int = 0
 
-    def count(self, trace: Trace) -> None:
+    def count(self, started_ns: int, wall_ns: int) -> None:
         """Take in a run after the warm-up."""
         self.runs += 1
-        self.first_ns = min(self.first_ns, trace.started_ns)
-        self.last_ns = max(self.last_ns, trace.started_ns)
-        self.end_ns = max(self.end_ns, trace.started_ns + trace.wall_ns)
+        if started_ns < self.first_ns:
+            self.first_ns = started_ns
+        if started_ns > self.last_ns:
+            self.last_ns = started_ns
+        if started_ns + wall_ns > self.end_ns:
+            self.end_ns = started_ns + wall_ns
 
     def bill(self) -> Bill:
         begin_ns, end_ns = self._span()

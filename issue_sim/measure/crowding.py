@@ -8,7 +8,6 @@ A poor measure of crowding only gains less. Every run time still comes from the 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
-from operator import itemgetter
 from typing import Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from issue_sim.measure.estimates import Control, Floats
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.run_times import BATCHES
 from issue_sim.model import Model
-from issue_sim.model.draws import arrivals_of
+from issue_sim.model.draws import arrival_times
 from issue_spec.limits import NS_PER_SECOND
 
 FEWEST_CONTROLLED = 4  # replications
@@ -73,8 +72,10 @@ class Crowding:
         for name, port in model.ports.items():
             work = [demand.per_run[each].load(name, port) for each in self.names]
             if any(work):
-                ahead = np.array([*work, 0], np.float32)[self.workloads].cumsum(1) - self.seconds
-                np.maximum(delays, ahead - np.minimum.accumulate(ahead, 1), out=delays)
+                ahead = np.array([*work, 0], np.float32).take(self.workloads).cumsum(1)
+                ahead -= self.seconds
+                ahead -= np.minimum.accumulate(ahead, 1)
+                np.maximum(delays, ahead, out=delays)
         delays = delays[:, self.warmup :]
         if tail is not None and (edge := np.quantile(delays[::4, ::4], 1 - 0.8 * tail)) > 0:
             steep = np.square(np.square(delays / np.float32(edge)).clip(max=1e9))
@@ -86,8 +87,7 @@ class Crowding:
 def _arrivals(
     experiment: Experiment, replication: int, streams: list[int]
 ) -> tuple[Floats, NDArray[np.intp]]:
-    drawn = (arrivals_of(experiment.model, experiment.seed, replication, n) for n in streams)
-    each = [np.fromiter(map(itemgetter(0), arrivals), float) for arrivals in drawn]
+    each = [arrival_times(experiment.model, experiment.seed, replication, n) for n in streams]
     times = np.concatenate(each) / NS_PER_SECOND
     order = times.argsort(kind="stable")
     return times[order], np.repeat(range(len(each)), list(map(len, each)))[order]

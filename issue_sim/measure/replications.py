@@ -28,18 +28,18 @@ class Drawn:
 
     def __init__(self, most: int = 0) -> None:
         self._most = most
-        self._runs: dict[int, list[RunScript]] = {}
+        self._runs: dict[tuple[int, bool], list[RunScript]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Drawn, ()  # Another process draws them sooner than it could be sent them.
 
-    def script(self, model: Model, seed: int, replication: int) -> Script:
+    def script(self, model: Model, seed: int, replication: int, flat: bool) -> Script:
         """The replication. All calls give the same seed, and models that draw alike."""
         if replication >= self._most:
-            return draw(model, seed, replication)
-        if replication not in self._runs:
-            self._runs[replication] = list(draw(model, seed, replication).runs)
-        return Script(port_scripts(model), self._runs[replication])
+            return draw(model, seed, replication, flat=flat)
+        if (key := (replication, flat)) not in self._runs:
+            self._runs[key] = list(draw(model, seed, replication, flat=flat).runs)
+        return Script(port_scripts(model), self._runs[key])
 
 
 class Job(NamedTuple):
@@ -147,9 +147,11 @@ def measure(job: Job) -> Measurement:
     sheds = any(port.max_pending is not None for port in job.model.ports.values()) or any(
         op.terms.max_wait_ns is not None for op in job.model.ops()
     )
+    flat = not (job.in_detail or sheds)
     for replication in job.replications:
         meter = Meter(job.model)
-        script = job.drawn.script(job.model, job.seed, replication)._replace(sizes=meter.sizes)
+        script = job.drawn.script(job.model, job.seed, replication, flat)
+        script = script._replace(sizes=meter.sizes)
         turned_away: dict[int, RunScript] = {}
         for _, run, trace in job.play(script):
             if sheds and _was_turned_away(trace):
@@ -159,15 +161,16 @@ def measure(job: Job) -> Measurement:
                 reader.read(trace, measured=not run.warmup, outer=outer)
             if run.warmup or run.outer:
                 continue
-            meter.count(trace)
-            runs = ended[trace.name, run.tenant]
-            runs.walls_ns.append(trace.wall_ns)
+            name, started_ns, wall_ns = trace.name, trace.started_ns, trace.wall_ns
+            meter.count(started_ns, wall_ns)
+            runs = ended[name, run.tenant]
+            runs.walls_ns.append(wall_ns)
             runs.statuses.append(trace.status)
             if id(run) in turned_away:
                 del turned_away[id(run)]
                 runs.shed += trace.status != "succeeded"
-            if trace.name in stages:
-                measurement.trend.count(stages[trace.name], trace.started_ns, trace.wall_ns)
+            if name in stages:
+                measurement.trend.count(stages[name], started_ns, wall_ns)
         if replication < MOST_BILLS:
             measurement.bills[replication] = meter.bill()
         if reader:

@@ -3,7 +3,7 @@
 from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.building import from_dict
 from issue_sim.model.distributions import mean
-from issue_sim.model.draws import arrivals_of, draw, port_scripts
+from issue_sim.model.draws import draw, port_scripts
 from issue_sim.model.durations import parse_duration
 from issue_sim.model.files import ReadOptions
 from issue_sim.model.overrides import parse_settings, with_keys

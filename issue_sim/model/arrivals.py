@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, count, islice, repeat, takewhile
 from math import ceil
+from operator import itemgetter
 from statistics import fmean
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from issue_sim.model.distributions import Empirical, Exponential, Whole, is_fixed, mean
 from issue_sim.model.limits import MAX_COUNT
 from issue_sim.model.streams import Streams
 from issue_spec.limits import NS_PER_SECOND
+
+if TYPE_CHECKING:
+    from issue_sim.model.streams import Values
 
 FEWEST_IN_A_STREAM = 10
 
@@ -112,6 +116,14 @@ class Arrivals:
         # Groups of random size may bring fewer runs than the mean, but never fewer than this.
         warmup = self.warmup if self.gap_ns or self.concurrent else self._listed_warmup
         return zip(times, chain(repeat(True, warmup), repeat(False)), strict=False)
+
+    def times(self, streams: Streams, shared: Streams) -> "Values":
+        """The times that `draw` gives. A plan wants those of a thousand replications."""
+        import numpy as np
+
+        if self.poisson and self.together == 1 and isinstance(self.gap_ns, Exponential):
+            return streams.block(self.gap_ns, self.runs).round().cumsum()
+        return np.fromiter(map(itemgetter(0), self.draw(streams, shared)), float)
 
     @property
     def _listed_warmup(self) -> int:

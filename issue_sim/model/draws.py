@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, chain, cycle, islice, repeat
 from operator import add, attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from issue_sim.model.arrivals import Arrival
 from issue_sim.model.distributions import Whole, is_fixed
+from issue_sim.model.flattening import flattened
 from issue_sim.model.limits import MAX_COUNT, MAX_DURATION_NS
 from issue_sim.model.parts import EffectModel, Model, OpModel, PortModel, Tenant, WorkloadModel
 from issue_sim.model.script import (
@@ -32,12 +33,18 @@ from issue_sim.model.script import (
 from issue_sim.model.streams import Streams
 from issue_spec.limits import RetryPolicy
 
+if TYPE_CHECKING:
+    from issue_sim.model.streams import Values
+
 Drawn = OpScript | list[OpScript]  # for one op, or for each child of a fan-out
 
 
-def draw(model: Model, seed: int = 0, replication: int = 0) -> Script:
-    """One replication. Its runs are drawn as they are read, and can be read once."""
-    runs = [_first_runs(model, seed, replication, index) for index in range(len(model.workloads))]
+def draw(model: Model, seed: int = 0, replication: int = 0, *, flat: bool = False) -> Script:
+    """One replication. Its runs are drawn as they are read, and can be read once.
+
+    A `flat` one tells only when and how each run ends, and is for a model that never sheds.
+    """
+    runs = [_first_runs(model, seed, replication, n, flat) for n in range(len(model.workloads))]
     return Script(port_scripts(model), heapq.merge(*runs, key=attrgetter("arrival_ns")))
 
 
@@ -49,15 +56,20 @@ def port_scripts(model: Model) -> dict[str, PortScript]:
     }
 
 
-def arrivals_of(model: Model, seed: int, replication: int, workload: int) -> Iterator[Arrival]:
+def arrival_times(model: Model, seed: int, replication: int, workload: int) -> "Values":
     """When the runs of the workload with this index arrive, without drawing their ops."""
-    streams, shared = Streams(seed, replication, workload, 0), Streams(seed, replication)
-    return model.workloads[workload].arrivals.draw(streams, shared)
+    return model.workloads[workload].arrivals.times(*_for_arrivals(seed, replication, workload))
 
 
-def _first_runs(model: Model, seed: int, replication: int, index: int) -> Iterator[RunScript]:
+def _for_arrivals(seed: int, replication: int, workload: int) -> tuple[Streams, Streams]:
+    return Streams(seed, replication, workload, 0), Streams(seed, replication)
+
+
+def _first_runs(
+    model: Model, seed: int, replication: int, index: int, flat: bool
+) -> Iterator[RunScript]:
     """Those that wait for no other run to end."""
-    runs = partial(_runs, model, seed, replication, index)
+    runs = partial(_runs, model, seed, replication, index, flat)
     if concurrent := model.workloads[index].arrivals.concurrent:
         rest = _RestOfLoop(runs, concurrent)
         return (run._replace(then=rest) for run in islice(runs(), concurrent))
@@ -75,9 +87,11 @@ class _RestOfLoop:
         return islice(self.runs(), self.concurrent, None)
 
 
-def _runs(model: Model, seed: int, replication: int, index: int) -> Iterator[RunScript]:
-    arrivals = arrivals_of(model, seed, replication, index)
-    return _drawn_runs(model, model.workloads[index], Streams(seed, replication, index), arrivals)
+def _runs(model: Model, seed: int, replication: int, index: int, flat: bool) -> Iterator[RunScript]:
+    each = model.workloads[index]
+    arrivals = each.arrivals.draw(*_for_arrivals(seed, replication, index))
+    runs = _drawn_runs(model, each, Streams(seed, replication, index), arrivals)
+    return flattened(each, runs) if flat else runs
 
 
 def _drawn_runs(
@@ -237,17 +251,24 @@ def _times(op: OpModel, source: _Source) -> Iterator[int]:
     return map(add, times, source.streams.wholes(overhead_ns)) if overhead_ns else times
 
 
-def _works(op: OpModel, source: _Source) -> Iterator[Work]:
+def _works(op: OpModel, source: _Source) -> Iterator[OpScript]:
+    drawn = _tries(op, source)
+    if not (op.effects or op.undo or op.spend or op.pauses or op.when < 1):
+        return (tries if isinstance(tries, int) else Work(tries) for tries in drawn)
+    in_full = ([Try(tries)] if isinstance(tries, int) else tries for tries in drawn)
     each = [_effect(effect, source) for effect in op.effects]
     effects = zip(*each, strict=False) if each else repeat(())
     wanted = (chance < op.when for chance in source.streams.fractions(0 < op.when < 1))
     undos = _effect(op.undo, source) if op.undo else repeat(Effect())
     spends = _spends(op, source.streams)
-    return map(Work, _tries(op, source), effects, repeat(op.pauses), spends, wanted, undos)
+    return map(Work, in_full, effects, repeat(op.pauses), spends, wanted, undos)
 
 
-def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
-    """The attempts of one op after another, each up to the one that is sure to be its last."""
+def _tries(op: OpModel, source: _Source) -> Iterator[int | list[Try]]:
+    """The attempts of one op after another, each up to the one that is sure to be its last.
+
+    A bare number stands for one attempt that only takes that long, as most of a flaky op's do.
+    """
     _, workload, port, streams, run = source
     durations, overheads = _durations(op, source, 1), streams.wholes(port.overhead_ns)
     failures = None if op.fails_after_ns is None else streams.wholes(op.fails_after_ns)
@@ -261,12 +282,16 @@ def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
     may_fail = op.inner or any(effect.fails == "prepare" for effect in op.effects)
     if op.terms.timeout_ns and (port.slowdown or op.terms.batch):
         may_fail = True
+    draws_more = op.times_out or op.not_retried or op.jitters or op.per_item_ns
+    is_brief = not (draws_more or may_fail or op.terms.timeout_ns)
     while True:
-        tries = []
-        for _ in range(attempts):
+        tries: list[Try] = []
+        while len(tries) < attempts:
             duration_ns, overhead_ns = next(durations), next(overheads)
             fails = next(chances) < op.fails
             scaled_ns = duration_ns if op.scale == 1 else round(duration_ns * op.scale)
+            if is_brief and not (fails or tries):
+                break
             if fails and failures:
                 scaled_ns = run.scaled(next(failures)) if run else next(failures)
             if next(hangs) < op.times_out:
@@ -281,7 +306,7 @@ def _tries(op: OpModel, source: _Source) -> Iterator[Sequence[Try]]:
             # An op that is made faster must use up the same draws, so the unscaled time decides.
             if not (fails or may_fail or duration_ns + overhead_ns >= timeout_ns):
                 break
-        yield tries
+        yield tries or scaled_ns + overhead_ns
 
 
 def _inner_runs(op: OpModel, source: _Source) -> Iterator[InnerRuns | None]:

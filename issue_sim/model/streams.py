@@ -10,7 +10,11 @@ from issue_sim.model.distributions import Amount, Distribution, Uniform, Whole
 from issue_sim.model.limits import MAX_AMOUNT, MAX_DURATION_NS
 
 if TYPE_CHECKING:
+    import numpy as np
     from numpy.random import Generator
+    from numpy.typing import NDArray
+
+    Values = NDArray[np.float64]
 
 _FIRST_BLOCK = 16
 _LARGEST_BLOCK = 2_048
@@ -43,6 +47,10 @@ class Streams:
         """Values from [0, 1), or zeros if no draw is `wanted`."""
         return self.amounts(_UNIT_INTERVAL if wanted else 0.0)
 
+    def block(self, distribution: Distribution, size: int, most: int = MAX_DURATION_NS) -> "Values":
+        """The next values at once, cut off at `most`."""
+        return distribution.sample(self._rng, size).clip(0, float(most))
+
     def part(self, name: int | str) -> "Streams":
         """Streams of their own, for the part with this number or name."""
         number = name if isinstance(name, int) else crc32(name.encode(errors="replace"))
@@ -64,6 +72,6 @@ class Streams:
         size = _FIRST_BLOCK
         while True:
             size = min(size, _LARGEST_BLOCK, 1 + _MOST_DRAWN_AHEAD // len(self._streams))
-            block = distribution.sample(self._rng, size).clip(0, float(most))
+            block = self.block(distribution, size, most)
             yield (block.round().astype("int64") if rounded else block).tolist()
             size *= 4

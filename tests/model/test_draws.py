@@ -12,8 +12,9 @@ from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
 from issue_sim.inputs.loading import load
 from issue_sim.model import draw, from_dict, mean
+from issue_sim.model.draws import arrival_times
 from issue_sim.model.limits import MAX_DURATION_NS
-from issue_sim.model.script import Try
+from issue_sim.model.script import Try, as_work
 
 S = 10**9
 EVERY_KEY = Path(__file__).parent / "format_1" / "every-key.toml"
@@ -75,9 +76,19 @@ def test_poisson_gaps_are_exponential():
     assert model.workloads[0].arrivals.per_second == 0.5
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [{"rate": 2}, {"rate": 2, "together": 3}, {"every": ABOUT_A_SECOND, "first": 5}],
+)
+def test_arrival_times_alone_are_those_of_the_runs(keys):
+    model = model_of(settings={"arrivals": {**keys, "runs": 600}})
+    assert arrival_times(model, 1, 2, 0).tolist() == [at for at, _ in drawn(model, 1, 2)]
+
+
 def test_each_attempt_has_its_own_chance_of_failing():
     works = first_ops(model_of(4_000, fails=0.5, retry={"attempts": 3}))
-    patterns = Counter("".join("x" if one.fails else "." for one in work.tries) for work in works)
+    tries = (as_work(work).tries for work in works)
+    patterns = Counter("".join("x" if one.fails else "." for one in each) for each in tries)
     assert patterns == pytest.approx({".": 2_000, "x.": 1_000, "xx.": 500, "xxx": 500}, rel=0.15)
 
 
@@ -113,8 +124,8 @@ def test_a_faster_op_sees_the_same_draws_though_it_times_out_less():
     keys = {"duration": ABOUT_A_SECOND, "timeout": 1, "retry": {"attempts": 5}, "fails": 0.1}
     model = model_of(200, overhead=0.25, **keys)
     for slow, fast in zip(first_ops(model), first_ops(model.with_faster_op("a", 0.5)), strict=True):
-        halved = [round((one.duration_ns - S // 4) / 2) + S // 4 for one in slow.tries]
-        assert [one.duration_ns for one in fast.tries] == halved
+        halved = [round((one.duration_ns - S // 4) / 2) + S // 4 for one in as_work(slow).tries]
+        assert [one.duration_ns for one in as_work(fast).tries] == halved
     assert first_ops(model_of().with_faster_op("a", 0.25)) == [S // 4]
     with pytest.raises(InputError, match="unknown op 'b'"):
         model.with_faster_op("b", 0.5)
