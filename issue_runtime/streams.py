@@ -19,7 +19,7 @@ from issue_runtime.api.terms import RunOptions
 from issue_runtime.drivers.choice import driver_for
 from issue_runtime.drivers.jobs import Call, Interruptible
 from issue_runtime.drivers.loops import call_from_any_thread, clock_of, running_loop
-from issue_runtime.drivers.shielding import outlast
+from issue_runtime.drivers.shielding import Event, new_event, outlast
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import cancel_and_undo
 from issue_runtime.engine.opening import bind, open_on_loop
@@ -116,7 +116,7 @@ class Stream(Generic[Item]):
         self._next_out: deque[LiveRun] = deque()  # In order of pulling if ordered, else of ending.
         self._pull = Interruptible()
         self._pulling_ended: anyio.Event | None = None
-        self._change: anyio.Event | None = None
+        self._change: Event | None = None
         self._undoing_ended: anyio.Event | None = None
         self._error: BaseException | None = None
         self._is_stopping = self._is_closed = False
@@ -263,7 +263,7 @@ class Stream(Generic[Item]):
 
     async def _next_change(self) -> None:
         if self._change is None:
-            self._change = anyio.Event()
+            self._change = new_event(self._loop)
         await self._change.wait()
 
     def _note_change(self) -> None:

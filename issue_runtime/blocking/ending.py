@@ -4,10 +4,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-import anyio
-
 from issue_runtime.drivers.loops import Loop, call_from_any_thread, running_loop
-from issue_runtime.drivers.shielding import wait_out
+from issue_runtime.drivers.shielding import new_event, wait_out
 from issue_spec import IssueError
 
 _under_way: dict[Future[Any], Loop] = {}
@@ -30,7 +28,8 @@ async def result_of(work: Started, too_late: Callable[[Any], object] | None) -> 
     `too_late` is given a result that the cancellation takes the place of.
     """
     future, withdraw = work
-    ended, loop = anyio.Event(), running_loop()
+    loop = running_loop()
+    ended = new_event(loop)
     future.add_done_callback(lambda _: call_from_any_thread(loop, ended.set))
     _under_way[future] = loop
     try:

@@ -35,10 +35,10 @@ class _Worker:
         # At exit this runs before `multiprocessing` waits for its children.
         self._hang_up = Finalize(self, self.pipe.close, exitpriority=0)
 
-    def accepts(self, request: object) -> bool:
+    def accepts(self, request: bytes) -> bool:
         """Hand the call over. If the worker does not confirm that, the work has not begun."""
         try:
-            self.pipe.send(request)
+            self.pipe.send_bytes(request)
             self.pipe.recv_bytes()
         except (EOFError, OSError):
             return False
@@ -81,7 +81,7 @@ def call_in_process(call: Callable[[], Any], name: str) -> Any:
     """Make the call in an idle worker or a new one, and block until it has ended."""
     advice = "define it at the top of a module, and pass it plain data"
     pickled = _pickled(call, f"{name} or its arguments", advice)
-    worker = _hand_over((name, sys.path, os.getcwd(), pickled))
+    worker = _hand_over(pickle.dumps((name, sys.path, os.getcwd(), pickled)))
     try:
         reply = worker.pipe.recv()
     except (EOFError, OSError):
@@ -99,7 +99,7 @@ def call_in_process(call: Callable[[], Any], name: str) -> Any:
         raise pickle.UnpicklingError(message) from error
 
 
-def _hand_over(request: object) -> _Worker:
+def _hand_over(request: bytes) -> _Worker:
     """Workers that died idle are replaced. If a new one dies too, the caller finds it dead."""
     with suppress(IndexError):
         while not (worker := _idle.pop()).accepts(request):

@@ -1,12 +1,22 @@
-"""Waits that no cancellation cuts short."""
+"""Events, and waits for them that no cancellation cuts short."""
 
+import asyncio
 from asyncio import CancelledError
 from collections.abc import Callable
 
 import anyio
 
+from issue_runtime.drivers.loops import Loop, is_asyncio
 
-async def wait_out(ended: anyio.Event, when_cancelled: Callable[[], object] | None = None) -> None:
+Event = asyncio.Event | anyio.Event
+
+
+def new_event(loop: Loop) -> Event:
+    """For a hot path: AnyIO's own takes several times as long to make."""
+    return asyncio.Event() if is_asyncio(loop) else anyio.Event()
+
+
+async def wait_out(ended: Event, when_cancelled: Callable[[], object] | None = None) -> None:
     """Wait for the event, however often this task is cancelled; then let the cancellation go on."""
     try:
         await ended.wait()
@@ -20,7 +30,7 @@ async def wait_out(ended: anyio.Event, when_cancelled: Callable[[], object] | No
     raise await outlast(ended) or cancellation
 
 
-async def outlast(ended: anyio.Event) -> BaseException | None:
+async def outlast(ended: Event) -> BaseException | None:
     """Wait for the event under a shield. Return the last cancellation that came through it.
 
     Those are asyncio's own, and Ctrl-C on Trio. Unlike a scope's, they are raised only once.

@@ -50,13 +50,14 @@ def show(what, way, *arguments):
 
 
 def cost(url):
-    """First the job with the least work of its own, and then the one in the docs."""
-    for what, count, width, in_processes in (
-        ("100,000, parsed on the loop, 8 numbers", 100_000, 8, False),
-        ("20,000, parsed in processes, 768 numbers", 20_000, 768, True),
+    """From the job in the docs to the one with the least work of its own."""
+    for what, width, in_processes in (
+        ("parsed in processes, 768 numbers", 768, True),
+        ("parsed on the loop, 768 numbers", 768, False),
+        ("parsed on the loop, 8 numbers", 8, False),
     ):
         ways = jobs.ours, jobs.plain
-        ours, plain = (show(what, way, count, url, in_processes, width) for way in ways)
+        ours, plain = (show(what, way, 100_000, url, in_processes, width) for way in ways)
         print(f"{what}: ours / plain {ours / plain:.2f}")
 
 
