@@ -6,7 +6,7 @@ import pytest
 
 from issue_spec import CycleError
 from issue_spec.limits import PLAIN, Terms
-from issue_spec.machine import Graph, Labeller, canonical_order
+from issue_spec.machine import Graph, Labeller, Labels, canonical_order
 from tests.spec.desk import Desk
 
 
@@ -90,3 +90,12 @@ def test_b3_a_graph_is_pickled_whole_with_its_fallbacks():
         pickle.dumps(Graph([(), (), (0, 1)], [PLAIN, PLAIN, Terms(fallback=True)]))
     )
     assert (list(graph.deps), graph.fallbacks, graph.roots) == ([(), (), (0,)], {2: 1}, [0])
+
+
+def test_g5_a_runs_labels_are_unique_and_a_child_passes_over_one_that_is_taken():
+    fan_out = {"fan_out": "strict", "items": 1}
+    desk = (
+        Desk().add("a b c d", d=fan_out).follow("0 start | issue a, issue b, issue c, issue d[0]")
+    )
+    labels = Labels(desk.runs["run"], ["x", "x", "y[0]", "y"].__iter__)
+    assert labels.all() == ["x", "x~2", "y[0]", "y", "y[0]~2"]
