@@ -3,6 +3,8 @@
 A command's module imports what is slow to load inside its function, so that `--help` is quick.
 """
 
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -105,4 +107,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Our arrays are too small to share out, and each idle thread spins as NumPy is imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # Spares the process a last search of everything for cycles.
     app(prog_name="issue-sim")

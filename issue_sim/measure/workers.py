@@ -11,6 +11,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Self, TypeVar
 
+from issue_sim.backends.garbage import collected_rarely
 from issue_sim.errors import InputError
 
 Job = TypeVar("Job")
@@ -19,6 +20,8 @@ Progress = Callable[[str, float], None]
 
 # Starting processes takes about this many seconds, so shorter work is done without them.
 _START_UP = 0.5
+# A search asks for a few short jobs at a time, which gain little, so they must add up to more.
+_START_UPS_IN_ALL = 6
 
 
 def cores() -> int:
@@ -59,12 +62,14 @@ class Workers:
     ) -> Generator[tuple[Job, Result], None, None]:
         """Each job and its result. At most `ahead` jobs per worker are drawn before their turn."""
         pending: deque[tuple[Job, Future[Result]]] = deque()
+        patience = min(self._seconds_alone + _START_UP, _START_UPS_IN_ALL * _START_UP)
         try:
             for job in jobs:
-                if self._executor is None and (self.count == 1 or self._seconds_alone < _START_UP):
-                    began = time.monotonic()
+                is_early = self._pool is None and self._seconds_alone < patience
+                if self._executor is None and (self.count == 1 or is_early):
+                    began = time.thread_time()
                     result = function(job)
-                    self._seconds_alone += time.monotonic() - began
+                    self._seconds_alone += time.thread_time() - began
                     yield job, result
                     continue
                 pending.append((job, self._submit(function, job)))
@@ -86,7 +91,12 @@ class Workers:
             context = multiprocessing.get_context("spawn")
             self._pool = ProcessPoolExecutor(self.count, context, _serve_the_parent)
         with _interrupts_deferred():
-            return self._pool.submit(function, job)
+            return self._pool.submit(_in_our_process, function, job)
+
+
+@collected_rarely()
+def _in_our_process(function: Callable[[Job], Result], job: Job) -> Result:
+    return function(job)
 
 
 @contextmanager
