@@ -44,7 +44,8 @@ def play(script: Script) -> list[Trace]:
 
 def play_each(script: Script) -> Iterator[tuple[int, Trace]]:
     """Each run's place in the order of starting, and its trace, as the runs end."""
-    return ((index, trace) for index, _, trace in play_runs(script))
+    for index, _, trace in play_runs(script):  # mypyc would make an expression into a list.
+        yield index, trace
 
 
 def play_runs(script: Script) -> Iterator[Played]:

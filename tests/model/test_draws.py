@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from scipy import stats
 
-from issue_sim.backends.simulator import play
+from issue_sim.backends.simulator import play, play_each, play_runs
 from issue_sim.errors import InputError
 from issue_sim.inputs.loading import load
 from issue_sim.model import draw, from_dict, mean
@@ -83,6 +83,13 @@ def test_poisson_gaps_are_exponential():
 def test_arrival_times_alone_are_those_of_the_runs(keys):
     model = model_of(settings={"arrivals": {**keys, "runs": 600}})
     assert arrival_times(model, 1, 2, 0).tolist() == [at for at, _ in drawn(model, 1, 2)]
+
+
+@pytest.mark.parametrize("player", [play_each, play_runs])
+def test_runs_are_drawn_and_played_only_as_they_are_read(player):
+    script = draw(model_of(100))
+    next(player(script))
+    assert len(list(script.runs)) > 90
 
 
 def test_each_attempt_has_its_own_chance_of_failing():
