@@ -111,7 +111,10 @@ class Run:
         """Whether ops joined their queues just in the order in which they became ready."""
         if not self.detailed or self.trace.window or self.trace.pauses:
             return False
-        return not any(op.fan_out or op.conditional or op.fallback for op in self.ops.values())
+        ops = self.ops.values()
+        if any(op.always for op in ops) and any(op.refused for op in ops):
+            return False  # A refusal may make an op ready in the midst of admitting.
+        return not any(op.fan_out or op.conditional or op.fallback for op in ops)
 
     @cached_property
     def abandoned_ns(self) -> int | None:

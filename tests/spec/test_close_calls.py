@@ -149,3 +149,13 @@ def test_lists_that_lack_ops_or_name_strangers_are_reported_and_crash_nothing():
     failed = {"pauses": [{"began_ns": 0}], "failures": [{"kind": "hook", "label": "x"}]}
     assert empty.finds(failed) == ["S7 None 0: the run's status is aborted, not failed"]
     assert empty.finds({"pauses": [{"began_ns": 0, "ended_ns": 0}], "status": "abandoned"}) == []
+
+
+def test_i5_an_always_op_that_a_refusal_makes_ready_may_pass_one_that_was_ready_before():
+    always = {"always": True}
+    desk = Desk(p=1).add("wide@p tidy@p(wide) other", wide={"slots": 2}, tidy=always)
+    desk.follow("""
+        0 start        | wide faulted, issue tidy, issue other
+        1 finish tidy  | tidy retired
+        1 finish other | other retired, run failed
+    """)
