@@ -263,3 +263,44 @@ def test_b3_a_fallback_comes_before_its_op_and_may_be_pending_with_it():
     assert [it.message for it in check_traces([backwards])] == [
         "is not listed after its dep 'spare'"
     ]
+
+
+def test_b6_a_run_may_start_with_the_attempt_that_it_names_and_in_no_other():
+    desk = Desk().add("a", a=TWICE, deadline_ns=99).add("x", "inner")
+    inner, outer = desk.play(
+        "0 start, 0 nest inner a, 1 finish x, 2 fail a, 12 wake a, 13 finish a"
+    )
+    assert check_traces([inner, outer]) == []
+    second = replace(inner, inside=replace(inner.inside, attempt=2))
+    assert [it.rule for it in check_traces([second, outer])] == ["B6"]
+
+
+def unblamed(doctor):
+    """What is found if the run's failures are left out."""
+    return doctor.finds({"failures": [], "primary": None})
+
+
+def test_s8_an_op_whose_fallback_failed_is_a_failure_unless_that_was_aborted():
+    desk = Desk().add("spare a(spare)", a=FALLS_BACK)
+    assert unblamed(Doctor(desk, "0 start, 1 fail a, 2 fail spare"))
+    desk = Desk().add("z spare(z) a(spare)", a=FALLS_BACK)
+    assert unblamed(Doctor(desk, "0 start, 1 fail a, 2 fail z")) != []
+    desk = Desk().add("z spare(z) a(spare)", a=FALLS_BACK)
+    doctor = Doctor(desk, "0 start, 1 fail a, 2 fail z")
+    assert doctor.finds({"failures": [{"kind": "op", "label": "z"}]}) != []
+    desk = Desk().add("z spare(z) a(spare)", a=FALLS_BACK)
+    doctor = Doctor(desk, "0 start, 1 fail z, 2 fail a")
+    assert doctor.finds({"failures": [{"kind": "op", "label": "z"}]}) != []
+    desk = Desk().add("spare a(spare)", a=FALLS_BACK)
+    assert unblamed(Doctor(desk, "0 start, 1 fail a, 2 abort, 3 fail spare aborted")) == []
+
+
+def test_u5_a_stalled_op_is_a_failure_unless_it_was_resumed_since():
+    def doctor(inputs):
+        desk = Desk(p=1).add("a@p", on_fault="suspend").add("other@p", "other")
+        return Doctor(desk, f"0 start, {inputs}")
+
+    assert unblamed(doctor("0 fail a, 2 abandon")) != []
+    assert unblamed(doctor("1 fail a, 2 resume, 3 fail a, 4 abandon")) != []
+    resumed = "1 fail a, 1 start other, 2 resume, 3 abort, 4 finish other"
+    assert doctor(resumed).traces[-2].status == "aborted"
