@@ -156,6 +156,7 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
         (54134, "tie"),  # But before cancelled work ends.
         (50989, "timeout of a compensation"),  # I5: a port's issue comes before a run's end.
         (90501, "always op after a stop"),  # B1: lifting a pause sets a backoff's timer anew.
+        (258151, "cancelled out of a group"),  # I6: even by the input that issued it.
         (69260, "queue full"),  # B3: an op settles after the other refusals of the moment.
     ],
 )

@@ -64,7 +64,16 @@ class Scenario:
 class TimedJudge(Judge):
     """B5: work begins only when all the ops of a group that has ended have settled."""
 
-    put_off = None
+    def __init__(self, world):
+        super().__init__(world)
+        self.put_off = None
+        self.issued_groups = []
+
+    def begin(self, served):
+        """An op has issued even if the same input has cancelled it out of its group."""
+        super().begin(served)
+        if served.head.group:
+            self.issued_groups.append([claim.op for claim in served.claims])
 
     def finish_batch(self, step):
         super().finish_batch(step)
@@ -151,7 +160,7 @@ class TimedWorld(World):
     def begin_batch(self, batch):
         tries = [self.present_try(op) for op in batch.ops]
         failing = tuple(position for position, one in enumerate(tries) if one.fails)
-        for op in batch.ops:
+        for op in self.judge.issued_groups.pop(0):
             super().see(op.run, "issued", op.label)
 
         def step():
