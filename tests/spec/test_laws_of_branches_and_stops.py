@@ -304,3 +304,18 @@ def test_u5_a_stalled_op_is_a_failure_unless_it_was_resumed_since():
     assert unblamed(doctor("1 fail a, 2 resume, 3 fail a, 4 abandon")) != []
     resumed = "1 fail a, 1 start other, 2 resume, 3 abort, 4 finish other"
     assert doctor(resumed).traces[-2].status == "aborted"
+
+
+def test_u5_the_children_of_a_fan_out_that_stalled_are_ready_on_resuming():
+    desk = Desk().add("z each(z)", on_fault="suspend", each={"fan_out": "strict", "items": None})
+    desk.play("0 start, 1 finish z")
+    desk.runs["run"].owner.options["each"]["items"] = 1
+    *_, trace = desk.play("5 resume, 6 finish each[0]")
+    assert (trace.ops["each[0]"].ready_ns, check_traces([trace])) == (5, [])
+
+
+def test_k4_a_wait_is_counted_from_the_joining():
+    desk = Desk(p=1).add("a@p z b@p(z)", b={"max_wait_ns": 3})
+    doctor = Doctor(desk, "0 start, 2 finish z, 5 wake b.wait_limit, 6 finish a")
+    early = "K4 b 5: faulted for its wait, but had not queued for its max_wait"
+    assert doctor.finds({"ops.b.max_wait_ns": 4}) == [early]
