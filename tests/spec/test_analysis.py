@@ -97,3 +97,21 @@ def test_the_summary_ranks_runs_and_waits_of_a_millisecond_or_more():
 
 def test_a_run_of_nothing_has_an_empty_summary():
     assert summarize(played(Desk().add(""), "0 start")) == Summary(0, 0, 0, [], [], [])
+
+
+def test_s10_the_path_goes_through_a_fallback_only_if_that_was_needed():
+    def path(inputs):
+        desk = Desk().add("z spare a(z spare) last(a)", a={"fallback": True})
+        return [step.label for step in critical_path(desk.play(inputs)[-1])]
+
+    assert path("0 start, 1 finish z, 2 fail a, 3 finish spare, 4 finish last") == [
+        "spare",
+        "a",
+        "last",
+    ]
+    assert path("0 start, 1 finish z, 2 finish a, 3 finish last") == ["z", "a", "last"]
+
+
+def test_a_summary_lists_what_was_left_behind():
+    inputs = "0 start, 1 effect a, 1 effect a, 2 fail a, 3 broke a#1, 4 done a#0"
+    assert summarize(Desk().add("a").play(inputs)[-1]).left_behind == ["a#1"]
