@@ -214,7 +214,8 @@ class Trace:
     in canonical order, `issued` in the order of first attempts, `effects` in journal order and
     `failures` by rank. `prepared`, `committed` and `compensated` are keys in order of time.
     A run has an `id` if another started inside it. `cancelled_ns` is when its work was cancelled,
-    and `expired` says that its abort was its deadline's.
+    and `expired` says that its abort was its deadline's. A `recalled` run was undone after it had
+    succeeded (M6), so this is its second trace.
     """
 
     started_ns: int
@@ -243,6 +244,7 @@ class Trace:
     undo: UndoPolicy | None = None
     id: str | None = None
     inside: Enclosing | None = None
+    recalled: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """One line of a trace file. Keys that have their default value are left out."""

@@ -52,13 +52,10 @@ def without_recalled(recordings: Iterable[Recording]) -> Iterator[Recording]:
 
 
 def _mark_of_success(recording: Recording) -> int | None:
-    """What both traces of a recalled run share. None if it had nothing to undo, or ended early."""
+    """What both traces of a recalled run share. None if it is neither, or had nothing to undo."""
     trace = recording.trace
-    if not trace.effects or (trace.status != "succeeded" and trace.aborted_ns is None):
+    if not trace.effects or not (trace.status == "succeeded" or trace.recalled):
         return None
     settled = tuple((label, op.settled_ns or 0) for label, op in trace.ops.items())
     commits = tuple(effect.commit for effect in trace.effects)
-    ends = [*(at_ns for _, at_ns in settled), *(call.ended_ns for call in commits if call)]
-    if trace.aborted_ns is not None and trace.aborted_ns < max(ends):
-        return None
     return hash((recording.clock, trace.started_ns, trace.name, trace.key, settled, commits))

@@ -40,21 +40,11 @@ def _resumed(runs: list[Run]) -> Iterator[Run]:
 
 def _recalled(runs: list[Run]) -> Iterator[Run]:
     """M6: a later trace has done the same, and was then aborted."""
-    recalls = Counter(_success(run) for run in runs if _may_be_recalled(run))
+    recalls = Counter(_success(run) for run in runs if run.trace.recalled)
     for run in runs if recalls else ():
         if run.trace.status == "succeeded" and recalls[mark := _success(run)]:
             recalls[mark] -= 1
             yield run
-
-
-def _may_be_recalled(run: Run) -> bool:
-    """Whether the run was aborted only once it had done all that success takes."""
-    trace = run.trace
-    if trace.aborted_ns is None:
-        return False
-    ends = [op.settled_ns or 0 for op in run.ops.values()]
-    ends += [effect.commit.ended_ns for effect in trace.effects if effect.commit]
-    return trace.aborted_ns >= max(ends, default=0)
 
 
 def _success(run: Run) -> int:

@@ -304,10 +304,10 @@ class Run:
         "groups", "held", "holdings", "id", "inside", "issued", "issued_at", "key", "launches",
         "leases", "ledgers", "missing", "newly_ready", "observed", "on_fault", "origin",
         "other_ports", "outer", "owner", "parents", "past_visits", "paused_by", "pausers", "pauses",
-        "phase", "plain", "port_log", "ports", "queued_at", "ready_at", "reasons", "refusals",
-        "running", "settled", "settled_at", "skipped", "spends", "stalled", "stalled_at", "states",
-        "stopped", "terms", "tickets", "timed_out", "timers", "undo", "unsettled", "used_ports",
-        "window",
+        "phase", "plain", "port_log", "ports", "queued_at", "ready_at", "reasons", "recalled",
+        "refusals", "running", "settled", "settled_at", "skipped", "spends", "stalled",
+        "stalled_at", "states", "stopped", "terms", "tickets", "timed_out", "timers", "undo",
+        "unsettled", "used_ports", "window",
     )  # fmt: skip
 
     def __init__(
@@ -404,6 +404,7 @@ class Run:
         self.aborted_at: int | None = None
         self.cancelled_at: int | None = None
         self.expired = False
+        self.recalled = False
         self.ended_at = 0
         self.id: str | None = None
         self.inside: Enclosing | None = None

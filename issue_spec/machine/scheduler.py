@@ -110,6 +110,7 @@ class Scheduler(Step):
         """M6: the run has succeeded, but its caller was cancelled before hearing of it."""
         succeeded = run.phase is ENDED and run.status == "succeeded"
         self._accept(now, succeeded, "the run has not succeeded")
+        run.recalled = True
         self._use_ports(run)
         self._stop_for_abort(run, cancel=False)
         closing.compensate(self, run)

@@ -135,6 +135,7 @@ def _rest_of_trace(run: Run, labels: Labels) -> dict[str, Any]:
         "key": run.key,
         "deadline_ns": run.deadline_ns,
         "expired": run.expired,
+        "recalled": run.recalled,
         "cancelled_ns": run.cancelled_at,
         "undo": run.undo,
         "id": run.id,

@@ -55,9 +55,11 @@ def serving_keys():
     )
     undo = UndoPolicy(parallel=True, retry=RetryPolicy(2, 1), timeout_ns=9)
     desk.add("net@pool vm(net)", "stack", on_fault="suspend", undo=undo, net={"undo": True})
+    desk.add("unheard", "late")
     return desk.play("""
         100 start serve, 102 finish x, 102 finish y, 106 wake ask.wait_limit, 107 grant spare,
         108 nest stack spare, 109 resize pool 1, 110 rates llm 5/60, 111 returned net,
         111 finish net, 112 fail vm, 113 abandon stack, 114 broke net#0, 115 wake net#0,
-        116 done net#0, 150 wake serve.deadline, 151 fail spare aborted, 152 finish tidy
+        116 done net#0, 150 wake serve.deadline, 151 fail spare aborted, 152 finish tidy,
+        160 start late, 161 finish unheard, 162 recall late
     """)

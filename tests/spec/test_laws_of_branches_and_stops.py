@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from issue_spec import check_traces
-from issue_spec.limits import RetryPolicy, UndoPolicy
+from issue_spec.limits import BatchPolicy, RetryPolicy, UndoPolicy
 from tests.spec.desk import Desk
 from tests.spec.doctor import Doctor, visit
 
@@ -240,8 +240,17 @@ def test_m6_a_recalled_trace_counts_in_place_of_the_one_that_had_succeeded():
         .play("0 start, 1 effect a, 1 finish a, 2 done a#0, 2 recall, 3 done a#0")
     )
     assert check_traces([first, second]) == check_traces([second, first]) == []
-    for traces in ([first, first, second], [first, replace(second, aborted_ns=1)]):
+    for traces in ([first, first, second], [first, replace(second, recalled=False)]):
         assert {it.rule for it in check_traces(traces)} == {"I3"}
+
+
+def test_m6_a_twin_that_is_aborted_as_it_ends_is_not_taken_for_a_recall():
+    pair = {"batch": BatchPolicy("pair", 2, 5)}
+    desk = Desk(p=1).add("a@p", a=pair).add("b@p", "twin", b=pair)
+    desk.runs["twin"].owner.name = "run"
+    first, twin = desk.play("0 start, 0 start twin, 1 abort twin, 1 finish a, 1 finish b")
+    twin = replace(twin, ops={"a": twin.ops["b"]}, issued=("a",), settled=("a",))
+    assert check_traces([first, twin], complete=True) == []
 
 
 def test_u5_each_suspension_counts_once_though_nothing_settled_in_between():
