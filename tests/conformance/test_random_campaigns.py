@@ -157,6 +157,7 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
         (50989, "timeout of a compensation"),  # I5: a port's issue comes before a run's end.
         (90501, "always op after a stop"),  # B1: lifting a pause sets a backoff's timer anew.
         (258151, "cancelled out of a group"),  # I6: even by the input that issued it.
+        (643659, "skip"),  # U4: a `when` is called before work is cancelled.
         (69260, "queue full"),  # B3: an op settles after the other refusals of the moment.
     ],
 )

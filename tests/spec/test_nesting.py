@@ -134,8 +134,9 @@ def test_k8_an_op_stops_insisting_where_it_would_hold_up_a_run_that_its_slot_wai
     """)
 
 
-@pytest.mark.parametrize("port", [Port(2, "p"), Port(9, "p", per_key=2)])
-def test_l9_a_circle_closes_only_when_all_that_hold_a_port_are_in_it(port):
+@pytest.mark.parametrize(("slots", "per_key"), [(2, None), (9, 2)])
+def test_l9_a_circle_closes_only_when_all_that_hold_a_port_are_in_it(slots, per_key):
+    port = Port(slots, "p", per_key=per_key)
     desk = Desk(p=port, q=1).add("a@p b@q c@p").add("x@q", "X").add("y@p", "Y").add("z@q", "Z")
     desk.play("0 start")
     desk.follow("""

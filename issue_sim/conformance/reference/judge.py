@@ -13,7 +13,7 @@ from issue_sim.conformance.reference.ops import SETTLED, Op
 from issue_sim.conformance.reference.ports import Claim, Port
 from issue_sim.conformance.reference.queueing import Served
 from issue_sim.conformance.reference.run import Run
-from issue_sim.conformance.reference.settling import cut_short, fault
+from issue_sim.conformance.reference.settling import cancel_work, cut_short, fault
 from issue_sim.conformance.reference.steps import Event, Step
 from issue_sim.conformance.reference.world import World
 
@@ -165,8 +165,12 @@ class Judge:
         world, issues = self.world, []
         while True:
             for number in world.concerned:
-                if self.runs[number].phase == "active":
-                    admit(self.runs[number])
+                if (run := self.runs[number]).phase == "active":
+                    admit(run)
+                    while run.must_cancel:  # U4, K5: only after any `when` that has fallen due.
+                        run.must_cancel = False
+                        cancel_work(run)
+                        admit(run)
             this_round = []
             while served := queueing.serve_next(world):
                 self.issue(served)

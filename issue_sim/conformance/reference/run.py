@@ -22,7 +22,7 @@ class Run:
         self.journal = Journal(world, start.undo or UndoPlan(), self.key)
         self.phase = "active"
         self.signal_aborted = start.aborted
-        self.aborted = self.abandoned = self.stopped = False
+        self.aborted = self.abandoned = self.stopped = self.must_cancel = False
         self.failed_ops: list[Op] = []
         self.lost_fallbacks: list[Op] = []
         self.pausing: list[Op] = []

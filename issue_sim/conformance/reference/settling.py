@@ -64,8 +64,7 @@ def fault(run: Run, op: Op, is_failure: bool = True) -> None:
             _settle(run, other, "squashed", ("upstream", op.label))
         if is_failure and run.start.on_fault in ("halt", "cancel"):
             stop(run, "halted", op.label)
-            if run.start.on_fault == "cancel":
-                cancel_work(run)
+            run.must_cancel = run.start.on_fault == "cancel"
     give_up_on_fallbacks(run)
 
 
