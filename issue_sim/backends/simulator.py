@@ -104,6 +104,10 @@ class _Part:
         return self.labels
 
 
+def _try_of_group(group: Group) -> Try:
+    return batch_try([_try_of(run, op) for run, op in group.ops])
+
+
 def _try_of(run: Run, op: int) -> Try:
     work: Work = run.owner.work(op)
     return work.try_number(run.attempt(op))
@@ -273,7 +277,7 @@ class _Simulator(SimpyBackend):
         self.scheduler.fail(run, op, self.now, cancelled, this.retryable, this.jitter)
 
     def _begin_batch(self, group: Group) -> None:
-        this = batch_try([_try_of(run, op) for run, op in group.ops])
+        this = group.handle or _try_of_group(group)
         done = partial(self._end_batch, group)
         group.handle = Performance(self, this, done, self.slowed.get(group.port.name))
 
@@ -283,13 +287,18 @@ class _Simulator(SimpyBackend):
         group.handle, ops = None, list(group.ops)
         for run, op in ops:
             self.scheduler.work_ended(run, op, self.now, not performance.cancelled)
+        actions = self.scheduler.actions
         for run, op in ops:
+            before = len(actions)
             if performance.cancelled:
                 self._fail(run, op, performance.this, cancelled=True)
             elif (this := _try_of(run, op)).fails:
                 self._fail(run, op, this)
             else:
                 self.scheduler.finish(run, op, self.now)
+            for act, _, issued in actions[before:]:
+                if act is Act.ISSUE_BATCH:  # It works for these ops, whoever is cancelled next.
+                    issued.handle = _try_of_group(issued)
         self.act()
 
     def carry_out(self, act: Act, run: Run, subject: Any) -> None:

@@ -121,6 +121,9 @@ class SimulatorBackend(SimpyBackend):
         for run, op in remaining:
             self.scheduler.work_ended(run, op, now, returned=step.ending == "returns")
         for run, op in remaining:
+            for act, _, issued in self.scheduler.actions:
+                if act is Act.ISSUE_BATCH:  # This op's end may cancel some of its ops.
+                    self.batches.setdefault(issued, list(issued.ops))
             if step.ending == "returns" and ops.index((run, op)) not in step.failing:
                 run.owner.lengths[op] = 0
                 self.scheduler.finish(run, op, now)
@@ -167,8 +170,8 @@ class SimulatorBackend(SimpyBackend):
     def carry_out(self, act: Act, run: Run, subject: Any) -> None:
         owner: Owner = run.owner
         if act is Act.ISSUE_BATCH:
-            self.batches[subject] = list(subject.ops)
-            self._record(steps.NO_RUN, "batch", str(len(subject.ops)))
+            ops = self.batches.setdefault(subject, list(subject.ops))
+            self._record(steps.NO_RUN, "batch", str(len(ops)))
         elif act is Act.PREPARE:
             self._call(owner, "prepare", subject)
         elif act is Act.PREPARED:

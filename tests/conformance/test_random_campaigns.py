@@ -163,3 +163,7 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
 )
 def test_the_judge_agrees_on_orders_that_only_a_soak_meets(seed, situation):
     assert extended_timed_case(seed, most_runs=2)[situation]
+
+
+def test_b5_a_group_has_the_ops_that_issued_though_the_next_settlement_cancels_some():
+    assert extended_case(807646, moves=25)["cancelled out of a group"]

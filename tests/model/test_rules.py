@@ -138,6 +138,22 @@ def test_a_batch_takes_longer_the_fuller_it_is():
     assert [end for _, end in ends(traces)] == [15, 15, 15, 19]
 
 
+def test_b5_a_batch_works_for_an_op_that_is_cancelled_just_after_it_has_issued():
+    first = '{ size = 2, name = "first" }'
+    second = '{ size = 2, max_wait = 99, per_item = 10, name = "second" }'
+    model = model_of(f"""
+        [workloads.cancelled]
+        on_fault = "cancel"
+        ops.a = {{ port = "two", duration = 1, batch = {first} }}
+        ops.b = {{ port = "two", duration = 1, batch = {first}, fails = true }}
+        ops.c = {{ port = "two", duration = 0, batch = {second}, deps = "a" }}
+        [workloads.other]
+        ops.d = {{ port = "two", duration = 0, batch = {second} }}
+    """)
+    for play in (issue_sim.simulate, issue_sim.rehearse):
+        assert ends(play(model)) == [("failed", 1), ("succeeded", 21)]
+
+
 @pytest.mark.parametrize(
     ("undo", "end"),
     [
