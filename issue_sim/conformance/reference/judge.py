@@ -176,7 +176,9 @@ class Judge:
                 self.issue(served)
                 this_round.append(served)
             queueing.set_port_timers(world)
-            issues += sorted(this_round, key=lambda served: served.head.order())
+            for served in sorted(this_round, key=lambda served: served.head.order()):
+                self.set_timeout(served.head)
+                issues.append(served)
             still_waiting = len(world.waiting)
             self.shed()
             some_faulted = len(world.waiting) < still_waiting
@@ -206,6 +208,11 @@ class Judge:
             op.charge, op.slot_sharers = served.charge, ops
             drive(Attempt(self.runs[op.run], op, free_slot).flow())
 
+    def set_timeout(self, head: Claim) -> None:
+        if head.op is not None and (timeout := head.op.plan.timeout) is not None:
+            time_out = partial(self.time_out, head.op.slot_sharers)
+            self.timeouts[head] = self.clock.set(self.clock.now + timeout, time_out)
+
     def begin(self, served: Served) -> None:
         if served.head.op is None:
             assert served.head.begin is not None
@@ -213,9 +220,6 @@ class Judge:
             return
         # The input that issued a group may have cancelled some of its ops since.
         ops = served.head.op.slot_sharers
-        if (timeout := ops[0].plan.timeout) is not None:
-            time_out = partial(self.time_out, ops)
-            self.timeouts[served.head] = self.clock.set(self.clock.now + timeout, time_out)
         if ops[0].plan.batch:
             self.batches.append(Batch(tuple(ops), ops))
             self.world.tell(steps.NO_RUN, "batch", str(len(ops)))
