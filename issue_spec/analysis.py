@@ -44,9 +44,13 @@ class Summary:
     left_behind: list[str] = field(default_factory=list)
 
 
-def split_time(ready_ns: int | None, attempts: Iterable[Attempt], until_ns: int) -> Timing:
+def split_time(
+    ready_ns: int | None, attempts: Iterable[Attempt], fell_back_ns: int | None, until_ns: int
+) -> Timing:
     """Split the time up to `until_ns`. Whatever no other stage accounts for, the op was held."""
     blocked = until_ns if ready_ns is None else ready_ns
+    if ready_ns is not None and fell_back_ns is not None:
+        blocked += until_ns - fell_back_ns  # On its fallback.
     queue = run = backoff = 0
     for attempt in attempts:
         left_queue = attempt.ended_ns if attempt.issued_ns is None else attempt.issued_ns
@@ -71,22 +75,37 @@ def timing(trace: Trace, label: str) -> Timing:
     """One op's timing; for an op still pending, up to the end of the trace."""
     op = trace.ops[label]
     until_ns = trace.wall_ns if op.settled_ns is None else op.settled_ns
-    return split_time(op.ready_ns, visits(op), until_ns)
+    return split_time(op.ready_ns, visits(op), op.fell_back_ns, until_ns)
 
 
 def critical_path(trace: Trace) -> list[PathStep]:
-    """The last op to settle, preceded by whichever of its deps settled last, and so on."""
+    """The last op to settle, preceded by the last thing that it waited for, and so on."""
+    ops = trace.ops
     turn = {label: position for position, label in enumerate(trace.settled)}
-    path = []
-    candidates = list(trace.settled[-1:])
-    while candidates:
-        label = max(candidates, key=turn.__getitem__)
-        path.append(PathStep(label, timing(trace, label)))
+    served = {op.fallback: label for label, op in ops.items() if op.fallback is not None}
+    unneeded = {spare for spare, label in served.items() if ops[label].fell_back_ns is None}
+
+    def last_to_settle(labels: Iterable[str], before: int) -> str | None:
+        """An op that fell back only waited at the end, so its fallback takes its place."""
+        last = None
+        while settled := [label for label in labels if turn.get(label, before) < before]:
+            last = max(settled, key=turn.__getitem__)
+            spare, before = ops[last].fallback, turn[last]
+            labels = [] if spare is None or spare in unneeded else [spare]
+        return last
+
+    path: dict[str, Timing] = {}
+    label = last_to_settle(turn.keys() - unneeded, len(turn))
+    while label is not None and label not in path:
+        path[label] = timing(trace, label)
         # A squashed op may have deps that settled after it. It never waited for those.
-        op = trace.ops[label]
-        deps = op.deps if op.fallback is None or op.fell_back_ns is None else (op.fallback,)
-        candidates = [dep for dep in deps if dep in turn and turn[dep] < turn[label]]
-    return path[::-1]
+        dep = last_to_settle(ops[label].deps, turn.get(label, len(turn)))
+        failed = served.get(ops[label].parent or label)
+        if failed is None or (fell_back_ns := ops[failed].fell_back_ns) is None:
+            label = dep
+        else:
+            label = failed if dep is None or (ops[dep].settled_ns or 0) < fell_back_ns else dep
+    return [PathStep(*step) for step in reversed(path.items())]
 
 
 def summarize(trace: Trace) -> Summary:

@@ -1,11 +1,12 @@
 """What only whole traces tell: the use of ports, the ops on the critical path, example runs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
+from issue_sim.measure.closing import closing_stages
 from issue_sim.measure.periods import ByTime, Period
 from issue_sim.measure.port_log import PortLog, PortTotals, load_curve
 from issue_sim.measure.results import Example, LoadCurve
@@ -78,7 +79,7 @@ class Detail:
     other_ports: dict[OpKey, tuple[str, ...]] = field(default_factory=dict)
     by_time: ByTime = field(default_factory=ByTime)
     measured_ns: float = 0.0
-    journal_ns: int = 0
+    journal_ns: Counter[str | None] = field(default_factory=Counter)  # By workload.
     examples: tuple[Example, ...] = ()
     load: dict[str, LoadCurve] = field(default_factory=dict)
 
@@ -171,9 +172,8 @@ class DetailReader:
             previous = totals
         if trace.primary is not None and trace.primary in trace.ops:
             self._totals(trace, trace.primary).failed_runs += 1
-        for effect in trace.effects:
-            for call in (effect.commit, None if effect.undone else effect.compensate):
-                self._detail.journal_ns += call.ended_ns - call.began_ns if call else 0
+        for stage in closing_stages(trace):
+            self._detail.journal_ns[trace.name] += stage.ended_ns - stage.began_ns
         if self._for_pictures:
             if len(self._samples) < _MOST_EXAMPLE_WORKLOADS:
                 self._samples.setdefault(trace.name, _Sample())

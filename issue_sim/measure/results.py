@@ -101,6 +101,7 @@ class OpUse:
 
     `critical` is the share of its workload's runs in which it is on the critical path, and
     `on_path` the seconds per run that it adds there. `run` and `queue` are means per op.
+    A `nested` op is on no path itself: its time counts towards the op that it runs inside.
     """
 
     workload: str | None
@@ -110,6 +111,7 @@ class OpUse:
     on_path: float
     run: float
     queue: float
+    nested: bool = False
 
 
 @dataclass(frozen=True)

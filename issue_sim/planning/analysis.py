@@ -133,7 +133,7 @@ def analyse(
             run=sum(op.path_run for op in ops) / runs,
             backoff=sum(op.path_backoff for op in ops) / runs,
         ),
-        journal_time=detail.journal_ns / runs / NS_PER_SECOND,
+        journal_time=detail.journal_ns.total() / runs / NS_PER_SECOND,
         critical_path=tuple(critical_path(detail.examples[0].trace)),
         ops=_op_uses(measurement),
         workloads=workloads,
@@ -208,6 +208,7 @@ def _op_uses(measurement: Measurement) -> tuple[OpUse, ...]:
             / runs[key.workload],
             run=_ratio(op.run_ns, op.ops) / NS_PER_SECOND,
             queue=_ratio(op.queue_ns, op.ops) / NS_PER_SECOND,
+            nested=key.inner is not None,
         )
         for key, op in measurement.detail.ops.items()
     )

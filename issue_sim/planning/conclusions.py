@@ -92,9 +92,9 @@ def _limit(
         elif port.queue.other == BATCH_TO_FILL:  # That is no limit to lift.
             share = port.queue.for_other / port.queue.mean
             waits[_other_wait(key.port, port)] += share * op.path_queue / seconds
-    if workload is None:
-        journal = detailed.detail.journal_ns / NS_PER_SECOND
-        waits["committing and undoing effects"] += journal / seconds
+    for name, journal_ns in detailed.detail.journal_ns.items():
+        if workload in (None, name):
+            waits["committing and undoing effects"] += journal_ns / NS_PER_SECOND / seconds
     (label, working), (wait, waiting) = (
         max(shares.items(), key=lambda item: item[1]) for shares in (work, waits)
     )
@@ -109,6 +109,10 @@ def _limit(
     )
     if waiting >= _WORTH_A_MENTION:
         return f"{sentence}; {wait} takes {percent(waiting)}."
+    if inside := [key for key, op in ops.items() if key.inner and op.queue_ns]:
+        name = max(inside, key=lambda key: ops[key].queue_ns).port
+        nested_wait = waiting_for(name, analysis.ports[name])
+        return f"{sentence}; that includes nested runs, and their time {nested_wait}."
     if not (queued := sum(op.path_queue for op in ops.values())):
         return f"{sentence}; nothing on that path waits for a port."
     return f"{sentence}; waiting for ports takes {percent(queued / seconds)}."

@@ -16,6 +16,7 @@ from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Gain
 from issue_sim.measure.run_times import Batches, with_width
 from issue_sim.model import Model
+from issue_sim.model.distributions import Whole
 from issue_sim.planning.bottleneck import with_window
 from issue_spec.limits import NS_PER_SECOND
 
@@ -41,7 +42,7 @@ def with_gains(analysis: Analysis, experiment: Experiment, measured: Measurement
     model = experiment.model
     queued = _holding_back(analysis, measured)
     on_ports = list(_port_changes(model, analysis, queued))
-    ops = _promising_ops(measured)
+    ops = _promising_ops(model, measured)
     on_ops = [_op_change(model, analysis, key) for key in ops[:MOST_OPS]]
     changes = list(filter(None, chain.from_iterable(zip_longest(on_ports, on_ops))))
     trial = experiment.within(_EFFORT / (len(changes) + 1), _FEWEST_REPLICATIONS)
@@ -115,28 +116,44 @@ def _raised(model: Model, name: str, index: int) -> Model:
     )
 
 
-def _promising_ops(measured: Measurement) -> list[OpKey]:
-    """Ranked by their own time on the critical path, plus their part in the waiting on it."""
+def _promising_ops(model: Model, measured: Measurement) -> list[OpKey]:
+    """Ranked by their own time on the critical path, plus their part in the waiting on it.
+
+    A nested op is on no path, so all its time counts.
+    """
     ops = measured.detail.ops
     waited: dict[str, float] = defaultdict(float)
     worked: dict[str, float] = defaultdict(float)
     for key, op in ops.items():
-        waited[key.port] += op.path_queue
+        waited[key.port] += op.queue_ns / NS_PER_SECOND if key.inner else op.path_queue
         worked[key.port] += op.slot_ns
+    enclosing = _enclosing_ops(model)
     promise = {
-        key: op.path_run + waited[key.port] * op.slot_ns / worked[key.port]
+        key: (op.run_ns / NS_PER_SECOND if key.inner else op.path_run)
+        + waited[key.port] * op.slot_ns / worked[key.port]
         for key, op in ops.items()
-        if op.slot_ns and not key.inner
+        if op.slot_ns and enclosing.get((key.inner or key.workload, key.label)) != 0
     }
     return sorted(promise, key=lambda key: -promise[key])
 
 
+def _enclosing_ops(model: Model) -> dict[tuple[str | None, str], Whole]:
+    """The ops that start nested runs, by workload and label, with the time of their own work."""
+    return {
+        (each.name, op.label): op.duration_ns
+        for each in (*model.workloads, *model.inner.values())
+        for op in each.ops
+        if op.inner
+    }
+
+
 def _op_change(model: Model, analysis: Analysis, key: OpKey) -> _Change:
-    workload = key.workload if analysis.workloads else None
-    faster = partial(model.with_faster_op, key.label, 1 - OP_TIME_SAVED, key.workload)
-    return _Change(
-        "op", key.label, f"{key.label} takes {OP_TIME_SAVED:.0%} less time", faster, workload
-    )
+    owner = key.inner or key.workload
+    name = f"{key.inner}: {key.label}" if key.inner else key.label
+    subject = f"{name}'s own work" if (owner, key.label) in _enclosing_ops(model) else name
+    faster = partial(model.with_faster_op, key.label, 1 - OP_TIME_SAVED, owner)
+    text = f"{subject} takes {OP_TIME_SAVED:.0%} less time"
+    return _Change("op", name, text, faster, key.workload if analysis.workloads else None)
 
 
 def _gain(change: _Change, workload: str | None, before: Batches, after: Batches) -> Gain:

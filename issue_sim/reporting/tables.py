@@ -101,15 +101,17 @@ def ops(analysis: Analysis) -> Table:
             op.port,
             duration(op.queue),
             duration(op.run),
-            percent(op.critical),
-            duration(op.on_path),
+            *(("", "") if op.nested else (percent(op.critical), duration(op.on_path))),
         ]
         for op in analysis.ops[:_MOST_ROWS]
     ]
     if len(analysis.ops) > _MOST_ROWS:
         rows.append([f"({len(analysis.ops) - _MOST_ROWS:,} more in --json)"])
     headers = ["op", "port", "queue", "run", "on critical path", "time on it"]
-    return Table.of(headers, rows, left=2, legend="A fan-out's children count as one op.")
+    legend = "A fan-out's children count as one op."
+    if any(op.nested for op in analysis.ops):
+        legend += " The time of a nested run counts towards the op that it runs inside."
+    return Table.of(headers, rows, left=2, legend=legend)
 
 
 def gains(analysis: Analysis) -> Table:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
+from issue_sim.measure.closing import closing_stages
 from issue_sim.measure.formatting import counted, duration, listed
 from issue_sim.measure.results import Example
 from issue_sim.reporting import style
@@ -82,8 +83,10 @@ def spans(op: OpTrace, wall_ns: int) -> list[Span]:
         marks += _stage_ends(attempts[: MOST_ATTEMPTS - 1])
         marks.append(("retrying", attempts[-1].queued_ns))
         attempts = attempts[-1:]
+    own_end_ns = until_ns if op.fell_back_ns is None else op.fell_back_ns
+    marks += [*_stage_ends(attempts), ("held", own_end_ns), ("blocked", until_ns)]
     found, now = [], 0
-    for stage, ended_ns in (*marks, *_stage_ends(attempts), ("held", until_ns)):
+    for stage, ended_ns in marks:
         ended_ns = min(ended_ns, until_ns)
         if ended_ns > now:
             found.append(Span(stage, now, ended_ns))
@@ -223,20 +226,12 @@ def _hover(trace: Trace, label: str, *, critical: bool) -> str:
 
 
 def _closing(trace: Trace) -> Iterator[tuple[str, Span]]:
-    """The commits and the compensations, which come after the last op and are part of the wall."""
-    kept = [effect for effect in trace.effects if not effect.undone]
-    for stage, calls in (
-        ("committing", [effect.commit for effect in kept if effect.commit]),
-        ("compensating", [effect.compensate for effect in kept if effect.compensate]),
-    ):
-        if calls:
-            began_ns = min(call.began_ns for call in calls)
-            ended_ns = max(call.ended_ns for call in calls)
-            lines = [
-                f"<b>{stage} {counted(len(calls), 'effect')}</b>",
-                f"started at {_moment(began_ns)}",
-                f"ended at {_moment(ended_ns)}",
-            ]
-            if failed := sum(not call.ok for call in calls):
-                lines.append(f"{failed:,} failed")
-            yield "<br>".join(lines), Span(stage, began_ns, ended_ns)
+    for stage, began_ns, ended_ns, calls in closing_stages(trace):
+        lines = [
+            f"<b>{stage} {counted(len(calls), 'effect')}</b>",
+            f"started at {_moment(began_ns)}",
+            f"ended at {_moment(ended_ns)}",
+        ]
+        if failed := sum(not call.ok for call in calls):
+            lines.append(f"{failed:,} failed")
+        yield "<br>".join(lines), Span(stage, began_ns, ended_ns)

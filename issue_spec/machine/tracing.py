@@ -80,7 +80,7 @@ def snapshot(run: Run) -> Run:
 def timing_of(run: Run, op: int) -> Timing:
     """S9, for an op that has settled or stalled."""
     until = run.stalled_at[op][-1] if run.states[op] is STALLED else run.settled_at[op]
-    return split_time(run.ready_at[op], _visits(run, op), until)
+    return split_time(run.ready_at[op], _visits(run, op), run.fell_back_at.get(op), until)
 
 
 def trace_of(

@@ -21,7 +21,11 @@ def sections(result):
 
 def test_a_row_is_split_as_the_op_s_timing_is():
     seen = set()
-    for trace in eventful_traces():
+    ops = {
+        "call": {"port": "open", "duration": 1, "fails": True, "fallback": "spare"},
+        "spare": {"port": "open", "duration": 2},
+    }
+    for trace in (*eventful_traces(), *issue_sim.simulate(from_dict({"ops": ops}))):
         for label, op in trace.ops.items():
             drawn = Counter()
             for stage, began_ns, ended_ns in timeline.spans(op, trace.wall_ns):

@@ -138,6 +138,35 @@ def test_the_runs_of_a_stream_count_as_ops_of_the_run_around_them():
     assert "What limits it is waiting for a slot on p" in issue_sim.run(stream(2, 6)).conclusion
 
 
+def test_it_is_a_stream_s_own_ops_that_are_made_faster():
+    analysis = issue_sim.run(stream(6, 2))
+    assert [op.nested for op in analysis.ops] == [False, True]
+    faster = {gain.change: gain.mean for gain in analysis.gains if gain.kind == "op"}
+    assert faster == {"item: embed takes 20% less time": pytest.approx(1.2)}
+
+
+def test_a_recording_does_not_pass_the_waits_of_nested_runs_off_as_work():
+    conclusion = issue_sim.report(issue_sim.simulate(stream(2, 6))).conclusion
+    assert "includes nested runs, and their time waiting for a slot on p." in conclusion
+
+
+@pytest.mark.parametrize(("parallel", "seconds"), [(True, 400), (False, 1600)])
+def test_the_time_of_an_undo_counts_once_however_many_calls_overlap(parallel, seconds):
+    ops = {
+        "vm": {"port": "api", "count": 8, "duration": 10, "undo": 200},
+        "dns": {"port": "api", "duration": 5, "deps": ["vm"], "fails": True},
+    }
+    workloads = {
+        "stack": {"ops": ops, "undo": {"parallel": parallel}},
+        "ping": {"ops": {"ping": {"port": "open", "duration": 1}}},
+    }
+    analysis = issue_sim.run(from_dict({"ports": {"api": {"slots": 4}}, "workloads": workloads}))
+    assert analysis.workloads["stack"].wall.mean == 25 + seconds
+    assert analysis.journal_time == seconds / 2
+    share = seconds / (25 + seconds)
+    assert f"committing and undoing effects, {share:.0%} of the time" in analysis.conclusion
+
+
 def test_a_stream_s_window_can_vary():
     plan = issue_sim.plan(stream(1, 1), "max<=3", {"workloads.job.ops.all.window": [2, 4, 8]})
     assert (plan.slots, [*plan.settings.values()]) == ({"p": 4}, [4])

@@ -2,6 +2,8 @@
 
 from dataclasses import astuple, replace
 
+import pytest
+
 from issue_spec import PathStep, Summary, Timing, critical_path, summarize
 from issue_spec.analysis import timing, visits
 from issue_spec.limits import NS_PER_SECOND, RetryPolicy
@@ -9,6 +11,7 @@ from issue_spec.machine import timing_of
 from issue_spec.trace import Attempt
 from tests.spec.desk import Desk
 from tests.spec.doctor import minimal
+from tests.spec.random_play import RandomPlay
 
 TWICE = {"retry": RetryPolicy(3, backoff_ns=10 * NS_PER_SECOND)}
 
@@ -99,17 +102,43 @@ def test_a_run_of_nothing_has_an_empty_summary():
     assert summarize(played(Desk().add(""), "0 start")) == Summary(0, 0, 0, [], [], [])
 
 
-def test_s10_the_path_goes_through_a_fallback_only_if_that_was_needed():
-    def path(inputs):
-        desk = Desk().add("z spare a(z spare) last(a)", a={"fallback": True})
-        return [step.label for step in critical_path(desk.play(inputs)[-1])]
+@pytest.mark.parametrize(
+    ("graph", "inputs", "expected"),
+    [
+        (
+            "z spare a(z spare) y(a)",
+            "1 finish z, 2 fail a, 3 finish spare, 4 finish y",
+            "z a spare y",
+        ),
+        ("z spare a(z spare) y(a)", "1 finish z, 2 finish a, 3 finish y", "z a y"),
+        ("z spare a(z spare)", "1 finish z, 2 finish a", "z a"),
+        ("z spare a(z spare)", "1 finish z, 2 fail a, 3 fail spare", "z a spare"),
+        ("z spare(z) a(spare)", "1 finish z, 2 fail a, 3 finish spare", "a spare"),
+        ("z spare(z) a(spare)", "1 fail a, 2 finish z, 3 finish spare", "z spare"),
+    ],
+)
+def test_s10_the_path_goes_through_a_fallback_only_if_that_was_needed(graph, inputs, expected):
+    trace = played(Desk().add(graph, a={"fallback": True}), f"0 start, {inputs}")
+    assert [step.label for step in critical_path(trace)] == expected.split()
 
-    assert path("0 start, 1 finish z, 2 fail a, 3 finish spare, 4 finish last") == [
-        "spare",
-        "a",
-        "last",
-    ]
-    assert path("0 start, 1 finish z, 2 finish a, 3 finish last") == ["z", "a", "last"]
+
+def test_s9_an_op_is_blocked_while_its_fallback_runs():
+    desk = Desk().add("z spare a(z spare)", a={"fallback": True})
+    trace = played(desk, "0 start, 100 finish z, 102 fail a, 107 finish spare")
+    assert timing(trace, "a") == timing_of(*desk.find("a")) == Timing(blocked=105, run=2)
+    assert timing(trace, "spare") == Timing(blocked=102, run=5)
+
+
+def test_s10_the_paths_of_many_successful_runs_account_for_all_their_time():
+    traces = [trace for seed in range(500) for trace in RandomPlay(seed).play()]
+    traces = [trace for trace in traces if trace.status == "succeeded" and trace.settled]
+    ops = [op for trace in traces for op in trace.ops.values()]
+    assert any(op.fell_back_ns is not None for op in ops)
+    assert any(op.parent for op in ops)
+    for trace in traces:
+        if not any(op.stalled_ns for op in trace.ops.values()):
+            total = sum(sum(astuple(step.timing)[1:]) for step in critical_path(trace))
+            assert round(total * NS_PER_SECOND) == trace.ops[trace.settled[-1]].settled_ns
 
 
 def test_a_summary_lists_what_was_left_behind():
