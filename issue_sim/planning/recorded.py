@@ -1,7 +1,8 @@
 """The analysis of runs that really happened."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -29,19 +30,20 @@ class _Head(NamedTuple):
     started_ns: int
     wall_ns: int
     status: str
+    is_nested: bool
 
 
 def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysis:
     """Read the traces once, in any order. They are grouped into workloads by their names."""
     reader = DetailReader(for_pictures=True)
     heads: defaultdict[str | None, list[_Head]] = defaultdict(list)
-    names, nested = PortNames(), 0
+    names = PortNames()
     for trace, file, number in recordings:
         reader.read(
             names.renamed(trace), origin=f"{file}, run {number}" if file else f"run {number}"
         )
-        heads[trace.name].append(_Head(trace.started_ns, trace.wall_ns, trace.status))
-        nested += trace.inside is not None
+        head = _Head(trace.started_ns, trace.wall_ns, trace.status, trace.inside is not None)
+        heads[trace.name].append(head)
     if not heads:
         raise InputError("there is no run to report on")
     reader.end_replication()
@@ -50,10 +52,14 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     times = {workload: _in_stretches(runs) for workload, runs in heads.items()}
     measurement = Measurement(1, times, detail=reader.result())
 
-    demand, ports = _demand(heads, measurement), {}
+    # A nested run starts when its op is ready for it, so it is no arrival.
+    arrivals = sorted(run for runs in heads.values() for run in runs if not run.is_nested)
+    demand, ports = _demand(arrivals, measurement), {}
     for port, totals in measurement.detail.ports.items():
         fixed = PortModel(totals.slots, rates=tuple(totals.rates)) if totals.uniform else None
         overloaded = fixed is not None and demand.overloads(port, fixed)
+        if overloaded and not _pile_up(arrivals):
+            fixed, overloaded = None, False
         ports[port] = port_use(port, totals, measurement, demand, fixed, overloaded)
     [only_name] = heads if len(heads) == 1 else [None]
     title = only_name or name or "recorded runs"
@@ -61,7 +67,7 @@ def analyse_traces(recordings: Iterable[Recording], name: str | None) -> Analysi
     notes = list(analysis.notes)
     if analysis.wall.intervals:
         notes.append(f"The intervals take {_STRETCHES} stretches of the record to be independent.")
-    if nested:
+    if nested := sum(map(len, heads.values())) - len(arrivals):
         notes.append(
             f"Counted as runs of their own: {counted(nested, 'run')} that started inside ops. To"
             " those ops their waits look like work. `fit` makes them part of the outer runs."
@@ -79,12 +85,22 @@ def _in_stretches(runs: list[_Head]) -> dict[int, RunTimes]:
     }
 
 
-def _demand(heads: Mapping[str | None, list[_Head]], measurement: Measurement) -> Demand:
+def _demand(arrivals: list[_Head], measurement: Measurement) -> Demand:
     """The work that arrived from the first start to the last. A burst of runs is no stream."""
-    count = sum(map(len, heads.values()))
-    first = min(runs[0] for runs in heads.values())
-    span_ns = max(runs[-1].started_ns for runs in heads.values()) - first.started_ns
-    if not is_stream(count, span_ns, first.wall_ns):
+    span_ns = arrivals[-1].started_ns - arrivals[0].started_ns if arrivals else 0
+    if not arrivals or not is_stream(len(arrivals), span_ns, arrivals[0].wall_ns):
         return Demand()
-    seconds = span_ns / NS_PER_SECOND * count / (count - 1)
-    return Demand.at_rates({name: len(runs) / seconds for name, runs in heads.items()}, measurement)
+    seconds = span_ns / NS_PER_SECOND * len(arrivals) / (len(arrivals) - 1)
+    rates = {name: measurement.count(name) / seconds for name in measurement.times}
+    return Demand.at_rates(rates, measurement)
+
+
+def _pile_up(arrivals: list[_Head]) -> bool:
+    """Whether more runs were under way late in the record than ever before.
+
+    Runs that start as others end, as a stream's do, keep a port full without overloading it.
+    """
+    ends = sorted(run.started_ns + run.wall_ns for run in arrivals)
+    under_way = [begun - bisect(ends, run.started_ns) for begun, run in enumerate(arrivals, 1)]
+    half = len(arrivals) // 2
+    return max(under_way[half:]) > max(under_way[:half])

@@ -145,9 +145,36 @@ def test_it_is_a_stream_s_own_ops_that_are_made_faster():
     assert faster == {"item: embed takes 20% less time": pytest.approx(1.2)}
 
 
-def test_a_recording_does_not_pass_the_waits_of_nested_runs_off_as_work():
-    conclusion = issue_sim.report(issue_sim.simulate(stream(2, 6))).conclusion
-    assert "includes nested runs, and their time waiting for a slot on p." in conclusion
+def test_the_waits_of_nested_runs_are_not_passed_off_as_work():
+    workloads = {
+        "job": {"ops": {"all": {"port": "open", "duration": 99, "run": "item", "turns": 2}}},
+        "item": {"ops": {name: {"port": "p", "duration": 1} for name in "ab"}},
+    }
+    analysis = issue_sim.run(from_dict({"ports": {"p": {"slots": 1}}, "workloads": workloads}))
+    assert "includes nested runs, and their time waiting for a slot on p." in analysis.conclusion
+    assert analysis.gains[0].change == "all's own work takes 20% less time"
+
+
+@pytest.mark.parametrize(
+    "model", [stream(2, 6), one_op(2, 1, {"concurrent": 6, "runs": 40})], ids=["nested", "bare"]
+)
+def test_a_recorded_stream_keeps_its_port_full_but_is_no_overload(model):
+    analysis = issue_sim.report(issue_sim.simulate(model))
+    assert not analysis.overloaded and analysis.ports["p"].offered_load is None
+    assert analysis.ports["p"].utilization == 1
+
+
+@pytest.mark.parametrize(("every", "load"), [(2, 1.5), (4, 0.75)])
+def test_a_recorded_agent_s_load_is_that_of_its_sessions(every, load):
+    loop = {"port": "open", "run": "turn", "turns": 3}
+    workloads = {
+        "session": {"ops": {"loop": loop}, "arrivals": {"every": every, "runs": 40}},
+        "turn": {"ops": {"call": {"port": "p", "duration": 1}}},
+    }
+    model = from_dict({"ports": {"p": {"slots": 1}}, "workloads": workloads})
+    analysis = issue_sim.report(issue_sim.simulate(model))
+    assert analysis.ports["p"].offered_load == pytest.approx(load)
+    assert analysis.overloaded == (load > 1)
 
 
 @pytest.mark.parametrize(("parallel", "seconds"), [(True, 400), (False, 1600)])
