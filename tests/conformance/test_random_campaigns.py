@@ -159,6 +159,7 @@ def test_timed_scripts_under_the_extended_rules_give_equal_traces():
         (258151, "cancelled out of a group"),  # I6: even by the input that issued it.
         (643659, "skip"),  # U4: a `when` is called before work is cancelled.
         (815916, "double pause"),  # I5: timeouts are set round by round.
+        (24768, "timeout of a compensation"),  # Those of a parallel undo too.
         (69260, "queue full"),  # B3: an op settles after the other refusals of the moment.
     ],
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from issue_sim.conformance.reference import queueing
+from issue_sim.conformance.reference.clock import Timer
 from issue_sim.conformance.reference.flows import Flow, GoOn, drive
 from issue_sim.conformance.reference.ops import Op
 from issue_sim.conformance.reference.plans import UndoPlan
@@ -41,11 +42,9 @@ class Journal:
         self.failed_commits: list[str] = []
         self.failed_compensations: list[str] = []
 
-    def call(self, stage: Stage, entry: Entry, timeout: int | None = None) -> Flow:
-        world, timer = self.world, None
+    def call(self, stage: Stage, entry: Entry, timer: Timer | None = None) -> Flow:
+        world = self.world
         world.tell(entry.op.run, stage, entry.key, ("receipt",) if entry.has_receipt else ())
-        if timeout is not None:
-            timer = world.clock.set(world.clock.now + timeout, partial(self.time_out, entry))
         ok = yield lambda go_on: self.calls.update({entry.key: (stage, go_on)})
         del self.calls[entry.key]
         world.clock.cancel(timer)
@@ -56,6 +55,13 @@ class Journal:
 
     def answer(self, key: str, ok: bool) -> None:
         self.calls[key][1](ok)
+
+    def set_timeout(self, entry: Entry) -> Timer | None:
+        """U2."""
+        clock, timeout = self.world.clock, self.policy.timeout
+        if timeout is None:
+            return None
+        return clock.set(clock.now + timeout, partial(self.time_out, entry))
 
     def time_out(self, entry: Entry) -> None:
         self.world.reached["timeout of a compensation"] += 1
@@ -104,16 +110,18 @@ class Journal:
         self.world.clock.set(due, partial(go_on, None))
 
     def call_at_once(self, entry: Entry) -> Flow:
-        return self.call("compensate", entry, self.policy.timeout)
+        return self.call("compensate", entry, self.set_timeout(entry))
 
     def call_in_a_slot(self, entry: Entry) -> Flow:
         """U3."""
         world = self.world
         claim = Claim(entry.op.run, self.run_key, [world.ports[p] for p in entry.op.plan.ports])
         queueing.join(world, claim)
-        yield partial(setattr, claim, "begin")
+        yield partial(setattr, claim, "go_on")
+        timer = self.set_timeout(entry)  # I5: in its own round, and the call after the last.
+        yield partial(setattr, claim, "go_on")
         world.reached["compensations side by side"] += bool(self.calls)
-        ok = yield from self.call_at_once(entry)
+        ok = yield from self.call("compensate", entry, timer)
         queueing.release(world, claim)
         return ok
 

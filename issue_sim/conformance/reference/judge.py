@@ -209,14 +209,16 @@ class Judge:
             drive(Attempt(self.runs[op.run], op, free_slot).flow())
 
     def set_timeout(self, head: Claim) -> None:
-        if head.op is not None and (timeout := head.op.plan.timeout) is not None:
+        if head.go_on is not None:
+            head.go_on(None)
+        elif head.op is not None and (timeout := head.op.plan.timeout) is not None:
             time_out = partial(self.time_out, head.op.slot_sharers)
             self.timeouts[head] = self.clock.set(self.clock.now + timeout, time_out)
 
     def begin(self, served: Served) -> None:
         if served.head.op is None:
-            assert served.head.begin is not None
-            served.head.begin(None)
+            assert served.head.go_on is not None
+            served.head.go_on(None)
             return
         # The input that issued a group may have cancelled some of its ops since.
         ops = served.head.op.slot_sharers

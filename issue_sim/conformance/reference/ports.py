@@ -17,13 +17,13 @@ class Charge(NamedTuple):
 
 @dataclass(eq=False)
 class Claim:
-    """What an op asks of its ports. With no op, it is for a compensation that `begin` makes."""
+    """What an op asks of its ports. With no op, it is for a compensation that waits to `go_on`."""
 
     run: int
     key: str | None
     ports: list["Port"]
     op: Op | None = None
-    begin: Callable[[None], None] | None = None
+    go_on: Callable[[None], None] | None = None
     priority: int = 0
     slots: int = 1
     spend: dict[str, int] = field(default_factory=dict)
