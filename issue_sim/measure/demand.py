@@ -54,7 +54,7 @@ def _error_of_work(model: Model, sample: Measurement) -> float:
     work: dict[tuple[str | None, str], float] = defaultdict(float)
     for key, totals in sample.detail.ops.items():
         if key.workload in streams and not key.inner:
-            work[key.workload, key.port] += totals.slot_ns
+            work[key.workload, key.port] += totals.slot_ns + totals.undo_slot_ns
     variances = (
         sample.detail.work_squares[where] / total**2 - 1 / sample.count(where[0])
         for where, total in work.items()
@@ -102,7 +102,8 @@ class Demand:
         for key, totals in measured.detail.ops.items():
             if weight := weights.get(key.workload):
                 for port in (key.port, *measured.detail.other_ports.get(key, ())):
-                    busy[port] += weight * totals.slot_ns / NS_PER_SECOND
+                    busy[port] += weight * (totals.slot_ns + totals.undo_slot_ns) / NS_PER_SECOND
+                    spent[port, None] += weight * totals.undo_calls
                     for unit, amount in totals.spent.items():
                         spent[port, unit] += weight * amount
         return cls(dict(busy), dict(spent))

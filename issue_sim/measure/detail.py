@@ -37,6 +37,7 @@ class OpTotals:
     """Sums over the measured runs. `spent` has each unit's amount, and under None the issues.
 
     Each of the `attempts` in a batch has its share of the batch's slot time and of its one issue.
+    The calls of a parallel undo are counted apart.
     """
 
     ops: int = 0
@@ -44,6 +45,8 @@ class OpTotals:
     run_ns: int = 0
     queue_ns: int = 0
     slot_ns: float = 0
+    undo_calls: int = 0
+    undo_slot_ns: int = 0
     refused: int = 0
     failed_runs: int = 0
     critical_runs: int = 0
@@ -80,6 +83,7 @@ class Detail:
     by_time: ByTime = field(default_factory=ByTime)
     measured_ns: float = 0.0
     journal_ns: Counter[str | None] = field(default_factory=Counter)  # By workload.
+    nested_runs_wait: bool = False
     examples: tuple[Example, ...] = ()
     load: dict[str, LoadCurve] = field(default_factory=dict)
 
@@ -94,6 +98,7 @@ class Detail:
         self.by_time.add(other.by_time)
         self.measured_ns += other.measured_ns
         self.journal_ns += other.journal_ns
+        self.nested_runs_wait |= other.nested_runs_wait
         self.examples = self.examples or other.examples
         self.load = self.load or other.load
 
@@ -135,12 +140,17 @@ class DetailReader:
             if measured and (attempts or op.refused):
                 key = _key(trace, label, outer)
                 work[op.port] += _count_op(self._detail.ops[key], op, attempts)
+                if trace.inside and any(each.issued_ns != each.queued_ns for each in attempts):
+                    self._detail.nested_runs_wait = True
                 if op.other_ports:
                     self._detail.other_ports[key] = op.other_ports
         for effect in trace.effects if trace.undo and trace.undo.parallel else ():
             if not effect.undone:  # U3: these calls go through the op's ports.
                 op = replace(trace.ops[effect.op], slots=1, spend=None)
                 _log_visits(logs, op, effect.undo_attempts, start_ns, measured)
+                if measured:
+                    totals = self._detail.ops[_key(trace, effect.op, outer)]
+                    work[op.port] += _count_undo(totals, effect.undo_attempts)
         if measured and outer is None:
             self._begin_ns, self._end_ns = min(self._begin_ns, start_ns), max(self._end_ns, end_ns)
             self._count_run(trace, origin)
@@ -267,6 +277,14 @@ def _count_op(totals: OpTotals, op: OpTrace, attempts: tuple[Attempt, ...]) -> f
         if spend := _spent(op, attempt):
             totals.spend(spend.items())
     return totals.slot_ns - before
+
+
+def _count_undo(totals: OpTotals, calls: tuple[Attempt, ...]) -> int:
+    """Add the calls to their op's totals, and return their slot-nanoseconds."""
+    times = [call.ended_ns - call.issued_ns for call in calls if call.issued_ns is not None]
+    totals.undo_calls += len(times)
+    totals.undo_slot_ns += sum(times)
+    return sum(times)
 
 
 class _Sample:

@@ -67,8 +67,8 @@ def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Lift]]:
         yield "being held by the window", partial(with_window, factor=None)
     if analysis.path_time.held and any(each.pause_for_ns for each in model.workloads):
         yield "being paused", _without_pauses
-    if any(op.inner and op.inner.window > 1 for op in model.ops()):
-        yield "being held by a stream's window", _with_wide_streams
+    if has_streams(model):
+        yield "being held by a stream's window", partial(with_wider_streams, factor=MAX_COUNT)
     for name in sorted(analysis.ports, key=lambda name: -analysis.ports[name].waiting):
         port, use = model.ports[name], analysis.ports[name]
         # A limit that is reached but never waited for may only be hidden by the window.
@@ -98,10 +98,17 @@ def with_window(model: Model, factor: int | None) -> Model:
     return replace(model, workloads=tuple(workloads))
 
 
-def _with_wide_streams(model: Model) -> Model:
+def has_streams(model: Model) -> bool:
+    """Whether an op has several nested runs under way at once. A loop of turns has one."""
+    return any(op.inner and op.inner.window > 1 for op in model.ops())
+
+
+def with_wider_streams(model: Model, factor: int) -> Model:
+    """The model with each stream's window so many times as wide."""
+
     def widened(each: WorkloadModel) -> WorkloadModel:
         ops = [
-            msgspec.structs.replace(op, inner=op.inner._replace(window=MAX_COUNT))
+            msgspec.structs.replace(op, inner=op.inner._replace(window=op.inner.window * factor))
             if op.inner and op.inner.window > 1
             else op
             for op in each.ops

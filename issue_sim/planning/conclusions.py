@@ -109,10 +109,8 @@ def _limit(
     )
     if waiting >= _WORTH_A_MENTION:
         return f"{sentence}; {wait} takes {percent(waiting)}."
-    if inside := [key for key, op in ops.items() if key.inner and op.queue_ns]:
-        name = max(inside, key=lambda key: ops[key].queue_ns).port
-        nested_wait = waiting_for(name, analysis.ports[name])
-        return f"{sentence}; that includes nested runs, and their time {nested_wait}."
+    if detailed.detail.nested_runs_wait:
+        return f"{sentence}; the waits of nested runs count as the work of the ops around them."
     if not (queued := sum(op.path_queue for op in ops.values())):
         return f"{sentence}; nothing on that path waits for a port."
     return f"{sentence}; waiting for ports takes {percent(queued / seconds)}."

@@ -17,7 +17,7 @@ from issue_sim.measure.results import Analysis, Gain
 from issue_sim.measure.run_times import Batches, with_width
 from issue_sim.model import Model
 from issue_sim.model.distributions import Whole
-from issue_sim.planning.bottleneck import with_window
+from issue_sim.planning.bottleneck import has_streams, with_wider_streams, with_window
 from issue_spec.limits import NS_PER_SECOND
 
 MOST_OPS = 5
@@ -78,6 +78,10 @@ def with_gains(analysis: Analysis, experiment: Experiment, measured: Measurement
 def _port_changes(model: Model, analysis: Analysis, queued: list[str]) -> Iterator[_Change]:
     if analysis.path_time.held and any(each.workload.window for each in model.workloads):
         yield _Change("window", "", "twice the window", partial(with_window, model, 2))
+    if has_streams(model):
+        yield _Change(
+            "window", "", "twice a stream's window", partial(with_wider_streams, model, 2)
+        )
     for name in queued:
         port = model.ports[name]
         if port.slots is not None and not (port.built_in or port.schedule or port.autoscale):

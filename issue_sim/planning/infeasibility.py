@@ -7,6 +7,7 @@ from issue_sim.measure.demand import without_limits
 from issue_sim.measure.replications import Measurement
 from issue_sim.measure.results import Analysis, Point, Target, Verdict
 from issue_sim.model.parts import PortModel
+from issue_sim.planning.bottleneck import has_streams
 from issue_sim.planning.conclusions import overload, waiting_for
 from issue_sim.planning.points import Question
 from issue_sim.planning.targets import allows, runs_of, value_of
@@ -62,9 +63,10 @@ def _with_no_waiting(question: Question, missed: list[Verdict], sample: Measurem
                 " those is a miss. Make them rarer, or aim at a percentile that allows for them."
             )
         if not allows(target, value):
+            advice = " A stream's window may also hold it back." * has_streams(experiment.model)
             return (
                 f"Even with no waiting at any port, {formatting.statistic(target)} is"
-                f" {formatting.duration(value)}: {_too_slow(target, sample)}."
+                f" {formatting.duration(value)}: {_too_slow(target, sample)}.{advice}"
             )
     return None
 
@@ -73,7 +75,10 @@ def _too_slow(target: Target, sample: Measurement) -> str:
     ops = [op for key, op in sample.detail.ops.items() if target.workload in (None, key.workload)]
     if sum(op.path_held for op in ops) > sum(op.path_run for op in ops):
         return "most of that time its ops are held by the run's own window, or by a pause"
-    return f"the critical path is too long{_path(target, sample)}"
+    too_long = f"the critical path is too long{_path(target, sample)}"
+    if any(op.queue_ns for op in ops):  # No limit is left, so only a batch can make an op wait.
+        return f"{too_long}. Ops still wait for batches to fill, so try a shorter `max_wait`"
+    return too_long
 
 
 def _path(target: Target, sample: Measurement) -> str:

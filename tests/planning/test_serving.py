@@ -122,6 +122,12 @@ def test_a_batch_s_size_and_wait_can_vary():
     assert (plan.slots, plan.settings["ops.job.batch.size"]) == ({"p": 1}, 4)
 
 
+def test_a_plan_that_misses_for_a_batch_s_wait_says_so():
+    model = one_op(1, 1, {"every": 60, "runs": 10}, batch={"size": 8, "max_wait": 30})
+    assert "try a shorter `max_wait`" in issue_sim.plan(model, "max<=5").conclusion
+    assert "max_wait" not in issue_sim.plan(one_op(1, 9), "max<=5").conclusion
+
+
 def stream(slots, window):
     workloads = {
         "job": {"ops": {"all": {"port": "open", "run": "item", "turns": 12, "window": window}}},
@@ -143,6 +149,8 @@ def test_it_is_a_stream_s_own_ops_that_are_made_faster():
     assert [op.nested for op in analysis.ops] == [False, True]
     faster = {gain.change: gain.mean for gain in analysis.gains if gain.kind == "op"}
     assert faster == {"item: embed takes 20% less time": pytest.approx(1.2)}
+    assert (analysis.gains[0].change, analysis.gains[0].mean) == ("twice a stream's window", 3)
+    assert "A stream's window may" in issue_sim.plan(stream(6, 2), "max<=5").conclusion
 
 
 def test_the_waits_of_nested_runs_are_not_passed_off_as_work():
@@ -150,8 +158,11 @@ def test_the_waits_of_nested_runs_are_not_passed_off_as_work():
         "job": {"ops": {"all": {"port": "open", "duration": 99, "run": "item", "turns": 2}}},
         "item": {"ops": {name: {"port": "p", "duration": 1} for name in "ab"}},
     }
-    analysis = issue_sim.run(from_dict({"ports": {"p": {"slots": 1}}, "workloads": workloads}))
-    assert "includes nested runs, and their time waiting for a slot on p." in analysis.conclusion
+    model = from_dict({"ports": {"p": {"slots": 1}}, "workloads": workloads})
+    analysis, recorded = issue_sim.run(model), issue_sim.report(issue_sim.simulate(model))
+    for conclusion in analysis.conclusion, recorded.conclusion:
+        assert "the waits of nested runs count as the work" in conclusion
+        assert "nothing on that path waits" not in conclusion
     assert analysis.gains[0].change == "all's own work takes 20% less time"
 
 
@@ -192,6 +203,20 @@ def test_the_time_of_an_undo_counts_once_however_many_calls_overlap(parallel, se
     assert analysis.journal_time == seconds / 2
     share = seconds / (25 + seconds)
     assert f"committing and undoing effects, {share:.0%} of the time" in analysis.conclusion
+
+
+@pytest.mark.parametrize(("parallel", "on_slots", "on_rate"), [(True, 1.3, 0.3), (False, 0.3, 0.2)])
+def test_a_parallel_undo_is_part_of_its_port_s_load(parallel, on_slots, on_rate):
+    ops = {
+        "vm": {"port": "api", "duration": 5, "undo": 20},
+        "dns": {"port": "api", "duration": 1, "deps": ["vm"], "fails": True},
+    }
+    ports = {"api": {"slots": 2, "rates": [{"limit": 1, "per": 1}]}}
+    keys = {"undo": {"parallel": parallel}, "arrivals": {"every": 10, "runs": 20}}
+    analysis = issue_sim.run(from_dict({"ports": ports, "ops": ops, **keys}), gains=False)
+    port = analysis.ports["api"]
+    assert (port.offered_load, port.rates[0].offered_load) == pytest.approx((on_slots, on_rate))
+    assert analysis.overloaded == parallel
 
 
 def test_a_stream_s_window_can_vary():
