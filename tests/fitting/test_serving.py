@@ -128,6 +128,15 @@ def test_undo_settings_and_times_come_back():
     assert keys["ops"]["book"] == op("1s", undo="2s", undo_fails=approx(0.3, abs=0.07))
 
 
+@pytest.mark.parametrize(
+    "effects", [{"undo": 20}, {"effects": [{"prepare": 20}]}], ids=["undo", "prepare"]
+)
+def test_a_fit_is_not_checked_at_sizes_that_its_effects_overload(effects):
+    ops = {"book": op(1, **effects), "pay": op(1, deps=["book"], fails=True)}
+    model = stream(ops, {"p": {"slots": 5}}, rate=0.1, runs=100, undo={"parallel": True})
+    assert min(check.slots["p"] for check in refit(model).checks) == 3
+
+
 def test_a_run_that_faults_suspend_is_resumed_as_often_as_it_was():
     settings = {"on_fault": "suspend", "max_resumes": 1, "pause_for": "4s"}
     keys = refit(stream({"a": op(1, fails=0.5)}, runs=100, **settings)).keys

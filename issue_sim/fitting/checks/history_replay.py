@@ -1,7 +1,7 @@
 """A whole history, ready to be played on the ports of its model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from issue_sim.fitting.checks.agreement import has_sizes_of, mean_and_p95
 from issue_sim.fitting.checks.completing import completed
@@ -9,7 +9,13 @@ from issue_sim.fitting.document import as_name
 from issue_sim.fitting.evidence import Evidence
 from issue_sim.fitting.keys.arrivals import share_ports
 from issue_sim.fitting.keys.patterns import typical_few
-from issue_sim.fitting.records.observed import ObservedRun, attempts_in, latest_ports
+from issue_sim.fitting.records.observed import (
+    ObservedOp,
+    ObservedRun,
+    attempts_in,
+    latest_ports,
+    with_inner,
+)
 from issue_sim.fitting.replays import script_of, walls_of, with_staging
 from issue_sim.model import Model, port_scripts
 from issue_sim.model.distributions import Whole, mean
@@ -92,6 +98,9 @@ class Replay:
                 held_ns = held_ns // op.terms.batch.size + one.item_ns
             for port in op.ports:
                 work[port] += held_ns * op.terms.slots
+        for op, held_ns in _slot_time_of_effects(runs):
+            for port in op.ports:
+                work[port] += held_ns
         return work
 
     def _script(self, run: ObservedRun, arrival_ns: int) -> RunScript:
@@ -124,6 +133,16 @@ class Replay:
         most = max(10 * clients, _MOST_REPLAYED // (len(runs[0].works) + 2))
         rest = [self._script(run, round(mean(think_ns))) for run in runs[clients:most]]
         return [self._script(run, 0)._replace(then=rest) for run in runs[:clients]]
+
+
+def _slot_time_of_effects(runs: Sequence[ObservedRun]) -> Iterator[tuple[ObservedOp, int]]:
+    """A prepare holds its op's slots (J2), and each call of a parallel undo takes one (U3)."""
+    for run in with_inner(runs):
+        for op, work in run.works:
+            for effect in (*work.effects, work.undo or {}):
+                yield op, op.terms.slots * sum(ns for ns, _ in effect.get("prepare", ()))
+                if run.undo and run.undo.parallel:
+                    yield op, sum(ns for ns, _ in effect.get("compensate", ()))
 
 
 def period_of(model: Model) -> int:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
-from issue_sim.fitting.document import Table
+from issue_sim.fitting.document import Noted, Table
 from issue_sim.fitting.keys.distributions import allowing_for, distribution_of_counts
 from issue_sim.fitting.records.nesting import is_ordered, is_tolerant, window_of
 from issue_sim.fitting.records.observed import ObservedRun, ObservedTry, commonest
@@ -35,7 +35,7 @@ def inner_keys(
     if (window := max(map(window_of, tries))) > 1:
         keys["window"] = window
         if all(map(is_ordered, tries)) and any(len(one.inner) > 2 * window for one in tries):
-            keys["ordered"] = True
+            keys["ordered"] = Noted(True, "check this: runs that take equally long look ordered")
     if not counted and any(map(is_tolerant, tries)):
         keys["tolerant"] = True
     return keys, exact
