@@ -358,6 +358,18 @@ def test_k2_a_key_that_was_passed_over_many_times_is_served_when_it_can_be():
     """)
 
 
+def test_k2_a_key_that_goes_to_the_back_again_and_again_keeps_few_turns():
+    port, names = Port(99, "p", per_key=20), [f"a{n}" for n in range(20)]
+    desk = Desk(p=port).add(" ".join(f"{name}@p" for name in [*names, "last"]), key="x")
+    desk.add("wide@p", "W", key="x", wide={"slots": 20, "priority": 1}).play("0 start, 0 start W")
+    desk.play(", ".join(f"1 finish {name}" for name in names[1:]))
+    assert len(port.queue.passed_over["x"]) <= 5
+    desk.follow("""
+        2 finish a0   | issue wide
+        3 finish wide | issue last, W succeeded
+    """)
+
+
 def test_k7_new_rates_count_the_issues_that_the_longest_old_one_still_counted():
     desk = Desk(p=Port(9, "p", [RateLimit(9, 2), RateLimit(9, 50), RateLimit(9, 3)]))
     desk.add("a@p").add("b@p", "B").add("c@p", "C").play("0 start, 9 start B, 10 rates p 2/20")
