@@ -151,11 +151,12 @@ def agent(url):
     analysis = issue_sim.run(
         issue_sim.fit(traces, replications=1).model, slots={"llm": 8}, gains=False, workers=1
     )
-    for seed in (2, 3):
-        real = quantiles(run(sessions(8, seed, ()), url), n=20)[-1]
-        compare(
-            f"an agent's p95 on 8 slots from 16, other traffic ({seed})", analysis.wall.p95, real
-        )
+    # One run's p95 is itself uncertain by a tenth, so they are also judged together.
+    walls = {f"traffic {seed}": run(sessions(8, seed, ()), url) for seed in range(2, 7)}
+    walls["all of those"] = [wall for each in walls.values() for wall in each]
+    for name, each in walls.items():
+        real = quantiles(each, n=20)[-1]
+        compare(f"an agent's p95 on 8 slots from 16, {name}", analysis.wall.p95, real)
 
 
 SECTIONS = {each.__name__: each for each in (cost, million, reader, batches, agent)}
