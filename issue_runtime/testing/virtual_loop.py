@@ -99,6 +99,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         future.add_done_callback(self._in_executors.discard)
         return future
 
+    async def shutdown_default_executor(self, timeout: float | None = None) -> None:
+        """As asyncio's, without the limit that Python 3.12 added: time would jump right to it."""
+        await super().shutdown_default_executor()
+
     def time(self) -> float:
         """Virtual seconds, from 0."""
         return self.now_ns / NS_PER_SECOND

@@ -23,7 +23,8 @@ async def destroy(ctx, name):
     if sys.argv[1] == "hangs":
         await asyncio.sleep(600)
     elif sys.argv[1] == "blocks":
-        time.sleep(600)
+        for _ in range(6_000):  # Python handles a signal that comes just before a sleep after it.
+            time.sleep(0.1)
 
 async def stuck(ctx, vm):
     print("ready", flush=True)
