@@ -188,7 +188,7 @@ def _with_full_batches(model: Model, sample: Measurement) -> Measurement:
     }
     ops = sample.detail.ops.copy()
     for key, totals in ops.items():
-        if totals.attempts and (batch := batched.get((key.inner or key.workload, key.label))):
+        if totals.attempts and (batch := batched.get((key.owner, key.label))):
             size, item_ns = batch
             items_ns, issues = totals.attempts * item_ns, totals.attempts / size
             rest_ns = max(totals.slot_ns - items_ns, 0) * issues / totals.spent[None]

@@ -31,6 +31,16 @@ class OpKey(NamedTuple):
     port: str
     inner: str | None = None
 
+    @property
+    def owner(self) -> str | None:
+        """The workload whose graph has the op."""
+        return self.inner or self.workload
+
+    @property
+    def title(self) -> str:
+        """What results call the op."""
+        return f"{self.inner}: {self.label}" if self.inner else self.label
+
 
 @dataclass(slots=True)
 class OpTotals:

@@ -201,7 +201,7 @@ def _op_uses(measurement: Measurement) -> tuple[OpUse, ...]:
     uses = (
         OpUse(
             key.workload,
-            f"{key.inner}: {key.label}" if key.inner else key.label,
+            key.title,
             key.port,
             critical=op.critical_runs / runs[key.workload],
             on_path=(op.path_run + op.path_queue + op.path_held + op.path_backoff)

@@ -28,6 +28,8 @@ _EFFORT = 600_000
 _MOST_EFFORT = 3_000_000
 _FEWEST_REPLICATIONS = 3  # Differences on the same draws vary little.
 
+_OwnWork = dict[tuple[str | None, str], Whole]
+
 
 class _Change(NamedTuple):
     kind: Literal["slot", "rate", "window", "op", "limits"]
@@ -42,8 +44,9 @@ def with_gains(analysis: Analysis, experiment: Experiment, measured: Measurement
     model = experiment.model
     queued = _holding_back(analysis, measured)
     on_ports = list(_port_changes(model, analysis, queued))
-    ops = _promising_ops(model, measured)
-    on_ops = [_op_change(model, analysis, key) for key in ops[:MOST_OPS]]
+    enclosing = _enclosing_ops(model)
+    ops = _promising_ops(measured, enclosing)
+    on_ops = [_op_change(model, analysis, key, enclosing) for key in ops[:MOST_OPS]]
     changes = list(filter(None, chain.from_iterable(zip_longest(on_ports, on_ops))))
     trial = experiment.within(_EFFORT / (len(changes) + 1), _FEWEST_REPLICATIONS)
     tried = changes[: int(_MOST_EFFORT / (trial.effort * trial.replications))]
@@ -120,7 +123,7 @@ def _raised(model: Model, name: str, index: int) -> Model:
     )
 
 
-def _promising_ops(model: Model, measured: Measurement) -> list[OpKey]:
+def _promising_ops(measured: Measurement, enclosing: _OwnWork) -> list[OpKey]:
     """Ranked by their own time on the critical path, plus their part in the waiting on it.
 
     A nested op is on no path, so all its time counts.
@@ -131,17 +134,16 @@ def _promising_ops(model: Model, measured: Measurement) -> list[OpKey]:
     for key, op in ops.items():
         waited[key.port] += op.queue_ns / NS_PER_SECOND if key.inner else op.path_queue
         worked[key.port] += op.slot_ns
-    enclosing = _enclosing_ops(model)
     promise = {
         key: (op.run_ns / NS_PER_SECOND if key.inner else op.path_run)
         + waited[key.port] * op.slot_ns / worked[key.port]
         for key, op in ops.items()
-        if op.slot_ns and enclosing.get((key.inner or key.workload, key.label)) != 0
+        if op.slot_ns and enclosing.get((key.owner, key.label)) != 0
     }
     return sorted(promise, key=lambda key: -promise[key])
 
 
-def _enclosing_ops(model: Model) -> dict[tuple[str | None, str], Whole]:
+def _enclosing_ops(model: Model) -> _OwnWork:
     """The ops that start nested runs, by workload and label, with the time of their own work."""
     return {
         (each.name, op.label): op.duration_ns
@@ -151,13 +153,11 @@ def _enclosing_ops(model: Model) -> dict[tuple[str | None, str], Whole]:
     }
 
 
-def _op_change(model: Model, analysis: Analysis, key: OpKey) -> _Change:
-    owner = key.inner or key.workload
-    name = f"{key.inner}: {key.label}" if key.inner else key.label
-    subject = f"{name}'s own work" if (owner, key.label) in _enclosing_ops(model) else name
-    faster = partial(model.with_faster_op, key.label, 1 - OP_TIME_SAVED, owner)
+def _op_change(model: Model, analysis: Analysis, key: OpKey, enclosing: _OwnWork) -> _Change:
+    subject = f"{key.title}'s own work" if (key.owner, key.label) in enclosing else key.title
+    faster = partial(model.with_faster_op, key.label, 1 - OP_TIME_SAVED, key.owner)
     text = f"{subject} takes {OP_TIME_SAVED:.0%} less time"
-    return _Change("op", name, text, faster, key.workload if analysis.workloads else None)
+    return _Change("op", key.title, text, faster, key.workload if analysis.workloads else None)
 
 
 def _gain(change: _Change, workload: str | None, before: Batches, after: Batches) -> Gain:

@@ -87,8 +87,10 @@ def _in_stretches(runs: list[_Head]) -> dict[int, RunTimes]:
 
 def _demand(arrivals: list[_Head], measurement: Measurement) -> Demand:
     """The work that arrived from the first start to the last. A burst of runs is no stream."""
-    span_ns = arrivals[-1].started_ns - arrivals[0].started_ns if arrivals else 0
-    if not arrivals or not is_stream(len(arrivals), span_ns, arrivals[0].wall_ns):
+    if not arrivals:
+        return Demand()
+    span_ns = arrivals[-1].started_ns - arrivals[0].started_ns
+    if not is_stream(len(arrivals), span_ns, arrivals[0].wall_ns):
         return Demand()
     seconds = span_ns / NS_PER_SECOND * len(arrivals) / (len(arrivals) - 1)
     rates = {name: measurement.count(name) / seconds for name in measurement.times}
