@@ -1,12 +1,14 @@
-"""Numbers as people say them, the same in sentences, tables and pictures."""
+"""Numbers and names as people read them, the same in sentences, tables and pictures."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isinf
 
 from issue_sim.results import Interval, Point, Target
 
 _MOST_NAMED = 5
+# Control characters, halves of surrogate pairs, and marks that reorder the text around them.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def duration(seconds: float) -> str:
@@ -88,9 +90,17 @@ def listed(items: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def shortened(label: str) -> str:
-    """A label that fits in a sentence. Long ones tend to differ at their ends."""
-    return label if len(label) <= 40 else f"{label[:24]}...{label[-12:]}"
+def shortened(label: str, longest: int = 40) -> str:
+    """The label without its middle, if it is long. Its end often tells it from its siblings."""
+    if len(label) <= longest:
+        return label
+    tail = (longest - 3) // 2
+    return f"{label[: longest - 3 - tail]}...{label[-tail:]}"
+
+
+def printable(text: str, escape: Callable[[str], str] = lambda char: ascii(char)[1:-1]) -> str:
+    """The text with whatever a terminal would act on spelled out, by default as in `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda found: escape(found[0]), text)
 
 
 def rate(limit: float, per: float, unit: str | None) -> str:

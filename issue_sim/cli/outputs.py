@@ -18,19 +18,13 @@ from typer import Option
 
 from issue_sim.cli import options
 from issue_sim.errors import InputError
+from issue_sim.formatting import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 # Wide enough that nothing is folded when the output goes to a file or a pipe.
 _UNFOLDED = 10_000
-
-
-def printable(text: str) -> str:
-    """The text with whatever a terminal would act on spelled out, as in `\\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _console(*, stderr: bool = False) -> "Console":
