@@ -8,14 +8,14 @@ on any set of runs. Laws that would take its place for empty need them all.
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from issue_spec.laws import capacity, failures, journal, ops, order
+from issue_spec.laws.latest import latest_of_each
 from issue_spec.laws.run import Run, Violation
 from issue_spec.laws.usage import Visit, usages_of
-from issue_spec.limits import Enclosing
 from issue_spec.trace import Trace
 
 MOST_OPS_IN_A_PATTERN = 16
@@ -58,9 +58,9 @@ def _has_entries(run: Run) -> bool:
 
 
 def _pattern(run: Run) -> object:
-    """All that the laws read of a run with none of those three. Of its times that is their order.
+    """All that the laws read of an uneventful run with no options or entries.
 
-    So a history of many small runs has few patterns to judge.
+    They only compare its times, so those are given as ranks. Runs with one pattern are judged once.
     """
     trace = run.trace
     times: list[int | None] = [0, trace.wall_ns]
@@ -169,7 +169,7 @@ def check_traces(traces: Iterable[Trace], *, complete: bool | None = None) -> li
             if pattern is not None and not found:
                 lawful.add(pattern)
     violations += _judge_ports(latest_of_each(usable), complete)
-    violations += _judge_nesting(usable)
+    violations += ops.nested_runs_keep_to_their_ops(usable)
     return sorted(dict.fromkeys(violations), key=lambda found: (found.run, found.at_ns))
 
 
@@ -187,104 +187,3 @@ def _judge_ports(runs: Iterable[Run], complete: bool | None) -> Iterator[Violati
     yield from order.served_when_all_have_room(lone_waits)
     for run, labels in unhindered.items():
         yield from order.one_input_issues_in_order(run, labels)
-
-
-# Runs inside ops, where the outer run's trace is there too
-
-
-def _judge_nesting(runs: Sequence[Run]) -> Iterator[Violation]:
-    """B6: a run starts within the attempt that it names, and keeps to the outer deadline."""
-    by_id = defaultdict(list)
-    for run in runs:
-        # A suspended trace may end before the attempt.
-        if run.trace.id is not None and run.trace.status != "suspended":
-            by_id[run.trace.clock, run.trace.id].append(run)
-    for run in runs:
-        if (inside := run.trace.inside) is not None:
-            # Traces of several virtual clocks may have one id, and then any of them will do.
-            faults = [_fault(run, outer, inside) for outer in by_id[run.trace.clock, inside.run]]
-            if faults and all(faults):
-                yield run.ended_wrongly("B6", faults[0])
-
-
-def _fault(run: Run, outer: Run, inside: Enclosing) -> str:
-    attempts = outer.attempts(inside.label) if inside.label in outer.ops else []
-    if len(attempts) < inside.attempt:
-        return f"the run is inside attempt {inside.attempt} of {inside.label!r}, which never began"
-    if run.trace.clock != "virtual":  # Each loop reads a real clock for itself.
-        return ""
-    attempt, op = attempts[inside.attempt - 1], outer.ops[inside.label]
-    at_ns = run.trace.started_ns - outer.trace.started_ns
-    if not (attempt.issued_ns or 0) <= at_ns <= attempt.ended_ns:
-        return f"the run started when {inside.label!r}, which it is inside, was not running"
-    # Inside a failed attempt, the run may be part of a compensation.
-    is_exempt = op.always or op.batch or (attempt.ending != "returned" and outer.trace.effects)
-    own_ns, outer_ns = run.trace.deadline_ns, outer.trace.deadline_ns
-    if outer_ns is None or is_exempt or (own_ns is not None and own_ns <= max(outer_ns - at_ns, 0)):
-        return ""
-    return "the run's deadline is later than that of the run that it is inside"
-
-
-# One run may leave several traces, and its slots must count only once
-
-
-def latest_of_each(runs: list[Run]) -> list[Run]:
-    """Leave out the traces that others extend."""
-    extended = {*_resumed(runs), *_recalled(runs)}
-    return [run for run in runs if run not in extended]
-
-
-def _resumed(runs: list[Run]) -> Iterator[Run]:
-    """P4, U5: a later trace has the same start, the same suspension and the same settlements."""
-    if not any(map(_is_suspended, runs)):
-        return
-    suspended: dict[object, defaultdict[int, list[Run]]] = {}
-    for run in sorted(runs, key=_progress):
-        history = _history(run.trace)
-        # A trace with only the required keys does not date its suspensions.
-        times = list(enumerate(pause.suspended_ns for pause in run.suspensions))
-        stages: list[object] = [(history[0], time) for time in times] or [(history[0], None)]
-        own, last = stages[-1], history[-1]
-        if _is_suspended(run):  # An equal trace is another run's.
-            (stages if times else history).pop()
-        twins = (
-            suspended[stage].get(mark)
-            for stage in reversed(stages)
-            if stage in suspended
-            for mark in reversed(history)
-        )
-        if earlier := next(filter(None, twins), None):
-            yield earlier.pop()
-        if _is_suspended(run):
-            suspended.setdefault(own, defaultdict(list))[last].append(run)
-
-
-def _recalled(runs: list[Run]) -> Iterator[Run]:
-    """M6: a later trace has done the same, and was then aborted."""
-    recalls = Counter(_success(run) for run in runs if run.trace.recalled)
-    for run in runs if recalls else ():
-        if run.trace.status == "succeeded" and recalls[mark := _success(run)]:
-            recalls[mark] -= 1
-            yield run
-
-
-def _success(run: Run) -> int:
-    return hash((_history(run.trace)[-1], run.trace.committed))
-
-
-def _progress(run: Run) -> tuple[bool, int, int]:
-    return not _is_suspended(run), len(run.suspensions), len(run.trace.settled)
-
-
-def _is_suspended(run: Run) -> bool:
-    return run.trace.status == "suspended"
-
-
-def _history(trace: Trace) -> list[int]:
-    """A mark for the run's start and for each settlement, which stands for all up to then."""
-    ports = sorted(port.id or name for name, port in trace.ports.items())
-    marks = [hash((trace.started_ns, trace.name, trace.key, *ports))]
-    for label in trace.settled:
-        if op := trace.ops.get(label):
-            marks.append(hash((marks[-1], label, op.port, op.issued_ns, op.settled_ns, op.pauses)))
-    return marks

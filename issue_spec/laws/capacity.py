@@ -7,7 +7,8 @@ from fractions import Fraction
 from functools import cache, partial
 from itertools import pairwise
 
-from issue_spec.laws.run import NEVER, Amount, Level, Run, Violation, seconds
+from issue_spec.laws.run import NEVER, Run, Violation, seconds
+from issue_spec.laws.sweeps import Amount, Level
 from issue_spec.laws.usage import Change, Holding, Key, KnownPort, Usage, Visit, slots_in_use
 from issue_spec.limits import RateLimit, exact
 
@@ -26,7 +27,7 @@ def slots_never_exceeded(usage: Usage) -> Iterator[Violation]:
 
 
 def keys_keep_to_their_share(usage: Usage) -> Iterator[Violation]:
-    """K2."""
+    """K2: no issue gives a key more slots than the port's `per_key`."""
     for key, holdings in usage.holdings_by_key.items() if usage.per_key else ():
         for visit, taken in _slots_at_each_issue(holdings, slots_in_use(holdings)):
             if taken > usage.per_key:
@@ -40,7 +41,7 @@ def keys_keep_to_their_share(usage: Usage) -> Iterator[Violation]:
 def _slots_at_each_issue(holdings: list[Holding], busy: Level) -> Iterator[tuple[Visit, Amount]]:
     to_come: defaultdict[int, int] = defaultdict(int)
     for visit, _, ended_ns in holdings:
-        to_come[visit.left_ns] += visit.slots * (ended_ns > visit.left_ns)
+        to_come[visit.left_ns] += visit.slots if ended_ns > visit.left_ns else 0
     at_first = dict(to_come)
     for visit, _, ended_ns in holdings:
         at_ns = visit.left_ns
@@ -91,7 +92,7 @@ def capacity_of(rate: RateLimit) -> Amount:
 
 
 def limit_outside_reserve(rate: RateLimit) -> Amount:
-    """K6."""
+    """K6: the most that a rate allows an op of negative priority."""
     return capacity_of(rate) * (1 - exact(rate.reserve))
 
 
@@ -252,7 +253,7 @@ class Crowd:
 
 
 def full_queues_shed(usage: Usage) -> Iterator[Violation]:
-    """K3. Which port had an op on several in its queue, no trace says."""
+    """K3: just the ops that find a full queue are shed. Ops on several ports are not judged."""
     visits = [visit for visit in usage.waits if not visit.is_undo]
     single = [visit for visit in visits if not visit.is_on_several]
     if all(it.port.trace.max_pending is None and it.op.refusal != "queue_full" for it in single):
@@ -288,9 +289,8 @@ def batched_ops_issue_in_groups(run: Run) -> Iterator[Violation]:
                 message = f"issued in a group of {size}, and its batch allows {allowed}"
                 yield run.broke("B4", label, attempt.issued_ns, message)
             elif op.batch and not size and attempt.issued_ns is not None:
-                yield run.broke(
-                    "B4", label, attempt.issued_ns, "is batched, but issued in no group"
-                )
+                message = "is batched, but issued in no group"
+                yield run.broke("B4", label, attempt.issued_ns, message)
         if op.batch and (op.pauses or label in with_effects):
             yield run.broke("B5", label, op.settled_ns, "is batched, but had an effect or paused")
 

@@ -207,7 +207,7 @@ def faults_stall_until_resumed(run: Run) -> Iterator[Violation]:
 
 
 def status_is_the_first_that_applies(run: Run) -> Iterator[Violation]:
-    """S7."""
+    """S7: the status follows from the failures, the abort and the pauses."""
     trace = run.trace
     if not run.detailed:
         for label, op in run.ops.items():
@@ -296,7 +296,8 @@ def _failures(run: Run) -> Iterator[tuple[FailureTrace, bool]]:
     # Each suspension used up one pause, and the others all fell in the last drain. But a stall
     # suspends without one, and an `always` op can bring on a further drain.
     certain = run.trace.on_fault == "halt" and not run.may_outlast_a_drain
-    for label in sorted(pausing[len(run.suspensions) * certain :], key=run.ordinal.__getitem__)[1:]:
+    last_drain = pausing[len(run.suspensions) :] if certain else pausing
+    for label in sorted(last_drain, key=run.ordinal.__getitem__)[1:]:
         yield FailureTrace("pause", label), certain
 
 

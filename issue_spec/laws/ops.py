@@ -1,12 +1,13 @@
-"""The laws of a run's ops: their record, attempts, readiness and admission."""
+"""The laws of a run's ops: their record, attempts, readiness, admission and nesting."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 
-from issue_spec.laws.run import NEVER, Level, Run, Violation, Wait, or_never, overtakings, seconds
-from issue_spec.limits import RetryPolicy
+from issue_spec.laws.run import NEVER, Run, Violation, or_never, seconds
+from issue_spec.laws.sweeps import Level, Wait, overtakings
+from issue_spec.limits import Enclosing, RetryPolicy
 from issue_spec.trace import Attempt, OpTrace
 
 # A trace agrees with itself
@@ -119,7 +120,10 @@ def _stages(op: OpTrace) -> Iterator[tuple[int | None, str]]:
 
 
 def retries_keep_their_terms(run: Run) -> Iterator[Violation]:
-    """L5, L6, L8. Each resuming of a stalled op brings a fresh allowance (U5)."""
+    """L5, L6, L8: attempts keep to the retry policy and the timeout.
+
+    Each resuming of a stalled op brings a fresh allowance (U5).
+    """
     for label, op in run.ops.items():
         attempts = run.attempts(label)
         if op.fan_out and attempts:
@@ -285,8 +289,7 @@ def window_never_exceeded(run: Run) -> Iterator[Violation]:
         return
     admitted = Level.of_spans(
         (visit.queued_ns, min(visit.backoff_until_ns or visit.ended_ns, next_ns), 1)
-        for label in run.ops
-        for visit, next_ns in zip(run.visits[label], _next_moves(run, label), strict=True)
+        for visit, next_ns in _with_next_moves(run)
     )
     last_to_join = {visit.queued_ns: label for label in run.ops for visit in run.visits[label]}
     for at_ns, label in last_to_join.items():
@@ -305,8 +308,7 @@ def admitted_when_there_is_room(run: Run) -> Iterator[Violation]:
         # A real timer is late, so a backoff may keep its place for longer than it was meant to.
         spans += [
             (visit.queued_ns, visit.ended_ns if visit.backoff_until_ns is None else next_ns, 1)
-            for label in run.ops
-            for visit, next_ns in zip(run.visits[label], _next_moves(run, label), strict=True)
+            for visit, next_ns in _with_next_moves(run)
         ]
     taken = Level.of_spans(spans)
     openings = [at_ns for at_ns in taken.moments if taken.at(at_ns) < size] + [NEVER]
@@ -329,10 +331,11 @@ def admitted_in_order(run: Run) -> Iterator[Violation]:
         yield run.broke("I2", wait.who, wait.until_ns, f"was admitted ahead of {passed!r}")
 
 
-def _next_moves(run: Run, label: str) -> list[int]:
-    """For each of an op's visits, when it next joined its queue or settled."""
-    visits = run.visits[label]
-    return [*(visit.queued_ns for visit in visits), run.settled_ns(label)][1:]
+def _with_next_moves(run: Run) -> Iterator[tuple[Attempt, int]]:
+    """Each visit, and when its op next joined its queue or settled."""
+    for label, visits in run.visits.items():
+        for visit, following in zip_longest(visits, visits[1:]):
+            yield visit, following.queued_ns if following else run.settled_ns(label)
 
 
 def _waits_for_admission(run: Run) -> Iterator[tuple[Wait[str], bool]]:
@@ -373,3 +376,41 @@ def pauses_drain_the_run(run: Run) -> Iterator[Violation]:
                 at_rest_ns = or_never(pauses[count - 1].suspended_ns)
                 if visit.issued_ns < at_rest_ns < visit.ended_ns:
                     yield run.broke("P4", label, at_rest_ns, "held a slot in a suspended run")
+
+
+# Runs inside ops, where the outer run's trace is there too
+
+
+def nested_runs_keep_to_their_ops(runs: Sequence[Run]) -> Iterator[Violation]:
+    """B6: a run starts within the attempt that it names, and keeps to the outer deadline."""
+    by_id = defaultdict(list)
+    for run in runs:
+        # A suspended trace may end before the attempt.
+        if run.trace.id is not None and run.trace.status != "suspended":
+            by_id[run.trace.clock, run.trace.id].append(run)
+    for run in runs:
+        if (inside := run.trace.inside) is not None:
+            # Traces of several virtual clocks may have one id, and then any of them will do.
+            faults = [
+                _nesting_fault(run, outer, inside) for outer in by_id[run.trace.clock, inside.run]
+            ]
+            if faults and all(faults):
+                yield run.ended_wrongly("B6", faults[0])
+
+
+def _nesting_fault(run: Run, outer: Run, inside: Enclosing) -> str:
+    attempts = outer.attempts(inside.label) if inside.label in outer.ops else []
+    if len(attempts) < inside.attempt:
+        return f"the run is inside attempt {inside.attempt} of {inside.label!r}, which never began"
+    if run.trace.clock != "virtual":  # Each loop reads a real clock for itself.
+        return ""
+    attempt, op = attempts[inside.attempt - 1], outer.ops[inside.label]
+    at_ns = run.trace.started_ns - outer.trace.started_ns
+    if not (attempt.issued_ns or 0) <= at_ns <= attempt.ended_ns:
+        return f"the run started when {inside.label!r}, which it is inside, was not running"
+    # Inside a failed attempt, the run may be part of a compensation.
+    is_exempt = op.always or op.batch or (attempt.ending != "returned" and outer.trace.effects)
+    own_ns, outer_ns = run.trace.deadline_ns, outer.trace.deadline_ns
+    if outer_ns is None or is_exempt or (own_ns is not None and own_ns <= max(outer_ns - at_ns, 0)):
+        return ""
+    return "the run's deadline is later than that of the run that it is inside"

@@ -8,7 +8,8 @@ from itertools import pairwise
 from operator import itemgetter
 
 from issue_spec.laws.capacity import Bucket, capacity_of, limit_outside_reserve
-from issue_spec.laws.run import NEVER, Amount, Area, Level, Line, Run, Violation, Wait, overtakings
+from issue_spec.laws.run import NEVER, Run, Violation
+from issue_spec.laws.sweeps import Amount, Area, Level, Line, Wait, overtakings
 from issue_spec.laws.usage import Key, Usage, Visit
 from issue_spec.limits import RateLimit, exact
 
@@ -67,17 +68,22 @@ class Share:
         position = bisect_left(self._since, at_ns) - 1
         return self._since[position] if position >= 0 and self._until[position] > at_ns else NEVER
 
+    def waited_since(self, visit: Visit) -> int:
+        """Since when it had surely waited as this visit issued, even if that was its last."""
+        if visit.queued_ns == visit.left_ns:
+            return self.waiting_since(visit.left_ns)
+        return self._since[bisect_left(self._since, visit.left_ns) - 1]
+
     def began_to_wait(self, at_ns: int) -> bool:
         """Whether a wait since this instant surely was a new one."""
         return at_ns not in self._departures
 
     def between(self, since_ns: int, until_ns: int, *, at_most: bool) -> Amount:
         """Its service in a span. What it got in the two instants at its ends may count or not."""
-        if self._by_rates:
-            return self._rate_time.at(until_ns - (not at_most)) - self._rate_time.at(
-                since_ns - at_most
-            )
-        return self._slots.up_to(until_ns) - self._slots.up_to(since_ns)
+        if not self._by_rates:
+            return self._slots.up_to(until_ns) - self._slots.up_to(since_ns)
+        before_ns, last_ns = (since_ns - 1, until_ns) if at_most else (since_ns, until_ns - 1)
+        return self._rate_time.at(last_ns) - self._rate_time.at(before_ns)
 
 
 def _rate_time(visit: Visit, rates: tuple[RateLimit, ...]) -> int:
@@ -102,20 +108,20 @@ def the_least_served_goes_first(usage: Usage) -> Iterator[Violation]:
             if last is not None and last[1] is not share:
                 last_of_another = last
             last = at_ns, share
-            for since_ns, other in _times_level(shares, share, last_of_another, at_ns):
+            for since_ns, other in _times_level(shares, share, last_of_another, visit):
                 own = share.between(since_ns, at_ns, at_most=False)
                 if own > other.between(since_ns, at_ns, at_most=True):
                     yield visit.broke("K1", at_ns, f"issued when key {other.key!r} was less served")
 
 
 def _times_level(
-    shares: list[Share], share: Share, served: tuple[int, Share] | None, at_ns: int
+    shares: list[Share], share: Share, served: tuple[int, Share] | None, visit: Visit
 ) -> Iterator[tuple[int, Share]]:
     """Times at which another key had no more service than this one. Both have waited since."""
-    own_ns = share.waiting_since(at_ns)
+    own_ns, at_ns = share.waited_since(visit), visit.left_ns
     if served is not None and max(own_ns, served[1].waiting_since(at_ns)) < served[0]:
         yield served
-    elif len(shares) == 2:  # The second key to wait starts level with the first.
+    if len(shares) == 2:  # The second key to wait starts level with the first.
         other = shares[shares[0] is share]
         since_ns, second = max(
             (own_ns, share), (other.waiting_since(at_ns), other), key=itemgetter(0)

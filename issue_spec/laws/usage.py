@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-from issue_spec.laws.run import NEVER, Amount, DatedAmounts, Level, Run, Violation, Wait
+from issue_spec.laws.run import NEVER, Run, Violation
+from issue_spec.laws.sweeps import Amount, DatedAmounts, Level, Wait
 from issue_spec.limits import exact
 from issue_spec.trace import Attempt, PortTrace
 
