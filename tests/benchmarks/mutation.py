@@ -23,21 +23,25 @@ from tests.shared_data import ROOT
 TRANSCRIPTS = ["issuing", "journal", "pausing", "limits", "fan_out", "serving", "several_ports"]
 TRANSCRIPTS += ["branches", "batches", "undo", "nesting", "providers", "traffic"]
 TRANSCRIPTS += ["autoscaling", "readings"]
-LAWS = ["laws_of_a_run", "laws_of_a_port", "laws_of_the_journal", "close_calls", "honest_traces"]
-LAWS += ["laws_of_serving", "laws_of_busy_ports", "laws_of_branches_and_stops"]
-LAWS += ["laws_of_rates", "laws_of_turns"]
+LAWS = "tests/spec/laws"
+
+
+def files(*names):
+    return [f"tests/spec/test_{name}.py" for name in names]
+
+
 # What is mutated, what of that is left to another part, and the tests.
 PARTS = {
     "machine": (
         "*/machine/*",
         [],
-        [*TRANSCRIPTS, "combinations", "refusals", "graph", "analysis", "trace"],
+        files(*TRANSCRIPTS, "combinations", "refusals", "graph", "analysis", "trace"),
     ),
-    "laws": ("*/laws/*", [], [*TRANSCRIPTS, *LAWS]),
+    "laws": ("*/laws/*", [], [LAWS, *files(*TRANSCRIPTS)]),
     "rest": (
         "*",
         ["*/machine/*", "*/laws/*"],
-        ["limits", "graph", "analysis", "trace", "trace_file"],
+        files("limits", "graph", "analysis", "trace", "trace_file"),
     ),
 }
 # pytest starts anew for each of thousands of mutants, so it is stripped to the bone.
@@ -57,7 +61,7 @@ def mutate(folder, only, others, tests, share, seed):
         "only_mutate": [only],
         "do_not_mutate": others,
         "pytest_add_cli_args": PYTEST,
-        "pytest_add_cli_args_test_selection": [f"tests/spec/test_{name}.py" for name in tests],
+        "pytest_add_cli_args_test_selection": tests,
         "use_git_change_detection": False,
     }
     lines = ["[tool.mutmut]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]

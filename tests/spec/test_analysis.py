@@ -10,8 +10,8 @@ from issue_spec.limits import NS_PER_SECOND, RetryPolicy
 from issue_spec.machine import timing_of
 from issue_spec.trace import Attempt
 from tests.spec.desk import Desk
-from tests.spec.doctor import minimal
 from tests.spec.random_play import RandomPlay
+from tests.spec.trace_lines import minimal
 
 TWICE = {"retry": RetryPolicy(3, backoff_ns=10 * NS_PER_SECOND)}
 

@@ -1,4 +1,4 @@
-"""`issue-sim check`, and what the commands that read traces make of doctored ones."""
+"""`issue-sim check`, and what the commands that read traces make of wrong ones."""
 
 import asyncio
 import json
@@ -13,8 +13,8 @@ from issue_sim.cli.app import app
 from issue_spec import write_traces
 from tests.shared_data import ROOT
 from tests.spec.desk import Desk
-from tests.spec.doctor import edited, visit
 from tests.spec.every_key import SAMPLE
+from tests.spec.laws.log import Log
 
 LOOKED_FOR = "Slots left free were not looked for"
 
@@ -30,11 +30,17 @@ def command(*arguments, exits=0):
     return result
 
 
-def two_runs(clock="virtual"):
-    """Lines of two runs, of which the second waits for the first until its own 1 s."""
-    desk = Desk(clock, p=1).add("a@p", "one").add("b@p", "two")
-    inputs = f"0 start one, {10**9} start two, {2 * 10**9} finish a, {4 * 10**9} finish b"
-    return [trace.to_dict() for trace in desk.play(inputs)]
+def two_runs(clock="virtual", issue=2):
+    """Lines of two runs. The second starts at 1 s, and the first frees the slot at 2 s."""
+    log = Log(f"""
+        run a@p; run b@p
+        0 issue a
+        {10**9} start b; queue b
+        {int(issue * 10**9)} issue b
+        {2 * 10**9} finish a
+        {4 * 10**9} finish b
+    """)
+    return [trace.to_dict() for trace in log.traces(clock)]
 
 
 def save(name, *lines):
@@ -49,8 +55,7 @@ def test_lawful_runs_pass():
 
 
 def test_a_violation_names_the_file_the_run_the_rule_the_op_and_the_time():
-    first, second = two_runs()
-    save("runs.jsonl", first, edited(second, visit("b", issued=500_000_000)))
+    save("runs.jsonl", *two_runs(issue=1.5))
     message = "its issue makes 2 slots in use on 'p', which has 1"
     assert command("check", "runs.jsonl", exits=1).output.splitlines() == [
         f"runs.jsonl, run 2: I3: 'b' at 0.5 s: {message}",
@@ -63,8 +68,8 @@ def test_a_violation_names_the_file_the_run_the_rule_the_op_and_the_time():
 
 
 def test_files_from_a_real_clock_are_judged_together():
-    first, second = two_runs("real")
-    files = save("one.jsonl", first), save("two.jsonl", edited(second, visit("b", issued=0)))
+    first, second = two_runs("real", issue=1)
+    files = save("one.jsonl", first), save("two.jsonl", second)
     assert command("check", *files, exits=1).output.startswith("two.jsonl, run 1: I3: 'b' at 0 s")
 
 
@@ -104,8 +109,7 @@ def test_bursts_recorded_by_two_tests_raise_no_false_alarm(slots):
 
 
 def test_a_second_clock_hides_no_true_violation():
-    first, second = two_runs()
-    save("runs.jsonl", first, second, first, edited(second, visit("b", issued=500_000_000)))
+    save("runs.jsonl", *two_runs(), *two_runs(issue=1.5))
     found = json.loads(command("check", "runs.jsonl", "--json", exits=1).stdout)
     assert [(each["run"], each["rule"]) for each in found["violations"]] == [(4, "I3")]
 
@@ -140,8 +144,8 @@ def test_a_long_list_is_cut_and_labels_stay_text():
 @pytest.mark.parametrize("name", ["check", "report"])
 def test_bad_input_exits_2_and_names_the_cause(name):
     write_traces("empty.jsonl", [])
-    rate = {"ports.p.rates": [{"limit": 5, "per_ns": 0}]}
-    save("rate.jsonl", edited(two_runs()[0], rate))
+    port = {"slots": 1, "rates": [{"limit": 5, "per_ns": 0}]}
+    save("rate.jsonl", {**two_runs()[0], "ports": {"p": port}})
     for file, cause in {
         "absent.jsonl": "No such file or directory",
         "empty.jsonl": "there is no whole trace in this file",

@@ -11,7 +11,6 @@ from issue_spec.machine import Port, shift
 from issue_spec.machine.meter import ONE, scaled
 from issue_spec.machine.scheduler import Refused
 from tests.spec.desk import Desk
-from tests.spec.doctor import Doctor, visit
 
 
 def bucket(limit=3, per=10, burst=10, **more):
@@ -109,16 +108,6 @@ def test_l11_headroom_is_lowered_never_raised_and_outlasts_the_same_rates(make, 
         desk.give(f"{due} headroom p 1")
 
 
-def test_l10_l11_the_laws_find_an_issue_that_is_a_nanosecond_early_or_late():
-    desk = bucket().add("a@p b@p", **spending(a=10, b=3))
-    doctor = Doctor(desk, "0 start, 10 wake p, 20 finish a, 20 finish b")
-    [early] = doctor.finds(visit("b", issued=9))
-    assert early == "L10 b 9: its issue makes 10.3 't' out of a bucket on 'p', which allows 10"
-    assert doctor.finds(visit("b", issued=11))[0].startswith("I3 b 10: waited though")
-    lowered = [{"at_ns": 5, "slots": None, "headroom": 0, "unit": "t"}]
-    assert doctor.finds({"ports.p.changes": lowered})[0].startswith("L10 b 10")
-
-
 def test_k7_rates_that_were_changed_and_changed_back_unseen_raise_no_alarm():
     desk = window().add("a@p", **spending(a=10)).add("b@p", "B", **spending(b=10))
     desk.play("0 start, 1 finish a, 2 rates p, 3 rates p 10/100/t, 4 start B, 5 finish b")
@@ -186,16 +175,6 @@ def test_b8_later_retries_halve_the_group_so_that_one_bad_item_sinks_only_itself
     assert sizes == [16, 16, 8, 4, 2, 1]
     assert [label for label, op in desk.traces[0].ops.items() if op.status != "retired"] == ["f[5]"]
     assert check_traces(desk.traces) == []
-
-
-def test_b8_the_laws_find_a_group_that_was_not_halved():
-    terms = {"batch": BatchPolicy("store", 2, 9), "retry": RetryPolicy(3)}
-    again = "{0} fail a, {0} fail b, {0} wake a, {0} wake b"
-    inputs = f"0 start, {again.format(1)}, {again.format(2)}, 3 finish a, 3 finish b"
-    doctor = Doctor(Desk().add("a b", a=terms, b=terms), inputs)
-    whole = {"ops.a.attempts.2.group.size": 2, "ops.b.attempts.2.group": {"number": 3, "size": 2}}
-    assert doctor.finds(whole) == ["B8 a 2: issued in a group of 2, though halving allows 1"]
-    assert doctor.finds(whole | {"rules": 1}) == []
 
 
 @pytest.mark.parametrize(

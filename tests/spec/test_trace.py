@@ -11,7 +11,6 @@ import issue_spec
 from issue_spec import Trace, TraceError, check_traces, read_traces
 from issue_spec.machine import Port, trace_of
 from tests.spec.desk import Desk
-from tests.spec.doctor import edited
 from tests.spec.every_key import (
     KEYS,
     PROVIDERS_SAMPLE,
@@ -22,6 +21,7 @@ from tests.spec.every_key import (
     provider_keys,
     serving_keys,
 )
+from tests.spec.trace_lines import edited
 
 LINES = [json.loads(line) for line in SAMPLE.read_text("utf-8").splitlines()]
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from issue_spec import check_traces
 from issue_spec.machine import Act
-from tests.spec.doctor import minimal
 from tests.spec.random_play import RandomPlay
+from tests.spec.trace_lines import minimal
 
 # What the plays must have met, or they show nothing about it.
 OF_A_RUN = {

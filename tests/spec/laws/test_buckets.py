@@ -1,4 +1,4 @@
-"""What the laws make of buckets and of rates that change (L10, L11, K7)."""
+"""The least and the most that a bucket can have used, by what its traces say."""
 
 import pytest
 
@@ -8,20 +8,15 @@ from issue_spec.laws.usage import usages_of
 from issue_spec.limits import RateLimit
 from issue_spec.machine import Port
 from tests.spec.desk import Desk
-from tests.spec.doctor import Doctor, visit
 
 RATE = RateLimit(1, 1, "t", burst=10)
 
 
-def two_ops(first, second, rate=RATE):
-    """a issues at the start, and b when x has finished."""
-    spends = {"a": {"spend": {"t": first}}, "b": {"spend": {"t": second}}}
-    return Desk(p=Port(None, "p", [rate])).add("a@p x b@p(x)", **spends)
-
-
 def bounds(inputs, at_ns, since_ns=-1, complete=True):
     """The least and the most that the bucket had used, if a spends 6 and b spends 3."""
-    [trace] = two_ops(6, 3).play(f"0 start, {inputs}, 50 finish a, 50 finish b")
+    spends = {"a": {"spend": {"t": 6}}, "b": {"spend": {"t": 3}}}
+    desk = Desk(p=Port(None, "p", [RATE])).add("a@p x b@p(x)", **spends)
+    [trace] = desk.play(f"0 start, {inputs}, 50 finish a, 50 finish b")
     [usage] = [it for it in usages_of([Run(0, trace)], complete) if it.known[0].name == "p"]
     return tuple(Bucket(usage, RATE, at_most=it).used(since_ns, at_ns) for it in (False, True))
 
@@ -67,34 +62,3 @@ def test_l10_with_runs_missing_a_refund_leaves_nothing_known_of_a_bucket(correct
     inputs = f"1 spent a {corrected} t, 2 finish x, 3 headroom p 0 t"
     assert bounds(inputs, 4, complete=False)[0] == used
     assert bounds(inputs, 4)[0] == 9
-
-
-def test_l10_a_refund_lets_an_op_issue_just_so_much_earlier():
-    inputs = "0 start, 1 finish x, 2 spent a 7 t, 5 wake p, 9 finish a, 9 finish b"
-    doctor = Doctor(two_ops(10, 8), inputs)
-    early = "L10 b 4: its issue makes 11 't' out of a bucket on 'p', which allows 10"
-    assert doctor.finds(visit("b", issued=4)) == [early]
-    assert doctor.finds(visit("b", issued=4), complete=False) == []
-    late = "I3 b 5: waited though 'p' had room, unless runs are missing here"
-    assert doctor.finds(visit("b", issued=6)) == [late]
-
-
-def test_k7_new_rates_count_the_issues_that_the_old_ones_still_did():
-    inputs = "0 start, {} rates p 10/50/t, 20 finish x, {} 60 finish a, 60 finish b"
-    window = RateLimit(10, 10, "t")
-    doctor = Doctor(two_ops(6, 6, window), inputs.format(9, "50 wake p,"))
-    early = "L2 b 49: its issue makes 12 't' within 0.00000005 s on 'p', which allows 10"
-    assert doctor.finds(visit("b", issued=49)) == [early]
-    forgotten = Doctor(two_ops(6, 6, window), inputs.format(10, ""))
-    assert forgotten.traces[0].ops["b"].issued_ns == 20
-
-
-def test_k7_a_wait_for_what_a_bucket_took_over_from_a_slower_one_raises_no_alarm():
-    desk = two_ops(10, 8, RateLimit(1, 100, "t", burst=10))
-    desk.play("0 start, 20 rates p 1/1/t:10")
-    desk.follow("""
-        21 finish x | wake p at 28
-        28 wake p   | issue b
-        29 finish a |
-        29 finish b | run succeeded
-    """)

@@ -1,8 +1,8 @@
-"""Honest traces, changed by hand so that they break one law or just keep it."""
+"""Lines of a trace file that are cut down or damaged."""
 
 import json
 
-from issue_spec import Trace, check_traces
+from issue_spec import Trace
 
 REQUIRED_OF_A_RUN = ["format", "started_ns", "wall_ns", "status", "primary", "issued", "settled"]
 REQUIRED_OF_A_RUN += ["prepared", "committed", "compensated"]
@@ -32,28 +32,3 @@ def edited(line, edits):
             holder = holder[key]
         holder[last] = value
     return line
-
-
-def visit(label, number=0, **times):
-    """Edits of one attempt, and of the op's own keys for its issue and end."""
-    edits = {f"ops.{label}.attempts.{number}.{stage}_ns": at for stage, at in times.items()}
-    if "issued" in times and number == 0:
-        edits[f"ops.{label}.issued_ns"] = times["issued"]
-    if "ended" in times:
-        edits[f"ops.{label}.settled_ns"] = times["ended"]
-    return edits
-
-
-class Doctor:
-    """Edits the last of some traces. A violation is written "rule op time: message"."""
-
-    def __init__(self, desk, inputs, only_required_keys=False):
-        traces = desk.play(inputs)
-        self.traces = list(map(minimal, traces)) if only_required_keys else traces
-        assert check_traces(self.traces, complete=True) == []
-
-    def finds(self, edits, complete=None):
-        *others, last = self.traces
-        doctored = Trace.from_dict(edited(last.to_dict(), edits))
-        violations = check_traces([*others, doctored], complete=complete)
-        return [f"{it.rule} {it.op} {it.at_ns}: {it.message}" for it in violations]

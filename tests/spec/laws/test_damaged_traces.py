@@ -5,8 +5,8 @@ import random
 from contextlib import suppress
 
 from issue_spec import Trace, TraceError, check_traces
-from tests.spec.doctor import edited
 from tests.spec.every_key import SAMPLES
+from tests.spec.trace_lines import edited
 
 VALUES = [None, 0, 1, -1, 7, 10**20, True, False, [], "x", "ask", "llm", "pending", "withdrawn"]
 
