@@ -26,18 +26,7 @@ if TYPE_CHECKING:
     )
     from issue_spec.trace_file import TornTraceWarning, read_traces, write_traces
 else:
-    __getattr__, __dir__ = on_first_use(
-        __name__,
-        {
-            "analysis": ["PathStep", "Summary", "critical_path", "summarize"],
-            "laws": ["Violation", "check_traces"],
-            "trace": [
-                *["Attempt", "Call", "Cause", "Correction", "EffectTrace", "FailureTrace"],
-                *["GroupTrace", "OpTrace", "Pause", "PortChange", "PortTrace", "Trace"],
-            ],
-            "trace_file": ["TornTraceWarning", "read_traces", "write_traces"],
-        },
-    )
+    __getattr__, __dir__ = on_first_use(__name__)
 
 __all__ = [
     "Attempt",

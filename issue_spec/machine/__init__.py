@@ -18,9 +18,30 @@ from issue_spec.machine.readings import (
     waiting_for,
     waits_of,
 )
-from issue_spec.machine.records import Entry, Failure, Group, Lease, Port, Reason, Run, Timer
+from issue_spec.machine.records import (
+    Entry,
+    Failure,
+    Group,
+    Lease,
+    Obstacle,
+    Port,
+    Reason,
+    Refusal,
+    Run,
+    Timer,
+)
 from issue_spec.machine.rules.admitting import StreamWindow
 from issue_spec.machine.rules.capacity import shift
 from issue_spec.machine.rules.nesting import inherit
 from issue_spec.machine.scheduler import Owner, Refused, Scheduler
-from issue_spec.machine.states import SETTLED, UNDER_WAY, Act, EntryState, Phase, State, TimerKind
+from issue_spec.machine.states import (
+    ADMITTED,
+    IN_SLOT,
+    SETTLED,
+    UNDER_WAY,
+    Act,
+    EntryState,
+    Phase,
+    State,
+    TimerKind,
+)

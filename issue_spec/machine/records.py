@@ -254,6 +254,11 @@ class Port:
         self.unlisted_until: int | None = None
         self.vacate()
 
+    @property
+    def keeps_dates(self) -> bool:
+        """Whether it remembers any time while it is idle, which `shift` would have to move."""
+        return bool(self.meters) or self.held_until is not None or self.unlisted_until is not None
+
     def vacate(self) -> None:
         """Forget all runs and ops, as when their back end has died. Charges and holds stand."""
         self.active = 0
@@ -688,6 +693,19 @@ class Run:
     def holding_of(self, op: int) -> Holding | None:
         """What the op's attempt holds, alone or with its group."""
         return self.groups[op].holding if op in self.groups else self.holdings.get(op)
+
+    def group_of(self, op: int) -> Group | None:
+        """The group in which a batched op waits or runs."""
+        return self.groups.get(op)
+
+    def lease_of(self, op: int) -> Lease | None:
+        """The lease under which the op's attempt runs, alone or with its group."""
+        holding = self.holding_of(op)
+        return None if holding is None else holding.lease
+
+    def has_timed_out(self, op: int) -> bool:
+        """Whether the op's present attempt has (L5)."""
+        return op in self.timed_out
 
     def rank_in_queue(self, op: int) -> int:
         """Minus the op's priority, so that the least goes first."""

@@ -174,11 +174,7 @@ def test_a_name_that_leads_nowhere_is_refused():
 
 def test_names_that_load_on_first_use_are_listed_and_no_others_exist(monkeypatch):
     monkeypatch.delitem(vars(issue_spec), "read_traces")
-    find, names = issue_spec.on_first_use(
-        "issue_spec", {"analysis": ["analysis"], "trace_file": ["read_traces"]}
-    )
-    assert {"read_traces", "limits"} <= set(names())
-    assert find("read_traces") is vars(issue_spec)["read_traces"] is read_traces
-    assert find("analysis").__name__ == "issue_spec.analysis"
+    assert {"read_traces", "limits"} <= set(dir(issue_spec))
+    assert issue_spec.read_traces is vars(issue_spec)["read_traces"] is read_traces
     with pytest.raises(AttributeError, match=r"^module 'issue_spec' has no attribute 'raed'$"):
-        find("raed")
+        issue_spec.raed  # noqa: B018
