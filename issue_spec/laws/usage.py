@@ -261,12 +261,7 @@ def usages_of(runs: Iterable[Run], complete: bool | None) -> list[Usage]:
         for name, port in trace.ports.items():
             identity = trace.clock, port.id, None if port.id else name
             alike = known[identity]
-            if (
-                not alike
-                or port.changes
-                or alike[-1].name != name
-                or vars(alike[-1].trace) != vars(port)
-            ):
+            if not alike or port.changes or (alike[-1].name, alike[-1].trace) != (name, port):
                 alike.append(KnownPort(name, port, trace.started_ns, trace.rules > 1))
             ports[name] = alike[-1], visited[identity]
         for label, attempt, is_undo in _stays(run):
