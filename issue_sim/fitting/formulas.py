@@ -21,7 +21,7 @@ from issue_sim.fitting.ops import Inside, commonest, op_keys, retry_keys
 from issue_sim.formatting import counted, duration, shortened
 from issue_sim.history.records import Ending, History, Settings, means_by, outermost
 from issue_sim.history.replay import Replay
-from issue_sim.model import OPEN, Ints, mean, parse_duration
+from issue_sim.model import OPEN, Ints, parse_duration
 from issue_sim.model.schema import DEFAULT_RESUMES
 from issue_spec.limits import NS_PER_SECOND
 from issue_spec.machine.graph import Labeller
@@ -96,7 +96,7 @@ def _outlines(
 def _arrivals(replay: Replay, cohorts: Sequence[Cohort]) -> list[arrivals.Arrivals]:
     """Raises `NoFormula` also if the runs of a stream are not independent of each other."""
     jobs, runs = replay.work.jobs, replay.work.runs
-    overhead_ns = max(mean(port.overhead_ns) for port in replay.ports.values())
+    overhead_ns = max(port.overhead.mean for port in replay.ports.values())
     owners = outermost(replay.work)[jobs.run]
     serial_ns = np.bincount(owners, jobs.duration + overhead_ns, len(runs))
     work_ns = np.bincount(owners, jobs.duration * jobs.claim.astype(float), len(runs))

@@ -22,7 +22,7 @@ from issue_sim.history.records import Ending, Flags, History, in_exact_pools
 from issue_sim.history.replay import Replay, port_keys, replay
 from issue_sim.inputs.loading import Source, read_history
 from issue_sim.measure import tabulate
-from issue_sim.model import OPEN, STAGING, Ints, Model, PortModel, ReadOptions, from_dict, mean
+from issue_sim.model import OPEN, STAGING, Ints, Model, PortModel, ReadOptions, from_dict
 from issue_spec.limits import NS_PER_SECOND
 
 _FEWEST_TO_TRUST = 3  # runs
@@ -175,7 +175,7 @@ def _document(played: Replay, formulas: Formulas) -> Table:
 def _port_keys(port: PortModel, use_can_grow: bool) -> Table:
     """Those of the replay, as a person would write them."""
     keys: dict[str, Any] = port_keys(port) | {
-        "overhead": port.overhead_ns and about(mean(port.overhead_ns)),
+        "overhead": port.overhead_ns and about(port.overhead.mean),
         "rates": [
             {"limit": _whole(rate.limit), "per": exactly(rate.per_ns)}
             | ({"unit": as_name(rate.unit)} if rate.unit is not None else {})

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from issue_sim.errors import MAX_COUNT, MAX_DURATION_NS, MAX_SLOTS, InputError, listed, unknown
+from issue_sim.errors import MAX_DURATION_NS, InputError, listed, unknown
 from issue_sim.history.records import FINDINGS, Detail, Ending, Flags, History, Settings, stem
-from issue_sim.model import distributions, schema
-from issue_sim.model.building import retry_from
-from issue_sim.model.distributions import Stream, fixed_duration, positive_duration
+from issue_sim.model import schema
+from issue_sim.model.distributions import Stream
 from issue_sim.model.ports import OPEN
 from issue_sim.model.validation import place_of, under, validate
 from issue_spec.limits import PLAIN, BatchPolicy
@@ -38,11 +37,11 @@ def with_workload_keys(
         except InputError as error:
             raise under(place_of("ops", name), error) from None
     if written.scale is not None:
-        factors = Stream("scale").amounts(distributions.factor(written.scale, "scale"), len(runs))
+        factors = written.scale.draw(Stream("scale"), len(runs))
         work = scaled(work, np.where(runs, factors, 1)[work.jobs.run])
     changes: dict[str, Any] = {key: keys[key] for key in ("window", "on_fault") if key in keys}
     if written.deadline is not None:
-        changes["deadline_ns"] = fixed_duration(written.deadline, "deadline")
+        changes["deadline_ns"] = written.deadline.ns
     if not changes:
         return work
     own = {run: work.settings.get(run, Settings()) for run in np.flatnonzero(runs).tolist()}
@@ -111,18 +110,16 @@ def _with_op_keys(
         given["retry"] = {"attempts": recorded.retry.attempts, **given["retry"]}
     op, stream = validate({"port": OPEN, **given}, schema.Op), Stream("ops", name)
     if op.count is not None:
-        count = distributions.count(op.count, "count")
-        counts = stream.part("count").wholes(count, len(work.runs), MAX_COUNT)
+        counts = op.count.draw_whole(stream.part("count"), len(work.runs))
         work = _with_counts(work, rows, counts.tolist())
         rows = jobs_named(work, name, workload)
     jobs, spend = work.jobs, dict(work.spend)
     real = rows & (jobs.ending != Ending.NO_WORK)
     if op.duration is not None:
-        drawn = stream.wholes(distributions.duration(op.duration, "duration"), len(jobs))
+        drawn = op.duration.draw_whole(stream, len(jobs))
         work = work.with_cells(real, duration=drawn[real])
     if "slots" in keys:
-        claim = distributions.count(op.slots, "slots", MAX_SLOTS)
-        claims = np.maximum(stream.part("slots").wholes(claim, len(jobs), MAX_SLOTS), 1)
+        claims = op.slots.draw_whole(stream.part("slots"), len(jobs))
         work = work.with_cells(rows, claim=claims[rows])
     if "priority" in keys:
         work = work.with_cells(rows, priority=op.priority)
@@ -131,9 +128,8 @@ def _with_op_keys(
             raise InputError(unknown("port", str(op.port), ports), "port")
         # What it waited for in its old pool says nothing of the new one.
         work = work.with_cells(rows, pool=op.port, wait=0, held=0, lag=0)
-    for unit, written in (op.spend or {}).items():
-        amount = distributions.amount(written, place_of("spend", unit))
-        amounts = stream.part("spend", unit).amounts(amount, len(jobs))
+    for unit, amount in (op.spend or {}).items():
+        amounts = amount.draw(stream.part("spend", unit), len(jobs))
         spend[unit] = np.where(rows, amounts, spend.get(unit, 0.0))
     work = replace(work, spend=spend)
     if op.weights:
@@ -148,11 +144,11 @@ def _with_op_keys(
 def _detail(detail: Detail, name: str, op: schema.Op, keys: Mapping[str, Any]) -> Detail:
     terms = detail.terms
     if op.timeout is not None:
-        terms = replace(terms, timeout_ns=positive_duration(op.timeout, "timeout"))
+        terms = replace(terms, timeout_ns=op.timeout.ns)
     if op.max_wait is not None:
-        terms = replace(terms, max_wait_ns=fixed_duration(op.max_wait, "max_wait"))
+        terms = replace(terms, max_wait_ns=op.max_wait.ns)
     if op.retry:
-        new = retry_from(op.retry, "retry")
+        new = op.retry.policy()
         fields = {key if hasattr(new, key) else f"{key}_ns" for key in keys["retry"]}
         terms = replace(
             terms, retry=replace(terms.retry or new, **{key: getattr(new, key) for key in fields})
@@ -160,12 +156,11 @@ def _detail(detail: Detail, name: str, op: schema.Op, keys: Mapping[str, Any]) -
     if op.batch:
         batch = replace(terms.batch or BatchPolicy(name, 1, 0), size=op.batch.size)
         if "max_wait" in keys["batch"]:
-            batch = replace(batch, max_wait_ns=fixed_duration(op.batch.max_wait, "batch.max_wait"))
+            batch = replace(batch, max_wait_ns=op.batch.max_wait.ns)
         if op.batch.max_spend:
             batch = replace(batch, max_spend=tuple(sorted(op.batch.max_spend.items())))
         if "per_item" in keys["batch"]:
-            per_item = distributions.duration(op.batch.per_item, "batch.per_item")
-            detail = detail._replace(item_ns=round(distributions.mean(per_item)))
+            detail = detail._replace(item_ns=round(op.batch.per_item.mean))
         terms = replace(terms, batch=batch)
     return detail._replace(terms=terms, window=op.window if "window" in keys else detail.window)
 

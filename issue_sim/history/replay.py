@@ -14,10 +14,10 @@ from issue_sim.history.edits import check_jobs, jobs_named, scaled, with_details
 from issue_sim.history.findings import Findings, walls_in
 from issue_sim.history.records import FIRST_DATE_NS, Ending, History, Settings
 from issue_sim.history.scripts import as_played, in_loops, runs_to_play, with_steps_before
-from issue_sim.model import Floats, Ints
-from issue_sim.model.arrivals import is_stream, more_arrivals
+from issue_sim.model import Duration, Floats, Ints, more_arrivals
+from issue_sim.model.arrivals import is_stream
 from issue_sim.model.building import BYTES_PER_GB
-from issue_sim.model.distributions import Stream, fixed_duration
+from issue_sim.model.distributions import Stream
 from issue_sim.model.model import Model, check_traffic, model_file
 from issue_sim.model.ports import OPEN, STAGING, PortModel, ports_from, with_built_in_ports
 from issue_sim.model.script import RunScript, Script
@@ -109,7 +109,7 @@ class Replay(Model):
     @property
     def staging_ns_per_gb(self) -> int:
         """The time to bring in 10^9 input bytes."""
-        return fixed_duration(self.keys.get("staging_per_gb", 0), "staging_per_gb")
+        return Duration.read_fixed(self.keys.get("staging_per_gb", 0))
 
     @property
     def starts(self) -> Ints:
@@ -138,7 +138,8 @@ class Replay(Model):
         jobs, startup = work.jobs, work.jobs.startup
         for name, overhead in overheads.items():
             own = jobs.pool.equal(name) & (jobs.ending != Ending.NO_WORK)
-            startup = np.where(own, Stream("overhead", name).wholes(overhead, len(jobs)), startup)
+            drawn = Duration(overhead).draw_whole(Stream("overhead", name), len(jobs))
+            startup = np.where(own, drawn, startup)
         work = work.with_jobs(startup=startup)
         if ns_per_gb := self.staging_ns_per_gb:
             staging = np.rint(jobs.input_bytes * (ns_per_gb / BYTES_PER_GB)).astype(np.int64)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.measurement import Measurement
 from issue_sim.measure.run_times import BATCHES, Control
-from issue_sim.model import Floats, Model, PortModel, mean
+from issue_sim.model import Floats, Model, PortModel
 from issue_sim.model.steady_state import FULL_IF_RANDOM
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 
@@ -188,10 +188,10 @@ def _shows_all_work(model: Model, sample: Measurement) -> bool:
 def _with_full_batches(model: Model, sample: Measurement) -> Measurement:
     """The sample with the least work that its batched ops could be."""
     batched = {
-        (each.name, op.label): (op.terms.batch.size, mean(op.per_item_ns))
+        (each.name, op.label): (op.batch.size, op.batch.per_item.mean)
         for each in (*model.workloads, *model.inner.values())
         for op in each.ops
-        if op.terms.batch
+        if op.batch
     }
     ops = dict(sample.detail.ops)
     for key, totals in ops.items():

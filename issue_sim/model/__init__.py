@@ -1,8 +1,8 @@
 """Models: read from a file's keys, and drawn into the scripts that the back ends play."""
 
-from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals, is_stream, more_arrivals
+from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals, is_stream
 from issue_sim.model.building import BYTES_PER_GB
-from issue_sim.model.distributions import Floats, Ints, Stream, Whole, mean
+from issue_sim.model.distributions import Floats, Ints, Stream
 from issue_sim.model.files import ReadOptions, parse_duration
 from issue_sim.model.model import Model, check_traffic, from_dict, model_file
 from issue_sim.model.ports import (
@@ -14,6 +14,7 @@ from issue_sim.model.ports import (
     ports_from,
     with_built_in_ports,
 )
+from issue_sim.model.quantities import Duration
 from issue_sim.model.schema import Stage
 from issue_sim.model.script import (
     Effect,
@@ -26,5 +27,6 @@ from issue_sim.model.script import (
     Work,
     Workload,
 )
+from issue_sim.model.traffic import more_arrivals
 from issue_sim.model.validation import blaming_set, key_path, parse_settings, set_keys, validate
 from issue_sim.model.workloads import OpModel

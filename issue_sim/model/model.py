@@ -8,14 +8,14 @@ from math import ceil
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
-import msgspec
+from msgspec import structs, to_builtins
 from numpy.typing import NDArray
 
 from issue_sim.errors import MAX_FACTOR, MAX_SLOTS, InputError, quoted, unknown
 from issue_sim.formatting import duration, listed
 from issue_sim.model import schema
 from issue_sim.model.building import check_size, workloads_from
-from issue_sim.model.distributions import Stream, is_fixed
+from issue_sim.model.distributions import Stream
 from issue_sim.model.draws import Source, first_runs
 from issue_sim.model.ports import OPEN, PortModel, ports_from, with_built_in_ports
 from issue_sim.model.script import Script
@@ -35,7 +35,7 @@ _NEAR_THE_RECORD = 1.1
 class Model:
     """Ports by name, `open` included if an op uses it, and the workloads that share them.
 
-    It is `priced` if a port states a price, and has `traffic` times the runs that its `source` has.
+    It is `priced` if a port states a price, and has `traffic` times the runs of its `source` keys.
     `inner` has the workloads that run inside ops, by name. The replay of a history is a subclass
     with no workloads, so whoever is given a model asks it through its methods.
     """
@@ -46,7 +46,7 @@ class Model:
     priced: bool = False
     traffic: float = 1.0
     inner: Mapping[str, WorkloadModel] = field(default_factory=dict)
-    source: schema.ModelFile | None = field(default=None, compare=False)
+    source: Mapping[str, Any] | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         ops = sum(len(workload.ops) for workload in self.workloads)
@@ -82,7 +82,7 @@ class Model:
         """Whether two seeds can give different results."""
         if any(each.is_random for each in self._graphs):
             return True
-        return not all(is_fixed(port.overhead_ns) for port in self.ports.values())
+        return not all(port.overhead.is_fixed for port in self.ports.values())
 
     @property
     def _graphs(self) -> tuple[WorkloadModel, ...]:
@@ -127,7 +127,7 @@ class Model:
     def tenants_of(self, workload: str | None) -> tuple[str, ...]:
         """The names of the tenants of this workload, or of all."""
         chosen = (each for each in self.workloads if workload in (None, each.name))
-        return tuple(dict.fromkeys(tenant.name for each in chosen for tenant in each.tenants))
+        return tuple(dict.fromkeys(tenant for each in chosen for tenant in each.tenants))
 
     @property
     def used_ports(self) -> set[str]:
@@ -138,7 +138,7 @@ class Model:
     def shedding_ports(self) -> set[str]:
         """The ports that turn work away, or at which it gives up."""
         ports = {name for name, port in self.ports.items() if port.max_pending is not None}
-        ports.update(*(op.ports for op in self.ops() if op.terms.max_wait_ns is not None))
+        ports.update(*(op.ports for op in self.ops() if op.max_wait))
         for each in self.workloads:
             if each.workload.deadline_ns is not None:
                 ports |= each.workload.used_ports | each.inner_ports
@@ -146,12 +146,12 @@ class Model:
 
     def widest_claim(self, port: str) -> int:
         """The fewest slots on which the ops of `port` do not fault for their claims."""
-        return max((op.widest_claim for op in self.ops() if port in op.ports), default=1)
+        return int(max([1, *(op.slots.highest for op in self.ops() if port in op.ports)]))
 
     def has_own_work(self, label: str, workload: str | None) -> bool:
         """Whether the op does more than start the runs inside it."""
         ops = (op for each in self._graphs if each.name == workload for op in each.elaborate_ops())
-        return not any(op.label == label and op.inner and op.duration_ns == 0 for op in ops)
+        return not any(op.label == label and op.run and op.duration.value == 0 for op in ops)
 
     @property
     def order_matters(self) -> bool:
@@ -161,16 +161,16 @@ class Model:
         """
         return any(each.workload.window for each in self.workloads) or any(
             op.pauses
-            or op.terms.batch
+            or op.batch
             or op.fallback
-            or (op.terms.fan_out == "tolerant" and (op.widest_claim > 1 or op.spend))
+            or (op.count and op.tolerant and (op.slots.highest >= 2 or op.spend))
             for op in self.ops()
         )
 
     @property
     def more_slots_may_be_slower(self) -> bool:
         """Where work varies at random, the orders that make more slots slower average out."""
-        varies = any(not is_fixed(op.duration_ns) for op in self.ops())
+        varies = any(not op.duration.is_fixed for op in self.ops())
         return not varies or self.order_matters or any(port.slows for port in self.ports.values())
 
     def why_unsteady(self) -> str | None:
@@ -233,7 +233,7 @@ class Model:
             more = [replace(w, arrivals=w.arrivals.with_traffic(factor)) for w in self.workloads]
             changed = replace(self, workloads=tuple(more), traffic=self.traffic * factor)
             changed = _with_derived_runs(changed)
-            check_size(changed.workloads, (), "")
+            check_size(changed.workloads)
         except InputError as error:
             raise InputError(error.cause, "--traffic") from None
         return changed
@@ -245,8 +245,8 @@ class Model:
         """
         if not settings:
             return self
-        keys: dict[str, Any] = msgspec.to_builtins(self.source)
-        for name, port in keys["ports"].items():
+        keys: dict[str, Any] = to_builtins(self.source)
+        for name, port in keys.get("ports", {}).items():
             if not (self.ports[name].schedule or self.ports[name].autoscale):
                 port |= {"slots": self.ports[name].slots, "period": None, "autoscale": None}
         paths = set_keys(keys, settings)
@@ -266,7 +266,7 @@ class Model:
         pairs = zip(changed.workloads, self.workloads, strict=True)
         workloads = tuple(replace(new, arrivals=old.arrivals) for new, old in pairs)
         with blaming_set():
-            check_size(workloads, (), "")
+            check_size(workloads)
         return replace(changed, workloads=workloads, traffic=self.traffic).lengthened()
 
     def with_faster_op(self, label: str, scale: float, workload: str | None = None) -> Self:
@@ -281,7 +281,7 @@ class Model:
             if workload not in (None, each.name) or label not in each.workload.labels:
                 return each
             ops, ordinal = list(each.ops), each.workload.labels.index(label)
-            ops[ordinal] = msgspec.structs.replace(ops[ordinal], scale=ops[ordinal].scale * scale)
+            ops[ordinal] = structs.replace(ops[ordinal], scale=ops[ordinal].scale * scale)
             return replace(each, ops=ops)
 
         if (changed := self._with_each(faster)) is self:
@@ -301,22 +301,26 @@ class Model:
     def with_stream_windows(self, factor: int) -> Self:
         """The model with each stream's window so many times as wide. A loop of turns is none."""
 
-        def wider(op: OpModel) -> OpModel:
-            if not op.inner or op.inner.window == 1:
-                return op
-            return msgspec.structs.replace(
-                op, inner=op.inner._replace(window=op.inner.window * factor)
-            )
-
         def widened(each: WorkloadModel) -> WorkloadModel:
-            has_stream = any(wider(op) is not op for op in each.elaborate_ops())
-            return replace(each, ops=list(map(wider, each.ops))) if has_stream else each
+            if all(op.window == 1 for op in each.elaborate_ops()):
+                return each
+            ops = [
+                structs.replace(op, window=op.window * factor) if op.window > 1 else op
+                for op in each.ops
+            ]
+            return replace(each, ops=ops)
 
         return self._with_each(widened)
 
     def without_pauses(self) -> Self:
         """The model in which a suspension takes no time."""
-        return self._with_each(lambda w: replace(w, pause_for_ns=0) if w.pause_for_ns else w)
+
+        def prompt(each: WorkloadModel) -> WorkloadModel:
+            if not (each.settings.pause_for and each.settings.pause_for.value):
+                return each
+            return replace(each, settings=structs.replace(each.settings, pause_for=None))
+
+        return self._with_each(prompt)
 
     def _with_each(self, change: Callable[[WorkloadModel], WorkloadModel]) -> Self:
         """It is the same object if no workload changes."""
@@ -351,7 +355,9 @@ def _as_written(data: Mapping[str, Any]) -> Model:
     ports = ports_from(file)
     workloads, inner = workloads_from(file, ports)
     priced = any(port.price is not None for port in file.ports.values())
-    model = Model(file.name, ports, tuple(workloads), priced=priced, inner=inner, source=file)
+    # A copy, which the caller's later changes cannot reach.
+    source = to_builtins(data, enc_hook=lambda odd: str(odd) if isinstance(odd, str) else dict(odd))
+    model = Model(file.name, ports, tuple(workloads), priced=priced, inner=inner, source=source)
     return replace(model, ports=with_built_in_ports(ports, model.used_ports))
 
 
@@ -388,7 +394,7 @@ def _about_arrivals(model: Model) -> Iterator[str]:
         if not (rate := each.arrivals.per_second):
             continue
         spans[each.name] = each.arrivals.runs / rate
-        least, most = each.arrivals.recorded_rate or (rate, rate)
+        least, most = each.recorded_rate or (rate, rate)
         nearest = min(max(rate, least), most)
         if nearest and not 1 / _NEAR_THE_RECORD <= rate / nearest <= _NEAR_THE_RECORD:
             yield (

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from issue_sim.errors import MAX_SLOTS, InputError
 from issue_sim.model import schema
-from issue_sim.model.distributions import Whole, duration, fixed_duration, positive_duration
+from issue_sim.model.distributions import Distribution
+from issue_sim.model.quantities import Duration
 from issue_sim.model.validation import each_entry
 from issue_spec.limits import RateLimit
 from issue_spec.machine import Autoscale
@@ -63,7 +64,7 @@ class PortModel:
 
     slots: int | None = None
     price: float = 1.0
-    overhead_ns: Whole = 0
+    overhead_ns: int | Distribution = 0
     rates: tuple[RateLimit, ...] = ()
     built_in: bool = False
     recorded_slots: tuple[int, int] | None = None
@@ -75,6 +76,11 @@ class PortModel:
     autoscale: Autoscale | None = None
     cores: int | None = None
     slot: str | None = None
+
+    @property
+    def overhead(self) -> Duration:
+        """`overhead_ns`, ready to be drawn."""
+        return Duration(self.overhead_ns)
 
     @property
     def slows(self) -> bool:
@@ -103,43 +109,34 @@ def with_built_in_ports(declared: Mapping[str, PortModel], used: set[str]) -> di
 
 def ports_from(file: schema.ModelFile) -> dict[str, PortModel]:
     """The ports that a file declares."""
-    return dict(zip(file.ports, each_entry("ports", file.ports, _port), strict=True))
+    return each_entry("ports", file.ports, _port)
 
 
 def _port(name: str, port: schema.Port) -> PortModel:
     bounds = (port.slots, port.rates, port.autoscale, port.per_key, port.max_pending is not None)
     if name == OPEN and any(bounds):
         raise InputError(f"the port {OPEN!r} has no bound; give this one another name")
-    schedule = _schedule(port)
-    autoscale = _autoscale(port.autoscale) if port.autoscale else None
-    slots = max(port.slots) if isinstance(port.slots, list) else port.slots
+    slots, autoscale = max(port.slots) if isinstance(port.slots, list) else port.slots, None
+    if pool := port.autoscale:
+        slots, times_ns = pool.max, (pool.startup.ns, pool.idle.ns)
+        autoscale = Autoscale(pool.min, pool.max, *times_ns, pool.spare, pool.single_use)
     recorded, slowdown = port.recorded_slots, sorted((port.slowdown or {}).items())
     return PortModel(
-        autoscale.max if autoscale else slots,
+        slots,
         1.0 if port.price is None else port.price,
-        duration(port.overhead, "overhead"),
-        tuple(_rate(rate, f"rates[{index}]") for index, rate in enumerate(port.rates)),
+        port.overhead.value,
+        tuple(RateLimit(r.limit, r.per.ns, r.unit, r.reserve, r.burst) for r in port.rates),
         name == OPEN,
         (min(recorded), max(recorded)) if recorded else None,
         port.recorded_use,
         Slowdown(*zip(*slowdown, strict=True)) if slowdown else None,
         port.per_key,
         port.max_pending,
-        schedule,
+        _schedule(port),
         autoscale,
         port.cores,
         port.slot,
     )
-
-
-def _rate(rate: schema.Rate, place: str) -> RateLimit:
-    if rate.unit is None and rate.burst is None and rate.limit < 1:
-        cause = "a limit below 1 lets nothing issue; make 'per' longer instead"
-        raise InputError(cause, f"{place}.limit")
-    if rate.unit is None and rate.burst is not None and rate.burst < 1:
-        raise InputError("a burst below 1 lets nothing issue", f"{place}.burst")
-    per_ns = positive_duration(rate.per, f"{place}.per")
-    return RateLimit(rate.limit, per_ns, rate.unit, rate.reserve, rate.burst)
 
 
 def _schedule(port: schema.Port) -> Schedule | None:
@@ -153,17 +150,6 @@ def _schedule(port: schema.Port) -> Schedule | None:
         raise InputError("give either a list of 'slots' or 'autoscale'")
     if not any(port.slots):
         raise InputError("the port never has a slot", "slots")
-    period_ns = positive_duration(port.period, "period")
-    if period_ns < len(port.slots):
+    if port.period.ns < len(port.slots):
         raise InputError("each step must last a nanosecond at least", "period")
-    return Schedule(tuple(port.slots), period_ns)
-
-
-def _autoscale(keys: schema.Autoscale) -> Autoscale:
-    if keys.max < keys.min:
-        raise InputError(f"max ({keys.max:,}) is below min ({keys.min:,})", "autoscale")
-    if keys.max < keys.spare:
-        raise InputError(f"max ({keys.max:,}) is below spare ({keys.spare:,})", "autoscale")
-    startup_ns = fixed_duration(keys.startup, "autoscale.startup")
-    idle_ns = fixed_duration(keys.idle, "autoscale.idle")
-    return Autoscale(keys.min, keys.max, startup_ns, idle_ns, keys.spare, keys.single_use)
+    return Schedule(tuple(port.slots), port.period.ns)

@@ -1,4 +1,4 @@
-"""The keys of a model file, from which both its checks and its JSON Schema are made."""
+"""The keys of a model file. Their types read them, check them and make the JSON Schema."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -16,9 +16,21 @@ from issue_sim.errors import (
     MAX_RUNS,
     MAX_SLOTS,
     MAX_STEPS_IN_A_PERIOD,
+    InputError,
 )
 from issue_sim.model.distributions import Distribution, Value
-from issue_spec.limits import OnFault
+from issue_sim.model.quantities import (
+    Amount,
+    Claim,
+    Count,
+    Duration,
+    Group,
+    PositiveTime,
+    Quantity,
+    Scale,
+    Time,
+)
+from issue_spec.limits import OnFault, RetryPolicy, UndoPolicy
 
 Stage = Literal["prepare", "commit", "compensate"]
 
@@ -35,31 +47,37 @@ class _Keys(msgspec.Struct, forbid_unknown_fields=True, kw_only=True, gc=False):
     pass
 
 
-Duration = Value | Distribution
-Amount = Annotated[float, Meta(ge=0, le=MAX_AMOUNT)]
 Copies = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
-Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 Factor = Annotated[float, Meta(gt=0, le=MAX_FACTOR)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Limit = Annotated[float, Meta(gt=0, le=MAX_AMOUNT)]
 Name = Annotated[str, Meta(min_length=1)]
 Names = Annotated[tuple[Name, ...], Meta(min_length=1)]
+Number = Annotated[float, Meta(ge=0, le=MAX_AMOUNT)]
 Slots = Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
 Size = Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
-Times = Annotated[list[Value], Meta(max_length=MAX_RUNS)]
+Times = Annotated[list[Time], Meta(max_length=MAX_RUNS)]
 Weight = Annotated[float, Meta(ge=0, le=MAX_COUNT)]
 _STEPS = Meta(min_length=1, max_length=MAX_STEPS_IN_A_PERIOD)
 _PAIR = Meta(min_length=2, max_length=2)
+_NO_TIME = field(default_factory=Time)
+_NO_DURATION = field(default_factory=Duration)
 
 
 class Rate(_Keys):
     """At most `limit` issues, or that much of `unit`, in any span of length `per`."""
 
     limit: Limit
-    per: Value
+    per: PositiveTime
     unit: Name | None = None
     reserve: Annotated[float, Meta(ge=0, lt=1), _about("Kept from negative priorities.")] = 0.0
     burst: Annotated[Limit | None, _about("Makes it a bucket that holds so much.")] = None
+
+    def __post_init__(self) -> None:
+        if self.unit is None and self.burst is None and self.limit < 1:
+            raise InputError("a limit below 1 lets nothing issue; make 'per' longer", "limit")
+        if self.unit is None and self.burst is not None and self.burst < 1:
+            raise InputError("a burst below 1 lets nothing issue", "burst")
 
 
 class Autoscale(_Keys, kw_only=True):
@@ -67,10 +85,15 @@ class Autoscale(_Keys, kw_only=True):
 
     min: Size = 0
     max: Slots
-    startup: Value = 0.0
-    idle: Value = 0.0
+    startup: Time = _NO_TIME
+    idle: Time = _NO_TIME
     spare: Annotated[Size, _about("The slots kept idle on top of the busy ones.")] = 0
     single_use: Annotated[bool, _about("A slot serves one attempt, and then goes.")] = False
+
+    def __post_init__(self) -> None:
+        for key, least in (("min", self.min), ("spare", self.spare)):
+            if self.max < least:
+                raise InputError(f"max ({self.max:,}) is below {key} ({least:,})")
 
 
 class Port(_Keys):
@@ -80,12 +103,12 @@ class Port(_Keys):
         Slots | Annotated[list[Size], _STEPS] | None,
         _about("A size, or those of equal steps of `period`. Left out: unbounded."),
     ] = None
-    period: Annotated[Value | None, _about("What a list of slots spans.")] = None
+    period: Annotated[PositiveTime | None, _about("What a list of slots spans.")] = None
     autoscale: Autoscale | None = None
     per_key: Annotated[Slots | None, _about("The most slots that one key holds.")] = None
     max_pending: Annotated[Size | None, _about("Ops behind so many of their key are shed.")] = None
-    price: Annotated[Amount | None, _about("Per slot-hour. Left out: 1.")] = None
-    overhead: Annotated[Duration, _about("Added to each attempt, holding the slot.")] = 0.0
+    price: Annotated[Number | None, _about("Per slot-hour. Left out: 1.")] = None
+    overhead: Annotated[Duration, _about("Added to each attempt, holding the slot.")] = _NO_DURATION
     rates: list[Rate] = field(default_factory=list)
     recorded_slots: Annotated[
         Annotated[list[Slots], _PAIR] | None,
@@ -103,28 +126,41 @@ class Retry(_Keys):
     """The first wait is `backoff`, and each later one `factor` times as long."""
 
     attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS), _about("The first included.")]
-    backoff: Value = 0.0
-    factor: Annotated[float, Meta(ge=0, le=MAX_AMOUNT)] = 2.0
-    max_backoff: Value | None = None
+    backoff: Time = _NO_TIME
+    factor: Number = 2.0
+    max_backoff: Time | None = None
     jitter: Annotated[Fraction, _about("A wait is cut by up to this fraction.")] = 0.0
+
+    def policy(self) -> RetryPolicy:
+        """As the spec takes it."""
+        longest_ns = self.max_backoff.ns if self.max_backoff else None
+        return RetryPolicy(self.attempts, self.backoff.ns, self.factor, longest_ns, self.jitter)
 
 
 class Effect(_Keys):
     """How long each call of the participant takes, and which one fails."""
 
-    prepare: Duration = 0.0
-    commit: Duration = 0.0
-    compensate: Duration = 0.0
+    prepare: Duration = _NO_DURATION
+    commit: Duration = _NO_DURATION
+    compensate: Duration = _NO_DURATION
     fails: Stage | None = None
     chance: Annotated[Fraction, _about("How often a commit or compensation fails.")] = 1.0
+
+    def __post_init__(self) -> None:
+        if self.chance < 1 and self.fails in (None, "prepare"):
+            raise InputError(
+                "say which call 'fails' with this chance, a commit or a compensation."
+                " A prepare that fails at times is part of the op's own 'fails'",
+                "chance",
+            )
 
 
 class Batch(_Keys):
     """Ops that wait together issue as one, which takes `duration` and `per_item` for each."""
 
     size: Copies
-    max_wait: Annotated[Value, _about("How long the oldest op waits for others.")] = 0.0
-    per_item: Duration = 0.0
+    max_wait: Annotated[Time, _about("How long the oldest op waits for others.")] = _NO_TIME
+    per_item: Duration = _NO_DURATION
     name: Annotated[Name | None, _about("Shares the batch. Left out: the op's name.")] = None
     max_spend: Annotated[dict[Name, Limit] | None, _about("The most that its ops spend.")] = None
 
@@ -134,7 +170,12 @@ class Undo(_Keys):
 
     parallel: Annotated[bool, _about("As the graph allows, through the ops' ports.")] = False
     retry: Retry | None = None
-    timeout: Annotated[Value | None, _about("For one call.")] = None
+    timeout: Annotated[PositiveTime | None, _about("For one call.")] = None
+
+    def policy(self) -> UndoPolicy:
+        """As the spec takes it."""
+        retry = self.retry.policy() if self.retry else None
+        return UndoPolicy(self.parallel, retry, self.timeout.ns if self.timeout else None)
 
 
 class Tenant(_Keys):
@@ -156,26 +197,24 @@ class Op(_Keys):
     when: Annotated[Fraction | bool | None, _about("The chance that it is not skipped.")] = None
     always: Annotated[bool, _about("It runs however its deps and its run fare.")] = False
     fallback: Annotated[Name | None, _about("The op that runs if this one faults.")] = None
-    count: Annotated[
-        Count | Distribution | None, _about("Makes a fan-out of so many children.")
-    ] = None
+    count: Annotated[Count | None, _about("Makes a fan-out of so many children.")] = None
     copies: Annotated[Copies | None, _about("Stands for so many like ops.")] = None
     paired_deps: Annotated[
         tuple[str, ...] | str, _about("Each copy waits for its own share of their copies.")
     ] = ()
     weights: Annotated[tuple[Weight, ...], _about("Scale each child's or copy's time.")] = ()
     tolerant: Annotated[bool, _about("A child's fault fails nothing.")] = False
-    slots: Annotated[Slots | Distribution, _about("How many slots it claims.")] = 1
+    slots: Annotated[Claim, _about("The slots that it claims.")] = field(default_factory=Claim)
     priority: Annotated[int, Meta(ge=-(10**9), le=10**9), _about("Higher goes first.")] = 0
-    spend: Annotated[dict[Name, Amount | Distribution] | None, _about("By unit, for rates.")] = None
+    spend: Annotated[dict[Name, Amount] | None, _about("By unit, for rates.")] = None
     spent: Annotated[
-        dict[Name, Amount | Distribution] | None, _about("Corrects `spend` when the work returns.")
+        dict[Name, Amount] | None, _about("Corrects `spend` when the work returns.")
     ] = None
     fails: Annotated[Fraction | bool, _about("The chance per attempt, or true.")] = False
     fails_after: Annotated[Duration | None, _about("The time of an attempt that fails.")] = None
-    timeout: Annotated[Value | None, _about("For one attempt, from its issue.")] = None
+    timeout: Annotated[PositiveTime | None, _about("For one attempt, from its issue.")] = None
     times_out: Annotated[Fraction, _about("The chance that an attempt never ends.")] = 0.0
-    max_wait: Annotated[Value | None, _about("It faults after so long in a queue.")] = None
+    max_wait: Annotated[Time | None, _about("It faults after so long in a queue.")] = None
     batch: Batch | None = None
     retry: Retry | None = None
     not_retried: Annotated[Fraction, _about("The share of failures that `retry` lets be.")] = 0.0
@@ -184,10 +223,10 @@ class Op(_Keys):
     undo: Annotated[Duration | None, _about("The time to undo it, if the run fails.")] = None
     undo_fails: Annotated[Fraction | bool, _about("The chance per call, or true.")] = False
     run: Annotated[Name | Names | None, _about("The workloads that its work runs.")] = None
-    turns: Annotated[Count | Distribution, _about("How many times it runs them.")] = 1
+    turns: Annotated[Count | None, _about("How many times it runs them. Left out: 1.")] = None
     window: Annotated[Slots, _about("The most of those runs at once.")] = 1
     ordered: Annotated[bool, _about("A run leaves that window after all earlier ones.")] = False
-    input_bytes: Annotated[Amount | Distribution, _about("Charged at `staging_per_gb`.")] = 0.0
+    input_bytes: Annotated[Amount | None, _about("Charged at `staging_per_gb`.")] = None
 
 
 class Arrivals(_Keys):
@@ -198,16 +237,16 @@ class Arrivals(_Keys):
         _about("A Poisson process, such as '40/h', or the rates of equal steps of `period`."),
     ] = None
     every: Annotated[Duration | None, _about("The gap between runs.")] = None
-    first: Annotated[Value | None, _about("With `every`, the first arrival. Left out: 0.")] = None
-    at: Annotated[list[Value], Meta(min_length=1, max_length=MAX_RUNS)] | None = None
+    first: Annotated[Time | None, _about("With `every`, the first arrival. Left out: 0.")] = None
+    at: Annotated[list[Time], Meta(min_length=1, max_length=MAX_RUNS)] | None = None
     concurrent: Annotated[Copies | None, _about("So many runs are always under way.")] = None
     think: Annotated[Duration | None, _about("With `concurrent`, from an end to a start.")] = None
     samples: Annotated[
         Annotated[list[Times], _STEPS] | None,
         _about("Lists of times, of which each `period` plays one at random."),
     ] = None
-    period: Annotated[Value | None, _about("What a list of rates or a sample spans.")] = None
-    together: Annotated[Copies | Distribution, _about("How many runs each arrival brings.")] = 1
+    period: Annotated[PositiveTime | None, _about("What a list of rates or a sample spans.")] = None
+    together: Annotated[Group, _about("The runs that one brings.")] = field(default_factory=Group)
     runs: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None,
         _about("Per replication. Left out: all of `at`, or enough for the steady state."),
@@ -223,7 +262,7 @@ class Workload(_Keys):
     on_fault: Annotated[OnFault | None, _about("Left out: squash.")] = None
     window: Annotated[Slots | None, _about("The most ops admitted and unsettled.")] = None
     abort_at: Annotated[Duration | None, _about("From each run's start.")] = None
-    deadline: Annotated[Value | None, _about("Aborts a run, and cancels its work.")] = None
+    deadline: Annotated[Time | None, _about("Aborts a run, and cancels its work.")] = None
     tenants: Annotated[dict[Name, Factor | Tenant] | None, _about("Shares of the runs.")] = None
     undo: Undo | None = None
     max_resumes: Annotated[
@@ -232,9 +271,7 @@ class Workload(_Keys):
     ] = None
     on_pause: Annotated[Literal["resume", "abandon"] | None, _about("Left out: resume.")] = None
     pause_for: Annotated[Duration | None, _about("How long a suspension lasts.")] = None
-    scale: Annotated[
-        Factor | Distribution | None, _about("A factor on all durations of a run.")
-    ] = None
+    scale: Annotated[Scale | None, _about("A factor on all durations of a run.")] = None
     samples: Annotated[
         list[dict[Name, Value | list[Value]]] | None,
         _about("Recorded runs, as durations by op. Each run plays one of them at random."),
@@ -259,8 +296,8 @@ class ModelFile(Workload):
     ports: dict[Name, Port] = field(default_factory=dict)
     workloads: dict[Name, Workload] = field(default_factory=dict)
     staging_per_gb: Annotated[
-        Value, _about("The time to bring in 10^9 `input_bytes`, for one op at a time.")
-    ] = 0.0
+        Time, _about("The time to bring in 10^9 `input_bytes`, for one op at a time.")
+    ] = _NO_TIME
     recorded: Annotated[
         dict[str, Any] | None,
         _about("Recorded runs that `fit` kept, in place of ops and arrivals."),
@@ -269,5 +306,15 @@ class ModelFile(Workload):
 
 def json_schema() -> str:
     """What docs/model.schema.json holds."""
+    [file, _], definitions = msgspec.json.schema_components(
+        [ModelFile, Distribution], schema_hook=_schema_of
+    )
     dialect = "https://json-schema.org/draft/2020-12/schema"
-    return json.dumps({"$schema": dialect, **msgspec.json.schema(ModelFile)}, indent=2)
+    return json.dumps({"$schema": dialect, **file, "$defs": definitions}, indent=2)
+
+
+def _schema_of(kind: type[Time | Quantity]) -> dict[str, Any]:
+    [written], _ = msgspec.json.schema_components(
+        [kind.fixed | Distribution if issubclass(kind, Quantity) else Value]
+    )
+    return written

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from issue_sim.errors import quoted
 from issue_sim.formatting import duration
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals
-from issue_sim.model.distributions import mean, variability
 from issue_sim.model.ports import PortModel
 from issue_sim.model.schema import DEFAULT_ROUNDS, DEFAULT_RUNS
 from issue_sim.model.workloads import OpModel, WorkloadModel
@@ -182,7 +181,7 @@ class SteadyState:
 
     def _loop_rate(self, each: WorkloadModel, run: _Run) -> float:
         """A closed loop goes as fast as its users or its tightest port allow."""
-        cycle = run.seconds + mean(each.arrivals.think_ns) / NS_PER_SECOND
+        cycle = run.seconds + each.arrivals.think.mean / NS_PER_SECOND
         loads = (use.of_port(self._ports[name]) for name, use in run.uses.items())
         gap = max(cycle / (each.arrivals.concurrent or 1), *loads)
         return 1 / gap if gap else 0
@@ -265,8 +264,8 @@ def _is_endless(arrivals: Arrivals) -> bool:
 
 def _burstiness(arrivals: Arrivals) -> float:
     """The variance of the number of runs in a long span, over its mean."""
-    gaps = 1 if arrivals.gap_ns is None else variability(arrivals.gap_ns)
-    return arrivals.group * (gaps + variability(arrivals.together))
+    gaps = arrivals.gap.variability if arrivals.gap else 1
+    return arrivals.group * (gaps + arrivals.together.variability)
 
 
 def _mean_run(
@@ -278,35 +277,33 @@ def _mean_run(
     for ordinal, (op, deps) in enumerate(zip(each.ops, each.workload.graph.deps, strict=True)):
         attempts = _mean_attempts(each, op)
         times = op.mean_count * op.when * attempts
-        seconds, spread = _attempt(each, ordinal, ports[op.port])
-        for name in op.inner.workloads if op.inner else ():
-            turns, window = (mean(op.inner.turns), op.inner.window) if op.inner else (0, 1)
-            seconds += inside[name].seconds * ceil(turns / window)
+        seconds = _mean_attempt_ns(each, ordinal, ports[op.port]) / NS_PER_SECOND
+        for name in op.run:
+            seconds += inside[name].seconds * ceil(op.mean_turns / op.window)
             for port, use in inside[name].uses.items():
-                uses[port].add(use, times * turns)
+                uses[port].add(use, times * op.mean_turns)
         seconds = min(seconds, _seconds(op.terms.timeout_ns), deadline)
         share = 1 / op.terms.batch.size if op.terms.batch else 1
-        busy = share * seconds * mean(op.claim)
+        busy = share * seconds * op.slots.mean
+        squares = busy * seconds * (1 + op.duration.variability)
         spent: dict[str | None, float] = {None: share}
         for unit, amount in {**(op.spend or {}), **(op.spent or {})}.items():
-            spent[unit] = mean(amount)
+            spent[unit] = amount.mean
         patience = min(_seconds(op.terms.max_wait_ns), deadline)
         for port in op.ports:
-            uses[port].add(_Use(busy, busy * seconds * (1 + spread), spent, patience), times)
+            uses[port].add(_Use(busy, squares, spent, patience), times)
         ends.append(max((ends[dep] for dep in deps), default=0) + seconds * attempts)
     return _Run(min(max(ends), deadline), uses)
 
 
-def _attempt(each: WorkloadModel, ordinal: int, port: PortModel) -> tuple[float, float]:
-    """The mean seconds of an attempt's own work, and their `variability`."""
-    op = each.ops[ordinal]
-    work_ns, spread = op.mean_duration_ns, variability(op.duration_ns)
-    recorded = [sample[ordinal] for sample in each.samples if ordinal in sample]
-    if times := [n for one in recorded for n in (one if isinstance(one, tuple) else [one])]:
-        work_ns = fmean(times) * op.scale
-    if op.terms.batch:
-        work_ns += mean(op.per_item_ns) * op.terms.batch.size
-    return (work_ns * mean(each.scale) + mean(port.overhead_ns)) / NS_PER_SECOND, spread
+def _mean_attempt_ns(each: WorkloadModel, ordinal: int, port: PortModel) -> float:
+    """Without the runs inside it."""
+    op, scale = each.ops[ordinal], each.settings.scale
+    recorded = [time for sample in each.samples for time in sample.get(ordinal, ())]
+    work_ns = fmean(recorded) * op.scale if recorded else op.mean_duration_ns
+    if op.batch:
+        work_ns += op.batch.per_item.mean * op.batch.size
+    return work_ns * (scale.mean if scale else 1) + port.overhead.mean
 
 
 def _mean_attempts(each: WorkloadModel, op: OpModel) -> float:

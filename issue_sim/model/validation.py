@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from types import UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
-from msgspec import inspect
 
 from issue_sim.errors import InputError, listed, quoted, unknown
 from issue_sim.model.files import parse_toml
@@ -15,22 +15,37 @@ from issue_sim.model.files import parse_toml
 T = TypeVar("T")
 Written = TypeVar("Written")
 
-_REFUSALS = (msgspec.ValidationError, UnicodeError)
-_Part = tuple[Any, Any, str]  # a value, the type that it should have, and its place
+_TYPE_NAMES = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
 
 
 def validate(data: object, kind: type[T]) -> T:
-    """`data` as a `kind`. A number or a truth value may come in quotes."""
+    """`data` as a `kind`. A number or a truth value may come in quotes.
+
+    A class that msgspec does not know makes its instance with `read`.
+    """
     try:
-        return msgspec.convert(data, kind, strict=False)
-    except _REFUSALS:
-        pass
-    # msgspec's own path leaves out the keys of tables, which are the names of ops and ports.
-    part: _Part = (data, kind, "")
-    while inner := next((each for each in _parts(*part) if not _fits(*each[:2])), None):
-        part = inner
-    value, wanted, place = part
-    raise InputError(_mismatch(value, inspect.type_info(wanted)), place or None)
+        return msgspec.convert(data, kind, strict=False, dec_hook=_read)
+    except (msgspec.ValidationError, UnicodeError, InputError) as error:
+        # msgspec's own path leaves out the names of ops and ports, so look for the part at fault.
+        for place, part, wanted in _parts(data, _choices(kind)):
+            try:
+                validate(part, wanted)
+            except InputError as inner:
+                raise under(place, inner) from None
+        if isinstance(error, InputError):
+            raise
+        raise InputError(_in_words(str(error), data, _choices(kind))) from None
+
+
+def _read(kind: Any, value: object) -> object:
+    return kind.read(value)
 
 
 def place_of(table: str, key: object) -> str:
@@ -40,32 +55,34 @@ def place_of(table: str, key: object) -> str:
 
 
 def under(table: str, error: InputError) -> InputError:
-    """The error, whose place counted from that table."""
-    return InputError(error.cause, ".".join(filter(None, (table, error.place))))
+    """The error, with `table` put before its place."""
+    place = error.place or ""
+    return InputError(error.cause, table + (place if place[:1] in ("", "[") else f".{place}"))
+
+
+def read_at(place: str, read: Callable[[Written], T], written: Written) -> T:
+    """`read(written)`, with `place` put before that of an error."""
+    try:
+        return read(written)
+    except InputError as error:
+        raise under(place, error) from None
 
 
 def each_entry(
     table: str, entries: Mapping[str, Written], build: Callable[[str, Written], T]
-) -> list[T]:
+) -> dict[str, T]:
     """Build each entry of a table, and put the entry's place before that of an error."""
-    built = []
+    built = {}
     for name, entry in entries.items():
         try:
-            built.append(build(name, entry))
+            built[name] = build(name, entry)
         except InputError as error:
             raise under(place_of(table, name), error) from None
     return built
 
 
-def _fits(value: object, kind: Any) -> bool:
-    try:
-        msgspec.convert(value, kind, strict=False)
-    except _REFUSALS:
-        return False
-    return True
-
-
 def _choices(kind: Any) -> list[Any]:
+    """The members of a union, without their constraints."""
     if get_origin(kind) is Annotated:
         return _choices(get_args(kind)[0])
     if get_origin(kind) in (Union, UnionType):
@@ -73,86 +90,53 @@ def _choices(kind: Any) -> list[Any]:
     return [kind]
 
 
-def _parts(value: object, kind: Any, place: str) -> Iterator[_Part]:
-    choices = _choices(kind)
+def _parts(value: object, choices: list[Any]) -> Iterator[tuple[str, Any, Any]]:
+    """The place of each part of a table or list, the part, and the type that it should have."""
     structs = [each for each in choices if isinstance(each, msgspec.StructMeta)]
     if structs and isinstance(value, Mapping):
-        yield from _fields(value, structs, place)
+        yield from _fields(value, structs)
     for choice in choices:
         origin, arguments = get_origin(choice), get_args(choice)
         if origin is dict and isinstance(value, Mapping):
             for key, item in value.items():
-                yield key, arguments[0], place_of(place, key)
-                yield item, arguments[1], place_of(place, key)
+                yield place_of("", key), key, arguments[0]
+                yield place_of("", key), item, arguments[1]
         elif origin in (list, tuple) and isinstance(value, list | tuple):
             for index, item in enumerate(value):
-                yield item, arguments[0], f"{place}[{index}]"
+                yield f"[{index}]", item, arguments[0]
 
 
-def _fields(table: Mapping[Any, Any], structs: list[Any], place: str) -> Iterator[_Part]:
+def _fields(table: Mapping[Any, Any], structs: list[Any]) -> Iterator[tuple[str, Any, Any]]:
     struct, config = structs[0], structs[0].__struct_config__
     if tag := config.tag_field:
         by_tag = {each.__struct_config__.tag: each for each in structs}
         if tag not in table:
-            raise InputError(f"the key {tag!r} is missing; it is one of {listed(by_tag)}", place)
+            raise InputError(f"the key {tag!r} is missing; it is one of {listed(by_tag)}")
         if not isinstance(table[tag], str) or table[tag] not in by_tag:
-            raise InputError(unknown(tag, str(table[tag]), by_tag), place_of(place, tag))
+            raise InputError(unknown(tag, str(table[tag]), by_tag), tag)
         struct = by_tag[table[tag]]
     fields = {field.encode_name: field for field in msgspec.structs.fields(struct)}
     for key in table:
         if config.forbid_unknown_fields and key not in fields and key != tag:
-            raise InputError(unknown("key", str(key), fields), place_of(place, key))
+            raise InputError(unknown("key", str(key), fields), place_of("", key))
     for key, field in fields.items():
         if key in table:
-            yield table[key], field.type, place_of(place, key)
+            yield place_of("", key), table[key], field.type
         elif field.required:
-            raise InputError(f"the key {key!r} is missing", place or None)
+            raise InputError(f"the key {key!r} is missing")
 
 
-def _mismatch(value: object, wanted: inspect.Type) -> str:
-    choices = _flattened(wanted)
-    for choice in choices:
-        if isinstance(choice, inspect.LiteralType) and isinstance(value, str):
-            return unknown("value", value, map(str, choice.values))
-        if isinstance(value, list | dict) and isinstance(
-            choice, inspect.DictType if isinstance(value, dict) else inspect.CollectionType
-        ):
-            if len(value) < (choice.min_length or 0):
-                return f"this needs {choice.min_length} or more entries, and has {len(value)}"
-            return f"{len(value):,} entries are more than the limit of {choice.max_length:,}"
-    words = dict.fromkeys(filter(None, map(_in_words, choices)))
-    return f"expected {' or '.join(words)}, not {quoted(value)}"
-
-
-def _flattened(kind: inspect.Type) -> list[inspect.Type]:
-    if isinstance(kind, inspect.Metadata):
-        return _flattened(kind.type)
-    if isinstance(kind, inspect.UnionType):
-        return [choice for member in kind.types for choice in _flattened(member)]
-    return [kind]
-
-
-def _in_words(kind: inspect.Type) -> str | None:
-    match kind:
-        case inspect.IntType() | inspect.FloatType():
-            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
-            bounds = (("from", kind.ge), ("above", kind.gt), ("up to", kind.le), ("below", kind.lt))
-            return noun + "".join(f" {word} {n:,.10g}" for word, n in bounds if n is not None)
-        case inspect.StrType():
-            return "a name" if kind.min_length else "text"
-        case inspect.DateTimeType():
-            return "a date such as 2025-03-01T09:30:00Z"
-        case inspect.BoolType():
-            return "true or false"
-        case inspect.LiteralType():
-            return " or ".join(map(quoted, kind.values))
-        case inspect.CollectionType():
-            return "a list"
-        case inspect.StructType(tag_field=str()):
-            return "a distribution"
-        case inspect.StructType() | inspect.DictType():
-            return "a table"
-    return None
+def _in_words(message: str, value: Any, choices: list[Any]) -> str:
+    """A message of msgspec's, such as "Expected `int | null` >= 1", for people."""
+    if literals := [each for each in choices if get_origin(each) is Literal]:
+        return unknown("value", str(value), map(str, get_args(literals[0])))
+    if datetime in choices:
+        return f"expected a date such as 2025-03-01T09:30:00Z, not {quoted(value)}"
+    if not (expected := re.match(r"Expected `(.*?)`([^,]*)", message)):
+        return f"{quoted(value)} cannot be used: {message}"
+    types = (_TYPE_NAMES[name] for name in expected[1].split(" | ") if name in _TYPE_NAMES)
+    found = f"one of length {len(value):,}" if "length" in message else quoted(value)
+    return f"expected {' or '.join(types)}{expected[2]}, not {found}"
 
 
 _STEP = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|\[(\d{1,9})\]|([^.\["']+))\s*\.?""")

@@ -315,7 +315,7 @@ def _promising_ops(model: Model, analysis: Analysis) -> list[OpUse]:
 
 
 def _faster(model: Model, analysis: Analysis, op: OpUse) -> _Improvement:
-    encloses = any(each.inner and each.label == op.own_label for each in model.ops())
+    encloses = any(each.run and each.label == op.own_label for each in model.ops())
     text = f"{op.label}'s own work" if encloses else op.label
     return _Improvement(
         "op",

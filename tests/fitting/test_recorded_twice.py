@@ -118,7 +118,7 @@ def test_a_run_is_not_taken_to_be_inside_one_of_another_file(tmp_path):
         recorded(file, agent(1, 0, 0))
     files[0].write_text(files[0].read_text().splitlines()[0])
     fit = fitted(files)
-    assert [each.inner.turns for each in fit.model.ops() if each.inner] == [2]
+    assert [each.turns.value for each in fit.model.ops() if each.run] == [2]
     assert "Taken to arrive alone: 1 run inside unrecorded ones." in fit.notes
 
 

@@ -146,7 +146,7 @@ def test_a_loop_of_turns_on_the_runtime_can_be_sized():
         return traces
 
     fit = fitted([*issue.testing.run(main()), *issue.testing.run(main())])
-    assert (fit.runs, next(fit.model.ops()).inner.turns) == (8, 3)
+    assert (fit.runs, next(fit.model.ops()).turns.value) == (8, 3)
     assert figures(fit.model) == (6, 1)
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 from issue_sim import load
 from issue_sim.backends.simulator import Simulator, play
 from issue_sim.errors import MAX_DURATION_NS, InputError
-from issue_sim.model import from_dict, mean
+from issue_sim.model import from_dict
 from issue_sim.model.script import Try, as_work
 
 S = 10**9
@@ -52,7 +52,7 @@ def first_ops(model):
 def test_draws_and_means_follow_the_distribution(written, truth):
     model = model_of(5_000, duration=written)
     assert stats.kstest([ns / S for ns in first_ops(model)], truth.cdf).pvalue > 0.01
-    assert mean(next(model.ops()).duration_ns) / S == pytest.approx(truth.mean(), rel=1e-5)
+    assert next(model.ops()).duration.mean / S == pytest.approx(truth.mean(), rel=1e-5)
     if "p95" in written:
         assert truth.ppf(0.95) == pytest.approx(written["p95"], rel=1e-5)
 

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 from issue_sim import load
 from issue_sim.backends.simulator import play
 from issue_sim.errors import InputError
-from issue_sim.model import Arrivals, OpModel, PortModel, files, from_dict
+from issue_sim.model import PortModel, files, from_dict
 from issue_sim.model.distributions import Empirical, Exponential, Lognormal, Triangular, Uniform
 from issue_sim.model.schema import json_schema
-from issue_sim.model.workloads import EffectModel
 from issue_spec.limits import RateLimit, RetryPolicy, Terms
 from tests.shared_data import ROOT
 
@@ -43,30 +42,26 @@ def test_every_key_of_format_1_keeps_its_meaning():
     [each] = model.workloads
     run = each.workload
     assert (run.name, run.on_fault, run.window) == ("every key", "halt", 32)
-    assert (each.abort_at_ns, run.on_pause, each.pause_for_ns) == (1200 * S, "abandon", 7200 * S)
-    assert each.arrivals == Arrivals(20, 2, Exponential(90 * S), poisson=True)
+    settings, arrivals = each.settings, each.arrivals
+    assert (settings.abort_at.value, settings.pause_for.value) == (1200 * S, 7200 * S)
+    assert (run.on_pause, arrivals.runs, arrivals.warmup) == ("abandon", 20, 2)
+    assert (arrivals.gap.value, arrivals.poisson) == (Exponential(90 * S), True)
     rates = (RateLimit(500, 60 * S), RateLimit(200_000, 60 * S, "tokens"))
     assert model.ports["llm"] == PortModel(8, 0.4, 3 * MS, rates, recorded_slots=(4, 16))
     staging, split, extract, publish = each.ops
     assert (staging.label, staging.port) == ("split (staging)", "staging")
     assert staging.mean_duration_ns == 5 * S
-    assert (split.deps, split.duration_ns) == (("split (staging)",), 2500 * MS)
-    assert extract == OpModel(
-        "extract",
-        "llm",
-        ("split",),
-        Lognormal(4 * S, 9 * S),
-        Terms(-1, 2, True, 30 * S, RetryPolicy(3, S, 3, 2 * S, 0.5), "tolerant"),
-        count=Empirical((30, 50)),
-        spend={"tokens": Uniform(1000, 1400)},
-        fails=0.02,
-        claim=2,
-    )
-    assert (publish.duration_ns, publish.pauses) == (Triangular(S, 2 * S, 90 * S), True)
-    assert publish.effects == (
-        EffectModel(20 * MS, Exponential(5 * MS), 6 * MS),
-        EffectModel(fails="commit"),
-    )
+    assert (split.deps, split.duration.value) == (("split (staging)",), 2500 * MS)
+    assert (extract.port, extract.deps, extract.fails) == ("llm", ("split",), 0.02)
+    assert extract.terms == Terms(-1, 2, True, 30 * S, RetryPolicy(3, S, 3, 2 * S, 0.5), "tolerant")
+    assert extract.duration.value == Lognormal(4 * S, 9 * S)
+    assert extract.count.value == Empirical((30, 50))
+    assert extract.spend["tokens"].value == Uniform(1000, 1400)
+    assert (publish.duration.value, publish.pauses) == (Triangular(S, 2 * S, 90 * S), True)
+    assert [
+        (each.prepare.value, each.commit.value, each.compensate.value, each.fails)
+        for each in publish.effects
+    ] == [(20 * MS, Exponential(5 * MS), 6 * MS, None), (0, 0, 0, "commit")]
 
 
 def test_workloads_of_format_1_share_their_ports():
@@ -115,17 +110,17 @@ BAD_MODELS = [
     ({"windw": 1}, "windw", "did you mean 'window'?"),
     ({"on_fault": "Halt"}, "on_fault", "did you mean 'halt'?"),
     ({"ops": {"a b": {"duration": 1}}}, "ops.'a b'", "the key 'port' is missing"),
-    ({"ops": {"": op()}}, "ops.''", "expected a name"),
+    ({"ops": {"": op()}}, "ops.''", "text of length >= 1"),
     ({"ops": [op()]}, "ops", "expected a table, not a list"),
     (with_op(durration=1), "ops.a.durration", "did you mean 'duration'?"),
     (with_op(retry={"atempts": 2}), "ops.a.retry.atempts", "did you mean 'attempts'?"),
     (with_op(effects=[{}, {"comit": 1}]), "ops.a.effects[1].comit", "did you mean 'commit'?"),
     (with_op(effects=[{"commit": "1x"}]), "ops.a.effects[0].commit", "unknown unit 'x'"),
-    (with_op(effects=[{}] * 1001), "ops.a.effects", "limit of 1,000"),
+    (with_op(effects=[{}] * 1001), "ops.a.effects", "length <= 1000"),
     (with_op(port="opne"), "ops.a.port", "did you mean 'open'?"),
     (with_op(duration=-1), "ops.a.duration", "negative"),
     (with_op(duration=float("nan")), "ops.a.duration", "NaN"),
-    (with_op(duration=True), "ops.a.duration", "a number or text or a distribution, not true"),
+    (with_op(duration=True), "ops.a.duration", "text such as '1h30m', not true"),
     (with_op(duration={"mean": 1}), "ops.a.duration", "the key 'dist' is missing"),
     (with_op(duration=dist("lognorml")), "ops.a.duration.dist", "did you mean 'lognormal'?"),
     (with_op(duration=dist("lognormal", p50=1, p99=2)), "ops.a.duration.p99", "unknown key"),
@@ -136,21 +131,21 @@ BAD_MODELS = [
     ),
     (with_op(duration=dist("lognormal", p50=0, p95=1)), "ops.a.duration", "above zero"),
     (with_op(duration=dist("triangular", min=1, mode=5, max=3)), "ops.a.duration", "below mode"),
-    (with_op(duration=dist("empirical", samples=[])), "ops.a.duration.samples", "1 or more"),
+    (with_op(duration=dist("empirical", samples=[])), "ops.a.duration.samples", "length >= 1"),
     (with_op(duration=dist("empirical", samples=[1, -1])), "ops.a.duration.samples[1]", "negative"),
     (with_op(timeout=0), "ops.a.timeout", "longer than zero"),
-    (with_op(fails=5), "ops.a.fails", "from 0 up to 1"),
-    (with_op(slots=0), "ops.a.slots", "a whole number from 1"),
+    (with_op(fails=5), "ops.a.fails", "<= 1.0, not 5"),
+    (with_op(slots=0), "ops.a.slots", "a whole number >= 1"),
     (with_op(tolerant=True), "ops.a.tolerant", "add a count"),
-    (with_op(count=10**12), "ops.a.count", "up to 1,000,000"),
+    (with_op(count=10**12), "ops.a.count", "<= 1000000"),
     (with_op(count=dist("uniform", min=1, max=1e9)), "ops.a.count.max", "up to 1,000,000"),
     (with_op(count=dist("exponential", mean="5s")), "ops.a.count.mean", "expected a number"),
-    (with_op(spend={"tokens": -1}), "ops.a.spend.tokens", "from 0"),
+    (with_op(spend={"tokens": -1}), "ops.a.spend.tokens", ">= 0"),
     ({"ops": {name: op(count=10**6) for name in "abc"}}, "ops", "limit is 2,000,000"),
     ({**with_op(count=10**6), "arrivals": {"every": 1}}, "ops", "over all its runs"),
     (with_op(count=10**6, retry={"attempts": 1000}), "ops", "possible attempts"),
     ({"workloads": dict.fromkeys("abc", with_op(count=10**6))}, "workloads", "counting children"),
-    ({"ops": {"a": op(deps=["splt"]), "split": op()}}, "ops", "did you mean 'split'?"),
+    ({"ops": {"a": op(deps=["splt"]), "split": op()}}, "ops.a", "did you mean 'split'?"),
     (with_op(deps=["a"]), "ops", "a -> a"),
     (
         {"ops": {"x": op(deps="a"), "a": op(deps="b"), "b": op(deps="c"), "c": op(deps="a")}},
@@ -267,7 +262,7 @@ def test_a_file_as_other_systems_save_it(tmp_path, newline, encoding, named):
     path = tmp_path / "Saved.TOML"
     path.write_text(ONE_OP, encoding=encoding, newline=newline)
     model = load(path, encoding=named)
-    assert (model.name, [op.duration_ns for op in model.ops()]) == ("Saved", [S])
+    assert (model.name, [op.duration.value for op in model.ops()]) == ("Saved", [S])
 
 
 def test_a_chain_listed_backwards_needs_no_recursion():

@@ -246,8 +246,8 @@ OP = 'port = "p", duration = 1'
     ("text", "message"),
     [
         ('ops.a = { port = ["p", "qq"], duration = 1 }', "ops.a.port: unknown port 'qq'"),
-        ("ops.a = { port = [], duration = 1 }", "ops.a.port: this needs 1 or more"),
-        (f'ops.a = {{ {OP}, fallback = "b" }}', "'a' needs the unknown op 'b'"),
+        ("ops.a = { port = [], duration = 1 }", "ops.a.port: expected a list of length >= 1"),
+        (f'ops.a = {{ {OP}, fallback = "b" }}', "ops.a: unknown op 'b'"),
         (f'ops.a = {{ {OP}, fallback = "a" }}', "a -> a"),
         (f'ops.a = {{ {OP}, fallback = "b", after = "b" }}\nops.b = {{ {OP} }}', "no op can need"),
         (f"ops.a = {{ {OP}, count = 2, always = true }}", "a fan-out takes no"),
@@ -262,7 +262,7 @@ OP = 'port = "p", duration = 1'
         ("ports.p = { slots = [0, 0], period = 1 }", "never has a slot"),
         ("ports.p.slots = [1, 2]", "say how long a 'period'"),
         ("ports.p.autoscale = { min = 3, max = 2 }", "max (2) is below min (3)"),
-        ("ports.p.rates = [{ limit = 1, per = 1, reserve = 1 }]", "from 0 below 1"),
+        ("ports.p.rates = [{ limit = 1, per = 1, reserve = 1 }]", "< 1.0, not 1"),
         (
             "ports = { p = { slots = [1, 0], period = 2 }, q = { slots = [0, 1], period = 2 } }\n"
             'ops.a = { port = ["p", "q"], duration = 1 }',

@@ -201,7 +201,7 @@ def test_any_key_can_be_set():
     texts += ["ops.'a'.effects.0.commit=01:00:00", "arrivals.every=", "arrivals.rate=40/h"]
     changed = model.with_traffic(2).with_keys(parse_settings(texts))
     [op] = changed.ops()
-    assert (op.count, op.duration_ns, op.effects[0].commit_ns) == (12, 60 * S, HOUR)
+    assert (op.count.value, op.duration.value, op.effects[0].commit.value) == (12, 60 * S, HOUR)
     assert changed.ports["p"].rates[0].limit == 7
     assert changed.workloads[0].arrivals.per_second == pytest.approx(80 / 3_600)
     assert model.with_slots({"p": 3}).with_keys({"ops.a.count": 2}).ports["p"].slots == 3
@@ -216,14 +216,14 @@ def test_any_key_can_be_set():
         ("ops.a.duration.p50=2", "'duration' is one value"),
         ("ops.a.deps=[1", "not valid TOML"),
         ("ops..a=1", "write a key as in"),
-        ("ports.p.rates[0].limit=1", "the list has"),
+        ("ports.p.rates[0].limit=1", "ports.p.rates: expected a list"),
         ("arrivals.rate=[1, 2]", "say how long a 'period'"),
         ("arrivals={rate = [0], period = 1}", "nothing ever arrives"),
         ("arrivals={rate = 1, period = 1}", "arrivals.period: this goes with a list"),
         ("arrivals={samples = [[2]], period = 1}", "past its end"),
         ("arrivals={concurrent = 5, runs = 2}", "cannot keep 5 under way"),
         ("arrivals={rate = [1e6], period = '1d'}", "the limit is 10,000,000"),
-        ("ports.p.slowdown={0 = 1}", "ports.p.slowdown.0: expected a whole number from 1"),
+        ("ports.p.slowdown={0 = 1}", "ports.p.slowdown.0: expected a whole number >= 1"),
         ("samples=[{a = [1]}]", "give a list for an op with a 'count'"),
     ],
 )
@@ -239,4 +239,4 @@ def test_a_copy_of_a_model_takes_keys_as_the_model_does():
     for copy in (deepcopy(model), pickle.loads(pickle.dumps(model))):
         changed = copy.with_keys({"ports.p.slots": 8, "ops.a.duration": 3})
         assert changed.ports == model.with_slots({"p": 8}).ports
-        assert next(changed.ops()).duration_ns == 3 * S
+        assert next(changed.ops()).duration.value == 3 * S

@@ -12,8 +12,8 @@ from issue_sim.errors import MAX_AMOUNT, MAX_OPS, MAX_SLOTS, InputError, quoted,
 from issue_sim.history.records import UNKNOWN, History, Pool
 from issue_sim.inputs import note_on
 from issue_sim.inputs.engines import Run, Task, history_of_runs
-from issue_sim.model.distributions import fixed_duration
-from issue_sim.model.validation import validate
+from issue_sim.model.files import parse_duration
+from issue_sim.model.validation import read_at, validate
 
 POOL = "cores"
 
@@ -95,7 +95,11 @@ def read_wfformat(data: Mapping[str, Any], name: str) -> History:
     tasks = list(_tasks(instance.workflow))
     cores, notes = _pool_size(execution.machines, max(task.claim for task in tasks))
     makespan = execution.makespan_in_seconds
-    wall = fixed_duration(makespan, "workflow.execution.makespanInSeconds") if makespan else UNKNOWN
+    wall = (
+        read_at("workflow.execution.makespanInSeconds", parse_duration, makespan)
+        if makespan
+        else UNKNOWN
+    )
     return history_of_runs(
         [Run(name, instance.name or name, tasks, wall=wall)],
         pools={POOL: Pool(cores)},
@@ -117,7 +121,11 @@ def _tasks(workflow: _Workflow) -> Iterator[Task]:
         yield Task(
             task.id,
             POOL,
-            fixed_duration(record.runtime_in_seconds, f"{_EXECUTED}[{position}].runtimeInSeconds"),
+            read_at(
+                f"{_EXECUTED}[{position}].runtimeInSeconds",
+                parse_duration,
+                record.runtime_in_seconds,
+            ),
             tuple(deps[task.id]),
             claim=math.ceil(record.core_count or 1),
             input_bytes=min(sum(sizes.get(file, 0) for file in set(task.input_files)), MAX_AMOUNT),
