@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,7 +60,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: 
 
     from issue_sim.reporting.parts import Table
 
-    table = Table.of(headers, rows, left=left)
+    table = Table(headers, rows, left=left)
     if not table.rows:
         return
     drawing = Drawing(box=None, pad_edge=False, header_style="bold")
@@ -102,7 +101,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None] | None]:
 
 
 if TYPE_CHECKING:
-    from issue_sim.reporting.tables import Result
+    from issue_sim.reporting.outline import Result
 
 _EXTRAS = {"report": ("plotly", "jinja2"), "dask": ("distributed",)}
 
@@ -158,18 +157,18 @@ class Output:
     def show(self, result: "Result") -> None:
         """Write the page if one was asked for, and print the result."""
         if self.html is not None:
-            from issue_sim.reporting.page import write_any_page
+            from issue_sim.reporting.page import write_page
 
-            write_any_page(self.html, result)
+            write_page(self.html, result)
         if self.as_json:
             print_json(result.to_dict())
             return
-        from issue_sim.reporting.tables import summarise
+        from issue_sim.reporting.outline import outline
 
-        summary = summarise(result)
+        summary = outline(result)
         say(f"{summary.name}: {summary.basis}", style="dim")
         say()
         say(summary.conclusion, style="bold")
-        for table in chain.from_iterable(summary.tables.values()):
+        for table in summary.printed_tables():
             print_table(table.headers, table.rows, left=table.left)
         print_notes(summary.notes)

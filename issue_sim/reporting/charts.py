@@ -1,244 +1,194 @@
-"""The charts of an analysis: run times by time of arrival, port load, and the histogram."""
+"""A chart for Plotly, built from series that each name their entry of the legend."""
 
-from collections.abc import Sequence
-from dataclasses import astuple
-from itertools import pairwise
-from math import isfinite
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
-from issue_sim import formatting
-from issue_sim.formatting import duration, percent
-from issue_sim.reporting import style
-from issue_sim.reporting.parts import Chart, Key, Section, shortened
-from issue_sim.results import Analysis, LoadCurve, PortUse, Verdict
+from issue_sim.formatting import printable, shortened
 
-_MOST_TICKS = 7
-MOST_PORTS = 12
-MOST_WORKLOADS = 4
+INK = "#1c2430"
+MUTED = "#5b6675"
+GRID = "#e9ecf0"
+AXIS = "#c3cad3"
+PAPER = "#ffffff"
+PALE_GREY = "#dde2e8"
+PALE_BLUE = "#a9d8f3"
+PURPLE = "#6b4fa0"
+# From Okabe and Ito's palette, which most colour-blind readers can tell apart.
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+RED = "#d55e00"
+GREEN = "#009e73"
+PINK = "#cc79a7"
 
+# What stands for a colour in the dark theme. The others serve in both.
+_DARK = {
+    INK: "#e4e9ef",
+    MUTED: "#9aa6b5",
+    GRID: "#2a333e",
+    AXIS: "#4a5563",
+    PAPER: "#1a2028",
+    PALE_GREY: "#39434f",
+    PALE_BLUE: "#3d6078",
+    PURPLE: "#9a80d0",
+    BLUE: "#3d9fdb",
+    RED: "#f07a2b",
+}
+_SYMBOLS = {
+    "●": "circle",
+    "○": "circle-open",
+    "★": "star",
+    "◆": "diamond",
+    "■": "square",
+    "▲": "triangle-up",
+    "↑": "arrow-up",
+    "✕": "x",
+    "|": "line-ns-open",
+}
+_FRAME = {
+    "margin": {"l": 56, "r": 16, "t": 40, "b": 44},  # The toolbar has the top 26 to itself.
+    "paper_bgcolor": PAPER,
+    "plot_bgcolor": PAPER,
+    "modebar": {"bgcolor": PAPER, "color": MUTED, "activecolor": BLUE},
+    "font": {"family": "system-ui, Helvetica, Arial, sans-serif", "size": 12, "color": INK},
+    "hoverlabel": {"bgcolor": PAPER, "bordercolor": MUTED, "font": {"color": INK}},
+    "showlegend": False,  # Titles and legends are the page's own, where they can wrap.
+    "barmode": "overlay",
+}
+# Plotly reads tags and entities in every text, `%{...}` as a template and `$...$` as TeX.
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;", "$": "&#36;"})
+_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 1e-3}
 
-def by_time_section(analysis: Analysis) -> Section:
-    """A step for each stretch of the period."""
-    stretches = analysis.by_time
-    unit = style.time_unit(max(each.p95 for each in stretches))
-    hovers = [
-        f"<b>from {each.label}</b><br>{percent(each.share)} of runs<br>mean {duration(each.mean)}"
-        f"<br>p95 {duration(each.p95)}<br>wait {duration(each.wait)}"
-        for each in stretches
-    ]
-    keys = {
-        "wait": Key("Mean wait on the critical path", style.ORANGE),
-        "mean": Key("Mean run time", style.GREEN, "line"),
-        "p95": Key("p95", style.BLUE, "line"),
-    }
-
-    def series(figure: str) -> dict[str, Any]:
-        colour = keys[figure].colour
-        widths = [each.end - each.begin for each in stretches]
-        bars = {"type": "bar", "width": widths}
-        line = {"type": "scatter", "mode": "lines+markers", "line": {"color": colour, "width": 2}}
-        return {
-            **(bars if figure == "wait" else line),
-            "x": [(each.begin + each.end) / 2 for each in stretches],
-            "y": [getattr(each, figure) / unit.seconds for each in stretches],
-            "marker": {"color": colour} | ({} if figure == "wait" else {"size": 4}),
-            "hovertext": hovers,
-            "hoverinfo": "text",
-        }
-
-    ticks = stretches[:: 1 + (len(stretches) - 1) // _MOST_TICKS]
-    frame = style.layout(
-        340,
-        xaxis=style.axis(
-            "time of arrival",
-            tickvals=[each.begin for each in ticks],
-            ticktext=[each.label for each in ticks],
-        ),
-        yaxis=style.axis(unit.name, rangemode="tozero"),
-    )
-    return Section(
-        "by-time",
-        "By time of arrival",
-        "Traffic follows a pattern, so a figure for all runs hides the busy hours.",
-        keys=list(keys.values()),
-        charts=[Chart("", {"data": list(map(series, keys)), "layout": frame})],
-    )
+LONGEST_LABEL = 120
 
 
-def load_section(analysis: Analysis) -> Section:
-    """Charts of the ports with the longest queues."""
-    loaded = [name for name in analysis.ports if name in analysis.load and analysis.load[name].busy]
-    ranked = sorted(loaded, key=lambda name: _pressure(analysis.ports[name]), reverse=True)
-    charts = [
-        _load_chart(name, analysis.ports[name], analysis.load[name]) for name in ranked[:MOST_PORTS]
-    ]
-    intro = "How full each port was, and how many ops stood in its queue."
-    if analysis.replications > 1:
-        intro += " The charts show the first replication; the table covers them all."
-    remark = ""
-    if len(ranked) > len(charts):
-        remark = f"The {len(charts)} most crowded of {len(ranked):,} ports are drawn."
-    return Section(
-        "load",
-        "Port load",
-        intro,
-        keys=[
-            Key("Slots in use", style.BLUE),
-            Key("The port's size", style.INK, "dashes"),
-            Key("Ops queued", style.ORANGE),
-        ],
-        charts=charts,
-        columns=2,
-        remark=remark,
-    )
+class Key(NamedTuple):
+    """How a series looks, and what the legend says of it, if anything.
 
-
-def _pressure(use: PortUse) -> tuple[bool, float, float, float]:
-    return use.overloaded, use.waiting, use.utilization or 0.0, use.busy
-
-
-def _load_chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
-    unit = style.time_unit(curve.edges[-1])
-    hovers = [
-        f"{formatting.span(stretch)}<br>{busy:,.1f} slots in use<br>{waiting:,.1f} ops queued"
-        for stretch, busy, waiting in zip(
-            pairwise(curve.edges), curve.busy, curve.waiting, strict=True
-        )
-    ]
-
-    def area(levels: tuple[float, ...], colour: str, fill: str, yaxis: str) -> dict[str, Any]:
-        return {
-            "type": "scatter",
-            "mode": "lines",
-            "x": [edge / unit.seconds for edge in curve.edges],
-            "y": [*levels, levels[-1]],
-            "yaxis": yaxis,
-            "line": {"shape": "hv", "color": colour, "width": 1},
-            "fill": "tozeroy",
-            "fillcolor": fill,
-            "hovertext": [*hovers, hovers[-1]],
-            "hoverinfo": "text",
-        }
-
-    top = 1.08 * max(*curve.slots or [use.slots or 1], *curve.busy, 1)
-    frame = style.layout(
-        290,
-        xaxis=style.axis(f"{unit.name} since the first run began", anchor="y2"),
-        yaxis=style.axis("in use", domain=[0.44, 1], range=[0, top], fixedrange=True),
-        yaxis2=style.axis(
-            "queued", domain=[0, 0.35], range=[0, 1.08 * max(1, *curve.waiting)], fixedrange=True
-        ),
-        shapes=[] if use.slots is None or curve.slots else [style.rule("y", use.slots, style.INK)],
-        hovermode="x",
-    )
-    data = [
-        area(curve.busy, style.BLUE, style.PALE_BLUE, "y"),
-        area(curve.waiting, style.ORANGE, style.PALE_ORANGE, "y2"),
-    ]
-    facts = ["Unbounded" if use.slots is None else formatting.counted(use.slots, "slot")]
-    if curve.slots:
-        dashes = {"shape": "hv", "color": style.INK, "width": 1, "dash": "3px,2px"}
-        data.append(
-            area(curve.slots, style.INK, style.PAPER, "y")
-            | {"fill": "none", "line": dashes, "hoverinfo": "skip"}
-        )
-        facts = [f"Its size varies, with a mean of {fmean(curve.slots):,.1f}"]
-    if use.utilization is not None:
-        facts.append(f"{formatting.percent(use.utilization)} used")
-    if use.overloaded:
-        facts.append("overloaded")
-    return Chart(shortened(name), {"data": data, "layout": frame}, ", ".join(facts) + ".")
-
-
-def distribution_section(analysis: Analysis, verdicts: Sequence[Verdict] = ()) -> Section:
-    """A histogram for each of a few workloads, or one of all runs.
-
-    A target counts a failed run as endless, so its p95 is not that of the bars. Where there are
-    `verdicts`, theirs are the only figures marked.
+    `mark` is "bar", "area", "line", "dashes", or a character of `_SYMBOLS`.
     """
-    wall, apart = analysis.wall, 0 < len(analysis.workloads) <= MOST_WORKLOADS
-    names: list[str | None] = [*analysis.workloads] if apart else [None]
-    timed = [
-        each
-        for each in verdicts
-        if each.target.statistic != "shed" and not (each.target.tenant or each.target.wait)
-    ]
-    charts, any_limit = [], False
-    for name in names:
-        own = [each for each in timed if each.target.workload == name or not analysis.workloads]
-        times = wall if name is None else analysis.workloads[name].wall
-        marks = {each.target.statistic: each.value for each in own if isfinite(each.value)}
-        if not own:
-            marks = {"p50": times.p50, "p95": times.p95, "p99": times.p99}
-        limits = [each.target.limit for each in own]
-        charts.append(_histogram(analysis, name, marks if wall.steady else {}, limits))
-        any_limit |= bool(limits)
-    intro = "How long each run took, from its arrival to its end. Failed runs are included."
-    if not wall.steady:
-        intro += (
-            " Under overload each run waits longer than the one before, so this shape depends on "
-            "how many were played and predicts nothing."
-        )
-    elif analysis.runs == 1:
-        intro += " There is only one here."
-    elif wall.p50 < wall.max and not verdicts:
-        intro += " Half of them end by p50, 95% by p95 and 99% by p99."
-    keys = [Key("Target", style.RED, "dashes")] if any_limit else []
-    return Section("distribution", "Run times", intro, keys=keys, charts=charts, columns=2)
+
+    text: str
+    colour: str
+    mark: str = "bar"
 
 
-def _histogram(
-    analysis: Analysis, workload: str | None, marks: dict[str, float], limits: list[float]
-) -> Chart:
-    edges, counts = astuple(analysis.histograms[workload])
-    unit = style.time_unit(edges[-1])
-    bins = list(pairwise(edges))
-    bars = {
-        "type": "bar",
-        "x": [(low + high) / 2 / unit.seconds for low, high in bins],
-        "width": [(high - low) / unit.seconds for low, high in bins],
-        "y": list(counts),
-        "marker": {"color": style.PALE_BLUE, "line": {"color": style.BLUE, "width": 0.5}},
-        "hovertext": [
-            f"{formatting.span(stretch)}<br>{formatting.counted(count, 'run')}"
-            for stretch, count in zip(bins, counts, strict=True)
-        ],
-        "hoverinfo": "text",
+class Unit(NamedTuple):
+    """The unit of an axis, and its `size` in seconds or as a share."""
+
+    name: str
+    size: float
+
+    def scaled(self, values: Iterable[float]) -> list[float]:
+        return [value / self.size for value in values]
+
+
+def unit_for(largest: float, statistic: str = "") -> Unit:
+    """The largest unit of time of which `largest` makes three or more. `shed` is a share."""
+    if statistic == "shed":
+        return Unit("percent of runs", 0.01)
+    fitting = (Unit(name, size) for name, size in _UNITS.items() if (largest or 3) >= 3 * size)
+    return next(fitting, Unit("microseconds", 1e-6))
+
+
+def literal(label: str, longest: int = LONGEST_LABEL) -> str:
+    """What to give Plotly so that it shows just this text."""
+    return printable(shortened(label, longest)).translate(_ENTITIES)
+
+
+def tooltip(title: str, *lines: str) -> str:
+    """A bold title over those of the lines that are not empty."""
+    return "<br>".join([f"<b>{literal(title)}</b>", *map(literal, filter(None, lines))])
+
+
+def axis(title: str, **options: Any) -> dict[str, Any]:
+    """An axis of numbers. Left to guess, Plotly would take some for dates or categories."""
+    return {
+        "title": {"text": literal(title, 60), "font": {"size": 12, "color": MUTED}, "standoff": 8},
+        "type": "linear",
+        "gridcolor": GRID,
+        "linecolor": AXIS,
+        "zeroline": False,
+        "automargin": True,
+        "exponentformat": "none",
+        "separatethousands": True,
+        **options,
     }
-    # A target far beyond the slowest run would squeeze the bars into a corner.
-    limits = [limit for limit in limits if limit <= 3 * edges[-1]]
-    low = 0.0 if len(bins) == 1 else min([edges[0], *limits])
-    high = max([edges[-1], *limits])
-    shapes = [
-        style.rule("x", at / unit.seconds, style.INK, names, xanchor="center")
-        for at, names in _spaced(marks, (high - low) / 14)
-    ]
-    for limit in limits:
-        caption = {
-            "xanchor": "left" if limit < low + 0.8 * (high - low) else "right",
-            "yanchor": "top",
+
+
+def named_rows(names: Sequence[str]) -> dict[str, Any]:
+    """A vertical axis that has these names at 0, 1, 2 and so on, from the top."""
+    ticks = {"tickvals": [*range(len(names))], "ticktext": [literal(name, 24) for name in names]}
+    return axis("", range=[len(names) - 0.5, -0.5], showgrid=False, **ticks)
+
+
+def whiskers(values: Sequence[float], ends: Iterable[Sequence[float]]) -> dict[str, Any]:
+    """Error bars from each value to the two ends of its interval."""
+    lengths = [(high - at, at - low) for at, (low, high) in zip(values, ends, strict=True)]
+    above, below = zip(*lengths, strict=True)
+    looks = {"color": MUTED, "thickness": 1, "width": 3}
+    return {"array": above, "arrayminus": below, "visible": any(above + below), **looks}
+
+
+class Chart:
+    """A figure with its title and caption. `layout` and each series' `options` are Plotly's."""
+
+    def __init__(self, title: str, caption: str = "", *, height: int = 320, **layout: Any) -> None:
+        self.title, self.caption = title, caption
+        self.layout: dict[str, Any] = {**_FRAME, "height": height, "shapes": [], **layout}
+        self.data: list[dict[str, Any]] = []
+        self.legend: list[Key] = []
+        self.rows: Sequence[Any] = ()  # A timeline's, which the page draws as they come in view.
+
+    def draw(
+        self, key: Key, x: Iterable[Any], y: Iterable[Any], tips: Iterable[str] = (), **options: Any
+    ) -> None:
+        """Add a series, with a tooltip for each point or for none."""
+        series = {"name": key.text, "x": [*x], "y": [*y], "hovertext": [*tips]}
+        hoverinfo = "text" if series["hovertext"] else "skip"
+        self.data.append({**series, "hoverinfo": hoverinfo, **_looks(key), **options})
+        self.legend.append(key)
+
+    def rule(self, key: Key, along: Literal["x", "y"], at: float, text: str = "") -> None:
+        """Add a dashed line across the chart, where the axis `along` reads `at`."""
+        shapes, across = self.layout["shapes"], "y" if along == "x" else "x"
+        label = {
+            "text": "<br>" * len(shapes) + literal(text),  # A line each, as rules may stand close.
+            "font": {"color": key.colour},
+            "textposition": "end",
+            "textangle": 0,
+            "xanchor": "right",
+            "yanchor": "top" if along == "x" else "bottom",
         }
-        shapes.append(style.rule("x", limit / unit.seconds, style.RED, "target", **caption))
-    margin = (high - low) / 25
-    shown = [max(low - margin, 0) / unit.seconds, (high + margin) / unit.seconds]
-    whole_runs = {"dtick": 1} if max(counts) < 6 else {}
-    frame = style.layout(
-        190 if len(bins) == 1 else 320,
-        xaxis=style.axis(f"run time in {unit.name}", range=shown, showgrid=False),
-        yaxis=style.axis("runs", fixedrange=True, **whole_runs),
-        shapes=shapes,
-    )
-    return Chart(shortened(workload or ""), {"data": [bars], "layout": frame})
+        ends = {f"{along}0": at, f"{along}1": at, f"{across}0": 0, f"{across}1": 1}
+        ends_in = {f"{across}ref": f"{across} domain"}
+        shapes.append({"type": "line", **ends, **ends_in, "line": _dashes(key), "label": label})
+        self.legend.append(key)
 
 
-def _spaced(marks: dict[str, float], least_gap: float) -> list[tuple[float, str]]:
-    """Each mark with its caption. Of marks that stand too close, the first names them all."""
-    clusters: list[list[str]] = []
-    for name, at in sorted(marks.items(), key=lambda mark: mark[1]):
-        if clusters and at - marks[clusters[-1][0]] < least_gap:
-            clusters[-1].append(name)
-        else:
-            clusters.append([name])
-    captions = {cluster[0]: ", ".join(cluster) for cluster in clusters}
-    return [(at, captions.get(name, "")) for name, at in marks.items()]
+def _looks(key: Key) -> dict[str, Any]:
+    colour = {"color": key.colour}
+    match key.mark:
+        case "bar":
+            return {"type": "bar", "marker": colour | {"line": {"width": 0}}}
+        case "area":
+            steps = {"shape": "hv", "width": 1}
+            return {"mode": "lines", "fill": "tozeroy", "line": colour | steps}
+        case "line":
+            return {"mode": "lines+markers", "line": colour, "marker": {"size": 4}}
+        case "dashes":
+            return {"mode": "lines", "line": _dashes(key) | {"shape": "hv"}}
+    marker = {"symbol": _SYMBOLS[key.mark], "size": 18 if key.mark == "★" else 10}
+    return {"mode": "markers", "marker": colour | marker, "cliponaxis": False}
+
+
+def _dashes(key: Key) -> dict[str, Any]:
+    return {"color": key.colour, "width": 1.5, "dash": "6px,4px"}
+
+
+def dark_rules() -> Iterator[str]:
+    """CSS that recolours the charts and legends, so that a change of theme needs no redrawing."""
+    for light, dark in _DARK.items():
+        drawn = f"rgb{tuple(bytes.fromhex(light[1:]))}"
+        for name in ("fill", "stroke"):
+            yield f'.plot [style*="{name}: {drawn}"] {{ {name}: {dark} !important; }}'
+        yield f'.legend [style="color: {light}"] {{ color: {dark} !important; }}'

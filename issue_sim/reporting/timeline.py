@@ -1,29 +1,40 @@
 """One run as a row per op, each split into the stages that it went through."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from issue_sim.formatting import counted, duration, listed
+from issue_sim.formatting import counted, duration, listed, printable, shortened
 from issue_sim.measure import closing_stages
-from issue_sim.reporting import style
-from issue_sim.reporting.parts import Chart, Key, Section, literal, shortened, visible
+from issue_sim.reporting import charts
+from issue_sim.reporting.charts import BLUE, INK, RED, Chart, Key, axis, literal, tooltip, unit_for
+from issue_sim.reporting.parts import Section
 from issue_sim.results import Example
 from issue_spec.analysis import critical_path, timing, visits
 from issue_spec.limits import NS_PER_SECOND
-from issue_spec.trace import Attempt, OpTrace, Trace
+from issue_spec.trace import OpTrace, Trace
 
 MOST_ROWS = 20_000
 MOST_ATTEMPTS = 12
-_LONGEST_TICK = 32
-_LONGEST_NARROW_TICK = 9
-_ROW_PIXELS = 22
-_TALLEST = 640
 _END_OF_DATES_NS = 2**63
 
-_ENDINGS = {
-    "faulted": Key("Failed for good", style.RED, "✕"),
-    "squashed": Key("Never started", style.MUTED, "○"),
+STAGES = {
+    "blocked": Key("Blocked: waiting for its deps", charts.PALE_GREY),
+    "held": Key("Held by the window or a pause", charts.PALE_BLUE),
+    "queued": Key("Queued at its port", charts.ORANGE),
+    "running": Key("Running", BLUE),
+    "failed": Key("Running an attempt that failed", RED),
+    "backoff": Key("Backoff before a retry", charts.PINK),
+    "retrying": Key("Further attempts, not drawn singly", "#8a5a78"),
+    "committing": Key("Committing effects", charts.GREEN),
+    "compensating": Key("Compensating (undoing) effects", charts.PURPLE),
+}
+_MARKS = {
+    "retired": Key("", BLUE, "|"),  # So that an op too brief for a bar still shows.
+    "path": Key("", INK, "line"),
+    "critical": Key("Critical path: the chain of ops that ended last", INK, "◆"),
+    "squashed": Key("Never started", charts.MUTED, "○"),
+    "faulted": Key("Failed for good", RED, "✕"),
 }
 _STATUSES = {
     "retired": "succeeded",
@@ -31,154 +42,109 @@ _STATUSES = {
     "squashed": "never started",
     "pending": "not ended",
 }
-_CRITICAL = Key("Critical path: the chain of ops that ended last", style.INK, "◆")
-
-Item = TypeVar("Item")
-
-
-class Span(NamedTuple):
-    """A stretch of an op's time."""
-
-    stage: str
-    began_ns: int
-    ended_ns: int
 
 
 class Row(NamedTuple):
     """A row as the page's script reads it. Times are in the unit of the axis.
 
-    `label` and `times` are plain, for searching. The `ticks`, long and short, and `hover` are for
-    Plotly. `step` is the row's place on the critical path.
+    `label` and `times` are plain text, for the search box. The `ticks`, for wide and for narrow
+    screens, and the `tip` are for Plotly. `step` is the row's place on the critical path.
     """
 
     label: str
     times: str
     ticks: tuple[str, str]
-    hover: str
+    tip: str
     status: str
     step: int | None
-    ready: float
-    end: float
-    spans: list[tuple[str, float, float]]
+    spans: Sequence[tuple[str, float, float]]
 
 
 def timeline_section(examples: Sequence[Example]) -> Section:
-    """A timeline of each example, under one legend."""
-    charts = [_chart(example) for example in examples]
-    rows = [row for chart in charts for row in chart.rows or ()]
-    drawn = {span[0] for row in rows for span in row.spans} | {row.status for row in rows}
-    drawn |= {"blocked", "queued", "running"}
-    return Section(
-        "timeline",
-        "Timeline",
+    """A timeline of each example."""
+    intro = (
         "A row for each op (one step of work) in the order they started. An op waits for its deps, "
-        "then for a slot on its port (a pool of runners, connections or the like), and then runs.",
-        keys=[
-            *[key for name, key in (style.STAGES | _ENDINGS).items() if name in drawn],
-            _CRITICAL,
-        ],
-        charts=charts,
+        "then for a slot on its port (a pool of runners, connections or the like), and then runs."
     )
-
-
-def spans(op: OpTrace, wall_ns: int) -> list[Span]:
-    """What the op was doing from the run's start until it settled, without gaps."""
-    until_ns = wall_ns if op.settled_ns is None else op.settled_ns
-    marks = [("blocked", until_ns if op.ready_ns is None else op.ready_ns)]
-    attempts = visits(op)
-    if len(attempts) > MOST_ATTEMPTS:
-        marks += _stage_ends(attempts[: MOST_ATTEMPTS - 1])
-        marks.append(("retrying", attempts[-1].queued_ns))
-        attempts = attempts[-1:]
-    own_end_ns = until_ns if op.fell_back_ns is None else op.fell_back_ns
-    marks += [*_stage_ends(attempts), ("held", own_end_ns), ("blocked", until_ns)]
-    found, now = [], 0
-    for stage, ended_ns in marks:
-        ended_ns = min(ended_ns, until_ns)
-        if ended_ns > now:
-            found.append(Span(stage, now, ended_ns))
-            now = ended_ns
-    return found
-
-
-def _stage_ends(attempts: Sequence[Attempt]) -> Iterator[tuple[str, int]]:
-    for attempt in attempts:
-        yield "held", attempt.queued_ns
-        yield "queued", attempt.ended_ns if attempt.issued_ns is None else attempt.issued_ns
-        yield "running" if attempt.ending == "returned" else "failed", attempt.ended_ns
-        if attempt.backoff_until_ns is not None:
-            yield "backoff", attempt.backoff_until_ns
+    return Section("timeline", "Timeline", intro, charts=map(_chart, examples))
 
 
 def _chart(example: Example) -> Chart:
     trace = example.trace
     wall = trace.wall_ns / NS_PER_SECOND
-    unit = style.time_unit(wall)
-    unit_ns = unit.seconds * NS_PER_SECOND
-
-    def scaled(ns: int) -> float:
-        return float(f"{ns / unit_ns:.9g}")
-
-    def row(
-        label: str, hover: str, status: str, step: int | None, ready_ns: int, parts: list[Span]
-    ) -> Row:
-        drawn = [(stage, scaled(began), scaled(ended)) for stage, began, ended in parts]
-        end = drawn[-1][2] if drawn else 0.0
-        ticks = literal(label, _LONGEST_TICK), literal(label, _LONGEST_NARROW_TICK)
-        times = ", ".join(
-            line for line in hover.split("<br>") if line.startswith(("started", "ended"))
-        )
-        plain = visible(shortened(label))
-        return Row(plain, times, ticks, hover, status, step, min(scaled(ready_ns), end), end, drawn)
-
-    steps = {step.label: place for place, step in enumerate(critical_path(trace))}
-    rows = []
-    for label in _shown(trace, steps):
-        op = trace.ops[label]
-        hover = _hover(trace, label, critical=label in steps)
-        ready_ns = trace.wall_ns if op.ready_ns is None else op.ready_ns
-        rows.append(
-            row(label, hover, op.status, steps.get(label), ready_ns, spans(op, trace.wall_ns))
-        )
+    unit = unit_for(wall)
+    unit_ns = unit.size * NS_PER_SECOND
+    rows = list(_rows(trace, unit_ns))
     caption = f"Took {duration(wall)}, {trace.status}; {counted(len(trace.ops), 'op')}."
     if example.origin:
-        caption += f" It is {example.origin}{_began(trace)}."
-    if len(rows) < len(trace.ops):
-        caption += f" An even sample of {len(rows):,} is shown; --perfetto writes them all."
-    for hover, span in _closing(trace):
-        rows.append(row(f"({span.stage})", hover, "", None, span.began_ns, [span]))
-
-    aborts = [] if trace.aborted_ns is None else [trace.aborted_ns]
-    end, margin = scaled(trace.wall_ns) or 1, max(0.5, len(rows) / 100)
-    frame = style.layout(
-        min(_TALLEST, 98 + _ROW_PIXELS * max(len(rows), 2)),
-        xaxis=style.axis(f"{unit.name} since the run began", range=[-0.008 * end, 1.015 * end]),
-        yaxis=style.axis("", range=[len(rows) - 1 + margin, -margin], showgrid=False),
-        shapes=[
-            style.rule("x", scaled(at), style.RED, "aborted", xanchor="center") for at in aborts
-        ],
-        barmode="overlay",
+        caption += f" It is {example.origin}{_date(trace)}."
+    if len(trace.ops) > MOST_ROWS:
+        caption += f" An even sample of {MOST_ROWS:,} is shown; --perfetto writes them all."
+    end, margin = wall / unit.size or 1, max(0.5, len(rows) / 100)
+    chart = Chart(
+        example.title,
+        caption,
+        height=min(640, 90 + 22 * max(len(rows), 2)),
+        xaxis=axis(f"{unit.name} since the run began", range=[-0.008 * end, 1.015 * end]),
+        yaxis=axis("", range=[len(rows) - 1 + margin, -margin], showgrid=False),
     )
-    return Chart(shortened(example.title), {"data": [], "layout": frame}, caption, rows)
+    chart.rows = rows
+    used = {"path", "critical", *(row.status for row in rows)}
+    used |= {stage for row in rows for stage, _, _ in row.spans}
+    for name, key in (STAGES | _MARKS).items():
+        if name in used:  # The page's script fills the series of this name.
+            chart.draw(key, [], [], name=name, orientation="h")
+    if trace.aborted_ns is not None:
+        chart.rule(Key("", RED), "x", trace.aborted_ns / unit_ns, "aborted")
+    return chart
 
 
-def _began(trace: Trace) -> str:
-    if trace.clock != "real" or not 0 <= trace.started_ns < _END_OF_DATES_NS:
-        return ""
-    began = datetime.fromtimestamp(trace.started_ns // NS_PER_SECOND, UTC)
-    return f", begun {began:%Y-%m-%d %H:%M:%S} UTC"
+def _rows(trace: Trace, unit_ns: float) -> Iterator[Row]:
+    """Those of the ops, and then of the committing and the undoing."""
+
+    def row(
+        label: str, lines: Sequence[str], spans: Sequence[tuple[str, int, int]], status: str = ""
+    ) -> Row:
+        drawn = [(stage, began / unit_ns, ended / unit_ns) for stage, began, ended in spans]
+        times = ", ".join(line for line in lines if line.startswith(("started at", "ended at")))
+        ticks, tip = (literal(label, 32), literal(label, 11)), tooltip(label, *lines)
+        plain = printable(shortened(label, charts.LONGEST_LABEL))
+        return Row(plain, times, ticks, tip, status, steps.get(label) if status else None, drawn)
+
+    steps = {step.label: place for place, step in enumerate(critical_path(trace))}
+    for label in _shown(trace, steps):
+        op = trace.ops[label]
+        yield row(label, _facts(trace, label, label in steps), spans(op, trace.wall_ns), op.status)
+    for stage, began, ended, calls in closing_stages(trace):
+        failed = sum(not call.ok for call in calls)
+        effects = counted(len(calls), "effect") + (f", {failed:,} failed" if failed else "")
+        yield row(f"({stage})", [effects, *_times(began, ended)], [(stage, began, ended)])
 
 
-def _moment(ns: int) -> str:
-    """A time in a run, exact enough to tell the start of a short op from its end."""
-    if ns < 60 * NS_PER_SECOND:
-        return f"{ns / NS_PER_SECOND:.6f}".rstrip("0").rstrip(".") + "s"
-    minutes, milliseconds = divmod(round(ns / 10**6), 60_000)
-    hours = f"{minutes // 60}h " if minutes >= 60 else ""
-    return f"{hours}{minutes % 60}m {milliseconds / 1000:g}s"
+def spans(op: OpTrace, wall_ns: int) -> list[tuple[str, int, int]]:
+    """Each stage with its beginning and end, from the run's start until the op settled."""
+    until_ns = wall_ns if op.settled_ns is None else op.settled_ns
+    ends = [("blocked", until_ns if op.ready_ns is None else op.ready_ns)]
+    attempts = visits(op)
+    for number, attempt in enumerate(attempts, 1):
+        if MOST_ATTEMPTS <= number < len(attempts):
+            continue
+        waited_until = attempt.ended_ns if attempt.issued_ns is None else attempt.issued_ns
+        ends.append(("retrying" if number > MOST_ATTEMPTS else "held", attempt.queued_ns))
+        ends.append(("queued", waited_until))
+        ends.append(("running" if attempt.ending == "returned" else "failed", attempt.ended_ns))
+        ends.append(("backoff", attempt.backoff_until_ns or 0))
+    ends.append(("held", until_ns if op.fell_back_ns is None else op.fell_back_ns))
+    ends.append(("blocked", until_ns))  # On its fallback.
+    found, now = [], 0
+    for stage, ended_ns in ends:
+        if (ended_ns := min(ended_ns, until_ns)) > now:
+            found.append((stage, now, ended_ns))
+            now = ended_ns
+    return found
 
 
-def _shown(trace: Trace, critical: dict[str, int]) -> list[str]:
+def _shown(trace: Trace, critical: Collection[str]) -> list[str]:
     """Labels in order of starting. Of too many, a sample that favours what a reader looks for."""
 
     def start(label: str) -> int:
@@ -192,56 +158,57 @@ def _shown(trace: Trace, critical: dict[str, int]) -> list[str]:
     return [label for label in labels if label in kept]
 
 
-def _sample(items: list[Item], most: int) -> list[Item]:
-    """At most `most` items, evenly spread from the first to the last."""
-    if len(items) <= most:
-        return items
-    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
+def _sample(labels: list[str], most: int) -> list[str]:
+    """At most so many, evenly spread from the first to the last."""
+    if len(labels) <= most:
+        return labels
+    return [labels[place * (len(labels) - 1) // (most - 1)] for place in range(most)]
 
 
-def _hover(trace: Trace, label: str, *, critical: bool) -> str:
+def _facts(trace: Trace, label: str, is_critical: bool) -> list[str]:
+    """The lines of an op's tooltip."""
     op, took = trace.ops[label], timing(trace, label)
-    ports = literal(listed((op.port, *op.other_ports)))
+    batch = op.attempts[-1].group if op.attempts else None
+    attempts = sum(visit.issued_ns is not None for visit in op.attempts)
     facts = [
-        "fan-out" if op.fan_out else f"on {ports}",
+        "fan-out" if op.fan_out else f"on {listed(map(shortened, (op.port, *op.other_ports)))}",
         "skipped" if op.skipped else _STATUSES[op.status],
+        (op.refusal or "").replace("_", " "),
+        f"fell back to {op.fallback}" if op.fell_back_ns is not None else "",
+        f"in a batch of {batch.size:,}" if batch else "",
+        counted(op.slots, "slot") if op.slots > 1 and not op.fan_out else "",
+        counted(attempts, "attempt") if attempts > 1 else "",
+        "critical" if is_critical else "",
     ]
-    if op.refusal:
-        facts.append(op.refusal.replace("_", " "))
-    if op.fallback is not None and op.fell_back_ns is not None:
-        facts.append(f"fell back to {literal(op.fallback)}")
-    if op.attempts and (batch := op.attempts[-1].group):
-        facts.append(f"in a batch of {batch.size:,}")
-    if op.slots > 1 and not op.fan_out:
-        facts.append(counted(op.slots, "slot"))
-    if (attempts := sum(visit.issued_ns is not None for visit in op.attempts)) > 1:
-        facts.append(counted(attempts, "attempt"))
-    if critical:
-        facts.append("critical")
-    lines = [f"<b>{literal(label)}</b>", ", ".join(facts)]
-    if op.cause:
-        blamed = op.cause.label
-        lines.append(f"cause: {op.cause.kind if blamed is None else literal(blamed)}")
-    if op.issued_ns is not None:
-        lines.append(f"started at {_moment(op.issued_ns)}")
-    if op.settled_ns is not None:
-        lines.append(f"ended at {_moment(op.settled_ns)}")
     stages = zip(
         ("blocked", "held", "queued", "running", "backoff"),
         (took.blocked, took.held, took.queue, took.run, took.backoff),
         strict=True,
     )
-    lines += [f"{stage} {duration(seconds)}" for stage, seconds in stages if seconds]
-    return "<br>".join(lines)
+    return [
+        ", ".join(filter(None, facts)),
+        f"cause: {op.cause.label or op.cause.kind}" if op.cause else "",
+        *_times(op.issued_ns, op.settled_ns),
+        *(f"{stage} {duration(seconds)}" for stage, seconds in stages if seconds),
+    ]
 
 
-def _closing(trace: Trace) -> Iterator[tuple[str, Span]]:
-    for stage, began_ns, ended_ns, calls in closing_stages(trace):
-        lines = [
-            f"<b>{stage} {counted(len(calls), 'effect')}</b>",
-            f"started at {_moment(began_ns)}",
-            f"ended at {_moment(ended_ns)}",
-        ]
-        if failed := sum(not call.ok for call in calls):
-            lines.append(f"{failed:,} failed")
-        yield "<br>".join(lines), Span(stage, began_ns, ended_ns)
+def _times(began_ns: int | None, ended_ns: int | None) -> list[str]:
+    ends = {"started": began_ns, "ended": ended_ns}
+    return [f"{name} at {_moment(ns)}" for name, ns in ends.items() if ns is not None]
+
+
+def _moment(ns: int) -> str:
+    """A time in a run, exact enough to tell the start of a short op from its end."""
+    if ns < 60 * NS_PER_SECOND:
+        return f"{ns / NS_PER_SECOND:.6f}".rstrip("0").rstrip(".") + "s"
+    minutes, milliseconds = divmod(round(ns / 10**6), 60_000)
+    hours = f"{minutes // 60}h " if minutes >= 60 else ""
+    return f"{hours}{minutes % 60}m {milliseconds / 1000:g}s"
+
+
+def _date(trace: Trace) -> str:
+    if trace.clock != "real" or not 0 <= trace.started_ns < _END_OF_DATES_NS:
+        return ""
+    began = datetime.fromtimestamp(trace.started_ns // NS_PER_SECOND, UTC)
+    return f", begun {began:%Y-%m-%d %H:%M:%S} UTC"

@@ -7,7 +7,7 @@ import issue_sim
 from issue_sim.inputs.traces import read_recordings
 from issue_sim.model import from_dict
 from issue_sim.planning.api import report_on
-from issue_sim.reporting import style
+from issue_sim.reporting.timeline import STAGES
 from issue_spec import write_traces
 from tests.planning.models import exponential, one_op
 
@@ -42,8 +42,8 @@ def test_a_plan_opens_with_its_conclusion_and_draws_every_chart(show):
 
     assert texts(page, "h1") == [plan.conclusion]
     sections = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
-    assert sections == ["curve", "timeline", "load", "distribution", "path"]
-    for section in sections[:-1]:
+    assert sections == ["curve", "rest", "timeline", "distribution", "load", "path"]
+    for section in {*sections} - {"rest"}:
         assert page.locator(f"#{section} .plot .trace").count() > 0
     assert {"target 4s", "target 5s"} <= {*texts(page, "#curve .shape-label-text")}
     label, chart = (
@@ -57,7 +57,7 @@ def test_a_plan_opens_with_its_conclusion_and_draws_every_chart(show):
         "#timeline .bars .point path", "all => all.map(bar => getComputedStyle(bar).fill)"
     )
     for stage in ("blocked", "queued", "running"):
-        assert f"rgb{tuple(bytes.fromhex(style.STAGES[stage].colour[1:]))}" in fills
+        assert f"rgb{tuple(bytes.fromhex(STAGES[stage].colour[1:]))}" in fills
     bold = page.locator("#timeline .plot").first.locator(".ytick tspan").all_text_contents()
     assert set(bold) == {step.label for step in plan.analysis.critical_path}
 
@@ -104,10 +104,9 @@ def test_an_interval_with_no_upper_end_is_drawn_to_the_top(show):
     page = show(replace(plan, points=(replace(first, verdicts=(verdict,) * 2), *others)))
     plot = page.locator("#curve .plot").first
     whisker, frame = (plot.locator(part).first.bounding_box() for part in (".yerror", ".nsewdrag"))
-    assert abs(whisker["y"] - frame["y"]) < 4
-    assert traces(page, "#curve")["open ends"]["x"] == [first.slots["p"]]
+    assert whisker["y"] - frame["y"] < 0.1 * frame["height"]
+    assert traces(page, "#curve")["The interval has no upper end"]["x"] == [first.slots["p"]]
     assert "no upper end" in texts(page, "#curve .legend")[0]
-    assert "↑" in texts(page, "#curve .textpoint")
 
 
 def test_a_report_names_its_slow_run_and_finds_and_times_an_op(show, tmp_path):
@@ -215,7 +214,7 @@ def test_a_plan_from_a_history_draws_its_periods_its_record_and_its_safe_size(sh
     page = show(issue_sim.plan(model, "p90<=30s"))
     assert page.locator("#periods .plot").evaluate("plot => plot.data[0].y") == [1, 1, 3]
     assert {*traces(page, "#record")} == {"Recorded", "Replayed"}
-    assert "safe" in texts(page, "#curve .shape-label-text")
+    assert "safe" in texts(page, "#curve .textpoint")
     assert "3 slots on p, for 2,190 a month" in texts(page, ".tiles .detail")
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +10,8 @@ import issue_sim
 from issue_sim import write_page
 from issue_sim.conformance.choices import model_keys
 from issue_sim.model import from_dict
-from issue_sim.reporting import style, timeline
-from issue_sim.reporting.page import outline
+from issue_sim.reporting import timeline
+from issue_sim.reporting.outline import outline
 from issue_spec.analysis import timing
 from tests.pictures.eventful import eventful_traces
 from tests.planning.models import exponential, graham, one_op
@@ -19,6 +20,20 @@ from tests.shared_data import ROOT
 
 def sections(result):
     return {section.id: section for section in outline(result).sections}
+
+
+def rules(chart):
+    return [shape["x0" if "yref" in shape else "y0"] for shape in chart.layout["shapes"]]
+
+
+def labels(chart):
+    """The label of each point that has one, by its place."""
+    return {
+        place: text[3:-4]
+        for series in chart.data
+        for place, text in zip(series["x"], series.get("text", ()), strict=False)
+        if text != "<b></b>"
+    }
 
 
 def test_a_row_is_split_as_the_op_s_timing_is():
@@ -44,7 +59,7 @@ def test_a_row_is_split_as_the_op_s_timing_is():
 def test_many_attempts_are_drawn_as_a_few():
     [trace] = issue_sim.simulate(one_op(1, 1, fails=True, retry={"attempts": 500, "backoff": 0}))
     spans = timeline.spans(trace.ops["job"], trace.wall_ns)
-    assert (len(spans), spans[-1].ended_ns) == (timeline.MOST_ATTEMPTS + 1, trace.wall_ns)
+    assert (len(spans), spans[-1][2]) == (timeline.MOST_ATTEMPTS + 1, trace.wall_ns)
 
 
 def test_a_sample_of_too_many_ops_keeps_the_critical_path_and_says_so(monkeypatch):
@@ -58,35 +73,40 @@ def test_a_sample_of_too_many_ops_keeps_the_critical_path_and_says_so(monkeypatc
 def test_the_curve_holds_the_sweep_s_times_and_the_target():
     sweep = issue_sim.sweep(graham(), {"p": [3, 4, 5]}, "max<=13")
     [chart] = sections(sweep)["curve"].charts
-    line, [target] = chart.figure["data"][0], chart.figure["layout"]["shapes"]
-    assert (line["x"], line["y"], target["y0"]) == ([3, 4, 5], [12, 15, 12], 13)
+    assert (chart.data[0]["x"], chart.data[0]["y"], rules(chart)) == ([3, 4, 5], [12, 15, 12], [13])
 
 
 def test_a_size_is_drawn_as_its_outcome_says():
     plan = issue_sim.plan(graham(), "max<=15")
     assert [point.outcome for point in plan.points] == ["misses", "chosen", "meets"]
-    marker = sections(plan)["curve"].charts[0].figure["data"][0]["marker"]
-    assert marker["color"] == (style.PAPER, style.GREEN, style.BLUE)
+    [chart] = sections(plan)["curve"].charts
+    drawn = {series["name"]: series["x"] for series in chart.data[1:]}
+    assert drawn == {"Misses": [2], "The answer": [3], "Meets": [4]}
+
+
+def test_only_the_safe_choice_is_marked_as_safe():
+    ports = {"p": {"slots": 1}, "q": {"slots": 1}}
+    ops = {name: {"port": name, "duration": 1, "count": 4} for name in ports}
+    plan = issue_sim.plan(from_dict({"ports": ports, "ops": ops}), "max<=2")
+    along_p, along_q = sections(replace(plan, safe={"p": 3, "q": 2}))["curve"].charts
+    assert (labels(along_p), labels(along_q)) == ({3: "safe"}, {})
 
 
 def test_each_workload_has_its_own_histogram_and_target():
     times = {"quick": 10, "slow": 100}
     workloads = {n: {"ops": {"job": {"port": "p", "duration": t}}} for n, t in times.items()}
     model = from_dict({"ports": {"p": {}}, "workloads": workloads})
-    quick, slow = sections(issue_sim.plan(model, "slow:max<=120"))["distribution"].charts
-    assert [{line["x0"] for line in each.figure["layout"]["shapes"]} for each in (quick, slow)] == [
-        {10},
-        {110, 120},
-    ]
+    [quick, slow] = sections(issue_sim.plan(model, "slow:max<=120"))["distribution"].charts
+    assert (rules(quick), rules(slow)) == ([], [110, 120])
 
 
 def test_overload_shows_no_percentile():
     model = one_op(1, 20, {"every": 10, "runs": 50})
     analysis = issue_sim.run(model)
     assert outline(analysis).tiles[0].value == "Overloaded"
-    assert sections(analysis)["distribution"].charts[0].figure["layout"]["shapes"] == []
+    assert [*map(rules, sections(analysis)["distribution"].charts)] == [[]]
     [chart] = sections(issue_sim.sweep(model, {"p": [1, 2]}))["curve"].charts
-    assert chart.figure["data"][0]["y"] == [None, 20]
+    assert chart.data[0]["y"] == [None, 20]
 
 
 @pytest.mark.parametrize(
@@ -109,23 +129,22 @@ def test_odd_results_have_a_page(result, tmp_path):
 def test_a_size_that_varies_is_drawn_as_it_was():
     model = one_op([3, 1], "1m", {"every": "1h", "runs": 48}, {"period": "1d"})
     [chart] = sections(issue_sim.run(model, gains=False))["load"].charts
-    size = chart.figure["data"][-1]["y"]
-    assert (size[0], size[150], chart.figure["layout"]["shapes"]) == (3, 1, [])
+    size = chart.data[-1]["y"]
+    assert (size[0], size[150], rules(chart)) == (3, 1, [])
 
 
 def test_models_with_every_key_have_a_page():
     for seed in range(25):
         analysis = issue_sim.run(from_dict(model_keys(seed)), replications=2, gains=False)
         for section in outline(analysis).sections:
-            json.dumps([(chart.figure, chart.rows) for chart in section.charts], allow_nan=False)
+            json.dumps([vars(chart) for chart in section.charts], allow_nan=False)
 
 
 def test_headroom_marks_its_answers_and_tradeoff_says_what_its_labels_count():
     model = one_op(2, 1, arrivals={"rate": 1, "runs": 200})
     study = issue_sim.headroom(model, "p95<=3s", replications=4)
     [chart] = sections(study)["curve"].charts
-    marks = {shape["x0"] for shape in chart.figure["layout"]["shapes"] if "yref" in shape}
-    assert marks == {study.traffic, study.safe_traffic} - {None}
+    assert "most" in labels(chart)[study.traffic] and "safe" in labels(chart)[study.safe_traffic]
     levels = sections(issue_sim.tradeoff(model, ["p95<=1.5s", "p95<=3s"], replications=4))
     assert "A label gives the slots on p." in levels["curve"].intro
 
@@ -133,6 +152,6 @@ def test_headroom_marks_its_answers_and_tradeoff_says_what_its_labels_count():
 def test_waits_that_fall_to_nothing_leave_the_target_readable():
     model = issue_sim.load(ROOT / "models" / "ci-history.csv")
     curve = sections(issue_sim.plan(model, "wait.p95<=5m", neighbours=3))["curve"]
-    figure = curve.charts[0].figure
-    assert (curve.title, figure["layout"]["yaxis"]["type"]) == ("Waiting by number of slots", "log")
-    assert min(figure["data"][0]["y"]) == pytest.approx(10 ** figure["layout"]["yaxis"]["range"][0])
+    [chart] = curve.charts
+    assert (curve.title, chart.layout["yaxis"]["type"]) == ("Waiting by number of slots", "log")
+    assert min(chart.data[0]["y"]) == pytest.approx(rules(chart)[0] / 20)

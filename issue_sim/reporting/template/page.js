@@ -6,16 +6,9 @@ const MOST_TICKS = 44;
 const ROWS_AROUND_A_FIND = 12;
 const TAP_PIXELS = 6;
 const NARROW_PIXELS = 560;
-const INK = "#1c2430";
-const COLOURS = JSON.parse(document.getElementById("colours").textContent);
-const ENDINGS = {
-  retired: { symbol: "line-ns", line: { color: COLOURS.running, width: 2 } },
-  faulted: { symbol: "x", color: COLOURS.failed, line: { color: "white", width: 1 } },
-  squashed: { symbol: "circle", color: "white", line: { color: "#5b6675", width: 1.5 } },
-};
 const HIGHLIGHT = {
   name: "found", type: "rect", layer: "below", xref: "x domain", x0: 0, x1: 1,
-  fillcolor: "rgba(240, 228, 66, 0.45)", line: { color: INK, width: 1 },
+  fillcolor: "rgba(240, 228, 66, 0.45)", line: { color: "#1c2430", width: 1 },
 };
 const BY_FINGER = matchMedia("(pointer: coarse)").matches;
 
@@ -61,95 +54,54 @@ function sample(items, most) {
   return Array.from({ length: most }, (_, place) => items[Math.round(place * stride)]);
 }
 
-function bars(rows, thickness) {
-  return Object.entries(COLOURS).map(([stage, color]) => {
-    const found = rows.flatMap((row) =>
-      row.spans.filter((span) => span[0] === stage).map(([, began, ended]) => ({ row, began, ended })),
-    );
+// The coordinates of one series of a timeline, for the rows in view.
+function fill({ name, type, marker }, inView, path) {
+  const critical = sample(inView.filter((row) => row.step !== null), MOST_TICKS);
+  const drawn = [...new Set([...sample(inView, MOST_DRAWN_ROWS), ...critical])];
+  const at = (rows) => ({ y: rows.map((row) => row.place), hovertext: rows.map((row) => row.tip), hoverinfo: "text" });
+  if (type === "bar") {
+    const spans = drawn.flatMap((row) => row.spans.map((span) => [row, ...span])).filter(([, stage]) => stage === name);
     return {
-      type: "bar",
-      name: stage,
-      orientation: "h",
-      base: found.map(({ began }) => began),
-      x: found.map(({ began, ended }) => ended - began),
-      y: found.map(({ row }) => row.place),
-      width: thickness,
-      marker: { color, line: { width: 0 } },
-      hovertext: found.map(({ row }) => row.hover),
-      hoverinfo: "text",
+      ...at(spans.map(([row]) => row)),
+      base: spans.map(([, , began]) => began),
+      x: spans.map(([, , began, ended]) => ended - began),
+      width: inView.length <= 150 ? 0.72 : (1.15 * inView.length) / drawn.length,
     };
+  }
+  if (name === "path") { // It runs along each of its ops from ready to settled, and then drops to the next.
+    const x = path.flatMap((row) => [row.ready, row.end]);
+    return { mode: "lines", x, y: path.flatMap((row) => [row.place, row.place]) };
+  }
+  const rows = name === "critical" ? critical : sample(inView.filter((row) => row.status === name), MOST_DRAWN_ROWS);
+  const size = inView.length <= MOST_TICKS ? 9 : { retired: 2, squashed: 4 }[name] ?? 8;
+  return { ...at(rows), x: rows.map((row) => row.end), marker: { ...marker, size } };
+}
+
+async function drawTimeline(figure, plot, data, layout, table) {
+  const rows = table.map(([label, times, ticks, tip, status, step, spans], place) => {
+    const tick = ticks[Number(plot.clientWidth < NARROW_PIXELS)];
+    const ready = spans[0]?.[0] === "blocked" ? spans[0][2] : 0;
+    const end = spans.at(-1)?.[2] ?? 0;
+    return { label, times, tip, status, step, spans, place, ready, end, tick: step === null ? tick : `<b>${tick}</b>` };
   });
-}
+  const path = rows.filter((row) => row.step !== null).sort((one, other) => one.step - other.step);
 
-function marks(name, rows, marker) {
-  return {
-    type: "scatter",
-    name,
-    mode: "markers",
-    x: rows.map((row) => row.end),
-    y: rows.map((row) => row.place),
-    marker,
-    hovertext: rows.map((row) => row.hover),
-    hoverinfo: "text",
-  };
-}
-
-// The path runs along each of its ops from ready to settled, and then drops to the next.
-function pathLine(path) {
-  return {
-    type: "scatter",
-    name: "path",
-    mode: "lines",
-    x: path.flatMap((row) => [row.ready, row.end]),
-    y: path.flatMap((row) => [row.place, row.place]),
-    line: { color: INK, width: 1.5 },
-    hoverinfo: "skip",
-  };
-}
-
-async function drawTimeline(figure, plot, layout, table) {
-  const rows = table.map(([label, times, ticks, hover, status, step, ready, end, spans], place) => (
-    { label, times, tick: ticks[Number(plot.clientWidth < NARROW_PIXELS)], hover, status, step, ready, end, spans, place }
-  ));
-  const isCritical = (row) => row.step !== null;
-  const path = rows.filter(isCritical).sort((one, other) => one.step - other.step);
-
-  function view([bottom, top]) {
+  function view(layout) {
+    const [bottom, top] = layout.yaxis.range;
     const inView = rows.slice(Math.max(0, Math.ceil(top - 0.3)), Math.max(0, Math.floor(bottom + 0.3) + 1));
-    const critical = sample(inView.filter(isCritical), MOST_TICKS);
-    const drawn = [...new Set([...sample(inView, MOST_DRAWN_ROWS), ...critical])];
-    const roomy = inView.length <= MOST_TICKS;
-    const thickness = inView.length <= 150 ? 0.72 : (1.15 * inView.length) / drawn.length;
-    const size = roomy ? 9 : 5;
-    const ended = (status) => inView.filter((row) => row.status === status);
-    const ticked = roomy ? inView : sample(inView, 20);
-    // An op too brief for a bar still shows, as a stroke at its end.
-    const data = [
-      ...bars(drawn, thickness),
-      marks("retired", drawn.filter((row) => row.status === "retired"), { ...ENDINGS.retired, size: roomy ? 10 : 2 }),
-      pathLine(path),
-      marks("critical", critical, { symbol: "diamond", size: 8, color: INK, line: { color: "white", width: 1 } }),
-      marks("squashed", sample(ended("squashed"), 100), { ...ENDINGS.squashed, size }),
-      marks("faulted", sample(ended("faulted"), 100), { ...ENDINGS.faulted, size: size + 3 }),
-    ];
-    const ticks = {
-      tickvals: ticked.map((row) => row.place),
-      ticktext: ticked.map((row) => (isCritical(row) ? `<b>${row.tick}</b>` : row.tick)),
-    };
-    return { data, ticks };
+    const ticked = inView.length <= MOST_TICKS ? inView : sample(inView, 20);
+    const ticks = { tickvals: ticked.map((row) => row.place), ticktext: ticked.map((row) => row.tick) };
+    const filled = data.map((series) => ({ ...series, ...fill(series, inView, path) }));
+    return [filled, { ...layout, yaxis: { ...layout.yaxis, ...ticks } }];
   }
 
   const whole = { x: [...layout.xaxis.range], y: [...layout.yaxis.range] };
   let shown = String(whole.y);
-  const first = view(whole.y);
-  Object.assign(layout.yaxis, first.ticks);
-  await draw(plot, first.data, layout);
+  await draw(plot, ...view(layout));
   plot.on("plotly_relayout", () => {
-    const range = plot.layout.yaxis.range;
-    if (String(range) === shown) return;
-    shown = String(range);
-    const { data, ticks } = view(range);
-    Plotly.react(plot, data, { ...plot.layout, yaxis: { ...plot.layout.yaxis, ...ticks } });
+    if (String(plot.layout.yaxis.range) === shown) return;
+    shown = String(plot.layout.yaxis.range);
+    Plotly.react(plot, ...view(plot.layout));
   });
   if (rows.length > 1) offerSearch(figure.querySelector(".finder"), plot, rows, whole);
 }
@@ -160,7 +112,7 @@ function offerSearch(finder, plot, rows, whole) {
   const output = finder.querySelector("output");
   const crowded = rows.length > MOST_TICKS;
   const hint = crowded ? "Zoom in to see each op." : "";
-  const shapes = [...plot.layout.shapes ?? []];
+  const shapes = [...plot.layout.shapes];
   const plain = (text) => text.trim().replace(/\s+/g, " ").toLowerCase();
   let turn = 0;
 
@@ -194,9 +146,9 @@ function offerSearch(finder, plot, rows, whole) {
 
 async function drawAll() {
   for (const figure of document.querySelectorAll("figure")) {
-    const { figure: { data, layout }, rows } = JSON.parse(figure.querySelector("script").textContent);
+    const { data, layout, rows } = JSON.parse(figure.querySelector("script").textContent);
     const plot = figure.querySelector(".plot");
-    await (rows ? drawTimeline(figure, plot, layout, rows) : draw(plot, data, layout));
+    await (rows.length ? drawTimeline(figure, plot, data, layout, rows) : draw(plot, data, layout));
   }
   document.body.dataset.drawn = "true";
 }
