@@ -128,10 +128,10 @@ def _histograms(analysis: Analysis, verdicts: Sequence[Verdict]) -> Iterator[Cha
             if each.target.workload == name or not analysis.workloads
         ]
         marks = {each.target.statistic: each.value for each in own}
-        marks = marks or {each: getattr(runs.wall, each) for each in ("p50", "p95", "p99")}
-        are_steady = analysis.wall.steady and runs.runs > 1
-        limits = [each.target.limit for each in own]
-        yield _histogram(name or "", analysis.histograms[name], marks if are_steady else {}, limits)
+        if not own and runs.runs > 1:
+            marks = {"p50": runs.wall.p50, "p95": runs.wall.p95, "p99": runs.wall.p99}
+        limits, steady = [each.target.limit for each in own], marks if analysis.wall.steady else {}
+        yield _histogram(name or "", analysis.histograms[name], steady, limits)
 
 
 def _histogram(

@@ -36,7 +36,7 @@ def three_ways(command):
         notes = [line.removeprefix("Note: ") for line in lines if line.startswith("Note: ")]
         assert notes == result["notes"]
         printed = [line.split() for line in lines if not line.startswith("Note: ")]
-        on_page = [sorted(set(row) - {"verdict"}) for row in rows]  # It puts that column first.
+        on_page = [sorted(set(row)) for row in rows]  # It puts the verdict first.
         assert printed and [row for row in printed if sorted(set(row)) not in on_page] == []
         return result, rows, " ".join(words(page))
 
