@@ -6,7 +6,6 @@ from issue_sim.measure.analysis import (
     by_tenant,
     by_workload,
     time_of_period,
-    unsteady,
 )
 from issue_sim.measure.demand import (
     FEWEST_CONTROLLED,
@@ -15,22 +14,11 @@ from issue_sim.measure.demand import (
     control_for,
     sample_without_limits,
     typical,
-    unbounded,
     without_limits,
 )
-from issue_sim.measure.detail import BATCH_TO_FILL, Steps
+from issue_sim.measure.detail import BATCH_TO_FILL
 from issue_sim.measure.experiment import MAX_REPLICATIONS, Experiment, Progress, Workers, cores
 from issue_sim.measure.measurement import HOURS_A_MONTH, Measurement, costs
-from issue_sim.measure.run_times import (
-    BATCHES,
-    Batches,
-    Control,
-    Figure,
-    RunTimes,
-    difference,
-    rank,
-    ratio,
-)
-from issue_sim.measure.tables import Tables, closing_stages
-from issue_sim.measure.tabulating import tabulate
-from issue_sim.model import Floats
+from issue_sim.measure.run_times import BATCHES, Batches, Control, RunTimes, difference, rank
+from issue_sim.measure.tables import Steps
+from issue_sim.measure.tabulating import Tables, tabulate

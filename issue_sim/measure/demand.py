@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.measurement import Measurement
 from issue_sim.measure.run_times import BATCHES, Control
+from issue_sim.measure.tabulating import OpKey, OpTotals
 from issue_sim.model import Floats, Model, PortModel
 from issue_sim.model.steady_state import FULL_IF_RANDOM
 from issue_spec.limits import NS_PER_SECOND, RateLimit
@@ -25,14 +26,12 @@ _LEAST_SAMPLE, _MOST_SAMPLE = 10_000, 100_000  # in ops
 _FULL = 1 + 1e-9
 
 
-def unbounded(port: PortModel) -> PortModel:
-    """The port with nothing that bounds or slows its work."""
-    return PortModel(None, port.price, port.overhead_ns, built_in=port.built_in, slot=port.slot)
-
-
 def without_limits(model: Model) -> Model:
     """The model with no port that bounds or slows anything."""
-    ports = {name: unbounded(port) for name, port in model.ports.items()}
+    ports = {
+        name: PortModel(None, port.price, port.overhead_ns, built_in=port.built_in, slot=port.slot)
+        for name, port in model.ports.items()
+    }
     return replace(model, ports=ports)
 
 
@@ -43,29 +42,16 @@ def sample_without_limits(experiment: Experiment, wanted_error: float = 0.005) -
     measurement keeps the `tables` of the first.
     """
     model, sample = without_limits(experiment.model), Measurement()
+    streams = {each.name for each in model.workloads if each.arrivals.per_second}
     most = experiment.within(_MOST_SAMPLE, fewest=1).replications
     wanted = experiment.within(_LEAST_SAMPLE, fewest=1).replications
     while sample.replications < wanted:
         experiment.workers.progress("Sizing up", sample.replications / wanted)
         replace(experiment, keeps_tables=True).extend(sample, model, wanted, in_detail=True)
-        if (error := _error_of_work(model, sample)) > wanted_error:
-            wanted = min(most, floor(wanted * (error / wanted_error) ** 2) + 1)
+        runs, spreads = sample.runs, sample.work_variability().items()
+        variance = max((v / runs[name] for (name, _), v in spreads if name in streams), default=0)
+        wanted = min(most, floor(wanted * variance / wanted_error**2) + 1)
     return sample
-
-
-def _error_of_work(model: Model, sample: Measurement) -> float:
-    """The largest relative standard error of a stream's work on a port."""
-    streams = {each.name for each in model.workloads if each.arrivals.per_second}
-    work: dict[tuple[str | None, str], float] = defaultdict(float)
-    for key, totals in sample.detail.ops.items():
-        if key.workload in streams and not key.inner:
-            work[key.workload, key.port] += totals.slot_ns
-    variances = (
-        sample.detail.work_squares[where] / total**2 - 1 / sample.count(where[0])
-        for where, total in work.items()
-        if total
-    )
-    return sqrt(max([0, *variances]))
 
 
 @dataclass(frozen=True)
@@ -92,36 +78,38 @@ class Demand:
             return cls()
         if sample is None or not (sample.tables or _shows_all_work(model, sample)):
             sample = sample_without_limits(experiment)
-        sample = _with_full_batches(model, sample)
         return replace(
-            cls.at_rates(rates, sample),
+            cls.at_rates(rates, sample, model),
             full=FULL_IF_RANDOM if model.is_random else _FULL,
             shedding=frozenset(model.shedding_ports),
-            per_run={name: cls.at_rates({name: 1}, sample) for name in rates},
+            per_run={name: cls.at_rates({name: 1}, sample, model) for name in rates},
         )
 
     @classmethod
-    def at_rates(cls, runs_per_second: Mapping[str | None, float], measured: Measurement) -> Self:
-        """The demand if runs like those `measured` keep arriving at these rates."""
+    def at_rates(
+        cls, per_second: Mapping[str | None, float], sample: Measurement, model: Model | None = None
+    ) -> Self:
+        """The demand if so many runs like those of the `sample` keep arriving."""
         busy: dict[str, float] = defaultdict(float)
         spent: dict[tuple[str, str | None], float] = defaultdict(float)
-        weights = {
-            name: rate / (measured.count(name) or 1) for name, rate in runs_per_second.items()
-        }
-        for key, totals in measured.detail.ops.items():
-            if weight := weights.get(key.workload):
-                for port in totals.ports:
-                    busy[port] += weight * totals.slot_ns / NS_PER_SECOND
-                    spent[port, None] += weight * totals.issues
-                    for unit, amount in totals.spent.items():
-                        spent[port, unit] += weight * amount
+        runs = sample.runs
+        for key, op in sample.detail.ops.items():
+            if key.workload not in per_second:
+                continue
+            weight = per_second[key.workload] / runs[key.workload]
+            slot_ns, issues = op.slot_ns, op.issues
+            if model and op.batched:
+                slot_ns, issues = _in_full_batches(model, key, op)
+            for port in op.ports:
+                busy[port] += weight * slot_ns / NS_PER_SECOND
+                for unit, amount in [(None, issues), *op.spent.items()]:
+                    spent[port, unit] += weight * amount
         return cls(dict(busy), dict(spent))
 
     def on_slots(self, name: str, port: PortModel) -> float | None:
         """The offered load, as a fraction of what the port's slots serve when all are in use."""
-        return (
-            port.load(self.busy[name]) if name in self.busy and (port.slots or port.slows) else None
-        )
+        is_known = name in self.busy and (port.slots or port.slows)
+        return port.load(self.busy[name]) if is_known else None
 
     def on_rate(self, port: str, rate: RateLimit) -> float | None:
         """The offered load, as a fraction of what `rate` lets through."""
@@ -177,30 +165,19 @@ def _least_to_fall_behind(model: Model, name: str) -> float:
 
 def _shows_all_work(model: Model, sample: Measurement) -> bool:
     """Whether limits only made its work wait, and neither slowed any nor cut any short."""
-    if (
-        any(port.slows for port in model.ports.values())
-        or sample.of().figures(steady=False).shares["aborted"]
-    ):
-        return False
-    return not any(totals.refused for totals in sample.detail.ops.values())
+    slows = any(port.slows for port in model.ports.values())
+    refuses = any(op.refused for op in sample.detail.ops.values())
+    return not (slows or refuses or sample.of().figures(steady=False).shares["aborted"])
 
 
-def _with_full_batches(model: Model, sample: Measurement) -> Measurement:
-    """The sample with the least work that its batched ops could be."""
-    batched = {
-        (each.name, op.label): (op.batch.size, op.batch.per_item.mean)
-        for each in (*model.workloads, *model.inner.values())
-        for op in each.ops
-        if op.batch
-    }
-    ops = dict(sample.detail.ops)
-    for key, totals in ops.items():
-        if totals.attempts and (batch := batched.get((key.owner, key.label))):
-            size, item_ns = batch
-            items_ns, issues = totals.attempts * item_ns, totals.attempts / size
-            rest_ns = max(totals.slot_ns - items_ns, 0) * issues / totals.issues
-            ops[key] = totals._replace(slot_ns=items_ns + rest_ns, issues=issues)
-    return replace(sample, detail=sample.detail._replace(ops=ops))
+def _in_full_batches(model: Model, key: OpKey, totals: OpTotals) -> tuple[float, float]:
+    """The slot-nanoseconds and the issues that a batched op would have taken at the least."""
+    graphs = {each.name: each for each in (*model.workloads, *model.inner.values())}
+    graph = graphs[key.inner or key.workload]
+    batch = graph.ops[graph.workload.labels.index(key.label)].batch
+    assert batch is not None
+    items_ns, issues = totals.batched * batch.per_item.mean, totals.batched / batch.size
+    return items_ns + max(totals.slot_ns - items_ns, 0) * issues / totals.issues, issues
 
 
 FEWEST_CONTROLLED = 4  # replications

@@ -15,20 +15,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from issue_sim.backends import collected_rarely
 from issue_sim.backends.simulator import Playing
 from issue_sim.errors import InputError
-from issue_sim.measure.detail import Period, detail_of
+from issue_sim.measure.detail import Detail, Period, detail_of
 from issue_sim.measure.measurement import Measurement, bills_of, run_times_of, trend_of, waits_of
 from issue_sim.measure.run_times import BATCHES
-from issue_sim.measure.tables import NO_PATHS
 from issue_sim.measure.tabulating import Tabulator
 from issue_sim.model import Model, Script
 
-Job = TypeVar("Job")
 Result = TypeVar("Result")
 Progress = Callable[[str, float], None]
 
@@ -36,6 +33,7 @@ Progress = Callable[[str, float], None]
 _START_UP = 0.5
 # A search asks for a few short jobs at a time, which gain little, so they must add up to more.
 _START_UPS_IN_ALL = 6
+_JOBS_AHEAD = 2  # for each worker
 
 
 def cores() -> int:
@@ -60,11 +58,6 @@ class Workers:
         self._pool: ProcessPoolExecutor | None = None
         self._seconds_alone = 0.0
 
-    @property
-    def has_executor(self) -> bool:
-        """Whether jobs go to the caller's executor."""
-        return self._executor is not None
-
     def __enter__(self) -> Self:
         return self
 
@@ -77,41 +70,36 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
     def map(
-        self,
-        function: Callable[[Job], Result],
-        jobs: Iterable[Job],
-        *,
-        ahead: int,
-        is_long: bool = False,
-    ) -> Generator[tuple[Job, Result], None, None]:
-        """Each job and its result. At most `ahead` jobs per worker are drawn before their turn.
+        self, function: Callable[..., Result], jobs: Iterable[Any], is_long: bool, **local: Any
+    ) -> Generator[Result, None, None]:
+        """Each job's result. Only a call in this process gets the `local` arguments too.
 
         Our own processes start once the work has proved long, or at once if it `is_long`.
         """
-        pending: deque[tuple[Job, Future[Result]]] = deque()
+        pending: deque[Future[Result]] = deque()
         patience = min(self._seconds_alone + _START_UP, _START_UPS_IN_ALL * _START_UP)
         try:
             for job in jobs:
                 is_early = self._pool is None and not is_long and self._seconds_alone < patience
                 if self._executor is None and (self.count == 1 or is_early):
                     began = time.thread_time()
-                    result = function(job)
+                    result = function(job, **local)
                     self._seconds_alone += time.thread_time() - began
-                    yield job, result
+                    yield result
                     continue
-                pending.append((job, self._submit(function, job)))
-                if len(pending) >= ahead * self.count:
-                    yield pending[0][0], pending[0][1].result()
+                pending.append(self._submit(function, job))
+                if len(pending) >= _JOBS_AHEAD * self.count:
+                    yield pending[0].result()
                     pending.popleft()
             while pending:
-                yield pending[0][0], pending[0][1].result()
+                yield pending[0].result()
                 pending.popleft()
         finally:
             if self._pool is None:  # Our own pool's jobs end with its processes.
-                for _, future in pending:
+                for future in pending:
                     future.cancel()
 
-    def _submit(self, function: Callable[[Job], Result], job: Job) -> Future[Result]:
+    def _submit(self, function: Callable[..., Result], job: Any) -> Future[Result]:
         if self._executor is not None:
             return self._executor.submit(function, job)
         if self._pool is None:
@@ -147,7 +135,7 @@ def _serve_the_parent() -> None:
 
 
 MAX_REPLICATIONS = 10_000_000
-FEWEST_REPLICATIONS = 5
+_FEWEST_REPLICATIONS = 5
 
 # What a run and a replication cost the simulator, as so many ops.
 _RUN_EFFORT = 5
@@ -163,56 +151,40 @@ def effort_of(model: Model) -> float:
     return _REPLICATION_EFFORT + _RUN_EFFORT * model.runs_played + model.ops_played
 
 
-class _Reporter:
-    """Hears what share of a job is done, unless the job is sent to another process."""
-
-    def __init__(self, report: Callable[[float], object] | None = None) -> None:
-        self.report = report
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Reporter, ()
-
-
 class _Job(NamedTuple):
     """Replications of a model that all count toward one batch. See `Experiment` for the rest."""
 
     model: Model
     seed: int
-    replications: Sequence[int]
+    numbers: Sequence[int]
     waits: tuple[str | None, ...]
     play: Callable[[Script], Playing] | None
+    keeps_tables: bool
     in_detail: bool
     is_first: bool
-    keeps_tables: bool
-    reporter: _Reporter
 
 
 @collected_rarely()
-def _measure(job: _Job) -> Measurement:
-    model, period, pictures = job.model, Period.of(job.model), job.in_detail and job.is_first
-    tabulator = Tabulator(visits=bool(job.waits), paths=job.in_detail, examples=pictures)
-    report, until_ns = job.reporter.report, period.end_ns if period else 0
-    for replication in job.replications:
-        script = model.script(job.seed, replication)
+def _measure(job: _Job, report: Callable[[int], object] | None = None) -> Measurement:
+    """`report` hears how many runs of a replication have ended."""
+    model, period, batch = job.model, Period.of(job.model), job.numbers[0] % BATCHES
+    tabulator = Tabulator(waits=bool(job.waits), paths=job.in_detail, examples=job.is_first)
+    for number in job.numbers:
+        script, until_ns = model.script(job.seed, number), period.end_ns if period else 0
         if job.play:
             tabulator.read_playing(script, job.play(script), until_ns)
         else:
-            tabulator.simulate(
-                script, until_ns, report and (lambda runs: report(runs / model.runs_played))
-            )
-    tables, batch = tabulator.tables(), job.replications[0] % BATCHES
-    measurement = Measurement(
-        len(job.replications),
+            tabulator.simulate(script, until_ns, report)
+    tables = tabulator.tables()
+    return Measurement(
+        len(job.numbers),
         run_times_of(tables, batch),
-        waits_of(tables, job.waits, batch) if job.waits else {},
+        {port: waits_of(tables, port, batch) for port in job.waits},
         trend_of(tables, model),
-        bills=dict(bills_of(tables, model, job.replications)),
+        bills_of(tables, model, job.numbers),
+        detail_of(tables, model) if job.in_detail else Detail(),
+        tables if job.keeps_tables and job.is_first else None,
     )
-    if job.in_detail:
-        measurement.detail = detail_of(tables, model, for_pictures=pictures)
-    if job.keeps_tables and job.is_first:
-        measurement.tables = replace(tables, paths=NO_PATHS)
-    return measurement
 
 
 @dataclass(frozen=True)
@@ -249,14 +221,12 @@ class Experiment:
         if not model.is_random:
             replications = 1
         elif replications is None:
-            fewest = (
-                2 * FEWEST_REPLICATIONS if effort < _DEFAULT_EFFORT / 4 else FEWEST_REPLICATIONS
-            )
+            fewest = _FEWEST_REPLICATIONS * (2 if effort < _DEFAULT_EFFORT / 4 else 1)
             most = max(_USUAL_REPLICATIONS, 1_000 // model.runs_measured())
             replications = max(fewest, min(most, int(_DEFAULT_EFFORT / effort)))
         return cls(model, seed, replications, effort, workers, tuple(dict.fromkeys(waits)))
 
-    def within(self, effort: float, fewest: int = FEWEST_REPLICATIONS) -> Self:
+    def within(self, effort: float, fewest: int = _FEWEST_REPLICATIONS) -> Self:
         """The first of these replications: as many as `effort` pays for, but `fewest` or more."""
         affordable = max(fewest, int(effort / self.effort))
         return replace(self, replications=min(self.replications, affordable))
@@ -289,20 +259,20 @@ class Experiment:
         numbers = range(self.replications) if numbers is None else numbers
         done, total = 0, len(models) * len(numbers)
 
-        def report(share_of_next: float) -> None:
+        def report(runs_ended: int = 0) -> None:
             if stage:
-                self.workers.progress(stage, (done + min(share_of_next, 1)) / (total or 1))
+                share_of_next = min(runs_ended / (self.model.runs_played or 1), 1)
+                self.workers.progress(stage, (done + share_of_next) / (total or 1))
 
-        reporter = _Reporter(None if self.workers.has_executor else report)
-        jobs = (job for model in models for job in self._jobs(model, numbers, in_detail, reporter))
+        report()
+        jobs = (job for model in models for job in self._jobs(model, numbers, in_detail))
         is_long = total > 1 and total * self.effort > _LONG_WORK
-        report(0)
-        with closing(self.workers.map(_measure, jobs, ahead=2, is_long=is_long)) as results:
+        with closing(self.workers.map(_measure, jobs, is_long, report=report)) as parts:
             measurement = Measurement()
-            for _, part in results:
+            for part in parts:
                 measurement.add(part)
                 done += part.replications
-                report(0)
+                report()
                 if measurement.replications == len(numbers):
                     yield measurement
                     measurement = Measurement()
@@ -315,18 +285,15 @@ class Experiment:
         for more in self.measure_all(None, [model], numbers, in_detail=in_detail):
             so_far.add(more)
 
-    def _jobs(
-        self, model: Model, numbers: Sequence[int], in_detail: bool, reporter: _Reporter
-    ) -> Iterator[_Job]:
+    def _jobs(self, model: Model, numbers: Sequence[int], in_detail: bool) -> Iterator[_Job]:
         """The replications cut into jobs, in a way that the number of workers has no part in."""
-        if model.source is not None:
-            model = replace(model, source=None)  # A worker process has no use for it.
-        size = max(1, int(_JOB_EFFORT / self.effort))
-        job = partial(_Job, model, self.seed)
+        model = replace(model, source=None)  # A worker process has no use for it.
+        size, how = (
+            max(1, int(_JOB_EFFORT / self.effort)),
+            (self.play, self.keeps_tables, in_detail),
+        )
         for first in range(min(BATCHES, len(numbers))):
             batch = numbers[first::BATCHES]
             for start in range(0, len(batch), size):
-                part, is_first = batch[start : start + size], first == start == 0
-                yield job(
-                    part, self.waits, self.play, in_detail, is_first, self.keeps_tables, reporter
-                )
+                part = batch[start : start + size]
+                yield _Job(model, self.seed, part, self.waits, *how, first == start == 0)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from issue_sim.measure.tables import STATUSES, Bools
+from issue_sim.measure.tables import STATUSES, Flags
 from issue_sim.model import Floats, Ints
 from issue_sim.results import Histogram, Interval, Runs, Wall
 from issue_spec.limits import NS_PER_SECOND
@@ -187,7 +187,7 @@ class RunTimes:
 
     @classmethod
     def of(
-        cls, walls_ns: Floats, succeeded: Bools, statuses: Ints | None = None, shed: int = 0
+        cls, walls_ns: Floats, succeeded: Flags, statuses: Ints | None = None, shed: int = 0
     ) -> Self:
         """The runs that took these times. `statuses` are codes, or follow from success."""
         if statuses is None:
