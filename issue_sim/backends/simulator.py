@@ -8,7 +8,7 @@ from typing import Any, Final, NamedTuple
 
 import simpy
 from mypy_extensions import mypyc_attr
-from simpy.core import EmptySchedule, Environment
+from simpy.core import EmptySchedule
 
 from issue_sim.backends import NEVER, collected_rarely
 from issue_sim.backends.timers import (
@@ -44,11 +44,10 @@ from issue_sim.model.script import (
     as_work,
 )
 from issue_spec import Trace
-from issue_spec.limits import Enclosing, OnFault, Spend, UndoPolicy
+from issue_spec.limits import Enclosing, Spend
 from issue_spec.machine import (
     Act,
     Entry,
-    Graph,
     Group,
     Labels,
     Phase,
@@ -61,10 +60,6 @@ from issue_spec.machine import (
     trace_of,
 )
 
-_ISSUE: Final = Act.ISSUE  # Enum lookups are slow.
-_END: Final = Act.END
-_SET_TIMER: Final = Act.SET_TIMER
-_AUTOSCALE: Final = TimerKind.AUTOSCALE
 _NEWS: Final = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
 
 
@@ -92,16 +87,15 @@ class SimpyBackend(ABC):
         if not actions:
             return
         for act, _, subject in actions:  # I7: timers are set before any work begins.
-            if act is _SET_TIMER:
+            if act is Act.SET_TIMER:
                 timer: Timer = subject
-                rank = AUTOSCALE if timer.kind is _AUTOSCALE else REST
-                timer.handle = self.set_alarm(
-                    timer.due - self.scheduler.now, self._fire, timer, rank
-                )
+                rank = AUTOSCALE if timer.kind is TimerKind.AUTOSCALE else REST
+                delay_ns = timer.due - self.scheduler.now
+                timer.handle = self.set_alarm(delay_ns, self._fire, timer, rank)
         for act, run, subject in actions:
-            if act is _ISSUE:
+            if act is Act.ISSUE:
                 self.begin_attempt(run, subject)
-            elif act is _END:
+            elif act is Act.END:
                 self.run_ended(run)
             elif act is Act.COMMIT:
                 self.begin_commit(run, subject)
@@ -157,10 +151,6 @@ class SimpyBackend(ABC):
         """The run has ended, or is suspended."""
 
 
-_SUSPENDED: Final = Phase.SUSPENDED  # Looking these up is slow.
-_REST: Final[object] = REST
-
-
 class Playing(NamedTuple):
     """Each run's script and trace in order of starting, and the sizes of ports that autoscale."""
 
@@ -182,79 +172,34 @@ def play_runs(script: Script) -> Playing:
     return Playing([runs[index] for index in range(len(runs))], simulator.sizes)
 
 
-class Layout:
-    """What all runs of a workload share on one simulator, in a form that is quick to read."""
-
-    def __init__(self, workload: Workload, ports: dict[str, Port], number: int) -> None:
-        self.workload = workload
-        self.number = number
-        self.graph: Graph = workload.graph
-        self.ports = [ports[name] for name in workload.ports]
-        self.other_ports: dict[int, tuple[Port, ...]] | None = {
-            op: tuple([ports[name] for name in own]) for op, own in workload.other_ports.items()
-        } or None
-        self.on_fault: OnFault = workload.on_fault
-        self.window = workload.window
-        self.deadline_ns = workload.deadline_ns
-        self.undo: UndoPolicy | None = workload.undo
-        terms = [] if self.graph.plain else self.graph.terms
-        self.has_undo = any(own.undo for own in terms)
-        times_out = any(own.timeout_ns is not None for own in terms)
-        self.cancels = times_out or self.deadline_ns is not None or self.on_fault == "cancel"
-
-
 class ScriptedRun:
     """The owner of one run, which answers the spec from the script in place of the user's values.
 
     `index` is the run's place in the order of starting.
     """
 
-    def __init__(self, index: int, script: RunScript, layout: Layout) -> None:
+    def __init__(self, index: int, script: RunScript, run: Run) -> None:
         self.index = index
         self.script = script
-        self.layout = layout
+        self.run = run
         self.ops: Any = script.ops
-        self.may_cancel = layout.cancels
         self.resumes = 0
-        self.abort: Alarm | None = None
+        self.call_off_abort: Cancel | None = None
         self.on_end: Callable[[bool], object] | None = None
+        # What each entry does, and the numbers of the calls to compensate it.
+        self.effects: dict[Entry, tuple[Effect, Iterator[int]]] = {}
+        # The `TimedWork` of each attempt and call or, if it only takes time, its `Alarm`.
+        self.under_way: dict[int | Entry, Any] = {}
         self._labels: Labels | None = None
-        self._effects: dict[Entry, tuple[Effect, Iterator[int]]] | None = None
-        self._under_way: dict[int | Entry, Any] | None = None
-        self.run = Run(
-            layout.graph,
-            layout.ports,
-            None,
-            layout.on_fault,
-            layout.window,
-            key=script.key,
-            deadline_ns=layout.deadline_ns,
-            undo=layout.undo,
-            other_ports=layout.other_ports,
-        )
-
-    @property
-    def effects(self) -> dict[Entry, tuple[Effect, Iterator[int]]]:
-        """What each entry does, and the numbers of the calls to compensate it."""
-        if self._effects is None:
-            self._effects = {}
-        return self._effects
-
-    @property
-    def under_way(self) -> dict[int | Entry, Any]:
-        """The `TimedWork` of each attempt and call or, if it only takes time, its `Alarm`."""
-        if self._under_way is None:
-            self._under_way = {}
-        return self._under_way
 
     @property
     def labels(self) -> Labels:
         if self._labels is None:
-            self._labels = Labels(self.run, self.layout.workload.labels.__iter__)
+            self._labels = Labels(self.run, self.script.workload.labels.__iter__)
         return self._labels
 
     def trace(self) -> Trace:
-        return trace_of(self.run, self.labels, self.layout.workload.name)
+        return trace_of(self.run, self.labels, self.script.workload.name)
 
     def work(self, op: int) -> Work:
         script: OpScript = self.ops[op]  # A fan-out is never issued.
@@ -297,16 +242,14 @@ def _plain_ns(run: Run, op: int, work: Work) -> int | None:
     return None if this.fails or this.inner is not None else this.duration_ns
 
 
-class _PlainEnd:
-    """The end of work that only takes time. Most events are such, so each is used many times."""
+class _Layout:
+    """A workload on one simulator's ports, in a form that is quick to read."""
 
-    owner: ScriptedRun
-
-    def __init__(self, env: Environment) -> None:
-        self.alarm = alarm = Alarm()
-        self.op = 0
-        self.due = 0
-        alarm.env, alarm.subject = env, self
+    def __init__(self, workload: Workload, ports: dict[str, Port]) -> None:
+        self.workload = workload
+        self.ports = [ports[name] for name in workload.ports]
+        others = workload.other_ports.items()
+        self.other_ports = {op: tuple([ports[name] for name in own]) for op, own in others}
 
 
 class Simulator(SimpyBackend):
@@ -326,10 +269,8 @@ class Simulator(SimpyBackend):
         self._started = 0
         self._ids = count(1)
         self._ended: list[ScriptedRun] = []
-        self._layouts: dict[int, Layout] = {}
-        self._layout: Layout | None = None
-        self._on_finish: list[Any] = [self._finish]
-        self._spare_ends: list[_PlainEnd] = []
+        self._layouts: dict[int, _Layout] = {}  # by the id of a workload
+        self._on_finish: Any = self._finish  # Binding it each time would be slow.
         self._next_arrival: RunScript | None = next(self._arrivals, None)
 
     def next_end(self) -> ScriptedRun | None:
@@ -355,7 +296,7 @@ class Simulator(SimpyBackend):
                 return
             if script.arrival_ns == next_event_ns:  # Their ranks must decide.
                 self._next_arrival = None
-                self.set_alarm(script.arrival_ns - self.now, self._arrive_in_turn, script, ARRIVAL)
+                self.call_after(ARRIVAL, next_event_ns - self.now, partial(self._arrive, script))
         self.ahead_ns = 0
         self._step()
 
@@ -365,22 +306,26 @@ class Simulator(SimpyBackend):
 
     # Runs
 
-    def _arrive_in_turn(self, alarm: Alarm) -> None:
-        self._arrive(alarm.subject)
-
     def _arrive(self, script: RunScript) -> None:
         self._start(self._new_run(script), script.arrival_ns)
         self._next_arrival = next(self._arrivals, None)
 
     def _new_run(self, script: RunScript) -> ScriptedRun:
-        workload, layout = script.workload, self._layout
-        if layout is None or layout.workload is not workload:
-            if (layout := self._layouts.get(id(workload))) is None:
-                layout = Layout(workload, self.ports, len(self._layouts))
-                self._layouts[id(workload)] = layout
-            self._layout = layout
-        owner = ScriptedRun(self._started, script, layout)
-        owner.run.owner = owner
+        workload = script.workload
+        if (layout := self._layouts.get(id(workload))) is None:
+            layout = self._layouts[id(workload)] = _Layout(workload, self.ports)
+        run = Run(
+            workload.graph,
+            layout.ports,
+            None,
+            workload.on_fault,
+            workload.window,
+            key=script.key,
+            deadline_ns=workload.deadline_ns,
+            undo=workload.undo,
+            other_ports=layout.other_ports,
+        )
+        run.owner = owner = ScriptedRun(self._started, script, run)
         self._started += 1
         return owner
 
@@ -388,7 +333,8 @@ class Simulator(SimpyBackend):
         if self.schedules is not None:
             self.schedules.before_run()
         if (abort_at_ns := owner.script.abort_at_ns) is not None:
-            owner.abort = self.set_alarm(abort_at_ns, self._abort, owner.run, ABORT)
+            abort = partial(self._abort, owner.run)
+            owner.call_off_abort = self.call_after(ABORT, abort_at_ns, abort)
         self.scheduler.start(owner.run, now)
         self.act()
 
@@ -397,31 +343,26 @@ class Simulator(SimpyBackend):
     ) -> Cancel:
         """B6. The run starts in a timer of its own, so that it cannot end before this returns."""
         owner = self._new_run(script.inside(outer.script))
-        owner.on_end, owner.may_cancel = on_end, True
-        run = owner.run
+        run, owner.on_end = owner.run, on_end
         inherit(run, outer.run, op, self.now)
         outer.run.id = outer_id = outer.run.id or str(next(self._ids))
         run.inside = Enclosing(outer_id, outer.labels[op], outer.run.attempt(op))
         run.outer = outer.run, op
         self.call_after(CANCELLED, 0, partial(self._start, owner, self.now))
-        return partial(self._cancel_run, run)
+        return partial(self._abort, run, cancel=True)
 
-    def _abort(self, alarm: Alarm) -> None:
-        self.scheduler.abort(alarm.subject, self.now)
-        self.act()
-
-    def _cancel_run(self, run: Run) -> None:
-        self.scheduler.abort(run, self.now, cancel=True)
+    def _abort(self, run: Run, cancel: bool = False) -> None:
+        self.scheduler.abort(run, self.now, cancel=cancel)
         self.act()
 
     def run_ended(self, run: Run) -> None:
         owner: ScriptedRun = run.owner
         script = owner.script
-        if run.phase is _SUSPENDED:
-            self.set_alarm(script.pause_for_ns, self._end_suspension, run)
+        if run.phase is Phase.SUSPENDED:
+            self.call_after(REST, script.pause_for_ns, partial(self._end_suspension, owner))
             return
-        if owner.abort is not None:
-            owner.abort.cancel()
+        if owner.call_off_abort is not None:
+            owner.call_off_abort()
         run.owner = None
         self._ended.append(owner)
         if self.schedules is not None:
@@ -430,16 +371,15 @@ class Simulator(SimpyBackend):
             owner.on_end = None
             on_end(run.status == "succeeded")
         elif script.then is not None and (following := self._loops.after(script)):
-            self.set_alarm(following.arrival_ns, self._follow, following, AFTER_END)
+            self.call_after(AFTER_END, following.arrival_ns, partial(self._follow, following))
 
-    def _follow(self, alarm: Alarm) -> None:
-        self._start(self._new_run(alarm.subject), self.now)
+    def _follow(self, script: RunScript) -> None:
+        self._start(self._new_run(script), self.now)
 
-    def _end_suspension(self, alarm: Alarm) -> None:
-        run: Run = alarm.subject
-        owner: ScriptedRun = run.owner
+    def _end_suspension(self, owner: ScriptedRun) -> None:
+        run = owner.run
         owner.resumes += bool(run.stalled)
-        if owner.layout.workload.is_resumed(owner.resumes):
+        if owner.script.workload.is_resumed(owner.resumes):
             self.scheduler.resume(run, self.now)
         else:
             self.scheduler.abandon(run, self.now)
@@ -452,23 +392,16 @@ class Simulator(SimpyBackend):
         script = owner.ops[op]
         duration_ns: int | None = script if type(script) is int else _plain_ns(run, op, script)
         is_slowed = bool(self.slowed) and run.ports[op].name in self.slowed
-        if duration_ns is None or is_slowed or (owner.layout.has_undo and run.terms[op].undo):
+        if duration_ns is None or is_slowed or (not run.plain and run.terms[op].undo):
             self._begin_work(owner, op)
-            return
-        end = self._spare_ends.pop() if self._spare_ends else _PlainEnd(self.env)
-        end.owner, end.op, end.due = owner, op, self.scheduler.now + duration_ns
-        end.alarm.callbacks = self._on_finish
-        self._schedule(end.alarm, _REST, self.ahead_ns + duration_ns)
-        if owner.may_cancel:
-            owner.under_way[op] = end.alarm
+        else:  # Most work only takes time, and needs no `TimedWork`.
+            owner.under_way[op] = self.set_alarm(duration_ns, self._on_finish, (owner, op))
 
     def _finish(self, alarm: Alarm) -> None:
-        end: _PlainEnd = alarm.subject
-        owner = end.owner
-        if owner.may_cancel:
-            del owner.under_way[end.op]
-        self._spare_ends.append(end)
-        self.scheduler.finish(owner.run, end.op, end.due)
+        owner: ScriptedRun = alarm.subject[0]
+        op: int = alarm.subject[1]
+        del owner.under_way[op]
+        self.scheduler.finish(owner.run, op, self.now)
         self.act()
 
     def _begin_work(self, owner: ScriptedRun, op: int) -> None:
@@ -479,8 +412,8 @@ class Simulator(SimpyBackend):
         owner.under_way[op] = TimedWork(self, this, done, slowed, run.slots[op], start_run)
 
     def _cancel_work(self, run: Run, op: int) -> None:
-        if op in run.groups:
-            run.groups[op].handle.cancel()
+        if (group := run.group_of(op)) is not None:
+            group.handle.cancel()
             return
         owner: ScriptedRun = run.owner
         if isinstance(alarm := owner.under_way[op], Alarm):  # It does not end so plainly after all.

@@ -86,7 +86,7 @@ class Playing:
             self._keep(Series("wait", port), (issued - visits.queued_ns[own]) / NS_PER_SECOND)
             if workloads and own.any():
                 self.busy[port] = float((ended - issued) @ slots / span_ns)
-                self.peaks[port] = int(Steps.count(issued, ended, slots).levels.max())
+                self.peaks[port] = Steps.of_spans(issued, ended, slots).peak
         return self
 
     def _keep(self, series: Series, values: Floats) -> None:

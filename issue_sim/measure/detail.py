@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from issue_sim.measure.run_times import RunTimes
-from issue_sim.measure.tables import Flags, Steps, VisitTable
+from issue_sim.measure.tables import Flags, Numbers, Steps, VisitTable
 from issue_sim.measure.tabulating import OpKey, OpTotals, Tables
 from issue_sim.model import Floats, Model
 from issue_sim.results import Example, LoadCurve
@@ -122,7 +122,7 @@ def measured_spans(tables: Tables, period: Period | None, *, drains: bool) -> tu
 
 def detail_of(tables: Tables, model: Model | None) -> Detail:
     """The detail of a model's replications, or of a record. Pictures go with the examples."""
-    period, runs, visits = model and Period.of(model), tables.runs, tables.visits
+    period, runs, visits = Period.of(model) if model else None, tables.runs, tables.visits
     # Where the filling of the queues is left out, their draining would dilute the figures.
     warms_up = model and model.runs_per_second and model.runs_measured() < model.runs_played
     begins_ns, ends_ns = measured_spans(tables, period, drains=not warms_up)
@@ -165,8 +165,10 @@ class _PortVisits:
         self._tables, self.log = tables, tables.logs[code]
         self._visits = visits = VisitTable._make(column[rows] for column in tables.visits)
         self._measured, self._ops = tables.runs.measured[visits.run], tables.queued[code]
-        spent = {None: np.sign(tables.visits.slots), **tables.spent} if self.log.rates else {}
-        self._charges = {r: spent.get(r.unit, 0 * is_own)[rows] for r in self.log.rates}
+        self._charges = {
+            rate: tables.spent.get(rate.unit, 0 * is_own)[rows] if rate.unit else visits.slots > 0
+            for rate in self.log.rates
+        }
         self.busy = Steps.of_spans(visits.issued_ns, visits.freed_ns, visits.slots)
         waited = visits.issued_ns > visits.queued_ns
         queued_ns, issued_ns = visits.queued_ns[waited], visits.issued_ns[waited]
@@ -178,7 +180,7 @@ class _PortVisits:
         runs, visits = self._tables.runs, self._visits
         slot_ns = (visits.freed_ns - visits.issued_ns) * visits.slots
         by_run = np.bincount(visits.run, slot_ns, len(runs.counted)) * runs.counted
-        sums = np.array([np.bincount(runs.workload, each) for each in (by_run, by_run**2)])
+        sums = np.array([np.bincount(runs.workload, each) for each in (by_run, by_run**2)], float)
         return {(name, self.log.name): sums[:, n] for n, name in enumerate(self._tables.workloads)}
 
     def totals(self, begins_ns: Floats, ends_ns: Floats) -> PortTotals:
@@ -200,7 +202,7 @@ class _PortVisits:
             span = np.maximum(begins_ns.searchsorted(visits.issued_ns, "right") - 1, 0)
             within = (visits.issued_ns >= begins_ns[span]) & (visits.issued_ns <= ends_ns[span])
             allowed = _allowed(rate, ends_ns - begins_ns)
-            rates[rate] = RateTotals(float(charges @ within), allowed, rate_waits_ns[rate])
+            rates[rate] = RateTotals(float(charges[within].sum()), allowed, rate_waits_ns[rate])
         return PortTotals(
             sizes=frozenset(size.levels.tolist()),
             last_sizes=(float(size.levels[-1]),),
@@ -251,7 +253,7 @@ def _allowed(rate: RateLimit, spans_ns: Floats) -> float:
     return float((rate.burst + rate.limit * spans_ns / rate.per_ns).sum())
 
 
-def _fullness(rate: RateLimit, times_ns: Floats, charges: Floats) -> Floats:
+def _fullness(rate: RateLimit, times_ns: Floats, charges: Numbers) -> Floats:
     """The share of the rate that each issue would have filled, had it come a moment sooner."""
     so_far = np.concatenate([[0], charges.cumsum()])
     if rate.burst is None:

@@ -29,7 +29,6 @@ from issue_sim.results import Example
 from issue_spec import Timing, Trace, analysis
 from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import Run, only_visit, timing_of, visits_of
-from issue_spec.trace import Attempt
 
 _RUNS_BETWEEN_REPORTS: Final = 16_384
 _STATUS_CODES: Final = {status: code for code, status in enumerate(STATUSES)}
@@ -171,12 +170,14 @@ class Tabulator:
     def tables(self) -> Tables:
         """All that was read. The tabulator is then used up."""
         first_runs, offsets_ns = zip(*self._replications, strict=True)
-        count = self._visits.count
+        spent = {unit: np.zeros(self._visits.count) for unit in self._spends}
+        for unit, rows in self._spends.items():
+            np.put(spent[unit], *rows.table())
         return Tables(
             self._runs.table(),
             _with_batch_slots(self._visits.table()),
             self._waits.table(),
-            {unit: np.bincount(*rows.table(), count) for unit, rows in self._spends.items()},
+            spent,
             np.array(first_runs),
             np.array(offsets_ns, float),
             list(self._workloads),
@@ -413,7 +414,7 @@ class Tabulator:
     def _add_attempts(
         self,
         op: _Op,
-        attempts: Sequence[Attempt],
+        attempts: Sequence[Any],
         slots: int,
         spend: Spend | None,
         refused: bool,
@@ -435,10 +436,12 @@ class Tabulator:
         self._add_op(op, queue_ns, run_ns, refused or (expired and attempts[-1].issued_ns is None))
 
     def _add_attempt(
-        self, op: _Op, attempt: Attempt, slots: int, spend: Spend | None, held_ns: int = 0
+        self, op: _Op, attempt: Any, slots: int, spend: Spend | None, held_ns: int = 0
     ) -> int:
         """Return when it left the queue."""
-        queued, issued, ended = attempt.queued_ns - held_ns, attempt.issued_ns, attempt.ended_ns
+        queued = attempt.queued_ns - held_ns
+        issued: int | None = attempt.issued_ns
+        ended: int = attempt.ended_ns
         if issued is None:
             self._add_visit(op, queued, ended, ended, 0, None)
             return ended

@@ -510,10 +510,11 @@ def first_guess(
 def _between(tables: Tables, begin_ns: int, end_ns: int) -> Tables:
     """The runs that arrive in this span, and their visits."""
     runs, visits = tables.runs, tables.visits
-    first, last = runs.arrival_ns.searchsorted(runs.arrival_ns[0] + np.array([begin_ns, end_ns]))
-    rows = np.flatnonzero((first <= visits.run) & (visits.run < last))
-    own_runs: list[Any] = [column[first:last] for column in runs]
-    own_visits: list[Any] = [column[rows] for column in visits._replace(run=visits.run - first)]
+    times_ns = runs.arrival_ns - runs.arrival_ns.min()
+    chosen = (begin_ns <= times_ns) & (times_ns < end_ns)
+    own_runs: list[Any] = [column[chosen] for column in runs]
+    rows, renumbered = chosen[visits.run], visits._replace(run=chosen.cumsum()[visits.run] - 1)
+    own_visits: list[Any] = [column[rows] for column in renumbered]
     return replace(tables, runs=type(runs)(*own_runs), visits=type(visits)(*own_visits))
 
 
@@ -529,7 +530,7 @@ def _likely_place(tables: Tables, axis: Axis, targets: Sequence[Target]) -> int:
     starts_ns, ends_ns, slots = visits.issued_ns[rows], visits.freed_ns[rows], visits.slots[rows]
     if not slots.any():
         return 0
-    in_use = Steps.count(starts_ns, ends_ns, slots)
+    in_use = Steps.of_spans(starts_ns, ends_ns, slots)
     steps, work_ns = in_use.times.searchsorted(starts_ns), in_use.area_until(in_use.times)
     # An op does not find those that start at the same time but after it.
     so_far = slots.cumsum()

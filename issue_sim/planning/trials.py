@@ -1,6 +1,5 @@
 """Trials: one choice each, played until it is clear whether it meets the targets."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +16,6 @@ from issue_sim.measure import (
     ControlVariate,
     Demand,
     Experiment,
-    Floats,
     Measurement,
     Workers,
     analyse_model,
@@ -27,10 +25,9 @@ from issue_sim.measure import (
     costs,
     sample_without_limits,
     typical,
-    unsteady,
     without_limits,
 )
-from issue_sim.model import Model
+from issue_sim.model import Floats, Model
 from issue_sim.planning.axes import fixed_cost
 from issue_sim.planning.conclusions import explained
 from issue_sim.planning.targets import is_clear, judge, tail_of, times_of
@@ -283,15 +280,11 @@ class Trial:
 
         Such a queue lasts about cv^2 load / (1 - load)^2 runs, where cv is that of a run's work.
         """
-        demand, sample, longest = self.draws.demand, self.trials.sample, 0.0
-        work: Counter[tuple[str | None, str]] = Counter()
-        for key, totals in sample.detail.ops.items():
-            work[key.workload, key.port] += 0 if key.inner else round(totals.slot_ns)
-        for (workload, port), total in (+work).items():
+        demand, longest = self.draws.demand, 0.0
+        for (_, port), variability in self.trials.sample.work_variability().items():
             load = demand.on_slots(port, self.model.ports[port]) or 0
             if load < 1 and port not in demand.shedding:
-                squares = sample.detail.work_squares[workload, port] * sample.count(workload)
-                longest = max(longest, (squares / total**2 - 1) * load / (1 - load) ** 2)
+                longest = max(longest, variability * load / (1 - load) ** 2)
         return _QUEUES_FOR_A_PASS * longest
 
     @property
@@ -317,7 +310,7 @@ class Trial:
         """Why the runs played are too few to trust. A miss stands, as an empty start flatters."""
         if self.overloaded or not self.met:
             return None
-        return unsteady(self.model, self.measurement, self.draws.demand)
+        return self.model.why_unsteady()
 
     def longer(self) -> Model | None:
         """The model with as many runs as this choice needs, if it leaves those to us and has few.

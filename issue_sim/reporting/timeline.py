@@ -5,7 +5,6 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from issue_sim.formatting import counted, duration, listed, printable, shortened
-from issue_sim.measure import closing_stages
 from issue_sim.reporting import charts
 from issue_sim.reporting.charts import BLUE, INK, RED, Chart, Key, axis, literal, tooltip, unit_for
 from issue_sim.reporting.parts import Section
@@ -115,7 +114,14 @@ def _rows(trace: Trace, unit_ns: float) -> Iterator[Row]:
     for label in _shown(trace, steps):
         op = trace.ops[label]
         yield row(label, _facts(trace, label, label in steps), spans(op, trace.wall_ns), op.status)
-    for stage, began, ended, calls in closing_stages(trace):
+    kept = [effect for effect in trace.effects if not effect.undone]
+    for stage, calls in (
+        ("committing", [effect.commit for effect in kept if effect.commit]),
+        ("compensating", [effect.compensate for effect in kept if effect.compensate]),
+    ):
+        if not calls:
+            continue
+        began, ended = min(call.began_ns for call in calls), max(call.ended_ns for call in calls)
         failed = sum(not call.ok for call in calls)
         effects = counted(len(calls), "effect") + (f", {failed:,} failed" if failed else "")
         yield row(f"({stage})", [effects, *_times(began, ended)], [(stage, began, ended)])

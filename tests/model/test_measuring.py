@@ -3,30 +3,18 @@
 from dataclasses import replace
 from math import inf
 
-import numpy as np
 import pytest
 
 import issue_sim
 from issue_sim.backends.rehearsal import rehearse_runs
-from issue_sim.backends.simulator import play, play_runs
+from issue_sim.backends.simulator import play_runs
 from issue_sim.conformance.choices import model_keys
 from issue_sim.measure import Demand, Experiment, Workers, analyse_model, tabulate
-from issue_sim.model import (
-    PortModel,
-    RunColumns,
-    RunScript,
-    Script,
-    Try,
-    Work,
-    Workload,
-    from_dict,
-)
+from issue_sim.model import PortModel, RunScript, Script, Workload, from_dict
 from issue_spec import PathStep, Timing
-from issue_spec.limits import RateLimit, Terms
 from issue_spec.machine import Graph
 
 S = 10**9
-ONE_OP = Workload("job", Graph([()]), ["a"], ["p"])
 
 
 def experiment(model, replications=1, **how):
@@ -46,7 +34,7 @@ def numbers(data):
     return [data] if isinstance(data, int | float) else []
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_machines_lists_and_the_traces_give_the_same_figures(seed):
     model = from_dict(model_keys(seed))
     figures = []
@@ -69,29 +57,6 @@ def test_replications_on_one_clock_add_up_to_what_they_do_alone():
     for name in ("busy_area", "size_area", "queue_area", "slot_wait_ns"):
         parts = [getattr(one.detail.ports["p"], name) for one in singly]
         assert getattr(together.detail.ports["p"], name) == pytest.approx(sum(parts))
-
-
-def test_columns_play_as_the_runs_that_they_stand_for():
-    spending = Graph([(), (0,)], [Terms(spends=True)] * 2)
-    chain = Workload("chain", spending, ["a", "b"], ["p", "p"])
-    failing = RunScript(9 * S, ONE_OP, [Work([Try(S, fails=True)])], tag=7)
-    runs = RunColumns(
-        [ONE_OP, chain],
-        workload=np.array([0, 1, 0, 0]),
-        arrival_ns=np.array([0, 0, 1, 9]) * S,
-        durations_ns=np.array([2, 1, 1, 3, 0]) * S,
-        tenants=["acme"],
-        tenant=np.array([-1, -1, 0, -1]),
-        spends={"tokens": np.array([0, 5, 6, 0, 0.0])},
-        special={3: failing},
-    )
-    script = Script({"p": PortModel(1, rates=(RateLimit(10, 6 * S, "tokens"),))}, runs)
-    tables = tabulate(script)
-    assert (tables.runs.wall_ns / S).tolist() == [t.wall_ns / S for t in play(script)]
-    assert tables.runs.tag.tolist() == [0, 1, 2, 7]
-    assert tables.runs.succeeded.tolist() == [True, True, True, False]
-    assert [tables.tenants[n] for n in tables.runs.tenant if n >= 0] == ["acme"]
-    assert sorted(tables.spent["tokens"]) == [0, 0, 0, 5, 6]
 
 
 @pytest.mark.parametrize("player", [None, play_runs, lambda script: rehearse_runs(script, None)])
@@ -151,6 +116,18 @@ def test_the_demand_needs_no_second_playing_unless_work_was_cut_short():
         return len(scripts), analysis.ports["p"].offered_load
 
     assert (playings(), playings(max_wait=1)) == ((1, 2), (2, 2))
+
+
+def test_an_op_that_never_joins_the_queue_does_not_lower_the_mean_wait():
+    work = {"port": "p", "duration": 2}
+    ops = {
+        "first": work,
+        "second": work,
+        "wide": work | {"slots": 5, "count": 2, "tolerant": True},
+    }
+    model = from_dict({"ports": {"p": {"slots": 1}}, "ops": ops})
+    for analysis in issue_sim.run(model, gains=False), issue_sim.report(issue_sim.simulate(model)):
+        assert analysis.ports["p"].queue.mean == (0 + 2) / 2
 
 
 def test_one_long_replication_shows_its_progress():

@@ -57,7 +57,7 @@ def test_jobs_are_drawn_only_a_little_ahead_of_their_results():
     drawn = []
     jobs = (drawn.append(n) or n for n in range(1000))
     with ThreadPoolExecutor(1) as executor:
-        for job, result in Workers(executor, 3, None).map(abs, jobs, ahead=2):
+        for job, result in enumerate(Workers(executor, 3, None).map(abs, jobs, False)):
             assert result == job and len(drawn) <= job + 6
 
 
