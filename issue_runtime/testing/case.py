@@ -1,16 +1,22 @@
 """One case: build the graph, run it under a schedule on a loop of its own, and check it."""
 
 import asyncio
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
+from issue_runtime.api import arguments
+from issue_runtime.api.options import Undo
 from issue_runtime.errors import Abandoned, Aborted, Misuse, QueueFull, WaitTooLong
 from issue_runtime.outcome import Failure, Outcome
 from issue_runtime.running import abandon, resume
-from issue_runtime.testing.stand_ins import InterceptedRun, StandIns, awaited
-from issue_runtime.testing.stepped_loop import Injections, Schedule, SteppedLoop
+from issue_runtime.testing.stand_ins import InjectedFault, InterceptedRun, awaited
+from issue_runtime.testing.stepped_loop import Picks, Schedule, SteppedLoop
+from issue_spec.limits import OnFault
 
 MOST_RESUMES = 3  # after faults of one op, which may never succeed
 
@@ -18,166 +24,178 @@ _CANCELLATIONS = 3
 # We end runs, and we make sleeps late, which meets the limits that a graph sets itself.
 _CAUSED_BY_EXPLORING = (Aborted, Abandoned, TimeoutError, WaitTooLong, QueueFull)
 
+ErrorKinds = type[BaseException] | tuple[type[BaseException], ...]
 
-@dataclass(frozen=True, slots=True)
-class Subject:
-    """What is explored, in the words of `explore`. `settings` are the run's."""
+
+@dataclass
+class Options:
+    """The arguments of `explore`, checked."""
 
     build: Callable[..., Any]
     check: Callable[..., Any]
-    state: Callable[[], Any] | None
-    opts: object
-    settings: Mapping[str, Any]
-    answers: Mapping[str, object]
-    injections: Injections
-    fault: Callable[[str], Exception]
-    allow: tuple[type[BaseException], ...]
-    seed: int
+    state: Callable[[], Any] | None = None
+    opts: object = None
+    answers: Mapping[str, object] | None = None
+    fault: Callable[[str], Exception] = InjectedFault
+    on_fault: OnFault = "squash"
+    window: int | None = None
+    deadline: float | None = None
+    undo: Undo | None = None
+    allow: ErrorKinds = ()
+    injections: int = 1
+    seed: int = 0
+    skip: str | Iterable[str] = ()
+    budget: int = 2000
 
+    def __post_init__(self) -> None:
+        for name in ("build", "check", "fault", *(() if self.state is None else ["state"])):
+            if not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function or a class; pass it without calling it")
+        kinds = self.allow if isinstance(self.allow, tuple) else (self.allow,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+            raise TypeError(f"allow is an exception class or a tuple of them, not {self.allow!r}")
+        if not isinstance(self.answers, Mapping | None):
+            raise TypeError(f"answers maps the label of a pause to a value, not {self.answers!r}")
+        self.injections = arguments.whole_number("injections", self.injections, least=0)
+        self.seed = arguments.whole_number("seed", self.seed, least=None)
+        self.budget = arguments.whole_number("budget", self.budget)
+        skip = self.skip
+        names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f"skip is a pattern such as 'cancel *', or a list of them, not {skip!r}"
+            )
+        # Only `*` is special, since labels have brackets.
+        escaped = (re.escape(name).replace(r"\*", ".*") for name in [*names, *self._hopeless()])
+        self.is_skipped = re.compile("|".join(escaped), re.DOTALL).fullmatch
 
-@dataclass(frozen=True, slots=True)
-class Case:
-    """How it went. `failure` is what the check raised, or says how the run hung."""
+    def _hopeless(self) -> Iterator[str]:
+        """What keeps a compensation from acting and is not retried. No graph could survive that."""
+        if not self._undo_retries(self.fault):
+            yield "fault in the compensation of *"
+        if not self._undo_retries(TimeoutError):
+            yield "undo timeout *"
 
-    schedule: Schedule
-    failure: BaseException | None
-    status: str
-    holds_to_try: dict[str, int]
-    orders_left_out: bool
-
-
-def play(subject: Subject, schedule: Schedule) -> Case:
-    """Run one case. What `state` or `build` raises, or the runtime refuses, is raised here."""
-    loop = SteppedLoop(subject.seed)
-    stand_ins = StandIns(loop, schedule, subject.fault)
-    loop.may_stop = stand_ins.may_stop
-    main = loop.create_task(_build_run_check(subject, schedule, loop, stand_ins))
-    try:
-        loop.run_until_hung(main)
-        if main.done():
-            status, failure = main.result()
-        elif loop.schedule is None:
-            raise Misuse(f"state, build or check hangs: {loop.hang}")
-        else:
-            waiting = [call.name for call in stand_ins.under_way]
-            names = ", ".join(waiting[:10]) + (", ..." if waiting[10:] else "")
-            status = "hung"
-            failure = AssertionError(f"the run hangs in {names or 'a queue'}: {loop.hang}")
-        return Case(schedule, failure, status, stand_ins.holds_to_try, loop.orders_left_out)
-    finally:
-        _clean_up(loop, main)
-
-
-async def _build_run_check(
-    subject: Subject, schedule: Schedule, loop: SteppedLoop, stand_ins: StandIns
-) -> tuple[str, BaseException | None]:
-    state = () if subject.state is None else (await awaited(subject.state()),)
-    graph = await awaited(subject.build(*state))
-    opts = state[0] if state and subject.opts is None else subject.opts
-    run = InterceptedRun(graph, opts, subject.settings, stand_ins)
-    schedule.remember(run.shape)
-    for label in subject.answers:
-        if not {label, str(label).rpartition("[")[0]} & {*run.shape[0]}:
-            raise ValueError(f"answers names {label!r}, but no op has that label")
-    stand_ins.cancel, loop.schedule = run.cancel, schedule
-    failures: list[Failure] = []
-    outcome = await _run_to_end(run, subject.answers, schedule, stand_ins, failures)
-    loop.schedule = None
-    failures += (Failure(*each) for each in stand_ins.last_errors.items())
-    failure = await _failure_of(subject.check, outcome, *state)
-    return outcome.status, failure or _not_injected(failures, stand_ins, subject.allow)
-
-
-async def _failure_of(check: Callable[..., Any], *args: object) -> BaseException | None:
-    try:
-        if await awaited(check(*args)) is False:
-            return AssertionError("the check returned False")
-    except (KeyboardInterrupt, SystemExit, GeneratorExit):
-        raise
-    except BaseException as error:  # `pytest.fail` raises no `Exception`.
-        return error
-    return None
-
-
-async def _run_to_end(
-    run: InterceptedRun,
-    answers: Mapping[str, object],
-    schedule: Schedule,
-    stand_ins: StandIns,
-    failures: list[Failure],
-) -> Outcome:
-    """The last outcome. The `failures` of all are added to the list."""
-    stand_ins.may_abort("before the start")
-    outcome = await run.retire(stand_ins.signal)
-    stalls = Counter[str]()
-    while (suspension := outcome.suspension) is not None:
-        at, paused = suspension.label, [label for label, _ in suspension.pauses]
-        stand_ins.note(f"the run is suspended at {', '.join(dict.fromkeys([at, *paused]))}")
-        if outcome.failures:  # A fault has used the injection, so giving up is a free choice.
-            failures += outcome.failures
-            stalls[at] += 1
-            gives_up = stalls[at] > MOST_RESUMES or schedule.order(f"abandon at {at}", 2) > 0
-        else:
-            gives_up = stand_ins.injects(f"abandon at {at}")
-        if gives_up:
-            stand_ins.note("the run is abandoned", chosen=True)
-            outcome = await abandon(suspension)
-        else:
-            stand_ins.may_abort(f"while suspended at {at}")
-            stand_ins.note("the run is resumed")
-            given = {label: answers[label] for label in paused if label in answers}
-            outcome = await resume(suspension, answers=given)
-    failures += outcome.failures
-    blame = "" if outcome.primary is None else f" at {outcome.primary.label}"
-    stand_ins.note(f"the run ends: {outcome.status}{blame}")
-    return outcome
-
-
-def _not_injected(
-    failures: Iterable[Failure], stand_ins: StandIns, allow: tuple[type[BaseException], ...]
-) -> AssertionError | None:
-    """The first error that is the graph's own. With it, the cases may never reach a success."""
-    injected = set(map(id, stand_ins.injected))
-
-    def is_expected(error: BaseException) -> bool:
-        """It is, or was raised `from`, one that we brought about or allow."""
-        visited: set[int] = set()
-        link: BaseException | None = error
-        while link is not None and id(link) not in visited:
-            if id(link) in injected or isinstance(link, (*allow, *_CAUSED_BY_EXPLORING)):
-                return True
-            if isinstance(link, BaseExceptionGroup) and all(map(is_expected, link.exceptions)):
-                return True
-            visited.add(id(link))
-            link = link.__cause__
+    def _undo_retries(self, make: Callable[[str], Exception]) -> bool:
+        if isinstance(self.undo, Undo) and self.undo.retry and self.undo.retry.attempts > 1:
+            with suppress(Exception):  # A test that raises retries nothing.
+                return self.undo.retry._matches(make("to see whether it is retried"))
         return False
 
-    for failure in failures:
-        if not is_expected(error := failure.error):
-            unexpected = AssertionError(
-                f"{failure.label!r} raised {error!r}, which was not injected; "
-                f"if it may, pass allow={type(error).__name__}"
-            )
-            unexpected.__cause__ = error
-            return unexpected
-    return None
 
+class Case:
+    """Once it is played, `failure` is what the check raised, or says how the run hung."""
 
-def _clean_up(loop: SteppedLoop, main: "asyncio.Task[Any]") -> None:
-    """Cancel the run first, so that it frees its slots and compensates, and then all the rest."""
-    loop.schedule, loop.real_wait = None, 0
-    try:
-        _cancel(loop, set() if main.done() else {main})
-        for _ in range(_CANCELLATIONS):
-            _cancel(loop, asyncio.all_tasks(loop))
-        if main.done() and not main.cancelled():
-            main.exception()  # It is on its way to the caller, so asyncio need not log it.
-    finally:
-        loop.close()
+    run: InterceptedRun
 
+    def __init__(
+        self, options: Options, picks: Picks, random: Random | None = None, fixed: int = 0
+    ):
+        self.options = options
+        self.schedule = Schedule(picks, options.injections, options.is_skipped, random, fixed)
+        self.loop = SteppedLoop(options.seed, self.schedule)
+        self.status = "hung"
+        self.failure: BaseException | None = None
+        self.op_failures: list[Failure] = []
 
-def _cancel(loop: SteppedLoop, tasks: "set[asyncio.Task[Any]]") -> None:
-    for task in tasks:
-        task.cancel()
-    if tasks:
-        loop.run_until_hung(asyncio.gather(*tasks, return_exceptions=True))
+    def play(self) -> "Case":
+        """What `state` or `build` raises, or the runtime refuses, is raised here."""
+        main = self.loop.create_task(self._build_run_check())
+        try:
+            self.loop.run_until_hung(main)
+            if main.done():
+                main.result()
+            elif not self.schedule.on:
+                raise Misuse(f"state, build or check hangs: {self.loop.hang}")
+            else:
+                waiting = [call.name for call in self.run.under_way] or ["a queue"]
+                names = ", ".join(waiting[:10]) + (", ..." if waiting[10:] else "")
+                self.failure = AssertionError(f"the run hangs in {names}: {self.loop.hang}")
+        finally:
+            self._clean_up(main)
+        return self
+
+    async def _build_run_check(self) -> None:
+        options = self.options
+        state = () if options.state is None else (await awaited(options.state()),)
+        graph = await awaited(options.build(*state))
+        opts = state[0] if state and options.opts is None else options.opts
+        settings = {n: getattr(options, n) for n in ("on_fault", "window", "deadline", "undo")}
+        self.run = InterceptedRun(graph, opts, settings, self.loop, options.fault)
+        for label in options.answers or ():
+            if not {label, str(label).rpartition("[")[0]} & {*self.run.labels}:
+                raise ValueError(f"answers names {label!r}, but no op has that label")
+        self.schedule.on, self.loop.may_stop = True, self.run.may_stop
+        outcome = await self._run_to_end()
+        self.schedule.on, self.status = False, outcome.status
+        try:
+            if await awaited(options.check(outcome, *state)) is False:
+                raise AssertionError("the check returned False")
+            self._refuse_errors_not_injected()
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # `pytest.fail` raises no `Exception`.
+            self.failure = error
+
+    async def _run_to_end(self) -> Outcome:
+        """Resume or abandon at each suspension, and return the last outcome."""
+        note, answers, stalls = self.loop.note, self.options.answers or {}, Counter[str]()
+        self.run.may_stop("before the start", under_way=False)
+        outcome = await self.run.retire()
+        while (suspension := outcome.suspension) is not None:
+            at, paused = suspension.label, [label for label, _ in suspension.pauses]
+            note(f"the run is suspended at {', '.join(dict.fromkeys([at, *paused]))}")
+            if outcome.failures:  # A fault has used the injection, so giving up is a free choice.
+                self.op_failures += outcome.failures
+                stalls[at] += 1
+                gives_up = stalls[at] > MOST_RESUMES or self.schedule.order(f"abandon at {at}", 2)
+            else:
+                gives_up = self.schedule.injects(f"abandon at {at}")
+            if gives_up:
+                note("the run is abandoned", chosen=True)
+                outcome = await abandon(suspension)
+            else:
+                self.run.may_stop(f"while suspended at {at}", under_way=False)
+                note("the run is resumed")
+                given = {label: answers[label] for label in paused if label in answers}
+                outcome = await resume(suspension, answers=given)
+        self.op_failures += outcome.failures
+        self.op_failures += (Failure(*each) for each in self.run.last_errors.items())
+        blame = "" if outcome.primary is None else f" at {outcome.primary.label}"
+        note(f"the run ends: {outcome.status}{blame}")
+        return outcome
+
+    def _refuse_errors_not_injected(self) -> None:
+        """With an error of the graph's own, the cases may never reach a success."""
+        for failure in self.op_failures:
+            if not self._is_expected(error := failure.error, set()):
+                raise AssertionError(
+                    f"{failure.label!r} raised {error!r}, which was not injected; "
+                    f"if it may, pass allow={type(error).__name__}"
+                ) from error
+
+    def _is_expected(self, error: BaseException | None, visited: set[int]) -> bool:
+        """Whether it is, or was raised `from`, one that we brought about or allow."""
+        while error is not None and id(error) not in visited:
+            visited = visited | {id(error)}
+            is_injected = any(error is each for each in self.run.injected)
+            if is_injected or isinstance(error, (self.options.allow, _CAUSED_BY_EXPLORING)):
+                return True
+            parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+            if parts and all(self._is_expected(part, visited) for part in parts):
+                return True
+            error = error.__cause__
+        return False
+
+    def _clean_up(self, main: "asyncio.Task[None]") -> None:
+        """Cancel the run first, so that it frees its slots and compensates, and then the rest."""
+        self.schedule.on, self.loop.real_wait = False, 0
+        with closing(self.loop):
+            for turn in range(1 + _CANCELLATIONS):
+                tasks = asyncio.all_tasks(self.loop)
+                if tasks := tasks if turn else tasks & {main}:
+                    for task in tasks:
+                        task.cancel()
+                    self.loop.run_until_hung(asyncio.gather(*tasks, return_exceptions=True))
+            if main.done() and not main.cancelled():
+                main.exception()  # It is on its way to the caller, so asyncio need not log it.

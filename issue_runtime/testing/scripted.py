@@ -2,10 +2,11 @@
 
 The simulator's rehearsal uses this beside the public names, and nothing else of the runtime. It
 has what a script can say and a user cannot: a fan-out or a batched op with given items, the chance
-that decides each retry, ports of size 0, timers with a rank, and news of every input.
+that decides each retry, ports of size 0, timers with a rank, and a faster real clock.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -14,30 +15,45 @@ from issue_runtime.api.nodes import Node, Options
 from issue_runtime.api.options import Batch, Retry, Undo
 from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.dispatch.dispatcher import current_dispatcher
-from issue_runtime.drivers.loops import REAL_CLOCK, Clock, clock_of
+from issue_runtime.drivers.loops import Clock
 from issue_runtime.ops import Op
 from issue_runtime.ports import Port
-from issue_runtime.testing.virtual_loop import VirtualLoop
+from issue_runtime.testing.virtual_loop import Ready, Select, SteeredLoop
 from issue_spec import machine
 from issue_spec.limits import NS_PER_SECOND, PLAIN, Spend, Terms, UndoPolicy
 
 _VERDICT = "_scripted_verdict"
 
 
+class HastenedLoop(SteeredLoop):
+    """A loop on the real clock, which it reads from 0 and `speed` times faster."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed, self._began_ns = speed, time.monotonic_ns()
+        self.issue_clock = Clock(lambda: self.now_ns, source=object(), virtual=False)
+        super().__init__()
+
+    @property
+    def now_ns(self) -> int:
+        return int((time.monotonic_ns() - self._began_ns) * self._speed)
+
+    def time(self) -> float:
+        return self.now_ns / NS_PER_SECOND
+
+    def take_turn(self, select: Select, timeout: float | None) -> Ready:
+        return select(timeout and timeout / self._speed)
+
+    def call_after_ns(self, delay_ns: int, rank: int, call: Callable[[], object]) -> asyncio.Handle:
+        """As that of a `VirtualLoop`, but real timers have no ties to rank."""
+        return self.call_later(delay_ns / NS_PER_SECOND, call)
+
+
 class Item(Protocol):
-    """The script of one op, or of one child of a fan-out."""
+    """The script of one op, or of one child of a fan-out. Its terms say which parts are read."""
 
-    @property
-    def spend(self) -> Spend:
-        """Read if its terms say that it spends."""
-
-    @property
-    def slots(self) -> int:
-        """Read if its terms say that it computes its claim."""
-
-    @property
-    def wanted(self) -> bool:
-        """Read if its terms say that it is conditional."""
+    spend: Spend
+    slots: int
+    wanted: bool
 
 
 class Calls(NamedTuple):
@@ -116,17 +132,6 @@ class _AsScripted(Retry):
 _AS_SCRIPTED = _AsScripted(1)
 
 
-def call_after(rank: int, delay_ns: int, call: Callable[[], object]) -> asyncio.TimerHandle:
-    """A timer on the running loop. A virtual one fires those of one instant by rank.
-
-    The runtime's own timers have the rank 2, aborts should have 1, and arrivals 0 (I7).
-    """
-    loop = asyncio.get_running_loop()
-    if isinstance(loop, VirtualLoop):
-        return loop.call_after_ns(delay_ns, rank, call)
-    return loop.call_later(delay_ns / NS_PER_SECOND, call)
-
-
 def fire(timer: machine.Timer) -> None:
     """Give the input for a timer that belongs to no run, such as an autoscaler's."""
     dispatcher = current_dispatcher()
@@ -134,14 +139,3 @@ def fire(timer: machine.Timer) -> None:
     if timer.is_set:
         dispatcher.scheduler.fire(timer, max(now, timer.due))
     dispatcher.act()
-
-
-def scheduler_ns() -> int:
-    """The time on the clock of the running loop's scheduler."""
-    return clock_of(asyncio.get_running_loop()).now()
-
-
-def now_ns() -> int:
-    """The time on the clock by which the running loop's traces are dated."""
-    loop = asyncio.get_running_loop()
-    return loop.now_ns if isinstance(loop, VirtualLoop) else REAL_CLOCK.epoch_ns + REAL_CLOCK.now()

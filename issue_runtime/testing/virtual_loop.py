@@ -1,7 +1,8 @@
-"""An asyncio loop whose time jumps from timer to timer, in the order of I7."""
+"""asyncio loops with clocks of their own. The virtual one jumps from timer to timer (I7)."""
 
 import asyncio
 import selectors
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
 from contextvars import Context, copy_context
@@ -9,7 +10,7 @@ from heapq import heappop, heappush
 from itertools import count
 from math import isinf
 from random import Random
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from issue_runtime.api import arguments
 from issue_runtime.blocking.calls import is_awaited_on
@@ -18,9 +19,9 @@ from issue_runtime.errors import Misuse
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")
+Callback = Callable[..., object]
 
-# Of the timers due at one instant, arrivals fire first, then aborts, then the rest.
-ARRIVAL, ABORT, REST = range(3)
+REST = 2  # The rank of ordinary timers. At one instant, arrivals and then aborts come before them.
 _LONGEST_SELECT = 24 * 3600
 
 
@@ -44,47 +45,79 @@ class _SeededClock(Clock):
         return None if named else str(numbers.setdefault(serial, len(numbers) + 1))
 
 
+class Timer(NamedTuple):
+    """Timers sort in the order in which they fire."""
+
+    due_ns: int
+    rank: int
+    number: int
+    handle: asyncio.TimerHandle
+    callback: Callback
+    args: tuple[Any, ...]
+    context: Context
+
+
 Ready = list[tuple[selectors.SelectorKey, int]]
 Select = Callable[[float | None], Ready]
 
 
 class _Selector(selectors.DefaultSelector):
-    """Leaves it to the loop whether to wait for real I/O."""
-
-    take_turn: Callable[[Select, bool], Ready]
+    take_turn: Callable[[Select, float | None], Ready]
 
     def select(self, timeout: float | None = None) -> Ready:
-        return self.take_turn(super().select, timeout != 0)
+        return self.take_turn(super().select, timeout)
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
+class SteeredLoop(asyncio.SelectorEventLoop):
+    """A loop that decides for itself, at each turn, how long to wait for real I/O."""
+
+    def __init__(self) -> None:
+        self._steering = _Selector()
+        self._steering.take_turn = self.take_turn
+        super().__init__(self._steering)
+
+    def take_turn(self, select: Select, timeout: float | None) -> Ready:
+        """asyncio would call `select(timeout)`. That is 0 unless the loop is idle."""
+        raise NotImplementedError
+
+    def could_be_woken(self) -> bool:
+        """Whether there is another thread, or any file to watch beside the loop's own."""
+        return threading.active_count() > 1 or len(self._steering.get_map()) > 1
+
+
+class VirtualLoop(SteeredLoop):
     """Fires one timer at a time, each when nothing else is left to do."""
 
     def __init__(self, seed: int = 0) -> None:
-        self.selector = selector = _Selector()
-        selector.take_turn = self.take_turn
         self.now_ns = 0
         self.issue_clock = _SeededClock(lambda: self.now_ns, seed)
-        self._timers: list[tuple[int, int, int, asyncio.TimerHandle, Any]] = []
+        self._timers: list[Timer] = []
         self._sequence = count()
         self._in_executors: set[asyncio.Future[Any]] = set()
-        super().__init__(selector)
+        super().__init__()
 
-    def take_turn(self, select: Select, idle: bool) -> Ready:
+    def take_turn(self, select: Select, timeout: float | None) -> Ready:
         """Take real I/O if there is any. An idle loop otherwise skips ahead to its next timer."""
-        ready = select(0)
-        if ready or not idle:
+        if (ready := select(0)) or timeout == 0:
             return ready
-        while self._timers and self._timers[0][3].cancelled():
-            heappop(self._timers)
-        if not self._timers:
+        if (timer := self.next_timer()) is None:
             return select(None)
-        jump = (self._timers[0][0] - self.now_ns) / NS_PER_SECOND
-        if self.awaits_blocking_work() and (ready := select(min(jump, _LONGEST_SELECT))):
-            return ready
-        self.now_ns, _, _, _, (callback, args, context) = heappop(self._timers)
-        self.call_soon(callback, *args, context=context)
-        return []
+        jump = (timer.due_ns - self.now_ns) / NS_PER_SECOND
+        if not (self.awaits_blocking_work() and (ready := select(min(jump, _LONGEST_SELECT)))):
+            self.fire(heappop(self._timers))
+        return ready
+
+    def next_timer(self) -> Timer | None:
+        while self._timers and self._timers[0].handle.cancelled():
+            heappop(self._timers)
+        return self._timers[0] if self._timers else None
+
+    def add_timer(self, timer: Timer) -> None:
+        heappush(self._timers, timer)
+
+    def fire(self, timer: Timer) -> None:
+        self.now_ns = max(self.now_ns, timer.due_ns)
+        self.call_soon(timer.callback, *timer.args, context=timer.context)
 
     def awaits_blocking_work(self) -> bool:
         """Whether a thread or a process is at work for this loop, which takes real time."""
@@ -93,7 +126,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_in_executor(  # type: ignore[override]
         self, executor: Executor | None, func: Callable[..., T], *args: Any
     ) -> "asyncio.Future[T]":
-        """As asyncio's."""
         future = super().run_in_executor(executor, func, *args)
         self._in_executors.add(future)
         future.add_done_callback(self._in_executors.discard)
@@ -108,41 +140,27 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.now_ns / NS_PER_SECOND
 
     def call_at(  # type: ignore[override]
-        self,
-        when: float,
-        callback: Callable[..., object],
-        *args: Any,
-        context: Context | None = None,
+        self, when: float, callback: Callback, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        """As asyncio's."""
         return self.call_later(when - self.time(), callback, *args, context=context)
 
     def call_later(  # type: ignore[override]
-        self,
-        delay: float,
-        callback: Callable[..., object],
-        *args: Any,
-        context: Context | None = None,
+        self, delay: float, callback: Callback, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
-        """As asyncio's. A delay above zero takes at least a nanosecond, so that time moves on."""
+        """A delay above zero takes at least a nanosecond, so that time moves on."""
         if delay > 0 and isinf(delay):
             return asyncio.TimerHandle(delay, callback, args, self, context)
         delay_ns = max(round(delay * NS_PER_SECOND), 1) if delay > 0 else 0
         return self.call_after_ns(delay_ns, REST, callback, *args, context=context)
 
     def call_after_ns(
-        self,
-        delay_ns: int,
-        rank: int,
-        callback: Callable[..., object],
-        *args: Any,
-        context: Context | None = None,
+        self, delay_ns: int, rank: int, call: Callback, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
         """A timer with its rank among those of one instant."""
         due = self.now_ns + delay_ns
         context = copy_context() if context is None else context
-        handle = asyncio.TimerHandle(due / NS_PER_SECOND, callback, args, self, context)
-        heappush(self._timers, (due, rank, next(self._sequence), handle, (callback, args, context)))
+        handle = asyncio.TimerHandle(due / NS_PER_SECOND, call, args, self, context)
+        self.add_timer(Timer(due, rank, next(self._sequence), handle, call, args, context))
         return handle
 
 

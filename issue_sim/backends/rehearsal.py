@@ -6,19 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import issue_runtime as issue
 from issue_runtime.errors import Misuse
 from issue_runtime.testing import scripted
+from issue_runtime.testing.virtual_loop import VirtualLoop, refuse_running_loop
 from issue_sim.backends.simulator import Playing
 from issue_sim.backends.timers import ABORT, AFTER_END, ARRIVAL, AUTOSCALE, REST, Cancel
 from issue_sim.backends.work import (
     Schedules,
-    Sizes,
     TimedWork,
     autoscaled_sizes,
     batch_try,
@@ -26,27 +26,22 @@ from issue_sim.backends.work import (
     slowed_ports,
 )
 from issue_sim.errors import InputError
-from issue_sim.model.ports import PortModel
 from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, as_work
 from issue_spec import IssueError, Trace, machine
-from issue_spec.limits import Spend
 
 Graph = dict[str, issue.Op[Any, Any]]
 
-
-T = TypeVar("T")
-
 MIN_SPEED, MAX_SPEED = 1e-3, 1e9
-
-# A trace's other times are instants.
-_LENGTHS_OF_TIME = {
-    "backoff_ns", "deadline_ns", "launch_ns", "max_backoff_ns", "max_wait_ns", "per_ns",
-    "timeout_ns",
-}  # fmt: skip
 
 
 class ScriptedFault(Exception):
     """The script says that this work, or this call of a participant, fails."""
+
+
+def check_speed(speed: float | None) -> None:
+    """Refuse a speed at which the real clock cannot play a script."""
+    if speed is not None and not MIN_SPEED <= speed <= MAX_SPEED:
+        raise InputError(f"choose from {MIN_SPEED:g} to {MAX_SPEED:,.0f}, not {speed:g}", "--speed")
 
 
 def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
@@ -55,19 +50,14 @@ def rehearse_script(script: Script, speed: float | None = None) -> list[Trace]:
 
 
 def rehearse_runs(script: Script, speed: float | None) -> Playing:
-    """Without a `speed` the clock is virtual.
-
-    With one it is real, the script is played that many times faster, and the traces' times are
-    stretched back.
-    """
+    """On a virtual clock or, given a `speed`, on the real one. Times are always the script's."""
     check_speed(speed)
-    rehearsal = _Rehearsal(script, speed or 1)
-    with scripted_faults_unlogged():
-        (issue.testing.run if speed is None else asyncio.run)(rehearsal.play())
+    refuse_running_loop("rehearse")
+    rehearsal = _Rehearsal(script, speed)
+    with scripted_faults_unlogged(), asyncio.Runner(loop_factory=lambda: rehearsal.loop) as runner:
+        runner.run(rehearsal.play())
     runs = [rehearsal.traces[index] for index in sorted(rehearsal.traces)]
-    if speed is not None:
-        runs = [(run, stretched(trace, speed, rehearsal.began_ns)) for run, trace in runs]
-    return Playing(runs, rehearsal.sizes())
+    return Playing(runs, autoscaled_sizes(rehearsal.specs))
 
 
 @contextmanager
@@ -87,27 +77,15 @@ def scripted_faults_unlogged() -> Iterator[None]:
         logger.removeFilter(is_news)
 
 
-@dataclass(slots=True)
 class _Item:
     """One op or child of a `run`, and how many attempts it has made."""
 
-    run: RunScript
-    ordinal: int
-    work: Work
-    attempts: int = 0
-
-    @property
-    def spend(self) -> Spend:
-        return self.work.spend or {}
-
-    @property
-    def wanted(self) -> bool:
-        return self.work.wanted
-
-    @property
-    def slots(self) -> int:
-        terms = self.run.workload.graph.terms[self.ordinal]
-        return self.work.slots if terms.computes_slots else terms.slots
+    def __init__(self, run: RunScript, ordinal: int, work: Work) -> None:
+        terms = run.workload.graph.terms[ordinal]
+        self.run, self.ordinal, self.work = run, ordinal, work
+        self.spend, self.wanted = work.spend or {}, work.wanted
+        self.slots = work.slots if terms.computes_slots else terms.slots
+        self.attempts = 0
 
     def next_try(self) -> Try:
         self.attempts += 1
@@ -123,19 +101,10 @@ class _Request:
     calls: int = 0
 
 
-def _hastened_port(port: PortModel, speed: float) -> PortModel:
-    return replace(
-        port, rates=hastened(port.rates, speed), autoscale=hastened(port.autoscale, speed)
-    )
-
-
 class _Rehearsal:
-    def __init__(self, script: Script, speed: float) -> None:
+    def __init__(self, script: Script, speed: float | None) -> None:
         self.script = script
-        self.speed = speed
-        self.specs = specs = {
-            name: port_of(name, _hastened_port(port, speed)) for name, port in script.ports.items()
-        }
+        self.specs = specs = {name: port_of(name, port) for name, port in script.ports.items()}
         for spec in specs.values():
             if spec.timer_run is not None:
                 spec.timer_run.owner = self
@@ -143,22 +112,20 @@ class _Rehearsal:
         self.slowed = slowed_ports(script, self)
         self.schedules = Schedules(script, specs, self, self.resize)
         self.calls = scripted.Calls(self.work, self.batch, self.compensate)
-        self.began_ns = self.scheduler_began_ns = 0
         self.group = asyncio.TaskGroup()
         self.loops = Loops()
         self.indexes = count()
         self.traces: dict[int, tuple[RunScript, Trace]] = {}
+        self.loop = VirtualLoop() if speed is None else scripted.HastenedLoop(speed)
 
     # Time and ports
 
     @property
     def now(self) -> int:
-        times, over = self.speed.as_integer_ratio()
-        return (scripted.now_ns() - self.began_ns) * times // over
+        return self.loop.now_ns
 
     def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
-        times, over = self.speed.as_integer_ratio()
-        return scripted.call_after(rank, delay_ns * over // times, call).cancel
+        return self.loop.call_after_ns(delay_ns, rank, call).cancel
 
     async def sleep(self, duration_ns: int, rank: int = REST) -> None:
         woken = asyncio.Event()
@@ -171,24 +138,15 @@ class _Rehearsal:
     def carry_out(self, act: machine.Act, timer: machine.Timer) -> None:
         """Set or clear an autoscaler's timer, which belongs to no run."""
         if act is machine.Act.SET_TIMER:
-            delay_ns = max(timer.due - scripted.scheduler_ns(), 0)
-            timer.handle = scripted.call_after(AUTOSCALE, delay_ns, partial(scripted.fire, timer))
+            delay_ns = max(timer.due - self.now, 0)
+            timer.handle = self.call_after(AUTOSCALE, delay_ns, partial(scripted.fire, timer))
         else:
-            timer.handle.cancel()
-
-    def sizes(self) -> dict[str, Sizes]:
-        """Those of the ports that autoscale, in the script's time."""
-        began_ns = self.scheduler_began_ns
-        return {
-            name: [(round(max(at - began_ns, 0) * self.speed), size) for at, size in sizes]
-            for name, sizes in autoscaled_sizes(self.specs).items()
-        }
+            timer.handle()
 
     # Runs
 
     async def play(self) -> None:
         """Returns nothing, as some versions of asyncio take the `repr` of a main task's result."""
-        self.began_ns, self.scheduler_began_ns = scripted.now_ns(), scripted.scheduler_ns()
         async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
@@ -237,8 +195,8 @@ class _Rehearsal:
                 window=workload.window,
                 observers=[keep_if_cancelled] if run.outer else (),
                 key=run.key,
-                deadline=None if deadline_ns is None else deadline_ns / 1e9 / self.speed,
-                undo=scripted.undo(hastened(workload.undo, self.speed)) if workload.undo else None,
+                deadline=None if deadline_ns is None else deadline_ns / 1e9,
+                undo=scripted.undo(workload.undo) if workload.undo else None,
             )
             return keep((await self.see_through_pauses(run, outcome)).trace)
         finally:
@@ -265,14 +223,13 @@ class _Rehearsal:
             deps = [ops[dep] for dep in graph.deps[op]]
             deps += [ops[graph.fallbacks[op]]] if op in graph.fallbacks else []
             ports = [self.ports[name] for name in workload.ports_of(op)]
-            terms = hastened(graph.terms[op], self.speed)
-            ops.append(scripted.op(self.calls, items, deps, ports, terms))
+            ops.append(scripted.op(self.calls, items, deps, ports, graph.terms[op]))
         return dict(zip(workload.labels, ops, strict=True))
 
     # Work
 
     async def perform(self, this: Try, item: _Item | None = None) -> None:
-        """Raise if it fails. A cancellation goes on only when the timed has ended."""
+        """Raise if it fails. A cancellation goes on only when the work has ended."""
         ended = asyncio.Event()
         if item is None:
             timed = TimedWork(self, this, ended.set)
@@ -325,50 +282,3 @@ class _Rehearsal:
     ) -> None:
         request.calls += 1
         await self.perform(request.effect.call("compensate", request.calls))
-
-
-# Playing faster than life: limits are hastened, and traces stretched back.
-
-
-def check_speed(speed: float | None) -> None:
-    """Refuse a speed at which the real clock cannot play a script."""
-    if speed is not None and not MIN_SPEED <= speed <= MAX_SPEED:
-        raise InputError(f"choose from {MIN_SPEED:g} to {MAX_SPEED:,.0f}, not {speed:g}", "--speed")
-
-
-def hastened(limits: T, speed: float) -> T:
-    """Terms, rates or a policy, with every length of time divided by `speed`."""
-    if speed == 1:
-        return limits
-    faster: T = _with_times(limits, lambda _, ns: ns and max(1, round(ns / speed)))
-    return faster
-
-
-def stretched(trace: Trace, speed: float, began_ns: int) -> Trace:
-    """The trace in the script's own time, which began at `began_ns` on the real clock.
-
-    Instants are rounded on the clock that all runs share, so that none changes places with another.
-    """
-    times, over = speed.as_integer_ratio()
-    start_ns = trace.started_ns - began_ns
-    started_ns = start_ns * times // over
-
-    def stretch(name: str, ns: int) -> int:
-        if name in _LENGTHS_OF_TIME:
-            return ns and max(1, ns * times // over)
-        return (start_ns + ns) * times // over - started_ns
-
-    slower: Trace = _with_times(trace, stretch)
-    return replace(slower, started_ns=started_ns)
-
-
-def _with_times(value: Any, change: Callable[[str, int], int], name: str = "") -> Any:
-    """Every time is under a name that ends in `_ns`."""
-    if is_dataclass(value) and not isinstance(value, type):
-        names = [part.name for part in fields(value)]
-        return replace(value, **{n: _with_times(getattr(value, n), change, n) for n in names})
-    if isinstance(value, tuple):
-        return tuple(_with_times(item, change, name) for item in value)
-    if isinstance(value, dict):
-        return {key: _with_times(item, change) for key, item in value.items()}
-    return change(name, value) if value is not None and name.endswith("_ns") else value

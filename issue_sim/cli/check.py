@@ -148,8 +148,7 @@ def conform(
 ) -> None:
     """Check the runtime and the simulator against a reference model, on random cases."""
     from issue_sim.conformance import Divergence
-    from issue_sim.conformance.campaign import check_case
-    from issue_sim.conformance.rules import SITUATIONS
+    from issue_sim.conformance.campaign import COUNTED_RULES, rules_reached
 
     met, played, divergence = Counter[str](), 0, None
     with progress_bar() as progress:
@@ -158,17 +157,14 @@ def conform(
             if progress:
                 progress(f"Case {played:,} of {cases:,}", played / cases)
             try:
-                situations = check_case(seed + played - 1)
+                met.update(rules_reached(seed + played - 1))
             except Divergence as error:
                 divergence = "\n".join([str(error), *getattr(error, "__notes__", ())])
             except Exception as error:  # A back end that raises has broken the rules too.
                 divergence = "".join(format_exception_only(error)).rstrip()
-            else:
-                met.update({SITUATIONS[situation] for situation in situations})
     last_seed = seed + played - 1
-    rules = sorted(set(SITUATIONS.values()), key=lambda rule: (rule[0], int(rule[1:])))
-    reached = {rule: met[rule] for rule in rules if met[rule]}
-    missed = [rule for rule in rules if not met[rule]]
+    reached = {rule: met[rule] for rule in COUNTED_RULES if met[rule]}
+    missed = [rule for rule in COUNTED_RULES if not met[rule]]
     if as_json:
         found = divergence and {"seed": last_seed, "message": divergence}
         figures = {"cases": played, "seed": seed, "reached": reached, "not_reached": missed}
@@ -181,7 +177,8 @@ def conform(
     else:
         count = "1 case" if played == 1 else f"{played:,} cases"
         say(f"The runtime, the simulator and the reference model agree on {count}.", style="bold")
-        say(f"Reached {len(reached)} of the {len(rules)} rules of docs/spec.md that it counts:")
+        counts = f"{len(reached)} of the {len(COUNTED_RULES)}"
+        say(f"Reached {counts} rules of docs/spec.md that it counts:")
         for line in fill(", ".join(reached), 80).splitlines():
             say(f"  {line}")
         if missed:

@@ -6,7 +6,8 @@ The guide is docs/conformance.md. Only the names for Hypothesis need the extra `
 from typing import TYPE_CHECKING
 
 from issue_sim.conformance.async_backend import AsyncBackend, CannotJudge
-from issue_sim.conformance.cases import Backend, Divergence, Lockstep, play_case, write_cases
+from issue_sim.conformance.cases import play_case, write_cases
+from issue_sim.conformance.lockstep import Backend, Divergence, Lockstep
 from issue_sim.conformance.reference.steps import (
     Abandon,
     Abort,
@@ -40,9 +41,7 @@ from issue_spec.lazy import on_first_use
 if TYPE_CHECKING:
     from issue_sim.conformance.strategies import ConformanceMachine, graphs, models, ports, starts
 else:
-    __getattr__, __dir__ = on_first_use(
-        __name__, {"strategies": ["ConformanceMachine", "graphs", "models", "ports", "starts"]}
-    )
+    __getattr__, __dir__ = on_first_use(__name__)
 
 __all__ = [
     "Abandon",

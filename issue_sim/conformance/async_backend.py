@@ -1,26 +1,20 @@
 """A back end for any asyncio scheduler, which leaves only the call of that scheduler to write."""
 
 import asyncio
-import selectors
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent import futures
+from contextlib import closing
 from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from issue_sim.conformance.reference.steps import (
-    AddPort,
-    Cancel,
-    Event,
-    Finish,
-    OpPlan,
-    Start,
-    Step,
-)
+from issue_runtime.testing.virtual_loop import Ready, Select, SteeredLoop
+from issue_sim.conformance.reference import steps
+from issue_sim.conformance.reference.steps import Event, Finish, OpPlan, Step
 
 T = TypeVar("T")
 
@@ -47,38 +41,32 @@ class _WorkFailed(Exception):
     """A step asked for this."""
 
 
-class _Selector(selectors.DefaultSelector):
-    """Never waits. It tells whoever awaits the next turn how long the loop would have."""
-
-    turn: "asyncio.Future[float | None] | None" = None
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        ready = super().select(0)
-        if self.turn is not None and not self.turn.done():
-            self.turn.set_result(0 if ready else timeout)
-        return ready
-
-
-class _SteppedLoop(asyncio.SelectorEventLoop):
+class _CountingLoop(SteeredLoop):
     """A loop whose turns can be counted, and whose clock moves only when it is told to."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.now = 0.0
-        self.selector = _Selector()
+        self.turn: asyncio.Future[float | None] = self.create_future()
         self.thread = threading.current_thread()
         self.executor = futures.ThreadPoolExecutor()
+        self.set_default_executor(self.executor)
         self.refusal: str | None = None
         self.closing = False
-        super().__init__(self.selector)
-        self.set_default_executor(self.executor)
 
     def time(self) -> float:
         return self.now
 
+    def take_turn(self, select: Select, timeout: float | None) -> Ready:
+        ready = select(0)
+        if not self.turn.done():
+            self.turn.set_result(0 if ready else timeout)
+        return ready
+
     def next_turn(self) -> "asyncio.Future[float | None]":
         """Goes on last in that turn, with 0 if it was busy, or else the time to the next timer."""
-        self.selector.turn = self.create_future()
-        return self.selector.turn
+        self.turn = self.create_future()
+        return self.turn
 
     async def pass_time(self, seconds: float, until: Callable[[], object] = bool) -> bool:
         """Fire the timers of so long. Tells whether the loop still has anything to do."""
@@ -96,10 +84,6 @@ class _SteppedLoop(asyncio.SelectorEventLoop):
             # Timers may fire late. The growing stride makes a long wait cheap beside a fast poll.
             self.now += max(gap, waited / 8)
         return True
-
-    def could_be_woken(self) -> bool:
-        """Whether there is another thread, or any file to watch beside the loop's own."""
-        return threading.active_count() > 1 or len(self.selector.get_map()) > 1
 
     def run_in_executor(  # type: ignore[override]
         self, executor: futures.Executor | None, func: Callable[..., T], *args: Any
@@ -134,7 +118,7 @@ class AsyncBackend(ABC):
 
     def __init__(self) -> None:
         self.ports: dict[str, Any] = {}
-        self._loop = _SteppedLoop()
+        self._loop = _CountingLoop()
         self._gates: dict[tuple[int, str], asyncio.Future[Finish]] = {}
         self._runs: dict[int, asyncio.Task[None]] = {}
         self._observed: list[Event] = []
@@ -151,9 +135,9 @@ class AsyncBackend(ABC):
         """Carry out the step, and return the events observed."""
         return self.take_together([step])
 
-    def take_together(self, steps: Sequence[Step], turns: int = 0) -> list[Event]:
+    def take_together(self, together: Sequence[Step], turns: int = 0) -> list[Event]:
         """Carry out the steps in order, so many turns of the loop apart."""
-        return self._observe(self._take(steps, turns))
+        return self._observe(self._take(together, turns))
 
     def wait_for_events(self, in_real_time_too: bool) -> list[Event]:
         """Let time pass until something happens. No events mean that the scheduler is stuck."""
@@ -162,10 +146,8 @@ class AsyncBackend(ABC):
     def close(self) -> None:
         """Cancel whatever is left, and close the loop."""
         self._loop.closing = True
-        try:
+        with closing(self._loop):
             self._loop.run_until_complete(self._end_all())
-        finally:
-            self._loop.close()
 
     def _observe(self, doing: Coroutine[Any, Any, None]) -> list[Event]:
         self._observed = []
@@ -174,8 +156,8 @@ class AsyncBackend(ABC):
             raise CannotJudge(self._loop.refusal)
         return self._observed
 
-    async def _take(self, steps: Sequence[Step], turns: int) -> None:
-        for position, step in enumerate(steps):
+    async def _take(self, together: Sequence[Step], turns: int) -> None:
+        for position, step in enumerate(together):
             for _ in range(turns if position else 0):
                 self._loop.now += min(await self._loop.next_turn() or 0, _SECONDS_AFTER_A_STEP)
             self._apply(step)
@@ -183,9 +165,9 @@ class AsyncBackend(ABC):
 
     def _apply(self, step: Step) -> None:
         match step:
-            case AddPort():
+            case steps.AddPort():
                 self.ports[step.port] = self.make_port(step.slots)
-            case Start():
+            case steps.Start():
                 task = asyncio.create_task(self.run(step.ops, partial(self._work, step.run)))
                 task.add_done_callback(partial(self._report, step.run))
                 self._runs[step.run] = task
@@ -193,7 +175,7 @@ class AsyncBackend(ABC):
                 # An earlier one of the steps that come together may have cancelled this work.
                 if not (gate := self._gates.pop((step.run, step.op))).done():
                     gate.set_result(step)
-            case Cancel():
+            case steps.Cancel():
                 self._runs[step.run].cancel()
             case _:
                 raise ValueError(f"an AsyncBackend follows Rules.SAFETY, which has no {step}")
@@ -210,21 +192,17 @@ class AsyncBackend(ABC):
 
     async def _end_all(self) -> None:
         """A scheduler with a bug may never end, so this gives up after some tries."""
-        if self._loop.refusal:
-            await self._let_threads_end()
+        if self._loop.refusal:  # A thread cannot be cancelled, and would keep the process alive.
+            for (run, label), gate in self._gates.items():
+                if not gate.done():
+                    gate.set_result(Finish(run, label, "fails"))
+            await self._in_real_time(until=lambda: len(asyncio.all_tasks()) == 1)
         for _ in range(_TRIES_TO_CANCEL):
             if not (tasks := asyncio.all_tasks() - {asyncio.current_task()}):
                 return
             for task in tasks:
                 task.cancel()
             await self._loop.pass_time(_SECONDS_AFTER_A_STEP)
-
-    async def _let_threads_end(self) -> None:
-        """A thread cannot be cancelled, and would keep the process alive. So all work fails."""
-        for (run, label), gate in self._gates.items():
-            if not gate.done():
-                gate.set_result(Finish(run, label, "fails"))
-        await self._in_real_time(until=lambda: len(asyncio.all_tasks()) == 1)
 
     async def _in_real_time(self, until: Callable[[], object]) -> None:
         give_up_at = time.monotonic() + self.real_seconds

@@ -1,8 +1,7 @@
 """The runtime and the simulator on seeded cases: against the reference model, and each other."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -10,13 +9,21 @@ from random import Random
 from typing import Any, cast
 
 import issue_sim
-from issue_sim.conformance.cases import Divergence, Lockstep, kind_of, play_case
+from issue_sim.conformance.cases import play_case
 from issue_sim.conformance.choices import Keys, model_keys
+from issue_sim.conformance.lockstep import Divergence, Lockstep
 from issue_sim.conformance.rules import Rules
 from issue_sim.conformance.runtime_backend import RuntimeBackend
+from issue_sim.conformance.shrinking import kind_of, simpler
 from issue_sim.conformance.simulator_backend import SimulatorBackend
 from issue_spec import Trace, check_traces
 
+# The rules of docs/spec.md for which the reference model counts a rare situation.
+_COUNTED = (
+    "B1 B2 B3 B4 B5 B6 B7 B8 G2 G3 I1 I2 I3 I4 I5 I7 J2 J3 J4 J5 J6 J7 K1 K2 K3 K4 K5 K6 K7 K8 "
+    "L1 L2 L3 L4 L5 L6 L7 L8 L10 L11 P1 P2 P3 P4 S2 S3 S4 S5 S6 S7 S8 U1 U2 U3 U4 U5"
+)
+COUNTED_RULES = _COUNTED.split()
 _MODEL_EVERY = 4
 # With everything on, few runs live long enough for the rarer meetings, so these leave much out.
 _FOCUSED = (
@@ -43,13 +50,18 @@ def rules_of_case(seed: int) -> Rules:
     return reduce(or_, ([Rules.EXTENDED], focused, half)[seed % 3], Rules.BLAME)
 
 
-def check_case(seed: int) -> Counter[str]:
-    """Play the seed's steps, and for some seeds a model. Returns the situations reached."""
+def check_case(seed: int) -> set[tuple[str, str]]:
+    """Play the seed's steps, and for some seeds a model. Returns each rule and situation met."""
     with OurLockstep(SimulatorBackend, RuntimeBackend, rules=rules_of_case(seed)) as lockstep:
         play_case(lockstep, seed)
     if seed % _MODEL_EVERY == 0:
         check_model(model_keys(seed))
-    return lockstep.reached
+    return set(lockstep.judge.world.reached)
+
+
+def rules_reached(seed: int) -> set[str]:
+    """The rules for which `check_case` met a situation."""
+    return {rule for rule, _ in check_case(seed)}
 
 
 class OurLockstep(Lockstep):
@@ -57,14 +69,14 @@ class OurLockstep(Lockstep):
 
     def finish(self) -> None:
         super().finish()
-        first, *others = [
-            [backend.traces[run] for run in sorted(backend.traces)]
+        simulated, real = [
+            [_without_ids(backend.traces[run]) for run in sorted(backend.traces)]
             for backend in cast(list[SimulatorBackend | RuntimeBackend], self.backends)
         ]
         try:
-            for traces in others:
-                assert_equal(list(map(_without_ids, first)), list(map(_without_ids, traces)))
-            assert_lawful(first)
+            assert_equal(simulated, real)
+            traces = cast(SimulatorBackend, self.backends[0]).traces
+            assert_lawful([traces[run] for run in sorted(traces)])
         except Divergence as divergence:
             divergence.add_note(self.steps_so_far())
             raise
@@ -111,11 +123,10 @@ def check_model(keys: Keys) -> None:
     """The model has one lawful trace on both back ends. If not, its smallest part that has none."""
     if (found := _error_of(keys)) is None:
         return
-    cuts = _cuts(keys)
-    while (cut := next(cuts, None)) is not None:
-        error = _error_of(cut)
-        if error and kind_of(error) == kind_of(found):
-            keys, found, cuts = cut, error, _cuts(cut)
+    cuts = simpler(keys)
+    while (cut := next(cuts, None)) is not None:  # Most are no valid model.
+        if (error := _error_of(cut)) and kind_of(error) == kind_of(found):
+            keys, found, cuts = cut, error, simpler(cut)
     found.add_note(f"The model, as a JSON file:\n{json.dumps(keys)}")
     raise found
 
@@ -129,12 +140,3 @@ def _error_of(keys: Keys) -> Exception | None:
     except Exception as error:
         return error
     return None
-
-
-def _cuts(keys: Keys) -> Iterator[Keys]:
-    """The table without one key, at any depth. Most of those are no valid model."""
-    for key in keys:
-        yield {other: value for other, value in keys.items() if other != key}
-    for key, value in keys.items():
-        if isinstance(value, dict):
-            yield from (keys | {key: cut} for cut in _cuts(value))

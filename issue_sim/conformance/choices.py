@@ -1,42 +1,24 @@
 """Random ports, graphs and models. Numbers are few and small, so that ties are common.
 
-Every choice goes through a `Pick`, behind which stands Hypothesis or a seeded `Random`. The first
-option is always the plainest, since that is what a failing case shrinks towards.
+The first option of a choice is always the plainest, since that is what Hypothesis shrinks towards.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import permutations
 from random import Random
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
-from issue_sim.conformance.reference.steps import (
-    AddPort,
-    BatchPlan,
-    OnFault,
-    OpPlan,
-    RatePlan,
-    Start,
-    UndoPlan,
-)
+from issue_sim.conformance.reference import steps
+from issue_sim.conformance.reference.steps import OPEN, AddPort, BatchPlan, OpPlan, RatePlan
 from issue_sim.conformance.rules import Rules
 
 T = TypeVar("T")
 
-OPEN = "open"
 LABELS = "abcdefg"
 SOMETIMES = (False, False, False, True)
-RARELY = (False,) * 15 + (True,)
 
-_RATES: tuple[tuple[RatePlan, ...], ...] = (
-    (),
-    (),
-    (),
-    (RatePlan(1, 2),),
-    (RatePlan(2, 3),),
-    (RatePlan(4, 2, "tokens"),),
-    (RatePlan(3, 4), RatePlan(5, 3, "tokens")),
-)
+_RAISES: Literal["raises"] = "raises"
 _SPENDS: tuple[dict[str, int] | Literal["raises"] | None, ...] = (
     *[None] * 10,
     *[{"tokens": amount} for amount in (1, 2, 2, 3, 3, 4, 5)],
@@ -45,31 +27,29 @@ _SPENDS: tuple[dict[str, int] | Literal["raises"] | None, ...] = (
     "raises",
 )
 _FAN_OUTS: tuple[Literal["strict", "tolerant"] | None, ...] = (*[None] * 5, "strict", "tolerant")
-_RESERVES = ((RatePlan(2, 2, reserve=0.5),), (RatePlan(6, 3, "tokens", 0.5),))
-_BUCKETS = (
-    (RatePlan(1, 2, burst=2),),
-    (RatePlan(3, 4, burst=1),),
-    (RatePlan(3, 2, "tokens", burst=5),),
-    (RatePlan(2, 3, "tokens", burst=6), RatePlan(3, 2, "tokens", burst=4), RatePlan(3, 4)),
-)
-_RESERVED_BUCKETS = ((RatePlan(1, 1, "tokens", 0.25, burst=6),),)
-_MORE_PORTS: tuple[tuple[str, ...], ...] = (("p", "q"), ("p", "q", "r"))
-_RAISES: Literal["raises"] = "raises"
-_WHENS = (*[None] * 14, True, True, False, False, _RAISES)
-_COMPUTES_SLOTS: tuple[bool | Literal["raises"], ...] = (*[False] * 14, *[True] * 5, _RAISES)
-_BATCHES = (*[None] * 7, BatchPlan(2, 1), BatchPlan(2, 1), BatchPlan(3, 2), BatchPlan(4, 0))
-_ON_FAULT: dict[Rules, Sequence[OnFault]] = {
+_BATCHES = (BatchPlan(2, 1), BatchPlan(2, 1), BatchPlan(3, 2), BatchPlan(4, 0))
+# These options are each listed under the rules that they need.
+_PORTS: dict[Rules, Sequence[str]] = {Rules.BASIC: ("p", "pq"), Rules.SEVERAL_PORTS: ("pq", "pqr")}
+_ON_FAULT: dict[Rules, Sequence[steps.OnFault]] = {
+    Rules.BASIC: ("squash",),
     Rules.HALT: ("squash", "halt"),
     Rules.CANCEL: ("cancel",),
     Rules.SUSPEND: ("suspend",),
 }
+_RATES: dict[Rules, Sequence[tuple[RatePlan, ...]]] = {
+    Rules.BASIC: [(), (), (), (RatePlan(1, 2),), (RatePlan(2, 3),), (RatePlan(4, 2, "tokens"),)],
+    Rules.RATES: [(RatePlan(3, 4), RatePlan(5, 3, "tokens"))],
+    Rules.RESERVES: [(RatePlan(2, 2, reserve=0.5),), (RatePlan(6, 3, "tokens", 0.5),)],
+    Rules.BUCKETS: [
+        (RatePlan(1, 2, burst=2),),
+        (RatePlan(3, 4, burst=1),),
+        (RatePlan(3, 2, "tokens", burst=5),),
+        (RatePlan(2, 3, "tokens", burst=6), RatePlan(3, 2, "tokens", burst=4), RatePlan(3, 4)),
+    ],
+    Rules.BUCKETS | Rules.RESERVES: [(RatePlan(1, 1, "tokens", 0.25, burst=6),)],
+}
 
 
-class Pick(Protocol):
-    def __call__(self, options: Sequence[T], /) -> T: ...
-
-
-@dataclass(frozen=True)
 class Chooser:
     """Makes the choices that `rules` allow.
 
@@ -77,16 +57,11 @@ class Chooser:
     compete otherwise, and groups seldom fill.
     """
 
-    pick: Pick
-    rules: Rules
-    crowded: bool = False
-    batch: BatchPlan | None = None
-
-    def for_a_case(self) -> "Chooser":
-        """This one, or in some cases a crowded one."""
-        if self.rules & (Rules.KEYS | Rules.BATCHES) and self.pick((False, False, True)):
-            return replace(self, crowded=True, batch=self.batch_plan(_BATCHES[-6:]))
-        return self
+    def __init__(self, random: Random, rules: Rules, may_crowd: bool = False) -> None:
+        self.pick, self.rules = random.choice, rules
+        competes = may_crowd and bool(rules & (Rules.KEYS | Rules.BATCHES))
+        self.crowded = competes and self.pick((False, False, True))
+        self.batch = self.batch_plan((None, None, *_BATCHES)) if self.crowded else None
 
     def batch_plan(self, options: Sequence[BatchPlan | None]) -> BatchPlan | None:
         batch = self.under(Rules.BATCHES, options)
@@ -96,13 +71,16 @@ class Chooser:
         """Any of the options if the back end follows the `needed` rules, else the first."""
         return self.pick(options) if needed in self.rules else options[0]
 
-    def among(self, plain: Sequence[T], further: dict[Rules, Sequence[T]]) -> T:
-        """Any plain option, or one whose rules the back end follows."""
-        allowed = [each for rules, more in further.items() if rules in self.rules for each in more]
-        return self.pick([*plain, *allowed]) if allowed else plain[0]
+    def among(self, options: dict[Rules, Sequence[T]]) -> T:
+        """Any option whose rules the back end follows."""
+        return self.pick(
+            [one for rules in options if rules in self.rules for one in options[rules]]
+        )
+
+    def rates(self) -> tuple[RatePlan, ...]:
+        return self.among(_RATES)
 
     def ports(self) -> list[AddPort]:
-        names = self.among([("p",)], {Rules.BASIC: [("p", "q")], Rules.SEVERAL_PORTS: _MORE_PORTS})
         return [
             AddPort(
                 name,
@@ -111,40 +89,31 @@ class Chooser:
                 per_key=self.under(Rules.KEYS, (None, None, None, 1, 2, 2)),
                 max_pending=self.under(Rules.SHEDDING, (None, None, None, 1, 1, 2)),
             )
-            for name in names
+            for name in self.among(_PORTS)
         ] + [AddPort(OPEN, None)]
 
-    def rates(self) -> tuple[RatePlan, ...]:
-        further: dict[Rules, Sequence[tuple[RatePlan, ...]]] = {
-            Rules.BASIC: _RATES[1:],
-            Rules.RESERVES: _RESERVES,
-            Rules.BUCKETS: _BUCKETS,
-            Rules.BUCKETS | Rules.RESERVES: _RESERVED_BUCKETS,
-        }
-        return self.among(_RATES[:1], further)
-
-    def start(self, run: int, ports: Sequence[str]) -> Start:
-        return Start(
+    def start(self, run: int, ports: Sequence[str]) -> steps.Start:
+        return steps.Start(
             run,
             self.graph(ports),
-            self.among(("squash",), _ON_FAULT),
+            self.among(_ON_FAULT),
             self.under(Rules.WINDOWS, (None, None, None, 1, 2, 3)),
-            self.under(Rules.ABORT, RARELY),
+            self.under(Rules.ABORT, (*[False] * 15, True)),
             key=self.under(Rules.KEYS, (None, "x", "x", "y", "z")),
             deadline=self.under(Rules.DEADLINES, (*[None] * 6, 1, 2, 4)),
             undo=self.undo_policy() if self.under(Rules.UNDO_POLICY, (False, True)) else None,
         )
 
-    def undo_policy(self) -> UndoPlan:
+    def undo_policy(self) -> steps.UndoPlan:
         parallel, attempts = self.pick((False, True, True)), self.pick((1, 1, 2, 3))
         backoff = self.pick((0, 1)) if attempts > 1 else 0
-        return UndoPlan(parallel, attempts, backoff, self.pick((None, None, 1, 2)))
+        return steps.UndoPlan(parallel, attempts, backoff, self.pick((None, None, 1, 2)))
 
     def graph(self, ports: Sequence[str]) -> tuple[OpPlan, ...]:
         """Ops need only earlier ones, but are listed in any order (G3). A dep may repeat."""
         listed: list[OpPlan] = []
         # In a graph that has a batch, most ops share it, or groups would seldom fill.
-        batch = self.batch if self.crowded else self.batch_plan(_BATCHES)
+        batch = self.batch if self.crowded else self.batch_plan((*[None] * 7, *_BATCHES))
         for count, label in enumerate(LABELS):
             if count and not self.crowded and not self.pick((False, *[True] * 5)):
                 break
@@ -178,10 +147,10 @@ class Chooser:
             fan_out=self.under(Rules.FAN_OUT, _FAN_OUTS) if deps else None,
             items=self.under(Rules.FAN_OUT, (0, 1, 2, 2, 2, 3, 3, None)),
             max_wait=self.under(Rules.SHEDDING, (*[None] * 6, 1, 2)),
-            when=self.under(Rules.BRANCHES, _WHENS),
+            when=self.under(Rules.BRANCHES, (*[None] * 14, True, True, False, False, _RAISES)),
             undo=self.under(Rules.UNDO, (False, True)),
             swallows=self.under(Rules.UNDO, SOMETIMES),
-            computes_slots=self.under(Rules.COMPUTED_CLAIMS, _COMPUTES_SLOTS),
+            computes_slots=self.under(Rules.COMPUTED_CLAIMS, (*[False] * 14, *[True] * 5, _RAISES)),
         )
         others = [port for port in ports if port not in (op.port, OPEN)]
         further_ports = [(), *permutations(others, 1), *permutations(others, 2)]
@@ -243,15 +212,15 @@ _MODEL_RATES = (
 
 def model_keys(seed: int) -> Keys:
     """What `from_dict` makes a random model of, with no need of Hypothesis."""
-    return ModelChooser(Random(seed).choice).model()
+    return ModelChooser(Random(seed)).model()
 
 
 class ModelChooser:
     """Each model has its own odds of using an option, so some are plain and some use nearly all."""
 
-    def __init__(self, pick: Pick) -> None:
-        self.pick = pick
-        self.odds = pick((0, 1, 2, 2, 4, 4, 7, 7))  # in twenty
+    def __init__(self, random: Random) -> None:
+        self.pick = random.choice
+        self.odds = self.pick((0, 1, 2, 2, 4, 4, 7, 7))  # in twenty
 
     def sometimes(self, times: int = 1) -> bool:
         return self.odds > 0 and self.pick(range(20)) >= 20 - self.odds * times

@@ -6,41 +6,10 @@ from typing import Any
 
 from issue_sim.backends.simulator import SimpyBackend
 from issue_sim.conformance.reference import steps
-from issue_sim.conformance.reference.steps import (
-    BatchPlan,
-    Event,
-    OpPlan,
-    RatePlan,
-    Step,
-    UndoPlan,
-    entries,
-)
-from issue_spec import Trace
-from issue_spec.limits import (
-    NS_PER_SECOND,
-    PLAIN,
-    BatchPolicy,
-    Enclosing,
-    RateLimit,
-    RetryPolicy,
-    Spend,
-    Terms,
-    UndoPolicy,
-)
-from issue_spec.machine import (
-    Act,
-    Entry,
-    Graph,
-    Group,
-    Labels,
-    Phase,
-    Port,
-    Run,
-    Scheduler,
-    canonical_order,
-    inherit,
-    trace_of,
-)
+from issue_sim.conformance.reference.steps import Event, OpPlan, RatePlan, Step, UndoPlan
+from issue_spec import Trace, limits, machine
+from issue_spec.limits import NS_PER_SECOND
+from issue_spec.machine import Act, Entry, Group, Phase, Port, Run, Scheduler
 
 # The kit's plans in the spec's terms: ordinals and nanoseconds
 
@@ -49,38 +18,39 @@ def nanoseconds(seconds: int | None) -> int | None:
     return None if seconds is None else seconds * NS_PER_SECOND
 
 
-def rate_limits(rates: Sequence[RatePlan]) -> tuple[RateLimit, ...]:
+def rate_limits(rates: Sequence[RatePlan]) -> tuple[limits.RateLimit, ...]:
     return tuple(
-        RateLimit(r.limit, r.per * NS_PER_SECOND, r.unit, r.reserve, r.burst) for r in rates
+        limits.RateLimit(r.limit, r.per * NS_PER_SECOND, r.unit, r.reserve, r.burst) for r in rates
     )
 
 
-def undo_policy(plan: UndoPlan) -> UndoPolicy:
-    return UndoPolicy(plan.parallel, _retry(plan), nanoseconds(plan.timeout))
+def undo_policy(plan: UndoPlan) -> limits.UndoPolicy:
+    return limits.UndoPolicy(plan.parallel, _retry(plan), nanoseconds(plan.timeout))
 
 
-def graph_of(listed: Sequence[OpPlan]) -> tuple[list[OpPlan], Graph]:
+def graph_of(listed: Sequence[OpPlan]) -> tuple[list[OpPlan], machine.Graph]:
     """The plans by ordinal, and their graph."""
     by_label = {plan.label: plan for plan in listed}
-    plans, deps = canonical_order(
-        entries(listed),
+    plans, deps = machine.canonical_order(
+        steps.entries(listed),
         lambda plan: [by_label[dep] for dep in plan.numbered_after],
         lambda plan: plan.label,
     )
-    return plans, Graph(deps, [_terms(plan) for plan in plans])
+    return plans, machine.Graph(deps, [_terms(plan) for plan in plans])
 
 
-def _retry(plan: OpPlan | UndoPlan) -> RetryPolicy | None:
-    return RetryPolicy(plan.attempts, plan.backoff * NS_PER_SECOND) if plan.attempts > 1 else None
+def _retry(plan: OpPlan | UndoPlan) -> limits.RetryPolicy | None:
+    backoff_ns = plan.backoff * NS_PER_SECOND
+    return limits.RetryPolicy(plan.attempts, backoff_ns) if plan.attempts > 1 else None
 
 
-def _batch(plan: BatchPlan) -> BatchPolicy:
+def _batch(plan: steps.BatchPlan) -> limits.BatchPolicy:
     cap = (("tokens", plan.max_tokens),) if plan.max_tokens else ()
-    return BatchPolicy("batch", plan.size, plan.max_wait * NS_PER_SECOND, max_spend=cap)
+    return limits.BatchPolicy("batch", plan.size, plan.max_wait * NS_PER_SECOND, max_spend=cap)
 
 
-def _terms(plan: OpPlan) -> Terms:
-    terms = Terms(
+def _terms(plan: OpPlan) -> limits.Terms:
+    terms = limits.Terms(
         priority=plan.priority,
         slots=1 if plan.computes_slots else plan.slots,
         computes_slots=bool(plan.computes_slots),
@@ -96,7 +66,7 @@ def _terms(plan: OpPlan) -> Terms:
         fallback=plan.fallback is not None,
         undo=plan.undo,
     )
-    return PLAIN if terms == PLAIN else terms
+    return limits.PLAIN if terms == limits.PLAIN else terms
 
 
 # What stands in for user code
@@ -108,6 +78,7 @@ class Owner:
     def __init__(self, start: steps.Start, ports: dict[str, Port]) -> None:
         self.number = start.run
         self.plans, graph = graph_of(start.ops)
+        others = [tuple(ports[name] for name in plan.other_ports) for plan in self.plans]
         self.run = Run(
             graph,
             [ports[plan.port] for plan in self.plans],
@@ -118,20 +89,16 @@ class Owner:
             key=start.key,
             deadline_ns=nanoseconds(start.deadline),
             undo=undo_policy(start.undo) if start.undo else None,
-            other_ports={
-                op: tuple(ports[name] for name in plan.other_ports)
-                for op, plan in enumerate(self.plans)
-                if plan.other_ports
-            },
+            other_ports={op: own for op, own in enumerate(others) if own},
         )
-        self.labels = Labels(self.run, [plan.label for plan in self.plans].__iter__)
+        self.labels = machine.Labels(self.run, [plan.label for plan in self.plans].__iter__)
         self.aborted = start.aborted
         self.lengths: dict[int, int | None] = {}  # of the values so far
         self.work: dict[str, Work] = {}
         self.calls: dict[str, tuple[steps.Stage, Entry]] = {}
         self.receipts: set[Entry] = set()
 
-    def spend_of(self, op: int) -> Spend | None:
+    def spend_of(self, op: int) -> limits.Spend | None:
         spend = self.plans[op].spend
         return spend if isinstance(spend, dict) else None
 
@@ -201,7 +168,7 @@ class Work:
             self.step = None
             if step and self.awaited and not step.catches:
                 self.end("fails" if self.prepare_failed else "raises_abort", now)
-        elif op in run.timed_out or (step.ending == "returns" and self.prepare_failed):
+        elif run.has_timed_out(op) or (step.ending == "returns" and self.prepare_failed):
             self.scheduler.fail(run, op, now)
         elif step.ending == "returns":
             self.owner.lengths[op] = self.owner.plans[op].items
@@ -238,7 +205,6 @@ class SimulatorBackend(SimpyBackend):
                 self.act()
             else:
                 self.env.step()
-        self.owners = {key: owner for key, owner in self.owners.items() if key not in self.traces}
         return self.observed
 
     def close(self) -> None:
@@ -249,13 +215,9 @@ class SimulatorBackend(SimpyBackend):
     def _apply(self, step: Step, now: int) -> None:
         scheduler = self.scheduler
         match step:
-            case steps.AddPort():
-                self.ports[step.port] = Port(
-                    step.slots,
-                    step.port,
-                    rate_limits(step.rates),
-                    per_key=step.per_key,
-                    max_pending=step.max_pending,
+            case steps.AddPort(name, slots, rates, per_key, max_pending):
+                self.ports[name] = Port(
+                    slots, name, rate_limits(rates), per_key=per_key, max_pending=max_pending
                 )
             case steps.Resize():
                 scheduler.resize(self.ports[step.port], step.slots, now)
@@ -276,7 +238,8 @@ class SimulatorBackend(SimpyBackend):
                 scheduler.spent(work.run, work.op, step.spend, now)
             case steps.Answer():
                 self._answer(self.owners[step.run], step.key, step.ok, now)
-            case steps.Abort() if owner := self.owners.get(step.run):
+            case steps.Abort() if step.run not in self.traces:
+                owner = self.owners[step.run]
                 owner.aborted = True
                 if owner.run.phase is not Phase.SUSPENDED:
                     scheduler.abort(owner.run, now)
@@ -294,9 +257,9 @@ class SimulatorBackend(SimpyBackend):
         if start.inside:
             number, label = start.inside
             outer = self.owners[number].work[label]
-            inherit(owner.run, outer.run, outer.op, now)
+            machine.inherit(owner.run, outer.run, outer.op, now)
             outer.run.id = str(number)
-            owner.run.inside = Enclosing(outer.run.id, label, outer.run.attempt(outer.op))
+            owner.run.inside = limits.Enclosing(outer.run.id, label, outer.run.attempt(outer.op))
         if start.aborted:
             self.scheduler.abort(owner.run, now)
         self.scheduler.start(owner.run, now)
@@ -370,7 +333,7 @@ class SimulatorBackend(SimpyBackend):
             super().carry_out(act, run, subject)
 
     def _cancel(self, owner: Owner, op: int) -> None:
-        if (group := owner.run.groups.get(op)) is None:
+        if (group := owner.run.group_of(op)) is None:
             self.next_inputs.append(owner.work[owner.labels[op]].cancel)
         elif self.batches.pop(group, None):
             self.next_inputs.append(partial(self._end_cancelled_batch, group))
@@ -383,7 +346,7 @@ class SimulatorBackend(SimpyBackend):
         owner: Owner = run.owner
         failed = [failure.op for failure in run.ranked_failures()]
         if run.phase is Phase.ENDED:
-            self.traces[owner.number] = trace_of(run, owner.labels)
+            self.traces[owner.number] = machine.trace_of(run, owner.labels)
         else:
             several = run.pausers if len(run.pausers) > 1 else []
             failed = sorted(several, key=run.rank) + sorted(run.stalled, key=run.rank)

@@ -18,10 +18,10 @@ from tests.conformance.timed import (
     MAX_RESUMES,
     Scenario,
     TimedEffect,
+    TimedJudge,
     TimedRun,
     TimedTry,
     TimedWork,
-    TimedWorld,
 )
 
 # Plain graphs take short cuts in the spec and in both back ends, so they get their share.
@@ -36,8 +36,7 @@ MIXES = (
 
 def random_scenario(seed, most_runs=3, rules=None):
     random = Random(seed)
-    chooser = Chooser(random.choice, random.choice(MIXES) if rules is None else rules)
-    chooser = chooser.for_a_case()
+    chooser = Chooser(random, random.choice(MIXES) if rules is None else rules, may_crowd=True)
     scenario = Scenario(chooser.ports())
     arrival = 0
     for number in range(random.randint(1, most_runs)):
@@ -172,17 +171,17 @@ def timed_case(seed, most_runs=3):
 
 def assert_as_judged(scenario, traces):
     """Every order and every time in the traces is the judge's. Returns what the judge reached."""
-    world = TimedWorld(scenario).play()
+    judge = TimedJudge(scenario).play()
     assert len(traces) == len(scenario.runs), "a run never ended"
     for number, trace in enumerate(traces):
-        events = [event for event in world.events if event.run == number]
+        events = [event for event in judge.seen if event.run == number]
         judged = _from_events(events, scenario.runs[number])
         traced = _from_trace(trace)
         for part in judged:
             assert traced[part] == judged[part], (
                 f"run {number}, {part}: {traced[part]}, but the rules say {judged[part]}"
             )
-    return world.reached
+    return set(judge.world.reached)
 
 
 def _from_events(events, run):

@@ -30,8 +30,8 @@ from issue_sim.conformance import (
     play_case,
 )
 from issue_sim.conformance.campaign import rules_of_case
-from issue_sim.conformance.cases import Failing
 from issue_sim.conformance.runtime_backend import RuntimeBackend
+from issue_sim.conformance.shrinking import Failing
 from issue_sim.conformance.simulator_backend import SimulatorBackend
 from issue_sim.errors import InputError
 from issue_spec.limits import RetryPolicy

@@ -5,7 +5,7 @@ import json
 from issue_sim.conformance.campaign import assert_lawful
 from issue_sim.conformance.reference import steps
 from issue_sim.model import from_dict
-from tests.conformance.timed import Scenario, TimedEffect, TimedRun, TimedTry, TimedWork, TimedWorld
+from tests.conformance.timed import Scenario, TimedEffect, TimedJudge, TimedRun, TimedTry, TimedWork
 
 
 def recorded_runs(shared):
@@ -42,7 +42,7 @@ def fails(model, key, stage):
 
 
 def judged(model):
-    events = TimedWorld(scenario_of(model)).play().events
+    events = TimedJudge(scenario_of(model)).play().seen
 
     def names(*kinds):
         return [event.name for event in events if event.kind in kinds]

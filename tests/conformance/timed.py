@@ -3,14 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import count
+from functools import partial
 from typing import NamedTuple
 
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.judge import Judge
-from issue_sim.conformance.reference.ports import World
+from issue_sim.conformance.reference.state import World
 
-ARRIVAL, ABORT = -2, -1  # I7: at one instant, these come before the rest
 FOR_EVER = 10**30
 MAX_RESUMES = 1
 
@@ -62,59 +61,10 @@ class Scenario:
     runs: list[TimedRun] = field(default_factory=list)
 
 
-class TimedJudge(Judge):
-    """B5: work begins only when all the ops of a group that has ended have settled."""
-
-    def __init__(self, world):
-        super().__init__(world)
-        self.put_off = None
-        self.issued_groups = []
-
-    def begin(self, served):
-        """An op has issued even if the same input has cancelled it out of its group."""
-        super().begin(served)
-        if served.head.group:
-            self.issued_groups.append([claim.op for claim in served.claims])
-
-    def finish_batch(self, step):
-        super().finish_batch(step)
-        self.put_off = []
-        self.world.next_inputs.append(self.begin_what_was_put_off)
-
-    def begin_what_was_put_off(self):
-        put_off, self.put_off = self.put_off, None
-        for delay, end in put_off:
-            self.begin_timed(delay, end)
-
-    def begin_timed(self, delay, end):
-        if self.put_off is None:
-            self.clock.set(self.clock.now + delay, end)
-        else:
-            self.put_off.append((delay, end))
-
-
 class TimedWorld(World):
-    """Whatever begins sets a timer for the step that ends it."""
-
     def __init__(self, scenario):
         super().__init__()
         self.scenario = scenario
-        self.judge = TimedJudge(self)
-        self.batch_numbers = count()
-        self.stalls = Counter()
-
-    def play(self):
-        for port in self.scenario.ports:
-            self.judge.handle(port)
-        for run in self.scenario.runs:
-            self.after(run.arrival, run.start, ARRIVAL)
-            if run.abort_at is not None:
-                self.after(run.arrival + run.abort_at, steps.Abort(run.start.run), ABORT)
-        self.judge.pass_time(FOR_EVER)
-        return self
-
-    def after(self, delay, step, rank=0):
-        self.clock.set(self.clock.now + delay, lambda: self.judge.handle(step), rank)
 
     def present_try(self, op):
         tries = self.scenario.runs[op.run].work[op.label].tries
@@ -124,33 +74,78 @@ class TimedWorld(World):
         cut = self.scenario.runs[op.run].jitter * self.present_try(op).draw
         return super().backoff(op) * (1 - Fraction(cut))
 
-    def see(self, run, kind, name="", detail=()):
-        self.events.append(steps.Event(run, kind, name, self.clock.now, detail))
-        if kind == "issued":
-            self.begin_work(self.judge.runs[run].op(name))
-        elif kind == "batch":
-            self.begin_batch(self.judge.batches[next(self.batch_numbers)])
-        elif kind in ("prepare", "commit", "compensate"):
-            self.begin_call(run, kind, name)
-        elif kind == "suspended":
-            timed = self.scenario.runs[run]
-            self.stalls[run] += bool(self.judge.runs[run].those("stalled"))
-            resumes = timed.on_pause == "resume" and self.stalls[run] <= MAX_RESUMES
-            step = steps.Resume(run) if resumes else steps.Abandon(run)
-            self.judge.begin_timed(timed.pause_for, lambda: self.judge.handle(step))
+
+class TimedJudge(Judge):
+    """Whatever begins sets a timer for the step that ends it. `seen` has exact times."""
+
+    def __init__(self, scenario):
+        super().__init__(TimedWorld(scenario))
+        self.scenario = scenario
+        self.seen, self.new_groups = [], []
+        self.put_off = None
+        self.stalls = Counter()
+
+    def play(self):
+        for port in self.scenario.ports:
+            self.take(port)
+        for run in self.scenario.runs:  # I7: arrivals come first, and then aborts.
+            self.after(run.arrival, run.start)
+        for run in self.scenario.runs:
+            if run.abort_at is not None:
+                self.after(run.arrival + run.abort_at, steps.Abort(run.start.run))
+        self.pass_time(FOR_EVER)
+        return self
+
+    def after(self, delay, step):
+        self.after_unless_cut_short(delay, lambda: step)
 
     def after_unless_cut_short(self, delay, step_if_going_on):
         """The step is made when it is due. There is none for what was cancelled or timed out."""
 
         def end():
             if step := step_if_going_on():
-                self.judge.handle(step)
+                self.apply(step)
 
-        self.judge.begin_timed(delay, end)
+        set_timer = partial(self.world.set_timer, end, self.world.now + delay, end)
+        set_timer() if self.put_off is None else self.put_off.append(set_timer)
+
+    def finish_batch(self, issue, step):
+        """B5: work begins only when all the ops of a group that has ended have settled."""
+
+        def begin_what_was_put_off():
+            for set_timer in self.put_off:
+                set_timer()
+            self.put_off = None
+
+        super().finish_batch(issue, step)
+        self.put_off = []
+        self.world.next_inputs.append(begin_what_was_put_off)
+
+    def begin(self, issue):
+        super().begin(issue)
+        if issue.head.group:
+            self.new_groups.append(issue)
+
+    def conclude(self):
+        self.events = []
+        super().conclude()
+        for run, kind, name, _, detail in self.events:
+            self.seen.append(steps.Event(run, kind, name, self.world.now, detail))
+            if kind == "issued":
+                self.begin_work(self.runs[run].op(name))
+            elif kind == "batch":
+                self.begin_batch(self.new_groups.pop(0))
+            elif kind in ("prepare", "commit", "compensate"):
+                self.begin_call(run, kind, name)
+            elif kind == "suspended":
+                timed = self.scenario.runs[run]
+                self.stalls[run] += bool(self.runs[run].those("stalled"))
+                resumes = timed.on_pause == "resume" and self.stalls[run] <= MAX_RESUMES
+                self.after(timed.pause_for, steps.Resume(run) if resumes else steps.Abandon(run))
 
     def begin_work(self, op):
         work, attempt = self.scenario.runs[op.run].work[op.label], op.attempts
-        duration, fails, _ = self.present_try(op)
+        duration, fails, _ = self.world.present_try(op)
         step = steps.Finish(op.run, op.label, "returns", len(work.effects), work.pauses)
         if fails:
             step = steps.Finish(op.run, op.label, "fails")
@@ -158,20 +153,20 @@ class TimedWorld(World):
             duration, lambda: op.at_work and op.attempts == attempt and step
         )
 
-    def begin_batch(self, batch):
-        tries = [self.present_try(op) for op in batch.ops]
+    def begin_batch(self, issue):
+        tries = [self.world.present_try(op) for op in self.batches[issue]]
         failing = tuple(position for position, one in enumerate(tries) if one.fails)
-        for op in self.judge.issued_groups.pop(0):
-            self.events.append(steps.Event(op.run, "issued", op.label, self.clock.now))
+        for op in issue.ops:  # It has issued even if the same input has cancelled it since.
+            self.seen.append(steps.Event(op.run, "issued", op.label, self.world.now))
 
         def step():
-            at_work = [each is batch for each in self.judge.batches_at_work()]
-            return any(at_work) and steps.FinishBatch(at_work.index(True), failing=failing)
+            at_work = self.batches_at_work()
+            return issue in at_work and steps.FinishBatch(at_work.index(issue), failing=failing)
 
         self.after_unless_cut_short(tries[0].duration, step)
 
     def begin_call(self, run, stage, key):
-        effect, calls = self.scenario.runs[run].effect(key), self.judge.runs[run].journal.calls
+        effect, calls = self.scenario.runs[run].effect(key), self.runs[run].journal.calls
         answer, call = steps.Answer(run, key, effect.fails != stage), calls[key]
         self.after_unless_cut_short(
             getattr(effect, stage), lambda: calls.get(key) is call and answer

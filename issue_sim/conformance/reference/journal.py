@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from issue_sim.conformance.reference.ports import Claim, World, join, release
-from issue_sim.conformance.reference.state import Flow, GoOn, Op, Seconds, Timer, drive
+from issue_sim.conformance.reference.ports import Claim
+from issue_sim.conformance.reference.queues import Queues
+from issue_sim.conformance.reference.state import Flow, Op
 from issue_sim.conformance.reference.steps import Stage, UndoPlan
+
+RULE_OF_STAGE = {"prepare": "J2", "commit": "J5", "compensate": "J6"}
 
 
 @dataclass(eq=False)
@@ -20,125 +23,107 @@ class Entry:
     def key(self) -> str:
         return f"{self.op.label}#{self.request}"
 
+    def is_undone_before(self, other: "Entry") -> bool:
+        """U3."""
+        return (
+            self.request > other.request if self.op is other.op else other.op in self.op.upstream()
+        )
 
-def in_order(entries: list[Entry]) -> list[Entry]:
+
+def _in_order(entries: list[Entry]) -> list[Entry]:
     """J3."""
     return sorted(entries, key=lambda entry: (entry.op.place, entry.request))
 
 
 class Journal:
-    """`calls` has the calls under way, each with the way to tell it whether it went well."""
+    """`calls` has those under way. `failures` has the op of each failed commit or compensation."""
 
-    def __init__(self, world: World, policy: UndoPlan, run_key: str | None) -> None:
-        self.world, self.policy, self.run_key = world, policy, run_key
+    def __init__(self, queues: Queues, policy: UndoPlan, run_key: str | None) -> None:
+        self.world, self.queues, self.policy, self.run_key = queues.world, queues, policy, run_key
         self.entries: list[Entry] = []
-        self.calls: dict[str, tuple[Stage, GoOn]] = {}
-        # A failed commit ranks before failed compensations, which go by time (S8).
-        self.failed_commits: list[str] = []
-        self.failed_compensations: list[str] = []
+        self.calls: dict[str, tuple[Stage, Entry]] = {}
+        self.failures: list[str] = []
 
-    def call(self, stage: Stage, entry: Entry, timer: Timer | None = None) -> Flow:
-        world = self.world
-        world.tell(entry.op.run, stage, entry.key, ("receipt",) if entry.has_receipt else ())
-        ok = yield lambda go_on: self.calls.update({entry.key: (stage, go_on)})
+    def call(self, stage: Stage, entry: Entry) -> Flow:
+        """Wait for the participant's answer, and return whether it went well."""
+        self.world.tell(entry.op.run, stage, entry.key, ("receipt",) if entry.has_receipt else ())
+        self.calls[entry.key] = stage, entry
+        ok = yield entry
         del self.calls[entry.key]
-        world.clock.cancel(timer)
-        world.concern(entry.op.run)
-        if not ok:
-            world.reached[f"failed {stage}"] += 1
-        return ok
-
-    def answer(self, key: str, ok: bool) -> None:
-        self.calls[key][1](ok)
-
-    def set_timeout(self, entry: Entry) -> Timer | None:
-        """U2."""
-        clock, timeout = self.world.clock, self.policy.timeout
-        if timeout is None:
-            return None
-        return clock.set(clock.now + timeout, partial(self.time_out, entry))
-
-    def time_out(self, entry: Entry) -> None:
-        self.world.reached["timeout of a compensation"] += 1
-        self.answer(entry.key, False)
-
-    def prepare(self, entry: Entry) -> Flow:
-        """J2: a prepare that fails leaves no entry."""
-        ok = yield from self.call("prepare", entry)
-        if ok:
-            self.entries.append(entry)
+        self.world.cancel_timer(entry)
+        self.world.touch(entry.op.run)
+        self.world.reach(RULE_OF_STAGE[stage], f"failed {stage}", not ok)
         return ok
 
     def commit(self, aborted: Callable[[], bool]) -> Flow:
         """J4, J7, U1."""
-        if self.entries != in_order(self.entries):
-            self.world.reached["entries prepared out of order"] += 1
-        for entry in in_order([entry for entry in self.entries if not entry.is_undo]):
-            if aborted():
-                return
-            self.world.reached["commit"] += 1
-            entry.has_receipt = yield from self.call("commit", entry)
-            if not entry.has_receipt:
-                self.failed_commits.append(entry.op.label)
-                return
+        in_order = _in_order(self.entries)
+        self.world.reach("J3", "entries prepared out of order", self.entries != in_order)
+        for entry in in_order:
+            if not (entry.is_undo or self.failures or aborted()):
+                self.world.reach("J4", "commit")
+                entry.has_receipt = yield from self.call("commit", entry)
+                if not entry.has_receipt:
+                    self.failures.append(entry.op.label)
 
     def compensate(self, entries: list[Entry]) -> Flow:
-        """J5, J6, L7: in reverse, and on past a failure. Tells whether all went well."""
+        """J5, J6, L7: in reverse, and on past a failure. Returns whether all went well."""
         all_ok = True
-        for entry in reversed(in_order(entries)):
+        for entry in reversed(_in_order(entries)):
             all_ok &= yield from self.compensate_one(entry, self.call_at_once)
         return all_ok
-
-    def compensate_one(self, entry: Entry, call: Callable[[Entry], Flow]) -> Flow:
-        """U2."""
-        clock = self.world.clock
-        ok = yield from call(entry)
-        for retry in range(self.policy.attempts - 1):
-            if not ok:
-                self.world.reached["retry of a compensation"] += 1
-                due = clock.now + (self.policy.backoff << retry)
-                yield partial(self.go_on_at, due)
-                ok = yield from call(entry)
-        if not ok:
-            self.failed_compensations.append(entry.op.label)
-        self.entries.remove(entry)
-        return ok
-
-    def go_on_at(self, due: Seconds, go_on: GoOn) -> None:
-        self.world.clock.set(due, partial(go_on, None))
-
-    def call_at_once(self, entry: Entry) -> Flow:
-        return self.call("compensate", entry, self.set_timeout(entry))
-
-    def call_in_a_slot(self, entry: Entry) -> Flow:
-        """U3."""
-        world = self.world
-        claim = Claim(entry.op.run, self.run_key, [world.ports[p] for p in entry.op.plan.ports])
-        join(world, claim)
-        yield partial(setattr, claim, "go_on")
-        timer = self.set_timeout(entry)  # I5: in its own round, and the call after the last.
-        yield partial(setattr, claim, "go_on")
-        world.reached["compensations side by side"] += bool(self.calls)
-        ok = yield from self.call("compensate", entry, timer)
-        release(world, claim)
-        return ok
 
     def compensate_in_parallel(self) -> Flow:
         """U3."""
         begun: list[Entry] = []
-        look_again: list[GoOn] = []
 
         def compensate(entry: Entry) -> Flow:
             yield from self.compensate_one(entry, self.call_in_a_slot)
-            look_again.pop()(None)
+            self.world.wake(self)
 
         while self.entries:
-            for entry in reversed(in_order(self.entries)):
-                if entry not in begun and not any(_precedes(e, entry) for e in self.entries):
+            for entry in reversed(_in_order(self.entries)):
+                if entry not in begun and not any(e.is_undone_before(entry) for e in self.entries):
                     begun.append(entry)
-                    drive(compensate(entry))
-            yield look_again.append
+                    self.world.drive(compensate(entry))
+            yield self
 
+    def compensate_one(self, entry: Entry, call: Callable[[Entry], Flow]) -> Flow:
+        """U2."""
+        world, ok = self.world, (yield from call(entry))
+        for retry in range(self.policy.attempts - 1):
+            if not ok:
+                world.reach("U2", "retry of a compensation")
+                due = world.now + (self.policy.backoff << retry)
+                world.set_timer(entry, due, partial(world.wake, entry))
+                yield entry
+                ok = yield from call(entry)
+        if not ok:
+            self.failures.append(entry.op.label)
+        self.entries.remove(entry)
+        return ok
 
-def _precedes(first: Entry, then: Entry) -> bool:
-    return first.request > then.request if first.op is then.op else then.op in first.op.upstream()
+    def call_at_once(self, entry: Entry) -> Flow:
+        self.set_timeout(entry)
+        return self.call("compensate", entry)
+
+    def call_in_a_slot(self, entry: Entry) -> Flow:
+        """U3. It is woken once in the round that issues it, and again after the last round (I5)."""
+        ports = [self.queues.ports[name] for name in entry.op.plan.ports]
+        self.queues.join(claim := Claim(entry.op.run, self.run_key, ports))
+        yield claim
+        self.set_timeout(entry)
+        yield claim
+        self.world.reach("U3", "compensations side by side", self.calls)
+        ok = yield from self.call("compensate", entry)
+        for port in ports:
+            port.release(claim)
+        return ok
+
+    def set_timeout(self, entry: Entry) -> None:
+        def time_out() -> None:
+            self.world.reach("U2", "timeout of a compensation")
+            self.world.wake(entry, False)
+
+        if self.policy.timeout is not None:
+            self.world.set_timer(entry, self.world.now + self.policy.timeout, time_out)

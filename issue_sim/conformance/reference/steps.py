@@ -1,7 +1,7 @@
 """What a back end is told (steps) and what it is seen to do (events). Times are whole seconds."""
 
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields, replace
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NamedTuple, dataclass_transform
 
 
@@ -98,16 +98,6 @@ class OpPlan(Printable):
         """The ops that come before it in canonical order (G3, B3)."""
         return *self.deps, *self.after, *([self.fallback] if self.fallback else [])
 
-    def without(self, label: str, instead: tuple[str, ...] = ()) -> "OpPlan":
-        """This op in a graph that has lost another."""
-        deps = [each for dep in self.deps for each in (instead if dep == label else [dep])]
-        return replace(
-            self,
-            deps=tuple(deps),
-            after=tuple(each for each in self.after if each != label),
-            fallback=None if self.fallback == label else self.fallback,
-        )
-
 
 def entries(plans: Sequence[OpPlan]) -> list[OpPlan]:
     """The ops that the graph names, which are all but the fallbacks."""
@@ -120,6 +110,7 @@ OnFault = Literal["squash", "halt", "cancel", "suspend"]
 Stage = Literal["prepare", "commit", "compensate"]
 
 NO_RUN = -1
+OPEN = "open"  # the port with no bound
 
 
 class AddPort(Printable):
@@ -273,25 +264,9 @@ class SetHeadroom(Printable):
     unit: str | None = None
 
 
-Step = (
-    AddPort
-    | Start
-    | Finish
-    | FinishBatch
-    | Cancel
-    | Together
-    | PrepareNow
-    | Correct
-    | Answer
-    | Abort
-    | Resume
-    | Abandon
-    | Advance
-    | Resize
-    | Hold
-    | SetRates
-    | SetHeadroom
-)
+PortStep = Resize | Hold | SetRates | SetHeadroom
+RunStep = Finish | PrepareNow | Correct | Answer | Abort | Cancel | Resume | Abandon
+Step = AddPort | PortStep | Start | RunStep | FinishBatch | Together | Advance
 
 
 class Event(NamedTuple):
