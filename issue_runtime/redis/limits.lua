@@ -6,7 +6,7 @@
 
 local STATE, DATES, AMOUNTS, WAKE, LOADED = unpack(KEYS)
 local NEVER, SECOND = 2 ^ 53, 1000000
-local call = cjson.decode(ARGV[1])
+local call, loads = cjson.decode(ARGV[1]), ARGV[2]
 local time = redis.call('TIME')
 local now = time[1] * SECOND + time[2]
 
@@ -26,7 +26,7 @@ local function identify()
     return state and state.server and state.server ~= id, id, math.max(uptime - 1, 0) * SECOND
   end
   -- INFO is forbidden. But a server that has just started or taken over lacks this script.
-  if call.loads then redis.call('SET', LOADED, now, 'NX', 'PX', math.ceil(call.lease / 1000)) end
+  if loads then redis.call('SET', LOADED, now, 'NX', 'PX', math.ceil(call.lease / 1000)) end
   local loaded = tonumber(redis.call('GET', LOADED))
   return state and loaded and loaded > state.epoch, nil, loaded and now - loaded or NEVER
 end

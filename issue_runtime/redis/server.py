@@ -1,16 +1,21 @@
-"""The Redis server's side of shared ports: the call that `limits.lua` takes, and its reply."""
+"""The Redis server's side of shared ports: the call that `limits.lua` takes, and its reply.
 
-import json
+Times are the server's, in microseconds. A field at its default is left out, as Lua takes a null
+for true.
+"""
+
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from hashlib import sha1, sha256
+from collections.abc import Sequence
+from hashlib import sha1
 from importlib.resources import files
 from math import ceil
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import msgspec
 import redis
+from msgspec import Struct
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
@@ -33,65 +38,67 @@ class Refused(SharedLimitsError):
     """Trying again will not help."""
 
 
-class Rate(TypedDict):
+class Rate(Struct, omit_defaults=True):
     """`size` is a window's limit or a bucket's burst, and `limit` the request's share of that."""
 
     per: int
     unit: str
     size: int
     limit: int
-    refill: NotRequired[float]  # A bucket's, in each microsecond.
-    bucket: NotRequired[str]  # Its name, which outlasts a change of its limit or burst.
+    refill: float | None = None  # A bucket's, in each microsecond.
+    bucket: str | None = None  # Its name, which outlasts a change of its limit or burst.
 
 
-class Charge(TypedDict):
+class Charge(Struct):
     id: str
     at: int
     amounts: Amounts
 
 
-class Change(TypedDict):
+class Change(Struct, omit_defaults=True):
     """A correction adds `more` to the unit's buckets, or all its rates have at most this `left`."""
 
     unit: str
-    more: NotRequired[int]
-    left: NotRequired[int]
+    more: int = 0
+    left: int | None = None
 
 
-class KeyRequest(TypedDict):
+class Request(Struct, omit_defaults=True):
+    """One op's needs, and its port's `size` and `per_key`."""
+
+    id: str
+    slots: int
+    amounts: Amounts
+    low: bool
+    size: int | None = None
+    key: str | None = None
+    per_key: int | None = None
+    since: int | None = None  # When this process began to wait, if it has been told.
+
+
+class KeyRequest(Struct):
     slots: int
     per_key: int
     since: int
 
 
-class Request(TypedDict):
-    id: str
-    slots: int
-    amounts: Amounts
-    low: bool
-    size: int | None
-    key: str | None
-    per_key: int | None
-    since: int | None  # When this process began to wait, if it has been told.
-
-
-class Call(TypedDict):
-    """All that a process holds and wants. Times are the server's, and `hold` is a duration."""
+class Call(Struct, omit_defaults=True):
+    """All that a process holds and wants. `hold` is a duration."""
 
     process: str
     serial: int
     lease: int
-    epoch: int | None
-    heard: int  # The time of the last reply.
     slots: int
     slots_by_key: dict[str, int]
     waiting_keys: dict[str, KeyRequest]
     hold: int
-    held_until: int
     rates: list[Rate]
     charges: list[Charge]
     changes: list[Change]
-    request: Request | None
+    heard: int  # This and the next two repeat the last reply.
+    held_until: int
+    epoch: int | None = None
+    request: Request | None = None
 
 
 class Reply(NamedTuple):
@@ -105,18 +112,18 @@ class Reply(NamedTuple):
     due: int
     epoch: int
     held_until: int
-    totals: list[int]
+    totals: list[float]
     keys_with_room: set[str]
+
+
+def unit_name(unit: str | None) -> str:
+    """None stands for the issues themselves."""
+    return "issues" if unit is None else f"unit {unit.encode(errors='backslashreplace').decode()}"
 
 
 def amounts_of(spend: Spend) -> Amounts:
     """A spend as the server counts it."""
     return {unit_name(unit): ceil(exact(amount) * MILLION) for unit, amount in spend.items()}
-
-
-def cost_of_issue(spend: Spend) -> Amounts:
-    """The same, with the issue itself."""
-    return {unit_name(None): MILLION, **amounts_of(spend)}
 
 
 def rates_of(limits: Sequence[RateLimit], low: bool) -> list[Rate]:
@@ -125,31 +132,17 @@ def rates_of(limits: Sequence[RateLimit], low: bool) -> list[Rate]:
     for each in limits:
         size = exact(each.limit if each.burst is None else each.burst) * MILLION
         limit = size * (1 - exact(each.reserve)) if low else size
-        per = -(-each.per_ns // 1000)
-        rate = Rate(per=per, unit=unit_name(each.unit), size=ceil(size), limit=ceil(limit))
+        rate = Rate(-(-each.per_ns // 1000), unit_name(each.unit), ceil(size), ceil(limit))
         if each.burst is not None:
-            namesakes[name := f"{per} {rate['unit']}"] += 1
-            rate["bucket"] = f"{namesakes[name]} {name}"
-            rate["refill"] = each.limit * MILLION * 1000 / each.per_ns
+            namesakes[name := f"{rate.per} {rate.unit}"] += 1
+            rate.bucket = f"{namesakes[name]} {name}"
+            rate.refill = float(each.limit * MILLION * 1000 / each.per_ns)
         rates.append(rate)
     return rates
 
 
-def unit_name(unit: str | None) -> str:
-    return "issues" if unit is None else f"unit {unit}"
-
-
-def digest_of(key: str | None) -> str:
-    """What stands for a run's key on the server, since keys may be long or secret."""
-    return "none" if key is None else sha256(_bytes(key)).hexdigest()[:24]
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
-
-
-def connect(url: str, timeout: float) -> redis.Redis:
-    """A client, not yet connected. No error quotes the URL, as any part may be the password."""
+def _client(url: str, timeout: float) -> redis.Redis:
+    """It is not yet connected. No error quotes the URL, as any part may be the password."""
     try:
         parts = urlsplit(url)
         # A password with one of /?# in it would pass for a host, a port or a path.
@@ -159,6 +152,7 @@ def connect(url: str, timeout: float) -> redis.Redis:
                 socket_timeout=timeout,
                 socket_connect_timeout=timeout,
                 retry=Retry(NoBackoff(), 0),
+                decode_responses=True,
             )
     except (ValueError, TypeError):
         pass
@@ -171,8 +165,8 @@ def connect(url: str, timeout: float) -> redis.Redis:
 class Server:
     """Each method blocks."""
 
-    def __init__(self, client: redis.Redis) -> None:
-        self._client = client
+    def __init__(self, url: str, timeout: float) -> None:
+        self._client = _client(url, timeout)
         self._digest = sha1(SCRIPT.encode(), usedforsecurity=False).hexdigest()
         self._lacks_script = False
 
@@ -188,19 +182,7 @@ class Server:
         except Exception as error:  # A bad option in the URL may raise anything.
             results = [error] * len(calls)
         self._lacks_script &= all(isinstance(each, Exception) for each in results)
-        return [self._failure(r) if isinstance(r, Exception) else _reply(*r) for r in results]
-
-    def _send(self, calls: Sequence[tuple[str, Call]]) -> list[Any]:
-        pipeline = self._client.pipeline(transaction=False)
-        for name, call in calls:
-            keys = [_bytes(f"issue:{{{name}}}:{part}") for part in ("state", "dates", "amounts")]
-            given = _given({**call, "loads": self._lacks_script})
-            given_json = _bytes(json.dumps(given, ensure_ascii=False))
-            if self._lacks_script:
-                pipeline.eval(SCRIPT, 5, *keys, _WAKE, _LOADED, given_json)
-            else:
-                pipeline.evalsha(self._digest, 5, *keys, _WAKE, _LOADED, given_json)
-        return pipeline.execute(raise_on_error=False)
+        return [self._read(result) for result in results]
 
     def next_woken(self, link: str, timeout: float) -> str | None:
         """Wait for the name of one of the link's accounts that may go sooner than it was told."""
@@ -208,7 +190,23 @@ class Server:
             woken = self._client.blpop([_WAKE + link], timeout)
         except Exception as error:
             raise self._failure(error) from None
-        return _text(woken[1]) if woken else None
+        return str(woken[1]) if woken else None
+
+    def _send(self, calls: Sequence[tuple[str, Call]]) -> list[Any]:
+        pipeline = self._client.pipeline(transaction=False)
+        for name, call in calls:
+            prefix = f"issue:{{{name}}}:".encode(errors="surrogatepass")
+            keys = prefix + b"state", prefix + b"dates", prefix + b"amounts", _WAKE, _LOADED
+            if self._lacks_script:
+                pipeline.eval(SCRIPT, len(keys), *keys, msgspec.json.encode(call), "loads")
+            else:
+                pipeline.evalsha(self._digest, len(keys), *keys, msgspec.json.encode(call))
+        return pipeline.execute(raise_on_error=False)
+
+    def _read(self, result: object) -> Reply | SharedLimitsError:
+        if isinstance(result, Exception):
+            return self._failure(result)
+        return msgspec.convert(result, Reply, strict=False)
 
     def _failure(self, error: Exception) -> SharedLimitsError:
         # After a failover, the connections that stay open lead to a server that is read-only.
@@ -223,23 +221,3 @@ class Server:
         is_denied = isinstance(error, denied) or _DENIED_IN_SCRIPT.search(reason)
         kind = Refused if is_denied else SharedLimitsError
         return kind(f"cannot use the Redis server at {place}: {reason}")
-
-
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Lua takes a null for true, so what is None is left out."""
-    return {
-        name: _given(value) if name == "request" else value
-        for name, value in fields.items()
-        if value is not None
-    }
-
-
-def _reply(
-    answer: bytes, now: int, due: int, epoch: int, held: int, totals: list[bytes], keys: list[bytes]
-) -> Reply:
-    return Reply(_text(answer), now, due, epoch, held, [*map(int, totals)], {*map(_text, keys)})
-
-
-def _text(given: bytes | str) -> str:
-    """The URL may ask for replies to be decoded."""
-    return given.decode() if isinstance(given, bytes) else given

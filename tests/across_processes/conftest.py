@@ -8,10 +8,10 @@ from tests.across_processes.local_redis import LocalRedis
 
 def forget_shared_ports():
     """Else their threads would go on calling a server that has gone, to tell it of charges."""
-    for link in list(shared._links):
-        with link.changed:
+    for link in list(shared._links.values()):
+        with link._changed:
             link._busy.clear()
-            link.changed.notify_all()
+            link._changed.notify_all()
 
 
 def serving(folder):

@@ -88,6 +88,19 @@ async def test_headroom_that_one_sets_binds_the_other(server, name, rate):
     assert load(other).headroom == {rate: approx(5, abs=0.01)}
 
 
+@pytest.mark.parametrize("rate", KINDS.values(), ids=KINDS)
+async def test_headroom_of_one_unit_lifts_no_rate_of_another(server, name, rate):
+    one, other = twins(server, name, None, rates=[rate, requests := Rate(50, 10**6)])
+    await call(one, spend={"tokens": 90})
+    waiting = asyncio.create_task(call(other, spend={"tokens": 50}))
+    await waits_for(other, "rate")
+    other.set_headroom(20)
+    await asyncio.wait([waiting], timeout=LEASE / 2)
+    assert load(other).headroom == {rate: approx(10, abs=0.01), requests: 20}
+    assert waiting.cancel()
+    await asyncio.wait([waiting])
+
+
 async def test_a_key_that_is_full_elsewhere_waits_and_delays_no_other(server, name):
     one, other = twins(server, name + "\ud800", 4, per_key=1)
     async with one.slot(key="ann\ud800"):

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from issue_runtime.redis import server as protocol
-from issue_runtime.redis.server import MILLION, Server, amounts_of, cost_of_issue, rates_of
+from issue_runtime.redis.server import MILLION, Server, amounts_of, rates_of
 from issue_spec.limits import RateLimit
 from issue_spec.machine import meter
 
@@ -14,22 +14,29 @@ START = 1_800_000_000 * MILLION
 LEASE = 10 * MILLION
 
 
+def cost_of_issue(spend):
+    return {"issues": MILLION, **amounts_of(spend)}
+
+
+def without_none(**fields):
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 class Desk:
     """Calls in the names of any processes. `now` is in microseconds from the start."""
 
-    def __init__(self, client, name):
-        self.server, self.name, self.serials = Server(client), name, count(1)
+    def __init__(self, url, name):
+        self.server, self.name, self.serials = Server(url, 30), name, count(1)
         self.now, self.size, self.rates = 0, None, []
 
     def call(self, process, holds=0, asks=0, spend=None, low=False, since=None, **fields):
         serial = next(self.serials)
         request = {"id": str(serial), "slots": asks, "amounts": cost_of_issue(spend or {})}
-        request |= {"low": low, "size": self.size, "since": since and START + since}
+        request |= without_none(low=low, size=self.size, since=since and START + since)
         self.last_call = {
             "process": self.name + process,
             "serial": serial,
             "lease": LEASE,
-            "epoch": None,
             "heard": 0,
             "slots_by_key": {},
             "waiting_keys": {},
@@ -39,7 +46,7 @@ class Desk:
             "held_until": 0,
             "charges": [],
             "rates": rates_of(self.rates, low),
-            "request": request if asks else None,
+            **without_none(request=request if asks else None),
             **fields,
         }
         return self.send(self.last_call)
@@ -59,7 +66,7 @@ def desk(server, name, monkeypatch):
     script = protocol.SCRIPT.replace("redis.call('TIME')", "call.time")
     script = script.replace("redis.pcall('INFO', 'server')", "'run_id:a uptime_in_seconds:99'")
     monkeypatch.setattr(protocol, "SCRIPT", script)
-    return Desk(server.client, name)
+    return Desk(server.url, name)
 
 
 @pytest.mark.parametrize("seed", range(4))
