@@ -51,45 +51,31 @@ class BufferState:
     failures: tuple[BaseException, ...]
 
 
-def buffer(
-    flush: Callable[[EffectContext[Any], list[Item]], object],
-    *,
-    label: str,
-    max_items: int | None = None,
-    max_wait: float | None = None,
-    opts: object = None,
-) -> "Buffer[Item]":
+class Buffer(Generic[Item]):
     """For `async with`: call `flush(ctx, items)` by size, by age in seconds, and on leaving.
 
     `max_items` is a trigger and no cap: a flush takes all that is pending. For a cap, see `Batch`.
     Leaving raises `FlushFailed` for the failed flushes, unless a `drain` has returned them.
+    A flush is never cancelled; its signal says if the block was.
     """
-    if not callable(flush):
-        raise TypeError(f"flush must be a function, not {flush!r}; pass it without calling it")
-    if not isinstance(label, str):
-        raise TypeError(f"a label is text, not {label!r}")
-    return Buffer(
-        flush,
-        EffectContext(opts, Signal(), label),
-        None if max_items is None else arguments.whole_number("max_items", max_items),
-        None if max_wait is None else arguments.nanoseconds("max_wait", max_wait),
-    )
-
-
-class Buffer(Generic[Item]):
-    """What `buffer` returns. A flush is never cancelled; its signal says if the block was."""
 
     def __init__(
         self,
         flush: Callable[[EffectContext[Any], list[Item]], object],
-        ctx: EffectContext[Any],
-        max_items: int | None,
-        max_wait_ns: int | None,
+        *,
+        label: str,
+        max_items: int | None = None,
+        max_wait: float | None = None,
+        opts: object = None,
     ) -> None:
+        if not callable(flush):
+            raise TypeError(f"flush must be a function, not {flush!r}; pass it without calling it")
+        if not isinstance(label, str):
+            raise TypeError(f"a label is text, not {label!r}")
         self._flush = flush
-        self._ctx = ctx
-        self._max_items = max_items
-        self._max_wait_ns = max_wait_ns
+        self._ctx = EffectContext(opts, Signal(), label)
+        self._size = None if max_items is None else arguments.whole_number("max_items", max_items)
+        self._wait_ns = None if max_wait is None else arguments.nanoseconds("max_wait", max_wait)
         self._thread: int | None = None
         self._pending: list[Item] = []
         self._oldest_at = 0
@@ -117,12 +103,12 @@ class Buffer(Generic[Item]):
         self._refuse_elsewhere("push")
         if not self._pending:
             self._oldest_at = self._now()
-            if self._max_wait_ns is not None:
-                self._alarm = Alarm(self._oldest_at + self._max_wait_ns, self._trigger)
+            if self._wait_ns is not None:
+                self._alarm = Alarm(self._oldest_at + self._wait_ns, self._trigger)
                 self._driver.arm(self._alarm)
         self._pending.append(item)
         self._pushed += 1
-        if len(self._pending) == self._max_items:
+        if len(self._pending) == self._size:
             self._trigger()
 
     async def drain(self) -> list[Settled[Any]]:
@@ -189,21 +175,17 @@ class Buffer(Generic[Item]):
     def _trigger(self) -> None:
         self._due = True
         if not self._has_job:
-            self._start_job()
-
-    def _start_job(self) -> None:
-        self._has_job = True
-        self._driver.start(Call(self._context, f"flush {self._ctx.label}", self._flush_pending))
+            self._has_job = True
+            self._driver.start(Call(self._context, f"flush {self._ctx.label}", self._flush_pending))
 
     async def _flush_pending(self) -> None:
-        items, self._pending, self._due = self._pending, [], False
+        items, self._pending, self._due, self._flushing = self._pending, [], False, True
         if self._alarm is not None:
             self._alarm.cancel()
-        self._flushing = True
         self._settlements.append(await self._settle(items, self._oldest_at))
         self._flushing = self._has_job = False
         if self._due:
-            self._start_job()
+            self._trigger()
         elif self._draining:
             self._drained.set()
 
@@ -227,3 +209,6 @@ class Buffer(Generic[Item]):
             return Faulted(error, self._ctx.label, timing())
         self._flushed += len(items)
         return Retired(value, self._ctx.label, timing())
+
+
+buffer = Buffer

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from issue_runtime.engine.layout import Layout
 from issue_runtime.ops import Op
@@ -23,74 +23,57 @@ _STYLES = {
 }
 
 
-class _Box(NamedTuple):
-    lines: Sequence[str]
-    deps: Sequence[int]
-    after: Sequence[int]
-    fallback: int | None
-    is_fan_out: bool
-    status: str | None = None
-
-
 def to_mermaid(graph: Mapping[str, Op[Any, Any]] | Outcome) -> str:
     """The text of a Mermaid flowchart, with each op's ports and, for an outcome, how it ended.
 
     Nothing is run or claimed. Dotted arrows pass no value, and a fan-out is one box.
     """
-    boxes = _of_trace(graph.trace) if isinstance(graph, Outcome) else _of_graph(Layout(graph))
-    lines = []
-    for op, box in enumerate(boxes):
-        text = "<br>".join(
-            [_SPECIAL.sub(lambda sign: f"#{ord(sign[0])};", one) for one in box.lines]
-        )
-        shape = f'[["{text}"]]' if box.is_fan_out else f'["{text}"]'
-        lines.append(f"n{op}{shape}" + ("" if box.status is None else f":::{box.status}"))
-    for op, box in enumerate(boxes):
-        lines += [f"n{dep} --> n{op}" for dep in dict.fromkeys(box.deps)]
-        lines += [f"n{dep} -.-> n{op}" for dep in dict.fromkeys(box.after)]
-        if box.fallback is not None:
-            lines.append(f"n{op} -. fallback .-> n{box.fallback}")
-    shown = {box.status for box in boxes}
-    lines += [f"classDef {status} {style}" for status, style in _STYLES.items() if status in shown]
+    lines = _of_trace(graph.trace) if isinstance(graph, Outcome) else _of_graph(Layout(graph))
     return "\n    ".join(["flowchart TD", *lines]) + "\n"
 
 
-def _of_graph(layout: Layout) -> list[_Box]:
-    boxes, graph, take = [], layout.graph, Labeller().take
-    for op, (label, node) in enumerate(zip(layout.wanted_labels(), layout.nodes, strict=True)):
+def _of_graph(layout: Layout) -> Iterator[str]:
+    graph, labels = layout.graph, map(Labeller().take, layout.wanted_labels())
+    for op, (label, node) in enumerate(zip(labels, layout.nodes, strict=True)):
         ports = [node.port, *(node.options.other_ports if node.options else ())]
-        terms, deps = graph.terms[op], graph.deps[op]
-        lines = [take(label), _on([port.name or "port" for port in ports])]
-        valued = len(deps) - terms.after
-        fallback = graph.fallbacks.get(op)
-        boxes.append(_Box(lines, deps[:valued], deps[valued:], fallback, bool(terms.fan_out)))
-    return boxes
+        yield _box(op, label, [port.name or "port" for port in ports], graph.terms[op].fan_out)
+    for op, deps in enumerate(graph.deps):
+        yield from _arrows(op, deps, graph.terms[op].after, graph.fallbacks.get(op))
 
 
-def _of_trace(trace: Trace) -> list[_Box]:
+def _of_trace(trace: Trace) -> Iterator[str]:
     shown = {label: op for label, op in trace.ops.items() if op.parent is None}
     numbers = {label: number for number, label in enumerate(shown)}
-    children: dict[str, Counter[str]] = {label: Counter() for label in shown}
+    children = {label: Counter[str]() for label in shown}
     for op in trace.ops.values():
         if op.parent is not None:
             children[op.parent][_status(op)] += 1
-    boxes = []
     for label, op in shown.items():
-        status = _status(op)
-        counts = [f"{count} {ended}" for ended, count in children[label].items()]
-        lines = [label, _on([op.port, *op.other_ports]), status, *counts]
-        given = [numbers[dep] for dep in op.deps if dep in numbers]
-        valued = len(given) - len(op.after)
+        endings = [_status(op), *(f"{count} {ended}" for ended, count in children[label].items())]
+        box = _box(numbers[label], label, [op.port, *op.other_ports], op.fan_out, endings)
+        yield f"{box}:::{_status(op)}"
+    for label, op in shown.items():
+        deps = [numbers[dep] for dep in op.deps if dep in numbers]
         fallback = None if op.fallback is None else numbers[op.fallback]
-        boxes.append(
-            _Box(lines, given[:valued], given[valued:], fallback, bool(op.fan_out), status)
-        )
-    return boxes
+        yield from _arrows(numbers[label], deps, len(op.after), fallback)
+    used = set(map(_status, shown.values()))
+    yield from (f"classDef {status} {style}" for status, style in _STYLES.items() if status in used)
 
 
 def _status(op: OpTrace) -> str:
     return "skipped" if op.skipped else op.status
 
 
-def _on(ports: list[str]) -> str:
-    return f"on {' and '.join(ports)}"
+def _box(op: int, label: str, ports: list[str], fan_out: object, more: Sequence[str] = ()) -> str:
+    lines = [label, f"on {' and '.join(ports)}", *more]
+    text = "<br>".join(_SPECIAL.sub(lambda sign: f"#{ord(sign[0])};", line) for line in lines)
+    return f'n{op}[["{text}"]]' if fan_out else f'n{op}["{text}"]'
+
+
+def _arrows(op: int, deps: Sequence[int], after: int, fallback: int | None) -> Iterator[str]:
+    """The last `after` of the deps pass no value."""
+    valued = len(deps) - after
+    yield from (f"n{dep} --> n{op}" for dep in dict.fromkeys(deps[:valued]))
+    yield from (f"n{dep} -.-> n{op}" for dep in dict.fromkeys(deps[valued:]))
+    if fallback is not None:
+        yield f"n{op} -. fallback .-> n{fallback}"

@@ -11,16 +11,8 @@ from time import monotonic
 from traceback import format_exception
 
 import anyio
-from opentelemetry.context import attach, detach
-from opentelemetry.trace import (
-    Span,
-    SpanContext,
-    StatusCode,
-    TracerProvider,
-    get_tracer,
-    get_tracer_provider,
-    set_span_in_context,
-)
+from opentelemetry import context, trace
+from opentelemetry.trace import Span, SpanContext, StatusCode, TracerProvider
 
 from issue_runtime.api.events import BuiltInObserver, Event, Observer, OpIssued, OpSettled, RunEnded
 from issue_runtime.api.settlements import Faulted
@@ -58,14 +50,14 @@ class _Spans(BuiltInObserver):
     wants = (OpIssued, OpSettled, RunEnded)
 
     def __init__(self, provider: TracerProvider | None) -> None:
-        self._tracer = get_tracer("issue_runtime", tracer_provider=provider)
+        self._tracer = trace.get_tracer("issue_runtime", tracer_provider=provider)
         self._flusher = _Flusher(provider)
         self._live: dict[int, _Run] = {}
         self._suspended: dict[int, _Run] = {}
 
     def enter(self, event: OpIssued) -> Callable[[], object]:
         span, _ = self._open(self._run(event.run_id), event)
-        return partial(detach, attach(set_span_in_context(span)))
+        return partial(context.detach, context.attach(trace.set_span_in_context(span)))
 
     def __call__(self, event: Event) -> Awaitable[None] | None:
         if isinstance(event, OpIssued):
@@ -181,7 +173,7 @@ class _Flusher:
     def _run(self, flush: Future[None]) -> None:
         try:
             # Only the SDK's providers have it.
-            getattr(self._provider or get_tracer_provider(), "force_flush", lambda: None)()
+            getattr(self._provider or trace.get_tracer_provider(), "force_flush", lambda: None)()
         finally:
             flush.set_result(None)
 

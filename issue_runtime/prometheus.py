@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from math import inf
-from typing import Any, Self, get_args
+from typing import Any, get_args
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
@@ -23,9 +23,17 @@ BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 6
 _SHEDS: dict[type[BaseException], str] = {QueueFull: "queue_full", WaitTooLong: "wait_too_long"}
 
 
+class Export(ExitStack[None]):
+    """What `export` gives. It lasts until `stop`, or the end of a `with` block."""
+
+    def stop(self) -> None:
+        """Take the metrics out of the registry."""
+        self.close()
+
+
 def export(
     ports: Mapping[str, Port], *, registry: CollectorRegistry = REGISTRY, by_key: bool = False
-) -> "Export":
+) -> Export:
     """Add these ports' metrics to the registry, for the runs that start from now on.
 
     `by_key` labels the counts and times with each run's key. Every key then stays in memory.
@@ -34,29 +42,12 @@ def export(
         raise TypeError(f"export takes ports by name, such as {{'llm': llm}}, not {ports!r}")
     ports = {_as_text(name): port for name, port in ports.items()}
     metrics = _Metrics(ports, by_key)
-    with ExitStack() as undo:
+    with Export() as undo:
         registry.register(metrics)
         undo.callback(registry.unregister, metrics)
         for name, port in ports.items():
             undo.enter_context(observe(_PortCounts(metrics, name), port=port))
-        return Export(undo.pop_all())
-
-
-class Export:
-    """What `export` gives. It lasts until `stop`, or the end of a `with` block."""
-
-    def __init__(self, undo: ExitStack) -> None:
-        self._undo = undo
-
-    def stop(self) -> None:
-        """Take the metrics out of the registry."""
-        self._undo.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *raised: object) -> None:
-        self.stop()
+        return undo.pop_all()
 
 
 class _Metrics(Collector):

@@ -54,7 +54,7 @@ def record_to(path: str | os.PathLike[str], *, name: str | None = None) -> Recor
         raise TypeError(f"a run's name is text, not {name!r}")
     absolute = os.path.abspath(path)
     if absolute not in _files:
-        open(absolute, "ab").close()
+        open(absolute, "a+b", buffering=0).close()
         _files.setdefault(absolute, _TraceFile(absolute))
     return Recorder(_files[absolute], name)
 
@@ -129,11 +129,11 @@ class _TraceFile:
 
 def _append(path: str, lines: bytes) -> None:
     """The file is opened anew each time, so it may be moved aside while the service runs."""
-    with open(path, "ab", buffering=0) as file:  # A child forked meanwhile has nothing to flush.
+    with open(path, "a+b", buffering=0) as file:  # A child forked meanwhile has nothing to flush.
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
         try:
-            unwritten = memoryview(b"\n" + lines if _ends_torn(path, file) else lines)
+            unwritten = memoryview(b"\n" + lines if _ends_torn(file) else lines)
             while unwritten:
                 unwritten = unwritten[file.write(unwritten) :]
         finally:
@@ -141,14 +141,11 @@ def _append(path: str, lines: bytes) -> None:
                 fcntl.flock(file, fcntl.LOCK_UN)
 
 
-def _ends_torn(path: str, file: BinaryIO) -> bool:
-    size = os.fstat(file.fileno()).st_size
-    if not size or not file.seekable():
+def _ends_torn(file: BinaryIO) -> bool:
+    if not file.seekable() or not file.seek(0, os.SEEK_END):
         return False
-    with suppress(FileNotFoundError), open(path, "rb") as reader:
-        reader.seek(size - 1)
-        return reader.read(1) != b"\n"
-    return True
+    file.seek(-1, os.SEEK_END)
+    return file.read(1) != b"\n"
 
 
 def _reset_all() -> None:

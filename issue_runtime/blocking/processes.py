@@ -15,90 +15,72 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import Any
 
 from issue_runtime.blocking.calls import WorkerDied
 
 MOST_IDLE = os.cpu_count() or 1
-
-
-# Errors on their way back from a worker. Many cannot make the trip by pickle alone.
+_ADVICE = "define it at the top of a module, outside `if __name__`, and pass it plain data"
 
 
 class RemoteTraceback(Exception):
     """Where an error was raised in its worker, as text."""
 
 
-class _PackedError(NamedTuple):
-    """The whole error, and the parts to make a likeness from. Each is pickled by itself."""
+class _PackedError:
+    """An error on its way back from a worker. Many cannot make the trip by pickle alone.
 
-    whole: bytes
-    name: str
-    module: str
-    message: str
-    where: str
-    classes: list[bytes]
-    attributes: dict[str, bytes]
-    group: "tuple[str, list[_PackedError]] | None"
+    So the parts from which to make a likeness go too, each pickled by itself. Packing never fails.
+    """
 
+    def __init__(self, error: BaseException) -> None:
+        kind = type(error)
+        self.whole = _dumps(error)
+        self.name, self.module, self.message = kind.__name__, kind.__module__, _message(error)
+        self.where = "".join(traceback.format_exception(error))
+        self.classes = [_dumps(base) for base in kind.__mro__ if issubclass(base, BaseException)]
+        names = [*vars(error), *(("errno", "strerror") if isinstance(error, OSError) else ())]
+        self.attributes = {name: _dumps(getattr(error, name)) for name in names}
+        self.group: tuple[str, list[_PackedError]] | None = None
+        if isinstance(error, BaseExceptionGroup):
+            self.group = error.message, [_PackedError(member) for member in error.exceptions]
 
-def _pack(error: BaseException) -> _PackedError:
-    """In the worker. This never fails, whatever the error holds."""
-    kind, group = type(error), None
-    if isinstance(error, BaseExceptionGroup):
-        group = error.message, [_pack(member) for member in error.exceptions]
-    names = [*vars(error), *(("errno", "strerror") if isinstance(error, OSError) else ())]
-    return _PackedError(
-        _dumps(error),
-        kind.__name__,
-        kind.__module__,
-        _message(error),
-        "".join(traceback.format_exception(error)),
-        [_dumps(base) for base in kind.__mro__ if issubclass(base, BaseException)],
-        {name: _dumps(getattr(error, name)) for name in names},
-        group,
-    )
+    def unpack(self) -> BaseException:
+        """The error itself if it arrives unchanged, or else its likeness. Its cause says where."""
+        if (error := self._intact()) is None:
+            error = self._likeness()
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{self.where}"))
+        return error
 
-
-def _unpack(packed: _PackedError) -> BaseException:
-    """The error itself if it arrives unchanged, or else its likeness. Its cause says where."""
-    error = _intact(packed)
-    if error is None:
-        error = _likeness(packed)
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"\n{packed.where}"))
-    return error
-
-
-def _intact(packed: _PackedError) -> BaseException | None:
-    with suppress(Exception):
-        error = pickle.loads(packed.whole)
-        # A constructor may garble the message. One that shows an address differs harmlessly.
-        same = _message(error) == packed.message or _dumps(error) == packed.whole
-        if same and isinstance(error, BaseException) and type(error).__name__ == packed.name:
-            return error
-    return None
-
-
-def _likeness(packed: _PackedError) -> BaseException:
-    """It is of a subclass with the same name, so that `except` and `Retry(on=...)` still match."""
-    arguments: tuple[Any, ...] = (packed.message,)
-    if packed.group:
-        arguments = packed.group[0], [_unpack(member) for member in packed.group[1]]
-    body = {
-        "__module__": packed.module,
-        "__init__": lambda *_: None,
-        "__str__": lambda _: packed.message,
-        "__repr__": lambda _: f"{packed.name}({packed.message!r})",
-    }
-    for base in packed.classes:  # The last is BaseException, which always serves.
+    def _intact(self) -> BaseException | None:
         with suppress(Exception):
-            error: BaseException = type(packed.name, (pickle.loads(base),), body)(*arguments)
-            error.args = arguments
-            break
-    for name, value in packed.attributes.items():
-        with suppress(Exception):
-            setattr(error, name, pickle.loads(value))
-    return error
+            error = pickle.loads(self.whole)
+            # A constructor may garble the message. One that shows an address differs harmlessly.
+            same = _message(error) == self.message or _dumps(error) == self.whole
+            if same and isinstance(error, BaseException) and type(error).__name__ == self.name:
+                return error
+        return None
+
+    def _likeness(self) -> BaseException:
+        """It is of a subclass with the same name, so that `except` and `Retry` still match."""
+        arguments: tuple[Any, ...] = (self.message,)
+        if self.group:
+            arguments = self.group[0], [member.unpack() for member in self.group[1]]
+        body = {
+            "__module__": self.module,
+            "__init__": lambda *_: None,
+            "__str__": lambda _: self.message,
+            "__repr__": lambda _: f"{self.name}({self.message!r})",
+        }
+        for base in self.classes:  # The last is BaseException, which always serves.
+            with suppress(Exception):
+                error: BaseException = type(self.name, (pickle.loads(base),), body)(*arguments)
+                error.args = arguments
+                break
+        for name, value in self.attributes.items():
+            with suppress(Exception):
+                setattr(error, name, pickle.loads(value))
+        return error
 
 
 def _dumps(value: object) -> bytes:
@@ -176,8 +158,7 @@ if sys.platform != "win32":
 
 def call_in_process(call: Callable[[], Any], name: str) -> Any:
     """Make the call in an idle worker or a new one, and block until it has ended."""
-    advice = "define it at the top of a module, and pass it plain data"
-    pickled = _pickled(call, f"{name} or its arguments", advice)
+    pickled = _pickled(call, f"{name} or its arguments", _ADVICE)
     worker = _hand_over(pickle.dumps((name, sys.path, os.getcwd(), pickled)))
     try:
         reply = worker.pipe.recv()
@@ -188,12 +169,8 @@ def call_in_process(call: Callable[[], Any], name: str) -> Any:
     else:
         worker.dismiss()
     if isinstance(reply, _PackedError):
-        raise _unpack(reply)
-    try:
-        return pickle.loads(reply)
-    except Exception as error:
-        message = f"what {name} returned cannot be unpickled: {error}"
-        raise pickle.UnpicklingError(message) from error
+        raise reply.unpack()
+    return _unpickled(reply, f"what {name} returned", "return plain data")
 
 
 def _hand_over(request: bytes) -> _Worker:
@@ -220,6 +197,13 @@ def _pickled(value: object, what: str, advice: str) -> bytes:
         raise pickle.PicklingError(f"{what} cannot be pickled ({error}); {advice}") from error
 
 
+def _unpickled(pickled: bytes, what: str, advice: str) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        raise pickle.UnpicklingError(f"{what} cannot be unpickled ({error}); {advice}") from error
+
+
 # In the worker
 
 
@@ -234,30 +218,17 @@ def _serve(pipe: Connection) -> None:
             del request  # An idle worker holds no arguments.
 
 
-def _answer(name: str, path: list[str], folder: str, request: bytes) -> bytes | _PackedError:
+def _answer(name: str, path: list[str], folder: str, call: bytes) -> bytes | _PackedError:
     try:
         sys.path[:] = path
         os.chdir(folder)
-        return _pickled(_call(request, name), f"what {name} returned", "return plain data")
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            value = _unpickled(call, f"{name} or its arguments", _ADVICE)()
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            with suppress(AttributeError, OSError, ValueError):  # There may be no such stream.
+                sys.stdout.flush()
+        return _pickled(value, f"what {name} returned", "return plain data")
     except BaseException as error:
-        return _pack(error)
-
-
-def _call(request: bytes, name: str) -> object:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        return _loaded(request, name)()
-    finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        with suppress(AttributeError, OSError, ValueError):  # There may be no such stream.
-            sys.stdout.flush()
-
-
-def _loaded(request: bytes, name: str) -> Any:
-    try:
-        return pickle.loads(request)
-    except Exception as error:
-        raise pickle.UnpicklingError(
-            f"{name} or its arguments cannot be unpickled in another process ({error}); "
-            "define them at the top of a module, not in a notebook or under `if __name__`"
-        ) from error
+        return _PackedError(error)

@@ -156,15 +156,14 @@ class Output:
 
     def show(self, result: "Result") -> None:
         """Write the page if one was asked for, and print the result."""
-        if self.html is not None:
-            from issue_sim.reporting.page import write_page
+        from issue_sim.reporting.outline import outline
+        from issue_sim.reporting.page import write_report
 
-            write_page(self.html, result)
+        if self.html is not None:
+            write_report(self.html, outline(result))
         if self.as_json:
             print_json(result.to_dict())
             return
-        from issue_sim.reporting.outline import outline
-
         summary = outline(result)
         say(f"{summary.name}: {summary.basis}", style="dim")
         say()

@@ -7,17 +7,24 @@ from os import PathLike
 
 from issue_sim.formatting import printable, shortened
 from issue_sim.reporting.charts import LONGEST_LABEL, dark_rules
-from issue_sim.reporting.outline import Result, outline
+from issue_sim.reporting.outline import outline
+from issue_sim.reporting.parts import Report
+from issue_sim.results import Analysis, Plan, Study, Sweep
 from issue_spec.atomic_write import atomic_write
 
 _CODE = re.compile(r"(?<![\w`])`([^`]+)`(?![\w`])|(?<![\w-])(--[a-z][a-z-]*)")
 
 
-def write_page(path: str | PathLike[str], result: Result) -> None:
+def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan | Study) -> None:
     """Write a result as a page that needs no network. This takes the extra `report`.
 
     A file that is already there is replaced whole or not at all.
     """
+    write_report(path, outline(result))
+
+
+def write_report(path: str | PathLike[str], report: Report) -> None:
+    """The same for any report, such as a rehearsal's."""
     try:
         from jinja2 import Environment, StrictUndefined
         from plotly.offline import get_plotlyjs
@@ -37,7 +44,7 @@ def write_page(path: str | PathLike[str], result: Result) -> None:
     environment.filters["split_code"] = _split_code
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     pieces = environment.from_string(_template("page.html")).generate(
-        report=outline(result),
+        report=report,
         css=_template("page.css"),
         dark="\n".join(dark_rules()),
         script=_template("page.js"),
