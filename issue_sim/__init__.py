@@ -1,77 +1,56 @@
 """The simulator and the capacity planner.
 
-Each name is imported when it is first used, so that the command starts fast.
+What needs NumPy is imported when it is first used, so that the command starts fast.
 """
 
 from typing import TYPE_CHECKING
 
+from issue_sim.errors import InputError
+from issue_sim.results import (
+    Analysis,
+    Difference,
+    Gain,
+    OpUse,
+    Period,
+    Plan,
+    Point,
+    PortUse,
+    Queue,
+    RateUse,
+    Record,
+    Runs,
+    Study,
+    Sweep,
+    Target,
+    TimeOfPeriod,
+    Verdict,
+    Wall,
+)
 from issue_spec.lazy import on_first_use
 
 if TYPE_CHECKING:
     from issue_sim.backends.playing import rehearse, simulate
-    from issue_sim.errors import InputError
     from issue_sim.fitting.backtesting import backtest
     from issue_sim.fitting.modelling import fit
     from issue_sim.fitting.results import Agreement, Backtest, Check, Fit, Prediction
     from issue_sim.inputs.loading import from_dict, load
     from issue_sim.model import Model
-    from issue_sim.planning.api import compare, headroom, plan, report, run, sweep, tradeoff
+    from issue_sim.planning import compare, headroom, plan, report, run, sweep, tradeoff
     from issue_sim.reporting.page import write_page
     from issue_sim.reporting.perfetto import write_perfetto
-    from issue_sim.results import (
-        Analysis,
-        Difference,
-        Gain,
-        OpUse,
-        Period,
-        Plan,
-        Point,
-        PortUse,
-        Queue,
-        RateUse,
-        Record,
-        Runs,
-        Study,
-        Sweep,
-        Target,
-        TimeOfPeriod,
-        Verdict,
-        Wall,
-    )
 else:
     __getattr__, __dir__ = on_first_use(
         __name__,
         {
-            "errors": ["InputError"],
+            "backends.playing": ["rehearse", "simulate"],
             "fitting.backtesting": ["backtest"],
             "fitting.modelling": ["fit"],
             "fitting.results": ["Agreement", "Backtest", "Check", "Fit", "Prediction"],
             "inputs.loading": ["from_dict", "load"],
             "model": ["Model"],
+            "planning": ["compare", "headroom", "plan", "report", "run", "sweep", "tradeoff"],
             "reporting.page": ["write_page"],
             "reporting.perfetto": ["write_perfetto"],
-            "planning.api": ["compare", "headroom", "plan", "report", "run", "sweep", "tradeoff"],
-            "results": [
-                "Analysis",
-                "Difference",
-                "Gain",
-                "OpUse",
-                "Period",
-                "Plan",
-                "Point",
-                "PortUse",
-                "Queue",
-                "RateUse",
-                "Record",
-                "Runs",
-                "Study",
-                "Sweep",
-                "Target",
-                "TimeOfPeriod",
-                "Verdict",
-                "Wall",
-            ],
-            "backends.playing": ["rehearse", "simulate"],
         },
     )
 

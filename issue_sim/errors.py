@@ -59,7 +59,7 @@ class InputError(IssueError):
 
 
 @contextmanager
-def naming(file: str | PathLike[str]) -> Iterator[None]:
+def naming(file: str | PathLike[str] | None) -> Iterator[None]:
     """Make an `InputError` name `file`, unless it names one already."""
     try:
         yield

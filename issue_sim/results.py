@@ -1,13 +1,14 @@
-"""What the planner answers with. Times are seconds, shares are fractions, intervals are 95%."""
+"""What the planner answers with. Times are seconds, shares are fractions, intervals are 95%.
+
+A field with `repr=False` serves only the words and the pictures, and is left out of the JSON too.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from math import isfinite
 from typing import Any, Literal
 
-from issue_spec.analysis import PathStep
-from issue_spec.timing import Timing
-from issue_spec.trace import Trace
+from issue_spec import PathStep, Timing, Trace
 
 Interval = tuple[float, float]
 Slots = Mapping[str, int | None]
@@ -19,9 +20,6 @@ Row = dict[str, Any]
 # A choice is safe if it is this likely to meet its targets, as when a 95% interval clears them.
 SURE = 0.975
 COST = "cost_per_month"  # the one statistic of a `Difference` that no target has
-
-# Marks a field that only the words and the pictures need, and that `to_dict` leaves out.
-_NOT_IN_JSON = {"json": False}
 
 
 @dataclass(frozen=True)
@@ -122,11 +120,11 @@ class OpUse:
     run: float
     queue: float
     nested: bool = False
-    path: Timing = field(default=Timing(), repr=False, metadata=_NOT_IN_JSON)
-    work: float = field(default=0.0, repr=False, metadata=_NOT_IN_JSON)
-    owner: str | None = field(default=None, repr=False, metadata=_NOT_IN_JSON)
-    own_label: str = field(default="", repr=False, metadata=_NOT_IN_JSON)
-    refused: bool = field(default=False, repr=False, metadata=_NOT_IN_JSON)
+    path: Timing = field(default=Timing(), repr=False)
+    work: float = field(default=0.0, repr=False)
+    owner: str | None = field(default=None, repr=False)
+    own_label: str = field(default="", repr=False)
+    refused: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -207,59 +205,57 @@ class Record:
     replay_p95: float
 
 
-@dataclass(frozen=True)
-class Analysis:
-    """How long runs take, where the time goes, and what limits it.
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What every result has. `notes` are caveats, and `record` is that of a history.
 
-    `path_time` splits the mean run's critical path by stage, and `journal_time` is the committing
-    and compensating that follows it. `critical_path` is that of the first example. `workloads` is
-    filled when there are several. `ops` is ranked by `on_path`. `examples` and `load` come from the
-    first replications. `histograms` has each of the `workloads` and, under None, all runs.
-    `recorded` is the real time of a replayed run. `random` is false if every seed gives the same.
-    `by_time` is filled when arrivals repeat over a `period`. `notes` are caveats.
-
-    `journal_times` has the `journal_time` of each workload's own runs. `unsupported` says why the
-    runs played may not show the steady state.
+    `unsupported` says why the runs played are too few to show the steady state, if they are.
     """
 
     name: str
+    conclusion: str = ""
+    notes: tuple[str, ...] = ()
+    record: Record | None = None
+    unsupported: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return as_dict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis(Runs, Result):
+    """How long runs take, where the time goes, and what limits it.
+
+    `path_time` splits the mean run's critical path by stage, and `journal_time` is the committing
+    and compensating that follows it; `journal_times` has that by workload. `critical_path` is that
+    of the first example. `workloads` is filled when there are several. `ops` is ranked by
+    `on_path`. `examples` and `load` come from the first replications. `histograms` has each of the
+    `workloads` and, under None, all runs. `recorded` is the real time of a replayed run. `random`
+    is false if every seed gives the same. `by_time` is filled when arrivals repeat over a `period`.
+    """
+
     source: Literal["simulated", "rehearsed", "recorded"]
-    conclusion: str
     replications: int
-    runs: int
-    wall: Wall
-    shares: Mapping[str, float]
     overloaded: bool
     ports: Mapping[str, PortUse]
     path_time: Timing
     critical_path: tuple[PathStep, ...]
     ops: tuple[OpUse, ...]
     workloads: Mapping[str, Runs] = field(default_factory=dict)
+    tenants: Mapping[str, Runs] = field(default_factory=dict)
     gains: tuple[Gain, ...] = ()
-    notes: tuple[str, ...] = ()
     seed: int | None = None
     recorded: float | None = None
     journal_time: float = 0.0
     random: bool = True
-    shed: float = 0.0
-    tenants: Mapping[str, Runs] = field(default_factory=dict)
     period: float | None = None
     by_time: tuple[TimeOfPeriod, ...] = ()
-    record: Record | None = None
-    unsupported: str | None = None
-    journal_times: Mapping[str | None, float] = field(
-        default_factory=dict, repr=False, metadata=_NOT_IN_JSON
-    )
-    nested_runs_wait: bool = field(default=False, repr=False, metadata=_NOT_IN_JSON)
-    histograms: Mapping[str | None, Histogram] = field(
-        default_factory=dict, repr=False, metadata=_NOT_IN_JSON
-    )
-    examples: tuple[Example, ...] = field(default=(), repr=False, metadata=_NOT_IN_JSON)
-    load: Mapping[str, LoadCurve] = field(default_factory=dict, repr=False, metadata=_NOT_IN_JSON)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return as_dict(self)
+    journal_times: Mapping[str | None, float] = field(default_factory=dict, repr=False)
+    nested_runs_wait: bool = field(default=False, repr=False)
+    histograms: Mapping[str | None, Histogram] = field(default_factory=dict, repr=False)
+    examples: tuple[Example, ...] = field(default=(), repr=False)
+    load: Mapping[str, LoadCurve] = field(default_factory=dict, repr=False)
 
     def rows(self, table: Literal["ports", "ops", "gains", "workloads"] = "ports") -> list[Row]:
         """One of the tables as flat rows, fit for `pandas.DataFrame`."""
@@ -268,9 +264,8 @@ class Analysis:
         if table == "ports":
             return [{"port": name, **as_row(use)} for name, use in self.ports.items()]
         if table == "workloads":
-            workloads = self.workloads or {
-                self.name: Runs(self.runs, self.wall, self.shares, self.shed)
-            }
+            whole = Runs(self.runs, self.wall, self.shares, self.shed)
+            workloads = self.workloads or {self.name: whole}
             return [{"workload": name, **as_row(runs)} for name, runs in workloads.items()]
         raise ValueError(f"no table {table!r}: choose ports, ops, gains or workloads")
 
@@ -348,37 +343,33 @@ class Point:
         return self.likelihood is not None and 1 - SURE < self.likelihood < SURE
 
 
-@dataclass(frozen=True)
-class Sweep:
-    """Run times at every combination of the sizes asked for, all on the same draws.
+@dataclass(frozen=True, kw_only=True)
+class Choices(Result):
+    """A result that judges several `points`. Unless some port is `priced`, a cost counts slots."""
 
-    `best` is the cheapest that meets the targets or, failing that, the one beyond which more slots
-    gain little. `analysis`, if it was asked for, is of the runs at those sizes. Unless some port is
-    `priced`, a cost only counts slots.
-    """
-
-    name: str
-    conclusion: str
-    best: Slots
     points: tuple[Point, ...]
     targets: tuple[Target, ...]
-    replications: int
     seed: int
-    notes: tuple[str, ...] = ()
-    priced: bool = True
-    random: bool = True
-    settings: Settings = field(default_factory=dict)
-    record: Record | None = None
-    unsupported: str | None = None
-    analysis: Analysis | None = field(default=None, repr=False, metadata=_NOT_IN_JSON)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return as_dict(self)
+    priced: bool
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
         return [as_row(point) for point in self.points]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Choices):
+    """Run times at every combination of the sizes asked for, all on the same draws.
+
+    `best`, with its `settings`, is the cheapest that meets the targets or, failing that, the one
+    beyond which more slots gain little. `analysis`, if it was asked for, is of the runs there.
+    """
+
+    best: Slots
+    settings: Settings
+    replications: int
+    random: bool
+    analysis: Analysis | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -394,8 +385,8 @@ class Period:
     settings: Settings = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, kw_only=True)
+class Plan(Choices):
     """The cheapest sizes that meet the targets, or in `conclusion` why none do.
 
     `points` holds the answer, its neighbours and the `safe` sizes, each once; with no answer, the
@@ -405,47 +396,33 @@ class Plan:
     `likelihood` is the chance that the answer meets the targets, or None where nothing is random
     or too little was played to say. If that is in doubt, `safe` is the next choice up that is not.
     The `unconfirmed` are cheaper choices that probably miss, but not surely. `exhaustive` says that
-    every cheaper choice was tried or ruled out. Unless some port is `priced`, a cost counts slots.
+    every cheaper choice was tried or ruled out. An `unsupported` plan is not `feasible`.
 
     A plan from a history has `periods`, each a `period` long, and its `safe` is the most that the
     whole or any of them needed. If the history cannot tell one size, `range` has the least and the
-    most that each port may need. If the runs played cannot support an answer, it is not `feasible`
-    and `unsupported` says why.
+    most that each port may need.
     """
 
-    name: str
-    conclusion: str
-    feasible: bool
-    slots: Slots | None
-    cost: float | None
-    targets: tuple[Target, ...]
-    points: tuple[Point, ...]
-    confirmation: Point | None
-    unconfirmed: tuple[Slots, ...]
-    exhaustive: bool
-    tried: int
-    replications: int
-    seed: int
-    analysis: Analysis = field(repr=False)
-    notes: tuple[str, ...] = ()
+    feasible: bool = False
+    slots: Slots | None = None
+    settings: Settings
+    slot: Mapping[str, str]
+    cost: float | None = None
+    cost_per_month: float | None = None
+    cost_per_run: float | None = None
+    confirmation: Point | None = None
     likelihood: float | None = None
     safe: Slots | None = None
     safe_settings: Settings = field(default_factory=dict)
-    cost_per_month: float | None = None
-    cost_per_run: float | None = None
-    priced: bool = True
-    random: bool = True
-    settings: Settings = field(default_factory=dict)
-    slot: Mapping[str, str] = field(default_factory=dict)
+    unconfirmed: tuple[Slots, ...] = ()
     range: dict[str, tuple[int, int | None]] | None = None
     periods: tuple[Period, ...] = ()
     period: str | None = None
-    record: Record | None = None
-    unsupported: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return as_dict(self)
+    exhaustive: bool
+    tried: int
+    replications: int
+    random: bool
+    analysis: Analysis
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""
@@ -466,40 +443,22 @@ class Difference:
     port: str | None = None
 
 
-@dataclass(frozen=True)
-class Study:
+@dataclass(frozen=True, kw_only=True)
+class Study(Choices):
     """The answer of `compare`, `headroom` or `tradeoff`.
 
     Its `points` are the variants, some levels of traffic, or the plan for each level of service.
     `best` is the cheapest variant that meets the targets (with no targets or no prices, the
     fastest), or the point of most `traffic` that meets them. `safe_traffic` surely does.
     `variants` has the keys that each variant sets; the first point is the model as it is.
-    `unsupported` is as in a `Plan`.
     """
 
-    name: str
     question: Literal["compare", "headroom", "tradeoff"]
-    conclusion: str
-    points: tuple[Point, ...]
-    best: Point | None
-    targets: tuple[Target, ...]
-    seed: int
-    priced: bool
-    notes: tuple[str, ...] = ()
+    best: Point | None = None
     differences: tuple[Difference, ...] = ()
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     traffic: float | None = None
     safe_traffic: float | None = None
-    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    record: Record | None = None
-    unsupported: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return as_dict(self)
-
-    def rows(self) -> list[Row]:
-        """A flat row per point, fit for `pandas.DataFrame`."""
-        return [as_row(point) for point in self.points]
 
 
 @dataclass(frozen=True)
@@ -522,8 +481,7 @@ class Rehearsal:
 
 def as_dict(result: Any) -> dict[str, Any]:
     """A result's fields, as nested plain data."""
-    shown = [part.name for part in fields(result) if not part.metadata]
-    return {name: _plain(getattr(result, name)) for name in shown}
+    return {part.name: _plain(getattr(result, part.name)) for part in fields(result) if part.repr}
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 
-BAD_INPUT = 2
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main() -> None:

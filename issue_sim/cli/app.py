@@ -13,19 +13,16 @@ from typing import Annotated, Any
 
 import typer
 
-from issue_sim.cli import BAD_INPUT
-from issue_sim.cli.check import check, conform
-from issue_sim.cli.commands import compare, headroom, plan, rehearse, report, run, sweep, tradeoff
-from issue_sim.cli.fit import backtest, fit
+from issue_sim.cli import BAD_INPUT, INTERRUPTED, check, commands
 from issue_sim.cli.outputs import complain, warn
 from issue_sim.errors import InputError
 from issue_spec.errors import TraceError
 
-INTERRUPTED = 130
-
 COMMANDS: list[Callable[..., None]] = [
-    *(run, sweep, plan, compare, headroom, tradeoff),
-    *(fit, backtest, rehearse, report, check, conform),
+    *(commands.run, commands.sweep, commands.plan),
+    *(commands.compare, commands.headroom, commands.tradeoff),
+    *(commands.fit, commands.backtest, commands.rehearse, commands.report),
+    *(check.check, check.conform),
 ]
 
 app = typer.Typer(
@@ -48,18 +45,13 @@ def _show_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", callback=_show_version, is_eager=True, help="Say which version, and if compiled."
+)
+
+
 @app.callback()
-def issue_sim(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version",
-            callback=_show_version,
-            is_eager=True,
-            help="Say which version this is, and whether it is compiled.",
-        ),
-    ] = False,
-) -> None:
+def issue_sim(version: Annotated[bool, _VERSION] = False) -> None:
     """Simulate graphs of work on shared ports, and find out how many slots they need.
 
     Exit 0 is success, 1 a missed target, a refused verdict or a broken law, 2 bad input.

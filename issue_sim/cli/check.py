@@ -2,85 +2,65 @@
 
 import warnings
 from collections import Counter, defaultdict
-from pathlib import Path
 from textwrap import fill
 from traceback import format_exception_only
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import issue_spec
 from issue_sim.backends import NEVER, collected_rarely
-from issue_sim.cli.options import Json
-from issue_sim.cli.outputs import print_json, progress_bar, say, warn
+from issue_sim.cli import FAILED
+from issue_sim.cli.options import Json, Traces
+from issue_sim.cli.outputs import MOST_SHOWN, print_json, progress_bar, say, say_left_out, warn
+from issue_sim.formatting import counted
 from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
-    from issue_spec import Violation
-
-BROKEN_RULE = 1
-MOST_SHOWN = 50
-
-Findings = list[tuple["Recording", "Violation"]]
-
-
-def check(
-    files: Annotated[
-        list[Path], Argument(metavar="TRACES...", help="Trace files, which are judged together.")
-    ],
-    complete: Annotated[
-        bool | None,
-        Option(
-            "--complete/--partial",
-            help="Whether they hold every run that shared their ports. "
-            "Default: complete if simulated, partial if recorded on a real clock.",
-            show_default=False,
-        ),
-    ] = None,
-    one_clock: Annotated[
-        bool,
-        Option(
-            "--one-clock",
-            help="Each simulated file has one clock. "
-            "Default: runs that clash are judged apart where time starts again between them.",
-        ),
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Say which scheduling laws recorded runs break."""
-    # All that is read is kept to the end, so looking for cycles would only take time.
-    with collected_rarely(NEVER):
-        _run(files, complete, one_clock, as_json)
-
-
-def _run(files: list[Path], complete: bool | None, one_clock: bool, as_json: bool) -> None:
-    from issue_sim.inputs.traces import read_recordings
-
-    with warnings.catch_warnings(record=True) as torn_lines:
-        traces = list(read_recordings(files))
-    for line in torn_lines:
-        warn(str(line.message))
-    if complete is None and torn_lines:
-        complete = False
-    by_clock = defaultdict(list)
-    for each in traces:
-        by_clock[each.clock].append(each)
-    verdicts = [_judge(together, complete, one_clock) for together in by_clock.values()]
-    found = [finding for verdict in verdicts for finding in verdict.found]
-    complete = all(verdict.complete for verdict in verdicts)
-    if as_json:
-        violations = [_to_dict(*each) for each in found]
-        print_json({"runs": len(traces), "complete": complete, "violations": violations})
-    else:
-        _print(found, len(traces), complete)
-    if found:
-        raise Exit(BROKEN_RULE)
 
 
 class _Verdict(NamedTuple):
-    found: Findings
+    found: list[tuple["Recording", "issue_spec.Violation"]]
     complete: bool
+
+
+_COMPLETE = (
+    "Whether the files hold every run that shared their ports."
+    " Default: complete if simulated, partial if recorded on a real clock."
+)
+_ONE_CLOCK = (
+    "Each simulated file has one clock."
+    " Default: runs that clash are judged apart where time starts again between them."
+)
+
+
+def check(
+    files: Traces,
+    complete: Annotated[
+        bool | None, Option("--complete/--partial", help=_COMPLETE, show_default=False)
+    ] = None,
+    one_clock: Annotated[bool, Option("--one-clock", help=_ONE_CLOCK)] = False,
+    as_json: Json = False,
+) -> None:
+    """Say which scheduling laws recorded runs break. The files are judged together."""
+    from issue_sim.inputs.traces import read_recordings
+
+    # All that is read is kept to the end, so looking for cycles would only take time.
+    with collected_rarely(NEVER):
+        by_clock = defaultdict(list)
+        with warnings.catch_warnings(record=True) as torn_lines:
+            for each in read_recordings(files):
+                by_clock[each.clock].append(each)
+        for line in torn_lines:
+            warn(str(line.message))
+        complete = False if complete is None and torn_lines else complete
+        verdicts = [_judge(together, complete, one_clock) for together in by_clock.values()]
+    found = [finding for verdict in verdicts for finding in verdict.found]
+    whole = _Verdict(found, all(verdict.complete for verdict in verdicts))
+    (_print_as_json if as_json else _print)(whole, sum(map(len, by_clock.values())))
+    if found:
+        raise Exit(FAILED)
 
 
 def _judge(together: list["Recording"], complete: bool | None, one_clock: bool) -> _Verdict:
@@ -114,25 +94,22 @@ def _check(parts: list[list["Recording"]], complete: bool) -> _Verdict:
     return _Verdict(found, complete)
 
 
-def _to_dict(source: "Recording", violation: "Violation") -> dict[str, object]:
-    return {
-        "rule": violation.rule,
-        "op": violation.op,
-        "time": violation.at_ns / NS_PER_SECOND,
-        "message": violation.message,
-        "file": str(source.file),
-        "run": source.number,
-    }
+def _print_as_json(verdict: _Verdict, runs: int) -> None:
+    violations = [
+        {"rule": each.rule, "op": each.op, "time": each.at_ns / NS_PER_SECOND}
+        | {"message": each.message, "file": str(source.file), "run": source.number}
+        for source, each in verdict.found
+    ]
+    print_json({"runs": runs, "complete": verdict.complete, "violations": violations})
 
 
-def _print(found: Findings, runs: int, complete: bool) -> None:
-    for source, violation in found[:MOST_SHOWN]:
+def _print(verdict: _Verdict, runs: int) -> None:
+    for source, violation in verdict.found[:MOST_SHOWN]:
         say(f"{source.file}, run {source.number}: {violation}")
-    if len(found) > MOST_SHOWN:
-        say(f"... and {len(found) - MOST_SHOWN} more; --json lists them all.")
-    violations = f"{len(found) or 'No'} violation{'s' * (len(found) != 1)}"
-    say(f"{violations} in {runs} run{'s' * (runs != 1)}.", style="bold")
-    if not complete:
+    say_left_out(len(verdict.found))
+    violations = counted(len(verdict.found), "violation") if verdict.found else "No violations"
+    say(f"{violations} in {counted(runs, 'run')}.", style="bold")
+    if not verdict.complete:
         say(
             "Slots left free were not looked for, as other runs may have held them. "
             "If none is missing, add --complete."
@@ -141,9 +118,7 @@ def _print(found: Findings, runs: int, complete: bool) -> None:
 
 def conform(
     cases: Annotated[int, Option(min=1, metavar="N", help="How many cases to play.")] = 500,
-    seed: Annotated[
-        int, Option(min=0, metavar="S", help="The first case's seed. The others count on from it.")
-    ] = 0,
+    seed: Annotated[int, Option(min=0, metavar="S", help="The first case's seed.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Check the runtime and the simulator against a reference model, on random cases."""
@@ -154,8 +129,7 @@ def conform(
     with progress_bar() as progress:
         while played < cases and divergence is None:
             played += 1
-            if progress:
-                progress(f"Case {played:,} of {cases:,}", played / cases)
+            progress(f"Case {played:,} of {cases:,}", played / cases)
             try:
                 met.update(rules_reached(seed + played - 1))
             except Divergence as error:
@@ -175,7 +149,7 @@ def conform(
             say(line)
         say(f"Repeat it with: issue-sim conform --seed {last_seed} --cases 1")
     else:
-        count = "1 case" if played == 1 else f"{played:,} cases"
+        count = counted(played, "case")
         say(f"The runtime, the simulator and the reference model agree on {count}.", style="bold")
         counts = f"{len(reached)} of the {len(COUNTED_RULES)}"
         say(f"Reached {counts} rules of docs/spec.md that it counts:")
@@ -184,4 +158,4 @@ def conform(
         if missed:
             say(f"Not reached: {', '.join(missed)}. More --cases reach more.")
     if divergence:
-        raise Exit(BROKEN_RULE)
+        raise Exit(FAILED)

@@ -1,335 +1,230 @@
-"""The commands that ask the planner about a model, a history or traces."""
+"""The commands that answer a question about a model, a history or traces."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from importlib.util import find_spec
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypedDict
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Option
 
 import issue_sim
 import issue_spec
-from issue_sim.backends import collected_rarely
-from issue_sim.cli import options
-from issue_sim.cli.options import ModelFile
-from issue_sim.cli.outputs import Output, progress_bar, require_extra, warn
-from issue_sim.errors import InputError, quoted
-
-_SECONDS_TO_CONNECT = 10
-
-
-class _Keywords(TypedDict):
-    """Those that all the planner's functions take."""
-
-    seed: int
-    replications: int | None
-    workers: int
-    executor: Executor | None
-    progress: Callable[[str, float], None] | None
-
-
-@dataclass(frozen=True)
-class Simulation:
-    """Which draws are simulated, and where."""
-
-    seed: options.Seed = 0
-    replications: options.Replications = None
-    workers: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="The most processes to use. Default: one per core."),
-    ] = None
-    dask: Annotated[
-        str | None,
-        Option(metavar="ADDRESS", help="Simulate on the Dask cluster with this scheduler."),
-    ] = None
-
-    @contextmanager
-    def started(self) -> Iterator[_Keywords]:
-        """Any cluster is connected, and a terminal shows a progress bar, until the block ends."""
-        from issue_sim.measure import cores
-
-        cluster = nullcontext((None, cores())) if self.dask is None else _cluster(self.dask)
-        with collected_rarely(), cluster as (executor, count), progress_bar() as progress:
-            try:
-                yield _Keywords(
-                    seed=self.seed,
-                    replications=self.replications,
-                    workers=self.workers or count,
-                    executor=executor,
-                    progress=progress,
-                )
-            except BrokenExecutor:
-                cause = "a worker died, perhaps for lack of memory; try --workers 1"
-                raise InputError(cause) from None
-
-
-@contextmanager
-def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
-    """The cluster as an executor, and the number of jobs that it runs at once."""
-    require_extra("dask", "--dask")
-    from distributed import Client, KilledWorker
-
-    place = f"--dask {quoted(address)}"
-    if not address.strip():  # Dask would start a cluster of its own.
-        raise InputError("give a scheduler's address, such as tcp://127.0.0.1:8786", place)
-    try:
-        client = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)  # type: ignore[no-untyped-call]
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot reach the scheduler: {error}", place) from None
-    with client:
-        threads = sum(client.nthreads().values())  # type: ignore[no-untyped-call]
-        if not threads:
-            raise InputError("the cluster has no workers", place)
-        if not all(client.run(find_spec, "issue_sim").values()):
-            raise InputError("install issue-scheduler on every worker of the cluster", place)
-        try:
-            # Without `pure=False`, Dask would take equal jobs for one.
-            yield client.get_executor(pure=False), threads  # type: ignore[no-untyped-call]
-        except (CancelledError, KilledWorker) as error:
-            raise InputError(f"the cluster gave up a job: {error!r}", place) from None
-
+from issue_sim.cli import options, outputs
+from issue_sim.cli.options import Effort, Json, Reading, Simulation, Targets, Texts, Vary
+from issue_sim.errors import InputError
+from issue_sim.formatting import duration
+from issue_spec.atomic_write import atomic_write
+from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
-    from issue_sim.model import Model
 
-MISSED = 1
 _NEIGHBOURS_FOR_A_CURVE = 3
-_SECONDS_WORTH_A_WARNING = 30
+_USUAL_SECONDS, _SECONDS_WORTH_A_WARNING = 10, 30  # of a rehearsal
 
 
-def _load(source: ModelFile, output: Output, trace: Path | None = None) -> "Model":
-    """Refuse outputs that cannot be written before reading, and those that were read after it."""
-    output.check(trace, inputs=())
-    output.check(trace, inputs=source.paths)
-    return source.load()
+def _vary(model: "issue_sim.Model", texts: Texts) -> dict[str, Sequence[Any]]:
+    from issue_sim.planning.axes import parse_vary
+
+    return parse_vary(model, texts or ())
 
 
-@contextmanager
-def _started(
-    source: ModelFile, output: Output, simulation: Simulation, trace: Path | None = None
-) -> Iterator[tuple["Model", _Keywords]]:
-    """The model, and the keywords that all the planner's functions take."""
-    with simulation.started() as how:
-        if how["progress"]:
-            how["progress"]("Reading", 0)
-        yield _load(source, output, trace), how
+def _any_meets(result: issue_sim.Sweep | issue_sim.Study) -> bool:
+    return not result.unsupported and any(point.met for point in result.points)
 
 
 def run(
-    *,
-    source: ModelFile,
+    asked: Simulation,
     gains: Annotated[bool, Option(help="Simulate one more slot, and faster ops.")] = True,
     trace: options.TraceOut = None,
-    output: Output,
-    simulation: Simulation,
 ) -> None:
     """Say how long runs take, and what limits them."""
-    with _started(source, output, simulation, trace) as (model, how):
-        analysis = issue_sim.run(model, slots=source.sizes, gains=gains, **how)
+    with asked.started(trace) as (model, how):
+        analysis = issue_sim.run(model, gains=gains, **how)
     if trace is not None:
-        played = model.with_slots(source.sizes).lengthened()
-        issue_spec.write_traces(trace, issue_sim.simulate(played, simulation.seed))
-    output.show(analysis)
+        played = model.with_slots(asked.sizes).lengthened()
+        issue_spec.write_traces(trace, issue_sim.simulate(played, asked.seed))
+    asked.output.show(analysis)
 
 
-def sweep(
-    *,
-    vary: options.Vary = None,
-    targets: options.Targets = None,
-    source: ModelFile,
-    output: Output,
-    simulation: Simulation,
-) -> None:
+def sweep(*, vary: Vary = None, targets: Targets = None, asked: Simulation) -> None:
     """Give the run times at each of several port sizes.
 
     With targets, it exits 1 if no size meets them.
     """
-    from issue_sim.planning.axes import parse_vary
-
-    with _started(source, output, simulation) as (model, how):
-        curve = issue_sim.sweep(
-            model,
-            parse_vary(model, vary or ()),
-            targets or (),
-            slots=source.sizes,
-            analyse=output.html is not None,
-            **how,
-        )
-    output.show(curve)
-    if curve.unsupported or not any(point.met for point in curve.points):
-        raise Exit(MISSED)
+    analyse = asked.output.html is not None
+    with asked.started() as (model, how):
+        curve = issue_sim.sweep(model, _vary(model, vary), targets or (), analyse=analyse, **how)
+    asked.output.show(curve, is_met=_any_meets(curve))
 
 
 def plan(
     *,
-    targets: options.Targets = None,
-    vary: options.Vary = None,
+    targets: Targets = None,
+    vary: Vary = None,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every cheaper size, however long it takes.")
     ] = False,
-    effort: options.Effort = 1.0,
-    source: ModelFile,
-    output: Output,
-    simulation: Simulation,
+    effort: Effort = 1.0,
+    asked: Simulation,
 ) -> None:
     """Find the cheapest slots that meet the targets.
 
     Without --vary, it sizes every bounded port that --slots does not fix. If no sizes meet the
     targets, it says why and exits 1.
     """
-    from issue_sim.planning.axes import parse_vary
-
-    with _started(source, output, simulation) as (model, how):
+    wanted, reach = targets or (), _NEIGHBOURS_FOR_A_CURVE if asked.output.html else 1
+    with asked.started() as (model, how):
+        sizes = _vary(model, vary)
         answer = issue_sim.plan(
-            model,
-            targets or (),
-            parse_vary(model, vary or ()),
-            slots=source.sizes,
-            neighbours=_NEIGHBOURS_FOR_A_CURVE if output.html else 1,
-            exhaustive=exhaustive,
-            effort=effort,
-            **how,
+            model, wanted, sizes, neighbours=reach, exhaustive=exhaustive, effort=effort, **how
         )
-    output.show(answer)
-    if not answer.feasible:
-        raise Exit(MISSED)
+    asked.output.show(answer, is_met=answer.feasible)
 
 
 def compare(
     *,
     variants: Annotated[
-        list[str] | None,
+        Texts,
         Option("--variant", metavar="'NAME: KEY=VALUE; ...'", help="A change to try. Repeatable."),
     ] = None,
-    targets: options.Targets = None,
-    source: ModelFile,
-    output: Output,
-    simulation: Simulation,
+    targets: Targets = None,
+    asked: Simulation,
 ) -> None:
     """Say which of several changes is better, and what each costs or saves.
 
     A variant sets model keys, as in --variant 'more: ports.linux.slots=40'. With targets, it
     exits 1 if no variant meets them.
     """
-    from issue_sim.planning.what_if import parse_variants
+    from issue_sim.planning.variants import parse_variants
 
     changes = parse_variants(variants or ())
-    with _started(source, output, simulation) as (model, how):
-        study = issue_sim.compare(model, changes, targets or (), slots=source.sizes, **how)
-    output.show(study)
-    if study.unsupported or not any(point.met for point in study.points):
-        raise Exit(MISSED)
+    with asked.started() as (model, how):
+        study = issue_sim.compare(model, changes, targets or (), **how)
+    asked.output.show(study, is_met=_any_meets(study))
 
 
-def headroom(
-    *,
-    targets: options.Targets = None,
-    effort: options.Effort = 1.0,
-    source: ModelFile,
-    output: Output,
-    simulation: Simulation,
-) -> None:
+def headroom(*, targets: Targets = None, effort: Effort = 1.0, asked: Simulation) -> None:
     """Say how much more traffic the ports take before a target is missed.
 
     It exits 1 if the targets are missed however little traffic there is.
     """
-    with _started(source, output, simulation) as (model, how):
-        study = issue_sim.headroom(model, targets or (), effort=effort, slots=source.sizes, **how)
-    output.show(study)
-    if study.traffic is None:
-        raise Exit(MISSED)
+    with asked.started() as (model, how):
+        study = issue_sim.headroom(model, targets or (), effort=effort, **how)
+    asked.output.show(study, is_met=study.traffic is not None)
 
 
 def tradeoff(
-    *,
-    levels: Annotated[
-        list[str] | None,
-        Option("--target", metavar="TARGET", help="A level, such as 'p95<=20m'. Repeatable."),
-    ] = None,
-    vary: options.Vary = None,
-    effort: options.Effort = 1.0,
-    source: ModelFile,
-    output: Output,
-    simulation: Simulation,
+    *, levels: Targets = None, vary: Vary = None, effort: Effort = 1.0, asked: Simulation
 ) -> None:
     """Say what each level of service costs.
 
-    Without --target, it takes five levels of the p95. It exits 1 if no sizes meet any.
+    Each --target is a level. With none, it takes five of the p95. It exits 1 if no sizes meet any.
     """
-    from issue_sim.planning.axes import parse_vary
-
-    with _started(source, output, simulation) as (model, how):
-        ranges = parse_vary(model, vary or ())
-        study = issue_sim.tradeoff(
-            model, levels or (), ranges, effort=effort, slots=source.sizes, **how
-        )
-    output.show(study)
-    if not study.points:
-        raise Exit(MISSED)
+    with asked.started() as (model, how):
+        study = issue_sim.tradeoff(model, levels or (), _vary(model, vary), effort=effort, **how)
+    asked.output.show(study, is_met=bool(study.points))
 
 
 def rehearse(
-    *,
+    asked: options.Request,
     speed: Annotated[
         float | None,
         Option(metavar="N", help="Run N times faster than life. Default: so as to take 10s."),
     ] = None,
-    source: ModelFile,
     trace: options.TraceOut = None,
-    output: Output,
-    seed: options.Seed = 0,
     replications: Annotated[int, Option(min=1, metavar="N", help="Independent repeats.")] = 1,
 ) -> None:
     """Play a model on the real runtime, beside its simulation."""
-    from issue_sim.backends.rehearsal import check_speed
-    from issue_sim.formatting import duration
-    from issue_sim.planning import rehearsing
+    from issue_sim.backends.rehearsal import MAX_SPEED, check_speed
+    from issue_sim.planning.analyses import rehearsal
 
     check_speed(speed)
-    model = _load(source, output, trace).with_slots(source.sizes).lengthened()
-    seconds = rehearsing.simulated_seconds(model, seed) * (replications if model.is_random else 1)
-    speed = speed or rehearsing.usual_speed(seconds)
+    model = asked.load(trace).with_slots(asked.sizes).lengthened()
+    end_ns = max(each.started_ns + each.wall_ns for each in issue_sim.simulate(model, asked.seed))
+    seconds = end_ns / NS_PER_SECOND * (replications if model.is_random else 1)
+    speed = speed or min(MAX_SPEED, max(1.0, float(f"{seconds / _USUAL_SECONDS:.2g}")))
     if seconds / speed > _SECONDS_WORTH_A_WARNING:
-        warn(f"this will take about {duration(seconds / speed)}; Ctrl-C stops it")
-    with progress_bar() as progress:
-        result = rehearsing.rehearse_beside_simulation(model, speed, seed, replications, progress)
+        outputs.warn(f"this will take about {duration(seconds / speed)}; Ctrl-C stops it")
+    with outputs.progress_bar() as bar:
+        result = rehearsal(model, speed, seed=asked.seed, replications=replications, progress=bar)
     if trace is not None:
         issue_spec.write_traces(trace, result.traces)
-    output.show(result)
+    asked.output.show(result)
 
 
 def report(
-    files: Annotated[list[Path], Argument(metavar="TRACES...", help="Trace files, JSON Lines.")],
-    output: Output,
+    files: options.Traces,
+    output: options.Output,
     perfetto: Annotated[
         Path | None, Option(metavar="OUT", help="Write Chrome trace events, for Perfetto.")
     ] = None,
 ) -> None:
     """Analyse recorded runs, as `run` does simulated ones."""
-    from issue_sim.planning.api import report_on
+    from issue_sim.planning.analyses import report_on
 
     output.check(perfetto, inputs=files)
-    runs: Iterable[Recording] = _read(files)
-    if perfetto is not None:
-        runs = list(runs)
+    runs: Iterable[Recording] = _read(files) if perfetto is None else list(_read(files))
     analysis = report_on(runs, files[0].stem)
     if perfetto is not None:
-        from issue_sim.reporting.perfetto import write_perfetto
-
-        write_perfetto(perfetto, (run.trace for run in runs))
+        issue_sim.write_perfetto(perfetto, (run.trace for run in runs))
     output.show(analysis)
 
 
 def _read(files: list[Path]) -> Iterator["Recording"]:
     from issue_sim.inputs.traces import on_one_clock, read_recordings
 
-    with progress_bar() as progress:
+    with outputs.progress_bar() as progress:
         for run in on_one_clock(read_recordings(files)):
             _, file, number = run
-            if progress and file:
+            if file and number % 100 == 1:
                 progress(f"Reading {file.name}: {number:,} runs", files.index(file) / len(files))
             yield run
+
+
+def fit(
+    records: options.Records,
+    *,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="MODEL", help="The file to write: .toml or .json.")
+    ],
+    force: Annotated[bool, Option("--force", help="Replace MODEL if it exists.")] = False,
+    every_op: Annotated[
+        bool, Option("--every-op", help="Keep similar ops apart, however long the model gets.")
+    ] = False,
+    as_json: Json = False,
+    seed: options.Seed = 0,
+    replications: options.Replications = None,
+    reading: Reading,
+) -> None:
+    """Make a model from recorded runs."""
+    from issue_sim.model.files import files_read
+
+    def check(inputs: Iterable[Path | None]) -> None:
+        outputs.check_outputs(output, inputs=inputs)
+        if output.exists() and not force:
+            raise InputError("this file exists; choose another name, or add --force", file=output)
+
+    check([*records, reading.workflow])
+    if (suffix := output.suffix.lower()) not in (".toml", ".json", ""):
+        raise InputError("a model's name ends in .toml, or in .json", file=output)
+    with files_read() as paths:
+        fitted = issue_sim.fit(
+            records, every_op=every_op, seed=seed, replications=replications, **reading.keywords()
+        )
+    with atomic_write(output) as file:
+        file.write(json.dumps(fitted.keys, indent=2) + "\n" if suffix == ".json" else fitted.toml)
+        check(paths)  # Records name other files, and the output may have been made meanwhile.
+    if as_json:
+        outputs.print_json({"output": str(output), **fitted.to_dict()})
+    else:
+        outputs.print_fit(fitted, output)
+
+
+def backtest(records: options.Records, *, as_json: Json = False, reading: Reading) -> None:
+    """Predict each recorded run from the others."""
+    result = issue_sim.backtest(records, **reading.keywords())
+    if as_json:
+        outputs.print_json(result.to_dict())
+    else:
+        outputs.print_backtest(result)

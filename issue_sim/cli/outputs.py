@@ -8,22 +8,23 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
-
-from issue_sim.cli import options
 from issue_sim.errors import InputError
-from issue_sim.formatting import printable
+from issue_sim.formatting import counted, duration, percent, printable
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, JustifyMethod
 
+    from issue_sim.fitting.results import Backtest, Fit
+    from issue_sim.reporting.outline import Result
+
+MOST_SHOWN = 50
 # Wide enough that nothing is folded when the output goes to a file or a pipe.
 _UNFOLDED = 10_000
+_EXTRAS = {"report": ("plotly", "jinja2"), "dask": ("distributed",)}
 
 
 def _console(*, stderr: bool = False) -> "Console":
@@ -54,7 +55,7 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:
     """Print a blank line and a table. The first `left` columns are text, the rest figures."""
     from rich.table import Table as Drawing
 
@@ -65,10 +66,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: 
         return
     drawing = Drawing(box=None, pad_edge=False, header_style="bold")
     for column, header in enumerate(table.headers):
-        on_the_left = column < table.left
-        drawing.add_column(
-            printable(header), justify="left" if on_the_left else "right", overflow="fold"
-        )
+        justify: JustifyMethod = "left" if column < table.left else "right"
+        drawing.add_column(printable(header), justify=justify, overflow="fold")
     for row in table.rows:
         drawing.add_row(*map(printable, row))
     console = _console()
@@ -77,19 +76,82 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: 
     print("", *map(str.rstrip, drawn.get().splitlines()), sep="\n")
 
 
-def print_notes(notes: Sequence[str]) -> None:
-    """Print the caveats, if there are any."""
+def _print_notes(notes: Sequence[str]) -> None:
     if notes:
         say()
     for note in notes:
         say(f"Note: {note}")
 
 
+def say_left_out(count: int) -> None:
+    """End a list of so many entries, of which the first `MOST_SHOWN` have been printed."""
+    if count > MOST_SHOWN:
+        say(f"... and {count - MOST_SHOWN:,} more; --json lists them all.")
+
+
+def print_result(result: "Result") -> None:
+    """Print what the planner found."""
+    from issue_sim.reporting.outline import outline
+
+    report = outline(result)
+    say(f"{report.name}: {report.basis}", style="dim")
+    say()
+    say(report.conclusion, style="bold")
+    for table in report.printed_tables():
+        print_table(table.headers, table.rows, table.left)
+    _print_notes(report.notes)
+
+
+def print_fit(fit: "Fit", output: Path) -> None:
+    """Print the model's figures beside the record's, and beside the replay's."""
+    say(f"Wrote {output}, a model of {counted(fit.runs, 'recorded run')}.", style="bold")
+    rows = [
+        [
+            *(each.workload, f"{each.runs:,}", f"{each.gave_up:,} more" if each.gave_up else ""),
+            *map(duration, (each.recorded_mean, each.simulated_mean)),
+            "" if each.gave_up else f"{each.error:+.1%}",
+            *map(duration, (each.recorded_p95, each.simulated_p95)),
+            *map(percent, (each.recorded_succeeded, each.simulated_succeeded)),
+        ]
+        for each in fit.agreement
+    ]
+    figures = ["mean", "model", "error", "p95", "model", "succeeded", "model"]
+    print_table(["workload", "runs", "gave up", *figures], rows)
+    rows = []
+    for each in fit.checks:
+        bounded = ", ".join(f"{port}={slots:,}" for port, slots in each.slots.items() if slots)
+        sizes = (bounded or "unbounded") + (" (recorded)" if each.as_recorded else "")
+        times = each.replay_mean, each.model_mean, each.replay_p95, each.model_p95
+        rows.append([sizes, *map(duration, times), each.verdict])
+    print_table(["slots", "replay mean", "model", "replay p95", "model", "verdict"], rows)
+    _print_notes(fit.notes)
+
+
+def print_backtest(result: "Backtest") -> None:
+    """Print each run's prediction beside its record and its plain replay."""
+    say(
+        f"Over {counted(len(result.runs), 'run')}, the median error is {result.median_error:.1%}."
+        f" Replaying the task times alone gives {result.replay_median_error:.1%}.",
+        style="bold",
+    )
+    say(result.scope)
+    rows = [
+        [
+            *(run.name, duration(run.recorded), duration(run.predicted), f"{run.error:+.1%}"),
+            *(duration(run.replay), f"{run.replay_error:+.1%}", ", ".join(run.outside)),
+        ]
+        for run in result.runs[:MOST_SHOWN]
+    ]
+    print_table(["run", "recorded", "predicted", "error", "replay", "error", "out of range"], rows)
+    say_left_out(len(result.runs))
+    _print_notes(result.notes)
+
+
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None] | None]:
-    """On a terminal, a function that shows a stage and the fraction of it done; else None."""
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """A function that shows, on a terminal, a stage and the fraction of it done."""
     if not sys.stderr.isatty():
-        yield None
+        yield lambda stage, done: None
         return
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -98,12 +160,6 @@ def progress_bar() -> Iterator[Callable[[str, float], None] | None]:
         # A total that is never reached keeps the clock running from one stage to the next.
         task = bar.add_task("Starting", total=1.001)
         yield lambda stage, done: bar.update(task, description=printable(stage), completed=done)
-
-
-if TYPE_CHECKING:
-    from issue_sim.reporting.outline import Result
-
-_EXTRAS = {"report": ("plotly", "jinja2"), "dask": ("distributed",)}
 
 
 def require_extra(extra: str, option: str) -> None:
@@ -139,35 +195,3 @@ def _identity(path: Path) -> object:
     except OSError:
         return os.path.realpath(path)
     return status.st_dev, status.st_ino
-
-
-@dataclass(frozen=True)
-class Output:
-    """How a result is shown."""
-
-    html: Annotated[Path | None, Option(metavar="OUT", help="Write a page with pictures.")] = None
-    as_json: options.Json = False
-
-    def check(self, *others: Path | None, inputs: Iterable[Path | None]) -> None:
-        """Refuse now if the page or the command's `others` could not be written later."""
-        if self.html is not None:
-            require_extra("report", "--html")
-        check_outputs(self.html, *others, inputs=inputs)
-
-    def show(self, result: "Result") -> None:
-        """Write the page if one was asked for, and print the result."""
-        from issue_sim.reporting.outline import outline
-        from issue_sim.reporting.page import write_report
-
-        if self.html is not None:
-            write_report(self.html, outline(result))
-        if self.as_json:
-            print_json(result.to_dict())
-            return
-        summary = outline(result)
-        say(f"{summary.name}: {summary.basis}", style="dim")
-        say()
-        say(summary.conclusion, style="bold")
-        for table in summary.printed_tables():
-            print_table(table.headers, table.rows, left=table.left)
-        print_notes(summary.notes)

@@ -1,14 +1,13 @@
-"""What may vary: as it is written (`llm=1..64`), and as the axes of a search."""
+"""What may vary: as it is written (`llm=1..64`), and as the axes of a search or a sweep."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice, product
 from math import inf, prod
 from numbers import Integral, Real
-from operator import index
-from typing import Any, Literal
+from typing import Any
 
 from issue_sim import formatting
 from issue_sim.errors import MAX_SLOTS, InputError, quoted
@@ -17,13 +16,190 @@ from issue_sim.results import Settings, Slots
 
 MAX_SIZES = 100_000
 MAX_SETTINGS = 200
+AUTOSCALING = ("min", "max", "spare")
 
 Vary = Mapping[str, Iterable[Any]]
 Choice = tuple[int, ...]  # for each axis, a place in its values
 
 _RANGE = re.compile(r"([0-9]{1,12})(?:\s*(?:\.{2,3}|-)\s*([0-9]{1,12})(?:\s*:\s*([0-9]{1,12}))?)?")
 _QUOTA = re.compile(r"""ports\.(["']?)(.+)\1\.rates(?:\[([0-9]{1,9})\]|\.([0-9]{1,9}))\.limit""")
-_AUTOSCALING = ("min", "max", "spare")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Something that varies, under its `name` in a result's `slots` or `settings`.
+
+    Its `kind` is a port's "size", one of its `AUTOSCALING` keys, the "quota" of its `rate` at that
+    position, the "traffic", or any other model "key". But for those keys, the `values` go from the
+    most strain on the ports to the least, and no place below the `floor` can meet the targets.
+    """
+
+    kind: str
+    name: str
+    port: str = ""
+    values: Sequence[Any] = ()
+    rate: int = 0
+    floor: int = 0
+
+    @classmethod
+    def of_port(cls, port: str, kind: str, values: Sequence[int] = ()) -> "Axis":
+        """The port's size, or a key of its autoscaler."""
+        return cls(kind, port if kind == "size" else f"ports.{port}.autoscale.{kind}", port, values)
+
+    @classmethod
+    def named(cls, model: Model, name: str) -> "Axis":
+        """What a name in `vary` means, with no values yet. A port of that name comes first."""
+        if name in model.ports:
+            return cls.of_port(name, "size")
+        for port in model.ports:
+            if name == f"ports.{port}.slots":
+                return cls.of_port(port, "size")
+            for kind in AUTOSCALING:
+                if name in (f"{port}.{kind}", f"ports.{port}.autoscale.{kind}"):
+                    return cls.of_port(port, kind)
+        if quota := _QUOTA.fullmatch(name):
+            return cls("quota", name, quota[2], rate=int(quota[3] or quota[4]))
+        is_key = name.split(".")[0] in schema.ModelFile.__struct_fields__
+        return cls("key", name) if is_key else cls.of_port(name, "size")
+
+    @property
+    def least(self) -> int:
+        """The least whole number that it may take."""
+        return 0 if self.name.endswith((".min", ".spare")) else 1
+
+    @property
+    def top(self) -> int:
+        """The last place."""
+        return len(self.values) - 1
+
+    def place_of(self, value: float) -> int:
+        """The first place with this value or more, or else the last. The axis must rise."""
+        return min(bisect_left(self.values, value), self.top)
+
+    def places_in(self, share: float, place: int) -> int:
+        """How many places, from one on, change the value at this place by about that share."""
+        if not self.top:
+            return 1
+        place = max(place, 1)
+        spacing = abs(self.values[place] - self.values[place - 1])
+        return max(1, int(share * self.values[place] / spacing))
+
+    def thinned(self, share: float) -> "Axis":
+        """The axis, which must rise, with its values at least that share apart."""
+        places = [0]
+        while places[-1] < self.top:
+            following = self.place_of(self.values[places[-1]] * (1 + share))
+            places.append(max(following, places[-1] + 1))
+        return replace(self, values=[self.values[place] for place in places])
+
+    def __str__(self) -> str:
+        first, last = map(formatting.number, (self.values[0], self.values[-1]))
+        return f"{formatting.key(self.name)} from {first} to {last}"
+
+
+def sizes_in(axes: Sequence[Axis], choice: Choice) -> dict[str, int]:
+    """The fixed sizes in a choice."""
+    places = zip(axes, choice, strict=True)
+    return {axis.name: axis.values[place] for axis, place in places if axis.kind == "size"}
+
+
+def with_choice(model: Model, axes: Sequence[Axis], choice: Choice) -> tuple[Model, Settings]:
+    """The model with this choice, and its settings other than sizes."""
+    ports, settings = dict(model.ports), {}
+    autoscalers: dict[str, dict[str, int]] = {}
+    for axis, place in zip(axes, choice, strict=True):
+        value = axis.values[place]
+        if axis.kind in AUTOSCALING:
+            autoscalers.setdefault(axis.port, {})[axis.kind] = value
+        elif axis.kind != "size":
+            settings[axis.name] = value
+        if axis.kind == "quota":
+            rates = list(ports[axis.port].rates)
+            rates[axis.rate] = replace(rates[axis.rate], limit=value)
+            ports[axis.port] = replace(ports[axis.port], rates=tuple(rates))
+    for port, varied in autoscalers.items():
+        policy = ports[port].autoscale
+        assert policy is not None
+        keys = {"min": policy.min, "max": policy.max, "spare": policy.spare, **varied}
+        # A value above the `max` counts as the `max`, so that every choice can be played.
+        keys = {key: min(value, keys["max"]) for key, value in keys.items()}
+        policy = replace(policy, min=keys["min"], max=keys["max"], spare=keys["spare"])
+        ports[port] = replace(ports[port], autoscale=policy, slots=policy.max)
+        settings |= {Axis.of_port(port, key).name: keys[key] for key in ("min", "max", *varied)}
+    model = replace(model, ports=ports).with_slots(sizes_in(axes, choice))
+    return model.with_traffic(settings.get("traffic", 1)), settings
+
+
+# From the values that a caller gives
+
+
+def axes_in(model: Model, vary: Vary, fixed: Slots) -> list[Axis]:
+    """An axis for each entry, with no value repeated. A size of None is unbounded, and last."""
+    axes: dict[str, Axis] = {}
+    for name, given in vary.items():
+        axis = Axis.named(model, name)
+        if axis.kind == "size" and axis.port in fixed:
+            raise InputError(f"the port {quoted(axis.port)} cannot both be given a size and vary")
+        try:
+            if axis.name in axes:
+                raise InputError(f"{quoted(axis.name)} is given twice")
+            axes[axis.name] = replace(axis, values=_values(model, axis, given))
+        except InputError as error:
+            raise InputError(error.cause, f"--vary {quoted(name)}") from None
+    return list(axes.values())
+
+
+def _values(model: Model, axis: Axis, given: Iterable[Any]) -> Sequence[Any]:
+    is_long = axis.kind == "quota" and isinstance(given, range) and given.step > 0
+    values = given if is_long and isinstance(given, range) else list(islice(given, MAX_SIZES + 1))
+    if not values or (len(values) > MAX_SIZES and not is_long):
+        raise InputError(f"give from 1 to {MAX_SIZES:,} sizes to try")
+    if axis.kind == "key":
+        if not all(isinstance(value, int | float | str) for value in values):
+            raise InputError("give numbers, or text such as '50ms'")
+        return list(dict.fromkeys(values))
+    if not is_long:
+        numbers = {_number(axis, value) for value in values}
+        values = sorted(numbers, key=lambda number: inf if number is None else number)
+    if axis.kind == "size":
+        model.with_slots({axis.port: values[0]})  # The port must exist, and take a size.
+    elif axis.kind == "quota":
+        if axis.port not in model.ports or axis.rate >= len(model.ports[axis.port].rates):
+            example = f"""'ports.{axis.port}.rates=[{{limit=1000, per="1m", unit="tokens"}}]'"""
+            raise InputError(f"there is no such rate; give the port one, as in --set {example}")
+        for value in (values[0], values[-1]):
+            model.with_keys({axis.name: value})
+    return values
+
+
+def _number(axis: Axis, value: Any) -> float | None:
+    if axis.kind == "quota":
+        if not isinstance(value, Real):
+            raise InputError(f"give numbers, not {quoted(value)}")
+        return int(value) if isinstance(value, Integral) else float(value)
+    if value is None and axis.kind == "size":
+        return None
+    if not (isinstance(value, Integral) and axis.least <= int(value) <= MAX_SLOTS):
+        cause = f"give whole numbers from {axis.least} to {MAX_SLOTS:,}, not {quoted(value)}"
+        raise InputError(cause)
+    return int(value)
+
+
+def combinations(model: Model, axes: Sequence[Axis]) -> list[tuple[Model, Settings]]:
+    """The model with each combination of these keys. With none, it is the model alone."""
+    names = [axis.name for axis in axes]
+    if prod(len(axis.values) for axis in axes) > MAX_SETTINGS:
+        cause = f"give {formatting.listed(names)} from 1 to {MAX_SETTINGS} combinations of values"
+        raise InputError(cause, "--vary")
+    values = product(*(axis.values for axis in axes))
+    settings = [dict(zip(names, each, strict=True)) for each in values]
+    try:
+        return [(model.with_keys(each), each) for each in settings]
+    except InputError as error:
+        raise InputError(error.cause, (error.place or "").replace("--set", "--vary")) from None
+
+
+# From the text of the command's flags
 
 
 def parse_slots(texts: Iterable[str]) -> dict[str, int | None]:
@@ -32,10 +208,9 @@ def parse_slots(texts: Iterable[str]) -> dict[str, int | None]:
     for text in texts:
         place = f"--slots {quoted(text)}"
         port, written = _name_and_values(text, slots, place, example="llm=8")
-        sizes = _sizes(written, place, least=1)
-        if len(sizes) > 1:
+        slots[port], *others = _sizes(written, place, least=1)
+        if others:
             raise InputError(f"give {quoted(port)} one size; --vary takes several", "--slots")
-        slots[port] = sizes[0]
     return slots
 
 
@@ -48,21 +223,18 @@ def parse_vary(model: Model, texts: Iterable[str]) -> dict[str, Sequence[Any]]:
     for text in texts:
         place = f"--vary {quoted(text)}"
         name, written = _name_and_values(text, vary, place, example="llm=1..64")
-        least = 0 if name.endswith((".min", ".spare")) else 1
-        if not _is_key(model, name):
-            vary[name] = _sizes(written, place, least)
-        elif _QUOTA.fullmatch(name) and ".." in written and "," not in written:
-            vary[name] = _span(written, place, least)  # It is bisected, so it may be long.
+        axis = Axis.named(model, name)
+        if axis.kind not in ("key", "quota"):
+            vary[name] = _sizes(written, place, axis.least)
+        elif axis.kind == "quota" and ".." in written and "," not in written:
+            vary[name] = _span(written, place, axis.least)  # It is bisected, so it may be long.
         else:
-            vary[name] = [
-                value
-                for part in written.split(",")
-                for value in (
-                    _sizes(part, place, least)
-                    if ".." in part
-                    else parse_settings([f"{name}={part}"]).values()
-                )
-            ]
+            vary[name] = values = []
+            for part in written.split(","):
+                if ".." in part:
+                    values += _sizes(part, place, axis.least)
+                else:
+                    values += parse_settings([f"{name}={part}"]).values()
     return vary
 
 
@@ -95,243 +267,3 @@ def _span(text: str, place: str, least: int) -> range:
     if high < low:
         raise InputError(f"a range goes upward, as in {high or 1}..{low}", place)
     return range(low, high + 1, step)
-
-
-def _is_key(model: Model, name: str) -> bool:
-    """Whether the name begins as a model key does. A port of that name comes first."""
-    if name in model.ports or (name.rpartition(".")[0] in model.ports and _bound(model, name)):
-        return False
-    return name.split(".")[0] in schema.ModelFile.__struct_fields__
-
-
-def _bound(model: Model, name: str) -> tuple[str, str] | None:
-    """The port and the autoscaler's key in `PORT.min`, or in that as a model key."""
-    start, _, part = name.rpartition(".")
-    for port in model.ports if part in _AUTOSCALING and name not in model.ports else ():
-        if start in (port, f"ports.{port}.autoscale"):
-            return port, part
-    return None
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Something that a search sets. Its `values` go from the most strain on the ports to the least.
-
-    `name` is the port's for a size, and else that of the setting. A `quota` is the limit of the
-    port's `rate` at that position.
-    """
-
-    kind: Literal["size", "min", "max", "spare", "quota", "traffic"]
-    name: str
-    values: Sequence[Any]
-    port: str = ""
-    rate: int = 0
-
-    @classmethod
-    def of_port(cls, port: str, kind: Any, values: Sequence[int]) -> "Axis":
-        """The port's size, or a key of its autoscaler."""
-        return cls(kind, port if kind == "size" else f"ports.{port}.autoscale.{kind}", values, port)
-
-    @property
-    def top(self) -> int:
-        """The last place."""
-        return len(self.values) - 1
-
-    def place_of(self, value: float) -> int:
-        """The first place whose value is `value` or easier, or else the last."""
-        if self.kind == "traffic":
-            return min(bisect_left(self.values, -value, key=lambda each: -each), self.top)
-        return min(bisect_left(self.values, value), self.top)
-
-    def places_in(self, share: float, place: int) -> int:
-        """How many places, from one on, change the value at this place by about that share."""
-        if not self.top:
-            return 1
-        place = max(place, 1)
-        spacing = abs(self.values[place] - self.values[place - 1])
-        return max(1, int(share * self.values[place] / spacing))
-
-    def thinned(self, share: float) -> "Axis":
-        """The axis, which must rise, with its values at least that share apart."""
-        places = [0]
-        while places[-1] < self.top:
-            following = self.place_of(self.values[places[-1]] * (1 + share))
-            places.append(max(following, places[-1] + 1))
-        return replace(self, values=[self.values[place] for place in places])
-
-    def __str__(self) -> str:
-        ends = map(formatting.number, sorted((self.values[0], self.values[-1])))
-        return "{} from {} to {}".format(formatting.key(self.name), *ends)
-
-
-@dataclass(frozen=True)
-class Space:
-    """Every choice along the `axes`, of a model that has been given the `settings` already."""
-
-    model: Model
-    axes: tuple[Axis, ...]
-    settings: Settings = field(default_factory=dict)
-
-    @property
-    def top(self) -> Choice:
-        """The choice with the least strain."""
-        return tuple(axis.top for axis in self.axes)
-
-    @property
-    def autoscales(self) -> bool:
-        """Whether an autoscaler varies, so that a choice has no cost until it has been played."""
-        return any(axis.kind in _AUTOSCALING for axis in self.axes)
-
-    def slots(self, choice: Choice) -> dict[str, int]:
-        """The fixed sizes in a choice."""
-        places = zip(self.axes, choice, strict=True)
-        return {axis.name: axis.values[place] for axis, place in places if axis.kind == "size"}
-
-    def at(self, choice: Choice) -> tuple[Model, Slots, Settings]:
-        """The model with this choice, and the sizes and the settings that name it."""
-        ports, settings, traffic = dict(self.model.ports), dict(self.settings), 1.0
-        policies: dict[str, dict[str, int]] = {}
-        for axis, place in zip(self.axes, choice, strict=True):
-            value = axis.values[place]
-            if axis.kind == "traffic":
-                settings[axis.name] = traffic = value
-            elif axis.kind == "quota":
-                rates = list(ports[axis.port].rates)
-                rates[axis.rate] = replace(rates[axis.rate], limit=value)
-                ports[axis.port] = replace(ports[axis.port], rates=tuple(rates))
-                settings[axis.name] = value
-            elif axis.kind != "size":
-                policies.setdefault(axis.port, {})[axis.kind] = value
-        for port, varied in policies.items():
-            policy = ports[port].autoscale
-            assert policy is not None
-            keys = {"min": policy.min, "max": policy.max, "spare": policy.spare, **varied}
-            # A value above the `max` counts as the `max`, so that every choice can be played.
-            keys = {key: min(value, keys["max"]) for key, value in keys.items()}
-            policy = replace(policy, min=keys["min"], max=keys["max"], spare=keys["spare"])
-            ports[port] = replace(ports[port], autoscale=policy, slots=policy.max)
-            for key in dict.fromkeys(["min", "max", *varied]):
-                settings[f"ports.{port}.autoscale.{key}"] = keys[key]
-        slots = self.slots(choice)
-        model = replace(self.model, ports=ports).with_slots(slots).with_traffic(traffic)
-        return model, slots, settings
-
-
-def split_vary(
-    model: Model, vary: Vary, fixed: Slots
-) -> tuple[dict[str, list[int | None]], list[tuple[Settings, Model]]]:
-    """The sizes of the ports that vary, and the model with each combination of the other keys."""
-    aliases = {f"ports.{port}.slots": port for port in model.ports}
-    sizes, keys = {}, {}
-    for name, given in vary.items():
-        if bound := _bound(model, name):
-            key = "ports.{}.autoscale.{}".format(*bound)
-            keys[key] = _key_values(key, given)
-        elif name in aliases or not _is_key(model, name):
-            port = aliases.get(name, name)
-            sizes[port] = _port_sizes(model, port, given, fixed)
-        else:
-            keys[name] = _key_values(name, given)
-    if not 1 <= prod(map(len, keys.values())) <= MAX_SETTINGS:
-        cause = f"give {formatting.listed(keys)} from 1 to {MAX_SETTINGS} combinations of values"
-        raise InputError(cause, "--vary")
-    combinations = [dict(zip(keys, values, strict=True)) for values in product(*keys.values())]
-    return sizes, [(settings, _with_settings(model, settings)) for settings in combinations]
-
-
-def axes_in(
-    model: Model, vary: Vary, fixed: Slots
-) -> tuple[list[Axis], list[tuple[Settings, Model]]]:
-    """What a search can bisect, and the model with each combination of the other keys."""
-    axes, others = [], {}
-    for name, given in vary.items():
-        if bound := _bound(model, name):
-            axes.append(_autoscaling_axis(model, name, *bound, given))
-        elif name not in model.ports and (match := _QUOTA.fullmatch(name)):
-            axes.append(_quota_axis(model, match, given))
-        else:
-            others[name] = given
-    sizes, variants = split_vary(model, others, fixed)
-    for port, each in sizes.items():
-        if None in each:
-            raise InputError(f"a plan buys slots, so {quoted(port)} cannot vary to 'open'")
-        axes.append(Axis("size", port, each, port))
-    for axis in axes:
-        if axis.kind in _AUTOSCALING and (
-            axis.port in sizes or not all(each.ports[axis.port].autoscale for _, each in variants)
-        ):
-            example = f"""--set 'ports.{axis.port}.autoscale={{min=0, max=8, startup="1m"}}'"""
-            raise InputError(f"{quoted(axis.port)} does not autoscale; try {example}")
-    return axes, variants
-
-
-def _port_sizes(model: Model, port: str, given: Iterable[Any], fixed: Slots) -> list[int | None]:
-    """In rising order with no repeats, all of them fit for the model."""
-    if port in fixed:
-        raise InputError(f"the port {quoted(port)} cannot both be given a size and vary")
-    listed = list(islice(given, MAX_SIZES + 1))
-    if not 1 <= len(listed) <= MAX_SIZES:
-        raise InputError(f"give the port {quoted(port)} from 1 to {MAX_SIZES:,} sizes to try")
-    whole = {None if size is None else index(size) for size in listed}
-    sizes = sorted(whole, key=lambda size: inf if size is None else size)
-    for size in sizes[:1] + sizes[-2:]:
-        model.with_slots({port: size})
-    return sizes
-
-
-def _key_values(name: str, given: Iterable[Any]) -> list[Any]:
-    values = list(islice(given, MAX_SETTINGS + 1))
-    if not all(isinstance(value, int | float | str) for value in values):
-        raise InputError("give numbers, or text such as '50ms'", f"--vary {quoted(name)}")
-    return list(dict.fromkeys(values))
-
-
-def _autoscaling_axis(model: Model, name: str, port: str, key: str, given: Iterable[Any]) -> Axis:
-    values, least = list(islice(given, MAX_SIZES + 1)), int(key == "max")
-    whole = [int(n) for n in values if isinstance(n, Integral) and least <= int(n) <= MAX_SLOTS]
-    if not 1 <= len(values) == len(whole) <= MAX_SIZES:
-        cause = f"give up to {MAX_SIZES:,} whole numbers from {least} to {MAX_SLOTS:,}"
-        raise InputError(cause, f"--vary {quoted(name)}")
-    return Axis.of_port(port, key, sorted(set(whole)))
-
-
-def _quota_axis(model: Model, key: re.Match[str], given: Iterable[Any]) -> Axis:
-    name, port, rate = key[0], key[2], int(key[3] or key[4])
-    values: Sequence[Any]
-    if isinstance(given, range) and given and given.step > 0:
-        values = given
-    else:
-        values = list(islice(given, MAX_SIZES + 1))
-        if not (1 <= len(values) <= MAX_SIZES and all(isinstance(n, Real) for n in values)):
-            raise InputError(f"give from 1 to {MAX_SIZES:,} numbers", f"--vary {quoted(name)}")
-        values = sorted({int(n) if isinstance(n, Integral) else float(n) for n in values})
-    for value in (values[0], values[-1]):
-        if port not in model.ports or rate >= len(model.ports[port].rates):
-            example = f"""'ports.{port}.rates=[{{limit=1000, per="1m", unit="tokens"}}]'"""
-            cause = f"there is no such rate; give the port one, as in --set {example}"
-            raise InputError(cause, f"--vary {quoted(name)}")
-        _with_settings(model, {name: value})
-    return Axis("quota", name, values, port, rate)
-
-
-def _with_settings(model: Model, settings: Settings) -> Model:
-    try:
-        return model.with_keys(settings) if settings else model
-    except InputError as error:
-        raise InputError(error.cause, (error.place or "").replace("--set", "--vary")) from None
-
-
-def fixed_cost(model: Model, slots: Slots) -> float:
-    """The price per hour of bounded ports that do not autoscale, with these sizes for the model's.
-
-    A schedule counts at its mean size.
-    """
-    if None in slots.values():
-        return inf
-    total = 0.0
-    for name, port in model.ports.items():
-        if name in slots:
-            total += port.price * (slots[name] or 0)
-        elif not (port.built_in or port.autoscale):
-            total += port.price * (port.schedule.mean if port.schedule else port.slots or 0)
-    return float(f"{total:.12g}")  # So that 3 at 0.1 cost the same as 1 at 0.3.

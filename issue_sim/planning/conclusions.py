@@ -1,18 +1,24 @@
 """Findings in words: how long runs take, what limits them, and what a reader should know."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from issue_sim import formatting
 from issue_sim.formatting import counted, duration, percent, shortened
+from issue_sim.history.findings import error_of
+from issue_sim.history.replay import Replay
 from issue_sim.measure import BATCH_TO_FILL, time_of_period
 from issue_sim.model import Model
-from issue_sim.results import Analysis, Point, PortUse, RateUse, Runs, Slots
+from issue_sim.results import Analysis, Plan, Point, PortUse, RateUse, Result, Runs, Settings, Slots
+from issue_spec.limits import NS_PER_SECOND
 
 _WORTH_A_MENTION, _LIMITING = 0.05, 0.3
 _MOST_WORKLOADS_IN_WORDS = 3
+_NEAR_THE_RECORD = 0.1
 
+AnyResult = TypeVar("AnyResult", bound=Result)
 # The share of the run time that goes if a limit is lifted, under the words for that limit.
 Savings = Mapping[str, float]
 
@@ -22,11 +28,32 @@ def name_of(model: Model) -> str:
     return model.name or "model"
 
 
+def finished(result: AnyResult, model: Model) -> AnyResult:
+    """The result with a history's record, and with the gravest caveats first in its conclusion."""
+    sentences = [result.conclusion]
+    if result.unsupported and not isinstance(result, Analysis):
+        sentences.append(f"The runs played cannot support an answer. {result.unsupported}")
+    if isinstance(model, Replay):
+        if (doubts := model.doubts - model.kept) and not isinstance(result, Plan):
+            sentences.insert(
+                0,
+                f"{unexplained(doubts)}. Here jobs are held back as they were: more slots may gain"
+                " more than is shown, and fewer may lose more.",
+            )
+        sentences[:0] = [*_about_cores(model), *_about_distance(model)]
+        result = replace(result, record=model.record)
+    return replace(result, conclusion=" ".join(filter(None, sentences)))
+
+
 def explained(analysis: Analysis, model: Model) -> Analysis:
-    """The analysis of a model, with its conclusion and its caveats."""
-    notes = [*model.notes, *about_sizes(model, [{}]), *about_use(model, analysis)]
-    notes = list(dict.fromkeys([*notes, *analysis.notes]))
-    return replace(analysis, conclusion=conclude(analysis), notes=tuple(notes))
+    """The analysis of a model, with its conclusion, its caveats and any recorded times."""
+    notes = [*model.notes, *about_sizes(model, [{}]), *_about_use(model, analysis), *analysis.notes]
+    if isinstance(model, Replay):
+        analysis, runs = replace(analysis, record=model.record), model.history.runs
+        if (timed := (runs.wall >= 0) & (runs.outer < 0)).any() and model.traffic == 1:
+            mean = float(runs.wall[timed].mean()) / NS_PER_SECOND
+            analysis = replace(analysis, recorded=model.record.mean if model.record else mean)
+    return replace(analysis, conclusion=conclude(analysis), notes=tuple(dict.fromkeys(notes)))
 
 
 def conclude(analysis: Analysis, savings: Mapping[str | None, Savings] | None = None) -> str:
@@ -40,7 +67,7 @@ def conclude(analysis: Analysis, savings: Mapping[str | None, Savings] | None = 
             f"Overloaded: {'; '.join(causes)}. "
             "The queue grows for as long as runs keep arriving, so there is no steady run time."
         )
-    groups: dict[str | None, Analysis | Runs] = {None: analysis}
+    groups: dict[str | None, Runs] = {None: analysis}
     if 1 < len(analysis.workloads) <= _MOST_WORKLOADS_IN_WORDS:
         groups = dict(analysis.workloads.items())
     sentences = [analysis.unsupported]
@@ -66,7 +93,7 @@ def worst_times(analysis: Analysis) -> str:
     )
 
 
-def _how_long(runs: Analysis | Runs, of_workload: str) -> str:
+def _how_long(runs: Runs, of_workload: str) -> str:
     wall = runs.wall
     if runs.runs == 1:
         ending = max(runs.shares, key=runs.shares.__getitem__)
@@ -199,15 +226,17 @@ def close_call(point: Point) -> str:
     return f" (a close call, {formatting.likelihood(point.likelihood)} likely to hold)"
 
 
-def refusal(reason: str) -> str:
-    """The conclusion that stands in the place of a verdict."""
-    return f"The runs played cannot support an answer. {reason}"
+def more_than(chosen: Point, slots: Slots, settings: Settings) -> str:
+    """Where a safer choice differs from the one chosen, if it does."""
+    more = {port: size for port, size in slots.items() if size != chosen.slots[port]}
+    keys = {key: value for key, value in settings.items() if value != chosen.settings[key]}
+    return formatting.choice(more, keys, chosen.slot)
 
 
 # Caveats, a sentence each
 
 
-def about_use(model: Model, analysis: Analysis) -> Iterator[str]:
+def _about_use(model: Model, analysis: Analysis) -> Iterator[str]:
     """That a fitted model is asked about more work at once than it saw."""
     for name, port in model.ports.items():
         use = analysis.ports[name]
@@ -246,3 +275,32 @@ def about_prices(model: Model) -> Iterator[str]:
             yield f"The cost leaves out {name}, which is unbounded: give it slots or `autoscale`."
         elif port.slots and port.price == 1:
             yield f"The cost counts {name} at 1 a slot and hour, as it does any port with no price."
+
+
+def unexplained(ports: Iterable[str]) -> str:
+    """That a history has two readings."""
+    waits = f"the recorded waits on {formatting.some_of(sorted(ports))}"
+    return f"A full pool does not explain {waits}, so this history does not carry one size"
+
+
+def _about_cores(model: Replay) -> Iterator[str]:
+    pools = model.history.pools
+    ports = [model.ports[n] for n, pool in pools.items() if pool.on_one_machine and not pool.cores]
+    if not all(port.slowdown for port in ports):
+        yield (
+            "The history was read as recorded on a machine with a core for each job; if jobs"
+            " competed for cores, say how many it had with --cores N."
+        )
+
+
+def _about_distance(model: Replay) -> Iterator[str]:
+    """That the replay is far from the record, unless keys have added what it lacked."""
+    found, record = model.findings, model.record
+    is_calibrated = model.staging_ns_per_gb or any(
+        model.ports[name].overhead_ns != port.overhead_ns for name, port in found.ports.items()
+    )
+    if record and not is_calibrated and abs(error := error_of(record)) > _NEAR_THE_RECORD:
+        how = f"{percent(abs(error))} {'shorter' if error < 0 else 'longer'}"
+        yield f"At the recorded sizes the replay is {how} than the record, so it may be far off."
+        if not found.times:
+            yield "It lacks the engine's own overheads, which `issue-sim fit` estimates."

@@ -1,83 +1,86 @@
-"""A sweep: every combination of sizes, and what the curve shows."""
+"""`sweep`: every combination of sizes, and what the curve shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 from math import inf, prod
+from typing import Unpack
 
-from issue_sim import formatting
 from issue_sim.errors import InputError
+from issue_sim.formatting import chosen, duration, listed, percent
 from issue_sim.model import Model
-from issue_sim.planning.axes import Vary, split_vary
-from issue_sim.planning.conclusions import about_prices, about_sizes, close_call, name_of, refusal
-from issue_sim.planning.trials import Options, Trial, Trials
-from issue_sim.results import Point, Settings, Slots, Sweep, Target
+from issue_sim.planning.axes import Vary, axes_in, combinations
+from issue_sim.planning.conclusions import about_prices, about_sizes, close_call, finished, name_of
+from issue_sim.planning.trials import Options, Setup, Trial, Trials, set_up
+from issue_sim.results import Point, Settings, Slots, Sweep
 
 MAX_POINTS = 10_000
 _EFFORT = 2_000_000  # in ops
 _NEARLY = 1.02
+_MOST_NAMED = 3
 
 
-def sweep_over(
+def sweep(
     model: Model,
     vary: Vary,
-    fixed: Slots,
-    targets: tuple[Target, ...],
-    options: Options,
+    targets: str | Iterable[str] = (),
     *,
-    analyse: bool,
+    analyse: bool = False,
+    **options: Unpack[Options],
 ) -> Sweep:
-    """Measure every combination, the last port changing fastest."""
-    sizes, variants = split_vary(model, vary, fixed)
-    if not (sizes or variants[0][0]):
-        raise InputError("name a port to vary, as in --vary llm=1..64")
-    if (count := len(variants) * prod(map(len, sizes.values()))) > MAX_POINTS:
-        raise InputError(
-            f"these sizes make {count:,} points, and a sweep takes at most {MAX_POINTS:,}:"
-            " take steps, as in 8..64:8, or let `plan` search them"
+    """Run times at every combination of the sizes in `vary`, such as `{"llm": range(1, 65)}`.
+
+    `vary` may also give values for any model key, as in `{"window": [8, 64]}`. Each point is judged
+    against any `targets`. `analyse` adds an `Analysis` of the best point. The other options
+    are those of `run`.
+    """
+    with set_up(model, targets, **options) as setup:
+        if not (axes := axes_in(setup.model, vary, setup.fixed)):
+            raise InputError("name a port to vary, as in --vary llm=1..64")
+        variants = combinations(setup.model, [axis for axis in axes if axis.kind != "size"])
+        if (count := prod(len(axis.values) for axis in axes)) > MAX_POINTS:
+            raise InputError(
+                f"these sizes make {count:,} points, and a sweep takes at most {MAX_POINTS:,}:"
+                " take steps, as in 8..64:8, or let `plan` search them"
+            )
+        sizes = {axis.port: axis.values for axis in axes if axis.kind == "size"}
+        choices = [dict(zip(sizes, each, strict=True)) for each in product(*sizes.values())]
+        played: dict[Trial, Point] = {}
+        for variant, settings in variants:
+            played |= _play(setup, variant, settings, choices, _EFFORT / count)
+        points, trial = list(played.values()), _best(played)
+        best, model = played[trial], trial.model
+        unsupported = best.unsupported if setup.targets else None
+        notes = [*model.notes, *about_sizes(model, choices), *_rises(points), *about_prices(model)]
+        if not unsupported and (low := [point for point in points if point.unsupported]):
+            notes.append(f"With {chosen(low[-1])} the figures may be low. {low[-1].unsupported}")
+        result = Sweep(
+            name=name_of(setup.model),
+            conclusion="" if unsupported else " ".join(_conclude(points, best)),
+            notes=tuple(notes),
+            unsupported=unsupported,
+            points=tuple(points),
+            targets=setup.targets,
+            seed=setup.seed,
+            priced=model.priced,
+            best=best.slots,
+            settings=best.settings,
+            replications=trial.played,
+            random=model.is_random,
+            analysis=trial.analysis() if analyse else None,
         )
-    choices = [dict(zip(sizes, each, strict=True)) for each in product(*sizes.values())]
+        return finished(result, setup.model)
 
-    def measured(model: Model, settings: Settings) -> list[tuple[Point, Trial]]:
-        replications = options.experiment(model).within(_EFFORT / count).replications
-        given = replace(options, replications=options.replications or replications)
-        played = Trials(model, targets, given).in_full("Sweeping", choices, settings, targets)
-        pairs = [(trial.point(), trial) for trial in played]
-        best = _best([point for point, _ in pairs])
-        longer = next(trial for point, trial in pairs if point is best).longer()
-        return measured(longer, settings) if longer and targets else pairs
 
-    pairs = [pair for settings, variant in variants for pair in measured(variant, settings)]
-    points = [point for point, _ in pairs]
-    best = _best(points)
-    trial = next(trial for point, trial in pairs if point is best)
-    unsupported = best.unsupported if targets else None
-    doubts = [
-        f"With {formatting.chosen(point)} the figures may be low. {point.unsupported}"
-        for point in points
-        if point.unsupported and not unsupported
-    ]
-    return Sweep(
-        name=name_of(model),
-        conclusion=refusal(unsupported) if unsupported else _conclude(points),
-        best=best.slots,
-        points=tuple(points),
-        targets=targets,
-        replications=trial.played,
-        seed=options.seed,
-        notes=(
-            *trial.model.notes,
-            *about_sizes(trial.model, choices),
-            *doubts[-1:],
-            *_rises(points),
-            *about_prices(trial.model),
-        ),
-        priced=trial.model.priced,
-        random=trial.model.is_random,
-        settings=best.settings,
-        unsupported=unsupported,
-        analysis=trial.analysis("Looking closer") if analyse else None,
-    )
+def _play(
+    setup: Setup, model: Model, settings: Settings, choices: Sequence[Slots], effort: float
+) -> dict[Trial, Point]:
+    """Each choice on that `effort`, and again with more runs if a verdict needs them."""
+    count = setup.replications or setup.experiment(model).within(effort).replications
+    trials = Trials(replace(setup, replications=count), model, settings)
+    played = {trial: trial.point() for trial in trials.in_full("Sweeping", choices)}
+    longer = _best(played).longer() if setup.targets else None
+    return _play(setup, longer, settings, choices, effort) if longer else played
 
 
 def _cheapest_first(point: Point) -> tuple[float, ...]:
@@ -86,11 +89,15 @@ def _cheapest_first(point: Point) -> tuple[float, ...]:
     return point.cost, sum(sizes), *sizes
 
 
+def _success(point: Point) -> float:
+    return point.shares["succeeded"]
+
+
 def _sound(points: Sequence[Point]) -> list[Point]:
-    """The points that are not quick merely because their runs fail."""
+    """The points that keep up, and are not quick merely because their runs fail."""
     steady = [point for point in points if not point.overloaded]
-    most = max((point.shares["succeeded"] for point in steady), default=0)
-    return [point for point in steady if point.shares["succeeded"] * _NEARLY >= most]
+    most = max(map(_success, steady), default=0)
+    return [point for point in steady if _success(point) * _NEARLY >= most]
 
 
 def _knee(sound: Sequence[Point]) -> Point:
@@ -99,83 +106,62 @@ def _knee(sound: Sequence[Point]) -> Point:
     return min((each for each in sound if each.wall.p95 <= least * _NEARLY), key=_cheapest_first)
 
 
-def _best(points: Sequence[Point]) -> Point:
+def _best(played: dict[Trial, Point]) -> Trial:
     """The cheapest that meets the targets, else the knee of the curve, else the largest."""
-    if meeting := [point for point in points if point.verdicts and point.met]:
-        return min(meeting, key=_cheapest_first)
-    sound = _sound(points)
-    return _knee(sound) if sound else points[-1]
+    points = list(played.values())
+    meeting, sound = [each for each in points if each.verdicts and each.met], _sound(points)
+    best = min(meeting, key=_cheapest_first, default=_knee(sound) if sound else points[-1])
+    return next(trial for trial, point in played.items() if point is best)
 
 
-def _conclude(points: Sequence[Point]) -> str:
+def _conclude(points: Sequence[Point], best: Point) -> Iterator[str]:
+    steady = [point for point in points if not point.overloaded]
+    if not steady:
+        yield "Overloaded at every size tried: there is no steady run time."
+        return
+    if not _success(safest := max(steady, key=_success)):
+        yield "No run succeeds at any size tried, so these times are not those of whole runs."
+        return
+    if best.verdicts:
+        yield from _about_targets(points, best)
     sound = sorted(_sound(points), key=_cheapest_first)
-    if not sound:
-        return "Overloaded at every size tried: there is no steady run time."
-    if not any(point.shares["succeeded"] for point in points):
-        return "No run succeeds at any size tried, so these times are not those of whole runs."
-    sentences = []
-    if points[0].verdicts:
-        targets = formatting.listed(verdict.target.text for verdict in points[0].verdicts)
-        best = _best(points)
-        sentences.append(
-            f"The cheapest way to meet {targets} is {formatting.chosen(best)}{close_call(best)}."
-            if best.met
-            else f"No size tried meets {targets}."
-        )
-        missed = (
-            each for each in points if not each.met and (each.cost <= best.cost or not best.met)
-        )
-        if doubtful := [each for each in missed if each.in_doubt]:
-            likeliest = max(doubtful, key=lambda point: point.likelihood or 0)
-            sentences.append(
-                f"The miss with {formatting.chosen(likeliest)} is a close call, which `plan` spends"
-                " more effort on."
-            )
-    first, enough = sound[0], _knee(sound)
+    first, knee = sound[0], _knee(sound)
     figure = "The run time" if first.wall.p50 == first.wall.max else "The p95"
-    opening = f"{figure} is {formatting.duration(first.wall.p95)} with {formatting.chosen(first)}"
-    if enough is not first:
-        opening += f", and {formatting.duration(enough.wall.p95)} with {formatting.chosen(enough)}"
-    if enough.cost < sound[-1].cost or (enough is not sound[-1] and not enough.settings):
-        opening += "; more slots gain less than 2%"
-    sentences.append(f"{opening}.")
-    if overloaded := sum(point.overloaded for point in points):
-        sentences.append(f"It is overloaded at {overloaded:,} of the {len(points):,} points.")
-    if len(sound) + overloaded < len(points):
-        sentences.append(_failures([point for point in points if not point.overloaded], sound))
-    return " ".join(sentences)
+    curve = f"{figure} is {duration(first.wall.p95)} with {chosen(first)}"
+    if knee is not first:
+        curve += f", and {duration(knee.wall.p95)} with {chosen(knee)}"
+    has_larger = knee.cost < sound[-1].cost or (knee is not sound[-1] and not knee.settings)
+    yield f"{curve}; more slots gain less than 2%." if has_larger else f"{curve}."
+    if len(steady) < len(points):
+        yield f"It is overloaded at {len(points) - len(steady):,} of the {len(points):,} points."
+    if failing := sorted(steady, key=_success)[: min(len(steady) - len(sound), _MOST_NAMED)]:
+        *many, few = (f"{percent(1 - _success(p))} with {chosen(p)}" for p in (*failing, safest))
+        yield f"Of the runs, {listed(many)} do not succeed, against {few}."
 
 
-def _failures(steady: Sequence[Point], sound: Sequence[Point]) -> str:
-    """How many runs fail at the worst of the points that are not `sound`, and at the best."""
-    best, worst = (pick(steady, key=lambda point: point.shares["succeeded"]) for pick in (max, min))
-    many, few = (formatting.percent(1 - point.shares["succeeded"]) for point in (worst, best))
-    sentence = (
-        f"With {formatting.chosen(worst)}, {many} of runs do not succeed, against {few} with"
-        f" {formatting.chosen(best)}"
-    )
-    if others := len(steady) - len(sound) - 1:
-        return (
-            f"{sentence}; the share is also raised at {formatting.counted(others, 'other point')}."
-        )
-    return f"{sentence}."
+def _about_targets(points: Sequence[Point], best: Point) -> Iterator[str]:
+    targets = listed(verdict.target.text for verdict in best.verdicts)
+    if best.met:
+        yield f"The cheapest way to meet {targets} is {chosen(best)}{close_call(best)}."
+    else:
+        yield f"No size tried meets {targets}."
+    cheaper = (each for each in points if each.cost <= best.cost or not best.met)
+    if doubtful := [each for each in cheaper if each.in_doubt and not each.met]:
+        likeliest = chosen(max(doubtful, key=lambda point: point.likelihood or 0))
+        yield f"The miss with {likeliest} is a close call, which `plan` spends more effort on."
 
 
 def _rises(points: Sequence[Point]) -> Iterator[str]:
     """The worst case of more slots being slower, if chance does not explain it."""
-    rises = []
-    for port in points[0].slots:
-        lines: dict[tuple[object, ...], list[Point]] = {}
-        for point in _sound(points):
-            others = tuple(size for name, size in point.slots.items() if name != port)
-            lines.setdefault((*others, *point.settings.values()), []).append(point)
-        rises += [pair for line in lines.values() for pair in pairwise(line) if _is_slower(*pair)]
-    if rises:
+    lines: dict[tuple[object, ...], list[Point]] = {}  # along which one port grows
+    for point, port in product(_sound(points), points[0].slots):
+        others = (size for name, size in point.slots.items() if name != port)
+        lines.setdefault((port, *others, *point.settings.values()), []).append(point)
+    if rises := [pair for line in lines.values() for pair in pairwise(line) if _is_slower(*pair)]:
         fewer, more = max(rises, key=lambda pair: pair[1].wall.mean - pair[0].wall.mean)
         yield (
-            f"More slots can be slower: a run takes {formatting.duration(fewer.wall.mean)} with"
-            f" {formatting.chosen(fewer)}, and {formatting.duration(more.wall.mean)} with"
-            f" {formatting.chosen(more)}."
+            f"More slots can be slower: a run takes {duration(fewer.wall.mean)} with"
+            f" {chosen(fewer)}, and {duration(more.wall.mean)} with {chosen(more)}."
         )
 
 

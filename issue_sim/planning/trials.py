@@ -1,37 +1,20 @@
 """Trials: one choice each, played until it is clear whether it meets the targets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, sqrt
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
+from issue_sim import formatting, measure
 from issue_sim.errors import InputError
-from issue_sim.formatting import counted
-from issue_sim.measure import (
-    FEWEST_CONTROLLED,
-    HOURS_A_MONTH,
-    MAX_REPLICATIONS,
-    Control,
-    ControlVariate,
-    Demand,
-    Experiment,
-    Measurement,
-    Workers,
-    analyse_model,
-    by_tenant,
-    by_workload,
-    control_for,
-    costs,
-    sample_without_limits,
-    typical,
-    without_limits,
-)
+from issue_sim.measure import FEWEST_CONTROLLED, Control, Demand, Experiment, Measurement, Progress
 from issue_sim.model import Floats, Model
-from issue_sim.planning.axes import fixed_cost
 from issue_sim.planning.conclusions import explained
-from issue_sim.planning.targets import is_clear, judge, tail_of, times_of
-from issue_sim.results import Analysis, Outcome, Point, Settings, Slots, Target, Verdict
+from issue_sim.planning.targets import is_clear, judge, tail_of, targets_for, times_of
+from issue_sim.results import Analysis, Point, Settings, Slots, Target, Verdict
 
 # A choice whose true figure is nearer than this to its target may be judged either way.
 _TOLERANCE = 0.02
@@ -43,29 +26,79 @@ _FEWEST_IN_DETAIL = 3
 _MUCH_LONGER = 1.5
 
 
+class Options(TypedDict, total=False):
+    """The keywords that every question takes. `run` explains them."""
+
+    slots: Slots | None
+    traffic: float
+    seed: int
+    replications: int | None
+    workers: int | None
+    executor: Executor | None
+    progress: Progress | None
+
+
 @dataclass(frozen=True)
-class Options:
-    """How a question is played. `replications` is None unless the caller chose them."""
+class Setup:
+    """A question's model, with the caller's `fixed` sizes and traffic, and how it is played.
 
-    workers: Workers
-    seed: int = 0
-    replications: int | None = None
-    effort: float = 1
+    `replications` is None unless the caller chose them.
+    """
 
-    def __post_init__(self) -> None:
-        if not _LEAST_EFFORT <= self.effort <= _MOST_EFFORT:
-            cause = f"choose from {_LEAST_EFFORT} to {_MOST_EFFORT:,}, not {self.effort:g}"
-            raise InputError(cause, "effort")
+    model: Model
+    targets: tuple[Target, ...]
+    fixed: Slots
+    workers: measure.Workers
+    seed: int
+    replications: int | None
+    effort: float
 
-    @property
-    def tolerance(self) -> float:
-        """By what share of a target's limit a verdict may be wrong."""
-        return 0 if self.replications else _TOLERANCE / sqrt(self.effort)
-
-    def experiment(self, model: Model, targets: Sequence[Target] = ()) -> Experiment:
+    def experiment(self, model: Model) -> Experiment:
         """The model's replications, in which all that the targets are about is measured."""
-        waits = tuple(dict.fromkeys(target.port for target in targets if target.wait))
+        waits = tuple(dict.fromkeys(target.port for target in self.targets if target.wait))
         return Experiment.of(model, self.seed, self.replications, self.workers, waits=waits)
+
+
+@contextmanager
+def set_up(
+    model: Model,
+    targets: str | Iterable[str] = (),
+    effort: float = 1,
+    /,
+    *,
+    slots: Slots | None = None,
+    traffic: float = 1,
+    seed: int = 0,
+    replications: int | None = None,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    progress: Progress | None = None,
+) -> Iterator[Setup]:
+    """Check a question's arguments. Any processes that it starts end with the block."""
+    if not _LEAST_EFFORT <= effort <= _MOST_EFFORT:
+        cause = f"choose from {_LEAST_EFFORT} to {_MOST_EFFORT:,}, not {effort:g}"
+        raise InputError(cause, "effort")
+    model = (model.with_slots(slots) if slots else model).with_traffic(traffic).lengthened()
+    with measure.Workers(executor, workers, progress) as pool:
+        yield Setup(
+            model, targets_for(model, targets), slots or {}, pool, seed, replications, effort
+        )
+
+
+def fixed_cost(model: Model, slots: Slots) -> float:
+    """The price per hour of bounded ports that do not autoscale, with these sizes for the model's.
+
+    A schedule counts at its mean size.
+    """
+    if None in slots.values():
+        return inf
+    total = 0.0
+    for name, port in model.ports.items():
+        if name in slots:
+            total += port.price * (slots[name] or 0)
+        elif not (port.built_in or port.autoscale):
+            total += port.price * (port.schedule.mean if port.schedule else port.slots or 0)
+    return float(f"{total:.12g}")  # So that 3 at 0.1 cost the same as 1 at 0.3.
 
 
 class Draws(NamedTuple):
@@ -73,53 +106,39 @@ class Draws(NamedTuple):
 
     experiment: Experiment
     demand: Demand
-    variate: ControlVariate | None
-
-
-class Part(NamedTuple):
-    """The runs that arrive in a span of a history, counted from its first arrival."""
-
-    whole: "Trials"
-    begin_ns: int
-    end_ns: int
+    variate: measure.ControlVariate | None
 
 
 class Trials:
     """All that has been played of one model's choices, so that nothing is played twice.
 
-    Choices differ in their ports and their traffic. Any targets that they are judged against must
-    be about the same figures as those given here. `spent` counts the ops played. If the model is
-    a `part` of a history, what was played of the whole tells where to look.
+    The model has been given the `settings`, and choices differ in their ports and their traffic.
+    Any targets that they are judged against must be about the same figures as the setup's.
     """
 
-    def __init__(
-        self, model: Model, targets: Sequence[Target], options: Options, part: Part | None = None
-    ) -> None:
-        self.model, self.options, self.part, self._targets = model, options, part, targets
-        self.whole: Trials = part.whole if part else self
-        self.experiment = options.experiment(model, targets)
-        self.spent = 0.0
-        self._sample: Measurement | None = None
+    def __init__(self, setup: Setup, model: Model, settings: Settings) -> None:
+        self.setup, self.model, self.settings = setup, model, settings
+        self.experiment = setup.experiment(model)
+        self.ops_played = 0.0
         self._draws: dict[float, Draws] = {}
         self._played: dict[object, Measurement] = {}
 
-    @property
+    @cached_property
     def sample(self) -> Measurement:
         """A few replications in which nothing waits."""
-        if self._sample is None:
-            self._sample = sample_without_limits(self.experiment, _ERROR_OF_DEMAND)
-        return self._sample
+        return measure.sample_without_limits(self.experiment, _ERROR_OF_DEMAND)
 
     def draws(self, model: Model) -> Draws:
         """Those of the model, which is ours or a choice of it."""
         if model.traffic not in self._draws:
-            options, experiment = self.options, self.experiment
+            setup, experiment, demand = self.setup, self.experiment, Demand()
             if model.traffic != self.model.traffic:
-                experiment = options.experiment(model, self._targets)
-            most = options.replications or MAX_REPLICATIONS
-            variate = ControlVariate.of(experiment, most, options.effort)
-            # A run's work is the same in any traffic, so one sample does for all.
-            demand = Demand.of(experiment, self.sample if model.is_random else self._sample)
+                experiment = setup.experiment(model)
+            if any(each.arrivals.per_second for each in model.workloads):
+                # A run's work is the same in any traffic, so one sample does for all.
+                demand = Demand.of(experiment, self.sample)
+            most = setup.replications or measure.MAX_REPLICATIONS
+            variate = measure.ControlVariate.of(experiment, most, setup.effort)
             self._draws[model.traffic] = Draws(experiment, demand, variate)
         return self._draws[model.traffic]
 
@@ -128,26 +147,22 @@ class Trials:
     ) -> "Trial":
         """The choice that these `slots` and `settings` name. It may not have been played yet."""
         measurement = self._played.setdefault((*slots.items(), *settings.items()), Measurement())
-        return Trial(self, model, slots, settings, tuple(targets), measurement)
+        return Trial(self, model, slots, {**self.settings, **settings}, targets, measurement)
 
-    def has(self, slots: Slots, settings: Settings) -> bool:
-        """Whether this choice has been played."""
-        return (*slots.items(), *settings.items()) in self._played
-
-    def in_full(
-        self, stage: str, choices: Sequence[Slots], settings: Settings, targets: Sequence[Target]
-    ) -> Iterator["Trial"]:
+    def in_full(self, stage: str, choices: Sequence[Slots]) -> Iterator["Trial"]:
         """Each choice of sizes on the usual replications, which all workers share out."""
         models = [self.model.with_slots(slots) for slots in choices]
-        measurements = self.draws(self.model).experiment.measure_all(stage, models)
+        measurements = self.experiment.measure_all(stage, models)
         for slots, model, measurement in zip(choices, models, measurements, strict=True):
-            yield Trial(self, model, slots, settings, tuple(targets), measurement)
+            yield Trial(self, model, slots, self.settings, self.setup.targets, measurement)
 
     def without_limits(self, targets: Sequence[Target]) -> "Trial":
-        """The model in which no port holds anything back."""
+        """The model in which no port holds anything back, played until its verdict is clear."""
         known = Measurement() if self.model.is_random else self.sample
         measurement = self._played.setdefault(None, known)
-        return Trial(self, without_limits(self.model), {}, {}, tuple(targets), measurement)
+        trial = Trial(self, measure.without_limits(self.model), {}, {}, targets, measurement)
+        trial.settle(trial.usual)
+        return trial
 
 
 class _Judgement(NamedTuple):
@@ -165,7 +180,7 @@ class Trial:
     model: Model
     slots: Slots
     settings: Settings
-    targets: tuple[Target, ...]
+    targets: Sequence[Target]
     measurement: Measurement
     _judgement: _Judgement | None = None
 
@@ -190,12 +205,11 @@ class Trial:
         if (more := replications - self.played) > 0:
             experiment = self.draws.experiment
             experiment.extend(self.measurement, self.model, replications, in_detail=in_detail)
-            self.trials.spent += more * experiment.effort
+            self.trials.ops_played += more * experiment.effort
 
     def look(self) -> None:
         """Play enough for a guess. One replication does if it is long, or to show an overload."""
-        experiment, demand, _ = self.draws
-        one_will_do = experiment.effort > _LONG or demand.exceeds(self.model)
+        one_will_do = self.draws.experiment.effort > _LONG or self.draws.demand.exceeds(self.model)
         self.extend(min(1 if one_will_do else max(FEWEST_CONTROLLED, self.usual // 8), self.usual))
 
     def play_on(self, most: int) -> None:
@@ -211,7 +225,7 @@ class Trial:
         if not self.overloaded:
             self.extend(min(FEWEST_CONTROLLED, self.usual, most))
         # Maxima have no likelihood, and compare only over as many runs.
-        in_full = in_full or any(verdict.likelihood is None for verdict in self.verdicts)
+        in_full = in_full or any(verdict.likelihood is None for verdict in self.judged.verdicts)
         while self.played < most:
             if not self.is_clear:
                 self.play_on(most)
@@ -224,15 +238,17 @@ class Trial:
 
     @cached_property
     def _scores(self) -> Floats | None:
+        """For each replication, how crowded its arrivals are at this choice."""
         _, demand, variate = self.draws
         if variate is None or demand.exceeds(self.model):
             return None
         return variate.scores(self.model, demand, tail_of(self.targets, self.measurement))
 
     @property
-    def _judged(self) -> _Judgement:
+    def judged(self) -> _Judgement:
+        """The verdicts so far, and the `control` that corrects them for crowded arrivals."""
         if self._judgement is None or self._judgement.replications != self.played:
-            control = control_for(self._scores, self.played)
+            control = measure.control_for(self._scores, self.played)
             overloaded = bool(self.draws.demand.overloaded_ports(self.model, self.measurement))
             verdicts = tuple(
                 judge(target, times_of(target, self.measurement, control), overloaded=overloaded)
@@ -242,37 +258,31 @@ class Trial:
         return self._judgement
 
     @property
-    def control(self) -> Control | None:
-        """What corrects its figures for how crowded its replications' arrivals were."""
-        return self._judged.control
-
-    @property
     def overloaded(self) -> bool:
-        return self._judged.overloaded
+        return self.judged.overloaded
 
     @property
-    def verdicts(self) -> tuple[Verdict, ...]:
-        return self._judged.verdicts
+    def missed(self) -> list[Verdict]:
+        return [verdict for verdict in self.judged.verdicts if not verdict.met]
 
     @property
     def met(self) -> bool:
-        return all(verdict.met for verdict in self.verdicts)
+        return not self.missed
 
     @property
     def likelihood(self) -> float | None:
         """The chance that all targets are met, at the least that their own chances allow."""
-        chances = [each.likelihood for each in self.verdicts if each.likelihood is not None]
-        if not chances or not (self.met or len(chances) == len(self.verdicts)):
+        chances = [each.likelihood for each in self.judged.verdicts if each.likelihood is not None]
+        if not chances or not (self.met or len(chances) == len(self.targets)):
             return None
         return max(0.0, 1 - sum(1 - chance for chance in chances))
 
     @property
     def excess(self) -> float:
         """The most by which a figure is over its limit, as a share of that limit."""
-        if self.overloaded:
-            return inf
-        missed = [(each.value, each.target.limit) for each in self.verdicts if not each.met]
-        return max((value / limit - 1 if limit else inf for value, limit in missed), default=0)
+        missed = [(each.value, each.target.limit) for each in self.missed]
+        ratios = (value / limit if limit else inf for value, limit in missed)
+        return inf if self.overloaded else max(ratios, default=1) - 1
 
     @cached_property
     def _runs_for_a_pass(self) -> float:
@@ -290,27 +300,26 @@ class Trial:
     @property
     def is_clear(self) -> bool:
         """Whether the verdict is unlikely to be wrong by more than the tolerance."""
-        if self.overloaded or not self.model.is_random:
+        _, control, overloaded, verdicts = self.judged
+        if overloaded or not self.model.is_random:
             return True
         if self.played == 1 < self.usual:
             return False
-        met, tolerance = self.met, self.trials.options.tolerance
-        is_near = any(each.value > _NEAR * each.target.limit for each in self.verdicts)
+        met, setup = self.met, self.trials.setup
+        is_near = any(each.value > _NEAR * each.target.limit for each in verdicts)
         if met and is_near and self.played * self.model.runs_played < self._runs_for_a_pass:
             return False
+        tolerance = 0 if setup.replications else _TOLERANCE / sqrt(setup.effort)
         clear = (
-            is_clear(verdict, times_of(verdict.target, self.measurement, self.control), tolerance)
-            for verdict in self.verdicts
-            if verdict.met == met
+            is_clear(verdict, times_of(verdict.target, self.measurement, control), tolerance)
+            for verdict in self.missed or verdicts
         )
         return all(clear) if met else any(clear)
 
     @property
     def unsupported(self) -> str | None:
         """Why the runs played are too few to trust. A miss stands, as an empty start flatters."""
-        if self.overloaded or not self.met:
-            return None
-        return self.model.why_unsteady()
+        return self.model.why_unsteady() if self.met and not self.overloaded else None
 
     def longer(self) -> Model | None:
         """The model with as many runs as this choice needs, if it leaves those to us and has few.
@@ -330,51 +339,47 @@ class Trial:
         bills = self.measurement.bills
         numbers = range(self.usual) if replications is None else replications
         charged = [bills[number] for number in numbers if number in bills]
-        return costs(self.model, fixed_cost(self.model, self.slots), charged)
+        return measure.costs(self.model, fixed_cost(self.model, self.slots), charged)
 
-    def point(self, outcome: Outcome | None = None) -> Point:
-        """All its figures. The `outcome` is given if it was chosen."""
-        measurement, control, steady = self.measurement, self.control, not self.overloaded
-        figures = measurement.of(None, control).figures(steady=steady)
-        if outcome is None and self.overloaded:
-            outcome = "overloaded"
-        elif outcome is None and self.targets:
-            outcome = "meets" if self.met else "misses"
+    def point(self, *, chosen: bool = False) -> Point:
+        """All its figures."""
+        _, control, overloaded, verdicts = self.judged
+        figures = self.measurement.of(None, control).figures(steady=not overloaded)
         hourly, per_run = self.costs()
-        return Point(
+        point = Point(
             slots=dict(self.slots),
+            settings=self.settings,
+            slot={name: port.slot for name, port in self.model.ports.items() if port.slot},
             cost=hourly,
-            cost_per_month=hourly * HOURS_A_MONTH,
+            cost_per_month=hourly * measure.HOURS_A_MONTH,
             cost_per_run=per_run,
             wall=figures.wall,
             shares=figures.shares,
-            overloaded=self.overloaded,
-            verdicts=self.verdicts,
-            workloads=by_workload(measurement, control, steady=steady),
-            outcome=outcome,
+            shed=figures.shed,
+            workloads=measure.by_workload(self.measurement, control, steady=not overloaded),
+            tenants=measure.by_tenant(self.measurement, control, steady=not overloaded),
+            overloaded=overloaded,
+            verdicts=verdicts,
             likelihood=self.likelihood,
             replications=self.played,
-            settings=self.settings,
-            shed=figures.shed,
-            tenants=by_tenant(measurement, control, steady=steady),
-            slot={name: port.slot for name, port in self.model.ports.items() if port.slot},
             unsupported=self.unsupported,
         )
+        if chosen or overloaded:
+            return replace(point, outcome="chosen" if chosen else "overloaded")
+        return replace(point, outcome="meets" if self.met else "misses") if verdicts else point
 
-    def analysis(self, stage: str) -> Analysis:
+    def analysis(self) -> Analysis:
         """Its own run times, with the use of ports and ops in a few typical replications."""
-        experiment, demand, _ = self.draws
+        (experiment, demand, _), model, detailed = self.draws, self.model, self.measurement
         fewest = 1 if experiment.effort > _LONG else _FEWEST_IN_DETAIL
         count = min(self.played, experiment.within(_DETAIL_EFFORT, fewest).replications)
-        numbers = typical(self._scores if count < self.played else None, count)
-        detailed = self.measurement
         if not detailed.detail.examples:
-            [detailed] = experiment.measure_all(stage, [self.model], numbers, in_detail=True)
-        whole = self.measurement, self.control
-        analysis = analyse_model(self.model, detailed, demand, experiment.seed, whole=whole)
-        analysis = explained(analysis, self.model)
-        if detailed.replications == self.played or analysis.overloaded:
-            return analysis
-        few = counted(count, "replication")
-        note = f"The figures of ports and ops are rougher: they come from {few}."
-        return replace(analysis, notes=(*analysis.notes, note))
+            numbers = measure.typical(self._scores if count < self.played else None, count)
+            [detailed] = experiment.measure_all("Looking closer", [model], numbers, in_detail=True)
+        whole = self.measurement, self.judged.control
+        analysis = measure.analyse_model(model, detailed, demand, experiment.seed, whole=whole)
+        if detailed.replications < self.played and not analysis.overloaded:
+            few = formatting.counted(count, "replication")
+            note = f"The figures of ports and ops are rougher: they come from {few}."
+            analysis = replace(analysis, notes=(*analysis.notes, note))
+        return explained(analysis, model)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from issue_sim.cli import commands
+from issue_sim.cli import options
 
 RANDOM = """
 ports.p.slots = 2
@@ -108,7 +108,7 @@ def test_a_cluster_gives_the_answer_that_one_process_does(command, model, cluste
 
 
 def test_a_cluster_that_does_not_answer_is_bad_input(command, model, monkeypatch):
-    monkeypatch.setattr(commands, "_SECONDS_TO_CONNECT", 0.2)
+    monkeypatch.setattr(options, "_SECONDS_TO_CONNECT", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"

@@ -75,7 +75,7 @@ def test_backtest_prints_the_prediction_beside_the_replay(command, tmp_path):
 
 
 def test_the_commands_are_listed_without_loading_numpy():
-    code = "import sys, issue_sim.cli.fit, issue_sim.cli.fit; sys.exit('numpy' in sys.modules)"
+    code = "import sys, issue_sim.cli.app; sys.exit('numpy' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

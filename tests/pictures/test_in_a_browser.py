@@ -6,7 +6,7 @@ from math import inf
 import issue_sim
 from issue_sim.inputs.traces import read_recordings
 from issue_sim.model import from_dict
-from issue_sim.planning.api import report_on
+from issue_sim.planning.analyses import report_on
 from issue_sim.reporting.timeline import STAGES
 from issue_spec import write_traces
 from tests.planning.models import exponential, one_op

@@ -8,8 +8,8 @@ import pytest
 import issue_sim
 from issue_sim import InputError, from_dict
 from issue_sim.measure import Batches, difference
-from issue_sim.planning.search import Search
-from issue_sim.planning.what_if import parse_variants
+from issue_sim.planning import search
+from issue_sim.planning.variants import parse_variants
 from tests.planning.models import (
     erlang_percentile,
     erlang_wait,
@@ -234,7 +234,7 @@ def pool(arrivals=HOURLY, duration="10m"):
 def test_a_plan_finds_the_cheapest_min_and_max(
     monkeypatch, scans, minutes, least, most, slot_minutes
 ):
-    monkeypatch.setattr(Search, "is_small", scans)
+    monkeypatch.setattr(search, "_SMALL", 1 if scans else 0)
     plan = issue_sim.plan(pool(), f"max<={minutes}m")
     assert plan.settings == {"ports.p.autoscale.min": least, "ports.p.autoscale.max": most}
     assert plan.cost == plan.cost_per_run == pytest.approx(3 * slot_minutes / 60)
@@ -243,7 +243,7 @@ def test_a_plan_finds_the_cheapest_min_and_max(
 
 
 def test_the_descent_comes_near_the_cheapest_of_all_on_irregular_arrivals(monkeypatch):
-    monkeypatch.setattr(Search, "is_small", False)
+    monkeypatch.setattr(search, "_SMALL", 0)
     excess = []
     for seed in range(12):
         rng = np.random.default_rng(seed)

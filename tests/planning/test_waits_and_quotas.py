@@ -89,7 +89,7 @@ def test_a_quota_that_is_too_small_is_diagnosed_at_its_largest(values):
 def test_a_sweep_says_how_many_runs_fail_and_where():
     model = one_op(1, 10, {"at": [0, 1, 2, 3]}, {"max_pending": 0})
     conclusion = issue_sim.sweep(model, {"p": [2, 4]}).conclusion
-    assert "With 2 slots on p, 50% of runs do not succeed, against 0% with 4" in conclusion
+    assert "50% with 2 slots on p do not succeed, against 0% with 4" in conclusion
 
 
 def hourly_quota(**arrivals):
@@ -126,3 +126,15 @@ def test_a_history_is_planned_in_few_playings():
     rows = [{"pool": "p", "submitted": 2 * n, "duration": 60} for n in range(400)]
     plan = issue_sim.plan(issue_sim.load(rows), "wait.p95<=1s")
     assert (plan.slots, plan.tried) == ({"p": 30}, 3)
+
+
+def test_a_range_that_ends_below_the_cautious_size_has_no_answer():
+    """One job of 100 s comes every 50 s, and every other waited 200 s beside free slots."""
+    times = [(50 * n, 50 * n + 200 * (n % 2)) for n in range(100)]
+    keys = "submitted", "start", "end", "pool", "pool_size"
+    rows = [dict(zip(keys, (at, go, go + 100, "p", 20), strict=True)) for at, go in times]
+    model = issue_sim.load(rows)
+    cautious = issue_sim.plan(model, "p95<=10m").slots["p"]
+    plan = issue_sim.plan(model, "p95<=10m", {"p": range(1, cautious)})
+    assert (plan.feasible, plan.range["p"][1]) == (False, None)
+    assert "call for more than" in plan.conclusion

@@ -1,0 +1,135 @@
+"""`tradeoff`: what each level of service costs, from the tightest to the loosest."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import ceil, floor, inf, log10
+from typing import Unpack
+
+from issue_sim import formatting
+from issue_sim.errors import InputError
+from issue_sim.measure import without_limits
+from issue_sim.model import Model
+from issue_sim.planning.axes import Vary
+from issue_sim.planning.conclusions import about_sizes, close_call, finished, name_of
+from issue_sim.planning.histories import cautious
+from issue_sim.planning.plans import may_do_too, to_be_safe, why_not
+from issue_sim.planning.search import Search
+from issue_sim.planning.sizing import Planner
+from issue_sim.planning.targets import subject, targets_for
+from issue_sim.planning.trials import Options, Setup, set_up
+from issue_sim.results import Point, Study, Target
+
+_USUAL_LEVELS = (1.05, 1.15, 1.3, 1.6, 2.2)  # times the best possible
+_SHARE_OF_EFFORT = 0.3
+_EFFORT_FOR_LEVELS = 30_000  # in ops
+_UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6))
+
+
+def tradeoff(
+    model: Model,
+    levels: str | Iterable[str] = (),
+    vary: Vary | None = None,
+    *,
+    effort: float = 1.0,
+    **options: Unpack[Options],
+) -> Study:
+    """What `plan` answers for each of the `levels`, such as `["p95<=15m", "p95<=20m"]`.
+
+    With none, it takes five round ones, from a little above the best p95 that slots can buy.
+    A level that saves nothing on a tighter one is left out. The options are those of `run`.
+    """
+    with set_up(model, levels, effort, **options) as setup:
+        wanted = sorted(dict.fromkeys(setup.targets or _usual(setup)), key=lambda each: each.limit)
+        if len(set(map(subject, wanted))) > 1:
+            raise InputError("each target is a level of one figure, as in p95<=15m and p95<=20m")
+        # The levels share their effort and their trials, and each starts from the last answer.
+        share = _SHARE_OF_EFFORT / len(wanted) if wanted[1:] else 1
+        planner, searches, start = Planner.of(setup, vary), {}, None
+        for level in wanted:
+            own = replace(planner, setup=replace(setup, targets=(level,)), share=share)
+            search = searches[level] = cautious(own, start).searches[0]
+            start = None if search.best is None else search.answer.slots
+        return finished(_study(setup, searches), setup.model)
+
+
+def _usual(setup: Setup) -> tuple[Target, ...]:
+    """Round limits on the p95, from a little above what it is with endless slots."""
+    model = setup.model
+    endless = {
+        name: replace(port, rates=model.ports[name].rates)
+        for name, port in without_limits(model).ports.items()
+        if name not in setup.fixed and not port.built_in
+    }
+    ideal = replace(model.with_slots(dict.fromkeys(endless)), ports={**model.ports, **endless})
+    experiment = setup.experiment(model).within(_EFFORT_FOR_LEVELS)
+    best = experiment.measure("Sizing up", ideal).of().all.quantile(0.95, misses=True)
+    if not 0 < best < inf:
+        cause = "over 5% of runs fail at any size" if best else "runs take no time"
+        raise InputError(f"{cause}, so name the levels, as in --target 'p50<=20m'")
+    return targets_for(model, [f"p95<={_rounded_up(best * factor)}" for factor in _USUAL_LEVELS])
+
+
+def _rounded_up(seconds: float) -> str:
+    """To two figures, in a unit of which there are five or more."""
+    unit, size = next((each for each in _UNITS if seconds >= 5 * each[1]), _UNITS[-1])
+    step = 10.0 ** (floor(log10(seconds / size)) - 1)
+    return f"{ceil(round(seconds / size / step, 6)) * step:g}{unit}"
+
+
+def _study(setup: Setup, searches: dict[Target, Search]) -> Study:
+    model, last = setup.model, None
+    points, notes, unmet, unproven = [], [], [], {}
+    for level, search in searches.items():
+        if search.best is None:
+            unmet.append(level)
+        elif reason := search.answer.unsupported:
+            unproven[level.text] = reason
+        elif last and search.price >= last.price:
+            notes.append(f"Nothing cheaper was found for {level.text}.")
+        else:
+            safe, last = search.safe(), search
+            points.append(point := search.answer.point())
+            if point.in_doubt:
+                notes.append(f"{_takes(point)}. {to_be_safe(point, safe)}")
+            notes += [f"{level.text}: {may_do_too(trial)}" for trial in search.doubtful()[:1]]
+    sentences = list(_conclude(points, priced=model.priced))
+    if points and unmet:
+        sentences.append(f"No size meets {formatting.listed(level.text for level in unmet)}.")
+    if points and unproven:
+        sentences.append(f"It is not known what {formatting.listed(unproven)} takes.")
+    if unmet:  # The loosest shows why the tighter ones fail too.
+        loosest = searches[unmet[-1]].answer
+        (notes if points else sentences).append(why_not(loosest, loosest.analysis()))
+    notes += [*model.notes, *about_sizes(model, [point.slots for point in points])]
+    if not all(search.exhaustive for search in searches.values()):
+        notes.append("A cheaper choice may have been passed over: raise --effort.")
+    return Study(
+        name=name_of(model),
+        question="tradeoff",
+        conclusion=" ".join(sentences),
+        notes=tuple(notes),
+        unsupported=next(iter(unproven.values()), None),
+        points=tuple(points),
+        targets=tuple(searches),
+        seed=setup.seed,
+        priced=model.priced,
+    )
+
+
+def _takes(point: Point) -> str:
+    return f"{point.verdicts[0].target.text} takes {formatting.chosen(point)}{close_call(point)}"
+
+
+def _costs(point: Point) -> str:
+    monthly = formatting.cost(point.cost_per_month)
+    return f"{point.verdicts[0].target.text} costs {monthly} a month{close_call(point)}"
+
+
+def _conclude(points: Sequence[Point], *, priced: bool) -> Iterator[str]:
+    price = _costs if priced else _takes
+    if len(points) == 1:
+        yield f"Meeting {price(points[0])}."
+    elif points:
+        tightest, loosest = points[0], points[-1]
+        less = f", or {formatting.percent(1 - loosest.cost / tightest.cost)} less" if priced else ""
+        yield f"Meeting {price(tightest)}, and {price(loosest)}{less}."

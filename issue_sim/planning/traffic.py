@@ -1,0 +1,115 @@
+"""`headroom`: how much more traffic a model's ports take before a target is missed."""
+
+from collections.abc import Iterable, Iterator
+from typing import Unpack
+
+from issue_sim import formatting
+from issue_sim.errors import MAX_OPS_PLAYED, MAX_RUNS, InputError
+from issue_sim.history.replay import Replay
+from issue_sim.model import FEWEST_IN_A_STREAM, Model
+from issue_sim.planning.axes import Axis, Choice
+from issue_sim.planning.conclusions import close_call, finished, name_of
+from issue_sim.planning.search import ROUGH, Search
+from issue_sim.planning.trials import Options, Trials, set_up
+from issue_sim.results import SURE, Analysis, Point, Study
+
+_LEAST, _TODAY, _MOST = 3, 100, 6400  # in percent of the model's traffic
+# Every level near the edge is a close call, and the next is as good an answer.
+_SHARE_OF_EFFORT = 0.08
+_SHOWN_APART = 1.08
+
+
+def headroom(
+    model: Model, targets: str | Iterable[str], *, effort: float = 1.0, **options: Unpack[Options]
+) -> Study:
+    """The most traffic, as a multiple of the model's, at which all `targets` are met.
+
+    The options are those of `run`.
+    """
+    with set_up(model, targets, effort, **options) as setup:
+        model = setup.model
+        if not setup.targets:
+            raise InputError("headroom needs a target, as in --target 'p95<=20m'")
+        axis = _levels(model)
+        search = Search(Trials(setup, model, {}), [axis], setup.targets, _SHARE_OF_EFFORT)
+        search.run(today := (axis.values.index(1),), ROUGH)
+        answer, best, safe = search.answer, None, None
+        if search.best is not None and not answer.unsupported:
+            safe = answer if (answer.likelihood or 0) >= SURE else search.safe()
+            best = answer.point(chosen=True)
+        safe_traffic = float(safe.settings["traffic"]) if safe else None
+        named = {today, search.centre, search.moved(search.centre, 0, -1)}
+        named.update(choice for choice, trial in search.tried.items() if trial is safe)
+        shown = [search.trial(choice) for choice in _with_others(search, named)]
+        analysis = answer.analysis()
+        notes = [*analysis.notes, "The search takes it that more traffic is no faster."]
+        if isinstance(model, Replay) and not model.loops:
+            notes.append(model.about_growth())
+        study = Study(
+            name=name_of(model),
+            question="headroom",
+            conclusion=" ".join(_conclude(search, best, safe_traffic, analysis)),
+            notes=tuple(dict.fromkeys(notes)),
+            unsupported=answer.unsupported,
+            points=tuple(best if best and each is answer else each.point() for each in shown),
+            targets=setup.targets,
+            seed=setup.seed,
+            priced=model.priced,
+            best=best,
+            traffic=float(best.settings["traffic"]) if best else None,
+            safe_traffic=safe_traffic,
+        )
+        return finished(study, model)
+
+
+def _levels(model: Model) -> Axis:
+    """Whole percents that can be played: 1% apart or, where chance would hide that, 2%."""
+    if model.runs_played < FEWEST_IN_A_STREAM:
+        cause = f"give the model [arrivals] of {FEWEST_IN_A_STREAM} runs or more"
+        raise InputError(f"there is no traffic to raise: {cause}")
+    if not any(p.slots or p.rates or p.slows or p.per_key for p in model.ports.values()):
+        raise InputError("no port has a limit, so any traffic fits: give one a size with --slots")
+    room = min(MAX_OPS_PLAYED / model.ops_played, MAX_RUNS / model.runs_played)
+    most = max(_TODAY, min(_MOST, int(0.9 * _TODAY * room)))
+    percents = list(range(_LEAST, _TODAY + 1))
+    while percents[-1] < most:
+        step = percents[-1] // (50 if model.is_random else 100)
+        percents.append(min(percents[-1] + step, most))
+    return Axis("traffic", "traffic", values=[percent / _TODAY for percent in reversed(percents)])
+
+
+def _with_others(search: Search, shown: set[Choice]) -> list[Choice]:
+    """These levels, and others that were tried and stand apart. The lowest traffic is first."""
+    values = search.axes[0].values
+    for choice, trial in search.tried.items():
+        ratios = (values[choice[0]] / values[other[0]] for other in shown)
+        agrees = trial.met == (search.best is not None and choice > search.best)
+        if agrees and all(max(ratio, 1 / ratio) >= _SHOWN_APART for ratio in ratios):
+            shown.add(choice)
+    return sorted(shown, reverse=True)
+
+
+def _conclude(
+    search: Search, best: Point | None, safe: float | None, analysis: Analysis
+) -> Iterator[str]:
+    wanted = formatting.listed(target.text for target in search.targets)
+    traffic = float(search.answer.settings["traffic"])
+    level = f"{traffic:g} times the traffic"
+    if best is None:
+        yield from [f"It misses {wanted} even at {level}."] if search.best is None else []
+        return
+    if per_second := search.model.runs_per_second:
+        hourly = float(f"{3600 * per_second * traffic:.3g}")
+        level += f", or {formatting.number(hourly)} runs an hour"
+    level += close_call(best)
+    if search.best == search.floor:
+        yield f"It still meets {wanted} at {level}, the most that was tried."
+    elif traffic < 1:
+        yield f"There is no headroom: it meets {wanted} only up to {level}."
+    else:
+        yield f"The headroom is {traffic - 1:,.0%}: it meets {wanted} up to {level}."
+    if best.in_doubt:
+        yield f"It surely meets at {safe:g} times." if safe else "No level tried is sure to meet."
+    waits = {name: port.queue.mean for name, port in analysis.ports.items() if port.queue.mean}
+    if len(analysis.ports) > 1 and waits:
+        yield f"Ops then wait longest on {max(waits, key=waits.__getitem__)}."

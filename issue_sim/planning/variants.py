@@ -1,0 +1,273 @@
+"""`compare`: variants of a model, played on the same draws and set against it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from math import inf, isfinite
+from typing import Any, Unpack
+
+from issue_sim import formatting
+from issue_sim.errors import InputError, quoted
+from issue_sim.measure import HOURS_A_MONTH, difference
+from issue_sim.model import Model, parse_settings
+from issue_sim.planning.conclusions import about_prices, about_sizes, close_call, finished, name_of
+from issue_sim.planning.targets import subject, targets_for
+from issue_sim.planning.trials import Options, Setup, Trials, set_up
+from issue_sim.planning.what_if import Figure
+from issue_sim.results import COST, Difference, Study, Target
+
+UNCHANGED = "as it is"
+MAX_VARIANTS = 50
+
+_NAME = re.compile(r"""([^:="']+):(.*)""", re.DOTALL)
+_SETTING = re.compile(r"""(?:"[^"]*"|'[^']*'|[^;])+""")
+_MOST_WORKLOADS = 4
+_MORE_FAILURES = 0.02
+
+Variants = Mapping[str, Mapping[str, Any]]
+
+
+def parse_variants(texts: Iterable[str]) -> Variants:
+    """Each `[NAME:] KEY=VALUE[; KEY=VALUE]...`."""
+    variants = {}
+    for text in texts:
+        named = _NAME.fullmatch(text)
+        name, keys = (named[1].strip(), named[2]) if named else (text.strip(), text)
+        if name in variants:
+            raise InputError(f"two variants are named {quoted(name)}", "--variant")
+        with _blaming(name):
+            variants[name] = parse_settings(filter(str.strip, _SETTING.findall(keys)))
+    return variants
+
+
+@contextmanager
+def _blaming(variant: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        key = (error.place or "").removeprefix("--set").strip()
+        cause = f"{key}: {error.cause}" if key else error.cause
+        raise InputError(cause, f"variant {quoted(variant)}") from None
+
+
+class _Variant:
+    """A variant that has been played, beside the `base`, which is the model as it is."""
+
+    def __init__(self, setup: Setup, name: str, model: Model, base: "_Variant | None") -> None:
+        [self.trial] = Trials(setup, model, {"variant": name}).in_full(f"Playing {name}", [{}])
+        self.name, self.model, self.point, self.base = name, model, self.trial.point(), base or self
+        # No cost counts an unbounded port, so it comes before the cost.
+        self.price = sum(port.slots is None for port in model.ports.values()), self.point.cost
+        succeeded = self.point.shares["succeeded"]
+        self.fails_more = succeeded < self.base.point.shares["succeeded"] - _MORE_FAILURES
+
+    def __str__(self) -> str:
+        return "the model as it is" if self is self.base else f'"{self.name}"'
+
+    @cached_property
+    def subjects(self) -> list[Target]:
+        """What the targets are about or, with none, the p95 and the mean. The first ranks it."""
+        if self.trial.targets:
+            return list({subject(target): target for target in self.trial.targets}.values())
+        workloads = self.base.point.workloads
+        busiest = sorted(workloads, key=lambda name: -workloads[name].runs)
+        names: list[str | None] = [*busiest[:_MOST_WORKLOADS]] or [None]
+        return [Target(statistic, inf, name) for name in names for statistic in ("p95", "mean")]
+
+    def _figure(self, of: Target) -> Figure:
+        return Figure(of, self.trial.measurement, self.trial.judged.control)
+
+    @cached_property
+    def value(self) -> float:
+        figure = self._figure(self.subjects[0])
+        return figure.over(figure.all)
+
+    def less(self, other: "_Variant", of: Target) -> Difference | None:
+        """None if either has no steady figure."""
+        if self.point.overloaded or other.point.overloaded:
+            return None
+        change, interval = self._figure(of).less(other._figure(of))
+        whose = of.workload, of.tenant, of.wait, of.port
+        found = Difference(self.name, of.statistic, change, interval, *whose)
+        return found if isfinite(change) else None
+
+    @cached_property
+    def extra_times(self) -> list[Difference | None]:
+        """For each subject."""
+        return [self.less(self.base, of) for of in self.subjects]
+
+    @cached_property
+    def extra_cost(self) -> Difference:
+        parts = min(len(each.trial.measurement.bills) for each in (self.base, self))
+        return Difference(self.name, COST, *difference(self.base._monthly, self._monthly, parts))
+
+    def _monthly(self, replications: Sequence[int]) -> float:
+        return HOURS_A_MONTH * self.trial.costs(replications)[0]
+
+
+def compare(
+    model: Model, variants: Variants, targets: str | Iterable[str] = (), **options: Unpack[Options]
+) -> Study:
+    """How each variant differs from the model in run time and cost, on the same draws.
+
+    A variant is a name and the model keys that it changes: `{"more": {"ports.linux.slots": 40}}`.
+    The options are those of `run`.
+    """
+    with set_up(model, targets, **options) as setup:
+        played = _play(setup, variants)
+    # A port with no price would count as costing 1, and an unbounded one as costing nothing.
+    priced = all(each.model.priced for each in played)
+    differences = []
+    for each in played[1:]:
+        differences += [*filter(None, each.extra_times), *([each.extra_cost] if priced else [])]
+    meeting = [each for each in played if setup.targets and each.point.met]
+    proven = [each for each in meeting if not each.point.unsupported]
+    unsupported = meeting[0].point.unsupported if meeting and not proven else None
+    sound = [each for each in played if not (each.point.overloaded or each.fails_more)]
+    ranked = sorted((each for each in sound if isfinite(each.value)), key=_fastest_first)
+    if priced and setup.targets:
+        best = min(proven, key=lambda each: each.price, default=None)
+        if best:
+            best.point = replace(best.point, outcome="chosen")
+    else:
+        best = min(proven or ranked, key=_fastest_first, default=None)
+    sentences = [*_about_targets(proven, setup.targets), *_about_time_and_cost(ranked, priced)]
+    study = Study(
+        name=name_of(setup.model),
+        question="compare",
+        conclusion="" if unsupported else " ".join(sentences),
+        notes=tuple(dict.fromkeys(note for each in played for note in _notes(each))),
+        unsupported=unsupported,
+        points=tuple(each.point for each in played),
+        targets=setup.targets,
+        seed=setup.seed,
+        priced=priced,
+        best=best.point if best and not unsupported else None,
+        differences=tuple(differences),
+        variants={name: dict(keys) for name, keys in variants.items()},
+    )
+    return finished(study, setup.model)
+
+
+def _play(setup: Setup, variants: Variants) -> list[_Variant]:
+    """The model as it is, and then each variant of it."""
+    if not 1 <= len(variants) <= MAX_VARIANTS:
+        example = "--variant 'more: ports.linux.slots=40'"
+        raise InputError(f"give 1 to {MAX_VARIANTS} variants, as in {example}")
+    models = {}
+    for name, keys in variants.items():
+        with _blaming(name):
+            if name == UNCHANGED or not keys:
+                raise InputError("give it a name of its own, and a KEY=VALUE to change")
+            models[name] = setup.model.with_keys(keys)
+            targets_for(models[name], [target.text for target in setup.targets])
+    # A variant may bring randomness, or more ops, to a model that had none or few.
+    random = [each for each in (setup.model, *models.values()) if each.is_random]
+    counts = [setup.experiment(each).replications for each in random]
+    setup = replace(setup, replications=min(counts, default=1))
+    base = _Variant(setup, UNCHANGED, setup.model, None)
+    return [base, *(_Variant(setup, name, model, base) for name, model in models.items())]
+
+
+def _fastest_first(variant: _Variant) -> tuple[float, tuple[int, float]]:
+    return variant.value, variant.price
+
+
+# Words
+
+
+def _about_targets(meeting: Sequence[_Variant], targets: Sequence[Target]) -> Iterator[str]:
+    if not targets:
+        return
+    wanted = formatting.listed(target.text for target in targets)
+    if cheapest := next((each for each in meeting if each.point.outcome == "chosen"), None):
+        yield f"The cheapest that meets {wanted} is {cheapest}{close_call(cheapest.point)}."
+    elif meeting:
+        names = formatting.listed(f"{each}{close_call(each.point)}" for each in meeting)
+        yield f"{wanted} is met by {names}."
+    else:
+        yield f"No variant meets {wanted}."
+
+
+def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[str]:
+    """The fastest, and then each that no other beats on both time and cost."""
+    if not ranked:
+        yield "Each is overloaded, or too few of its runs succeed."
+        return
+    first, base, what = ranked[0], ranked[0].base, formatting.statistic(ranked[0].subjects[0])
+    rivals = [each for each in ranked[1:] if not _is_clearly_slower(each, first)]
+    names = formatting.listed(map(str, [first, *rivals]))
+    if rivals and all(each.value == first.value for each in rivals):
+        yield f"On {what}, {names} tie for fastest."
+    elif rivals:
+        yield f"On {what}, {names} are fastest, and too close to call: raise --replications."
+    elif first is base:
+        yield f"No variant makes {what} better."
+    else:
+        yield f"The fastest is {first}{_effects(first, priced)}."
+
+    unbeaten = [first]
+    for each in ranked[1:]:
+        if each.price < unbeaten[-1].price:
+            unbeaten.append(each)
+    for each in unbeaten:
+        if priced and each is unbeaten[-1] and each.point.cost < base.point.cost:
+            is_said = each is first and not rivals
+            least = f"{each} costs least{_effects(each, priced)}."
+            yield "It also costs least." if is_said else least
+        elif each not in (first, base):
+            cheaper = "costs less" if priced else "takes fewer slots"
+            yield f"{each} is the fastest that {cheaper} than that{_effects(each, priced)}."
+
+
+def _is_clearly_slower(rival: _Variant, first: _Variant) -> bool:
+    behind = rival.less(first, first.subjects[0])
+    if behind is None or (rival.model.is_random and rival.point.replications == 1):
+        return False
+    return (behind.interval[0] if behind.interval else behind.change) > 0
+
+
+def _effects(variant: _Variant, priced: bool) -> str:
+    """`: the p95 falls by 2m (95% interval 1m to 3m), for 300.00 more a month`."""
+    target, parts = variant.subjects[0], []
+    if time := variant.extra_times[0]:
+        parts.append(f"{formatting.statistic(target)} {_movement(target, time)}")
+    if priced:
+        change, (low, high) = variant.extra_cost.change, variant.extra_cost.interval or (0, 0)
+        amount = f"{formatting.cost(abs(change))} {'less' if change < 0 else 'more'}"
+        if low < 0 < high or not change:
+            parts.append(f"at {'about ' if low else ''}the same cost")
+        else:
+            parts.append(f"for {'about ' if low else ''}{amount} a month")
+    return f": {', '.join(parts)}" if parts else ""
+
+
+def _movement(target: Target, time: Difference) -> str:
+    size = formatting.figure(target, abs(time.change))
+    moves = f"{'falls' if time.change < 0 else 'rises'} by {size}"
+    if time.interval is None:
+        return moves if time.change else "stays the same"
+    low, high = (formatting.figure(target, abs(end)) for end in time.interval)
+    if time.interval[0] <= 0 <= time.interval[1]:
+        return f"does not clearly change (95% interval -{low} to +{high})"
+    return f"{moves} (95% interval {f'{high} to {low}' if time.change < 0 else f'{low} to {high}'})"
+
+
+def _notes(variant: _Variant) -> Iterator[str]:
+    model = variant.model
+    yield from (*model.notes, *about_sizes(model, [{}]), *about_prices(model))
+    if variant.point.unsupported:
+        yield f"The figures of {variant} may be low. {variant.point.unsupported}"
+    if variant.fails_more:
+        yield f"More runs fail with {variant}, which can make it look faster than it is."
+    for old, op in zip(variant.base.model.ops(), model.ops(), strict=False):
+        is_as_long = (op.label, op.mean_duration_ns) == (old.label, old.mean_duration_ns)
+        if is_as_long and op.mean_count != old.mean_count:
+            yield (
+                f"{variant} changes the count of {op.label} and not its duration, so the amount"
+                " of work changes too."
+            )
+    if model.is_random and variant.point.replications == 1:
+        yield "One replication gives no intervals, and another seed will give other figures."
