@@ -138,7 +138,7 @@ def test_odd_jobs_are_counted(saved):
     [run] = records_of(*saved(jobs)).runs
     assert [task.ending for task in run.tasks] == ["finished", "gave_up", "cancelled"]
     assert run.wall is None
-    for words in ("at their start: 1", "before the start: 1", "no runner: 1", "under way: 1"):
+    for words in ("at their start: 1", "end is before the start", "no runner: 1", "under way: 1"):
         assert words in notes_of(*saved(jobs))
 
 

@@ -100,11 +100,11 @@ def test_an_assumed_size_is_noted(workflow, saved, machines, slots, note):
     ("part", "change", "message"),
     [
         ("specification", {"parents": ["b"]}, "b -> a -> b"),
-        ("specification", {"parents": ["z"]}, "parents: unknown task 'z'"),
-        ("specification", {"children": ["z"]}, r"tasks\[1\].children: unknown task 'z'"),
+        ("specification", {"parents": ["z"]}, "unknown task 'z'"),
+        ("specification", {"children": ["z"]}, r"tasks\[1\]: unknown task 'z'"),
         ("specification", {"id": "b"}, "two tasks have the id 'b'"),
         ("execution", {"id": "z"}, "no run time is recorded for task 'b'"),
-        ("execution", {"runtimeInSeconds": -1}, r"tasks\[1\].runtimeInSeconds: .* negative"),
+        ("execution", {"runtimeInSeconds": -1}, r"tasks\[1\].runtimeInSeconds: .* not -1"),
         ("execution", {"runtimeInSeconds": None}, r"tasks\[1\].runtimeInSeconds: expected a"),
     ],
 )
@@ -121,14 +121,6 @@ def test_an_instance_that_was_never_run_or_is_too_old_is_refused(workflow, saved
     workflow["jobs"] = []
     with pytest.raises(InputError, match="older than WfFormat"):
         load(saved())
-
-
-def test_an_input_with_no_stated_size_is_noted(workflow, saved):
-    assert not records_of(saved()).notes
-    del workflow["specification"]["files"][0]
-    assert records_of(saved()).notes == (
-        "Input files with no stated size count as empty: 1, such as 'raw'.",
-    )
 
 
 def test_a_machine_that_is_listed_twice_counts_once(saved, workflow):

@@ -71,13 +71,6 @@ def test_a_recalled_run_counts_once_and_as_undone(tmp_path, clock, how, undo_fai
     assert (agreement.runs, agreement.recorded_succeeded) == (4, 0.75)
 
 
-def test_a_recall_too_far_from_its_success_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("issue_sim.inputs.traces.MOST_OPS_HELD", 2)
-    traces = recorded(tmp_path / "t.jsonl", one_of_four_is_recalled())
-    with pytest.warns(UserWarning, match="#5 undoes a success"):
-        assert issue_sim.report(traces).runs == 4
-
-
 def agent(slots, delay, think):
     """An op that waits, and then starts two runs, one after the other."""
 

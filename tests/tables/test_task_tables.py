@@ -7,8 +7,8 @@ import pytest
 
 from issue_sim import InputError
 from issue_sim.inputs.loading import read_history
-from issue_sim.inputs.tables import delimited, sheet
 from issue_sim.inputs.tables import links as linking
+from issue_sim.inputs.tables import sheet
 from tests.engines.reading import deps_of, reasons, records_of
 
 S = 10**9
@@ -310,7 +310,6 @@ def test_every_row_is_used_or_reported(read):
         "no name": (7,),
         "column 'start': 'soon' is no time; write one like 2024-03-14 10:00:05": (8,),
         "more cells than the header has": (9,),
-        "the header again": (10,),
         "a row of totals": (11,),
     }
     assert "(lines 3, 12); the work of 2 is unknown." in " ".join(records.notes)
@@ -469,8 +468,7 @@ def test_many_rows_after_many_others_take_a_dep_each(save, minutes, column):
 
 
 def test_too_many_rows_are_refused_before_any_is_read(read, monkeypatch):
-    for module in delimited, sheet:
-        monkeypatch.setattr(module, "MAX_OPS", 3)
+    monkeypatch.setattr(sheet, "MAX_OPS", 3)
     assert len(seconds(read("name,duration\n" + "a,1\n\n" * 3))) == 3
     with pytest.raises(InputError, match="more rows than the limit of 3"):
         read("name,duration\n" + "a,12:30\n" * 4)

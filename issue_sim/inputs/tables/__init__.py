@@ -1,16 +1,19 @@
-"""Task tables: other systems' history, a row for each task, as CSV, JSON, SWF or Python rows."""
+"""Task tables: other systems' history, a row for each task, as CSV, JSON, SWF or Python rows.
+
+A table goes from a `Sheet` of text to `Rows` of values, which get a `Grouping` into runs and
+`Links` to their deps. Here those become a history.
+"""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy import isnan
 
-from issue_sim.errors import InputError, quoted
+from issue_sim.errors import InputError, folded, quoted
 from issue_sim.history.records import (
     UNKNOWN,
     Ending,
@@ -22,53 +25,51 @@ from issue_sim.history.records import (
     jobs_of,
     runs_of,
 )
-from issue_sim.inputs import pool_names, without_run
-from issue_sim.inputs.tables.delimited import csv_sheet, swf_sheet
 from issue_sim.inputs.tables.headers import Column, slot_of
-from issue_sim.inputs.tables.links import Grouping, Links
-from issue_sim.inputs.tables.rows import Rows, groups_of, mapped, tasks_in
-from issue_sim.inputs.tables.sheet import Sheet, check_rows, frame_sheet, listed_in, objects_sheet
+from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in
+from issue_sim.inputs.tables.rows import Rows, groups_of, mapped
+from issue_sim.inputs.tables.sheet import (
+    Sheet,
+    check_rows,
+    csv_sheet,
+    frame_sheet,
+    objects_sheet,
+    swf_sheet,
+)
 from issue_sim.inputs.tables.values import DAY, NS_PER_US, has_dates
 from issue_sim.model import OPEN, Floats, Ints
-from issue_sim.model.files import ReadOptions
+from issue_sim.model.files import DateOrder
 
-_UNNAMED = "job"
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+_Linker = Callable[[Links], None]
 
 
-def read_table(sheet: Sheet, name: str, options: ReadOptions) -> History:
-    """The runs in a table. `name` stands in for missing names."""
+def read_table(
+    sheet: Sheet, name: str, date_order: DateOrder | None = None, link: _Linker | None = None
+) -> History:
+    """The runs in a table. `name` stands in for missing names, and `link` for a deps column."""
     # In two steps, so that the rows' values are freed before the history sorts its own.
-    return history_of(name, **_parts(sheet, name, options))
+    return history_of(name, **_parts(Rows(sheet, date_order), name, link))
 
 
-def _parts(sheet: Sheet, name: str, options: ReadOptions) -> dict[str, Any]:
-    rows = Rows(sheet, options)
+def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:
     if not (rows.used & (rows.ending != Ending.GAVE_UP)).any():
-        causes = [*rows.about_left_out(), *(["No job ever ran."] if rows.used.any() else [])]
-        raise InputError(f"no row can be used. {' '.join(causes)}")
+        cause = "no job ever ran." if rows.used.any() else "no row can be used."
+        raise InputError(" ".join([cause, *rows.about_left_out(), *dict.fromkeys(rows.notes)]))
     grouping = Grouping(rows)
     links = Links(rows, grouping)
-    # A job keeps its runner from step to step, so nothing may pass its next one.
-    rows.priority[links.later_steps] = max(0, rows.priority.max()) + 1
-    pairs = np.array([links.jobs, links.deps], np.int64)
-    _check_one_day(rows, pairs)
-    sources, run = _sources(rows, grouping, links)
-    work = len(sources) - len(links.joins)
-    places = np.full(len(sheet) + len(links.joins) + 1, -1)  # The last maps -1 to itself.
-    places[sources[:work]] = np.arange(work)
-    places[len(sheet) : -1] = np.arange(work, len(sources))
-    jobs = _jobs(rows, grouping, sources[:work], run, places)
-    ended = jobs.ended.copy()
-    for join, dep in places[pairs[:, pairs[0] >= len(sheet)]].T.tolist():
-        ended[join] = max(ended[join], ended[dep])
-    jobs = replace(jobs, ended=ended)
-    firsts = np.empty(run.max() + 1, np.int64)
-    firsts[run] = sources
+    if link or "deps" in rows.columns:
+        (link or link_by_names)(links)
+    elif not grouping.separate:
+        link_by_times(links)
+    sources, jobs, deps = _jobs(rows, grouping, links)
+    firsts = np.empty(jobs.run.max() + 1, np.int64)  # some row of each run
+    firsts[jobs.run] = sources
     runs = runs_of(
         jobs,
         workload=mapped(rows.words("application"), lambda text: text or name)[firsts],
-        title=grouping.titles(firsts, name),
-        key=_keys(rows, sources, run, firsts),
+        title=_titles(rows, grouping, firsts, name),
+        key=_keys(rows, sources, firsts[jobs.run])[firsts],
     )
     # Offsets in which all runs overlap count from each run's own start, not from one origin.
     alone = not (grouping.separate or rows.dated) and len(runs) > 1
@@ -78,56 +79,47 @@ def _parts(sheet: Sheet, name: str, options: ReadOptions) -> dict[str, Any]:
             "The table does not say when each run began, so they are played one after another;"
             " --column queued=HEADER names their submissions."
         )
-    notes = (*rows.numbers.notes, *rows.notes, *_hints(rows, grouping, pairs))
-    spend = {
-        unit: np.pad(amounts[sources[:work]], (0, len(links.joins)))
-        for unit, amounts in rows.spend.items()
-    }
+    sizes = np.zeros(len(jobs.pool.texts), np.int64)
+    np.maximum.at(sizes, jobs.pool.codes, jobs.pool_size)
+    slot = slot_of(rows.columns.get("slots") or rows.columns.get("asked"))
+    pools = zip(jobs.pool.texts, sizes.tolist(), strict=True)
+    hints = (*_hints(rows, grouping), *_unused_times(rows, _deps_ended(rows, links)))
     return {
         "jobs": jobs,
         "runs": runs,
-        "deps": places[pairs].T,
-        "pools": _pools(sheet, jobs),
-        "spend": spend,
+        "deps": deps,
+        "pools": {pool: Pool(n or rows.sheet.size, slot) for pool, n in pools if pool != OPEN},
+        "spend": {u: n[sources] * (jobs.ending != Ending.NO_WORK) for u, n in rows.spend.items()},
         "alone": alone,
-        "notes": (*rows.about_left_out(), *notes),
+        "notes": tuple(dict.fromkeys((*rows.about_left_out(), *rows.notes, *hints))),
     }
 
 
-def _sources(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, Ints]:
-    """For each job and then each join, its row and its run. An array's row stands for several."""
-    used = np.flatnonzero(rows.used)
-    copies = used[:0]
-    if rows.sheet.tool == "Slurm":
-        waiting = used[rows.ending[used] == Ending.GAVE_UP]
-        further = [tasks_in(each) - 1 for each in rows.words("id")[waiting].tolist()]
-        check_rows(len(used) + sum(further))
-        copies = np.repeat(waiting, further) if further else copies
+def _jobs(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, Jobs, Ints]:
+    """Each job's row in the table, the jobs with the joins last, and the pairs of their deps."""
+    used, copies = np.flatnonzero(rows.used), _further_tasks(rows)
+    joins = np.arange(len(links.joins)) + len(rows.used)
     sources = np.concatenate([used, copies, np.array(links.joins, np.int64)])
+    is_join = np.arange(len(sources)) >= len(sources) - len(joins)
+    places = np.full(len(rows.used) + len(joins) + 1, -1)  # The last maps -1 to itself.
+    places[used], places[joins] = np.arange(len(used)), np.flatnonzero(is_join)
     run = grouping.run[sources]
     if grouping.separate:
         run[len(used) : len(used) + len(copies)] = -1 - np.arange(len(copies))
-    return sources, groups_of(run)
-
-
-def _jobs(rows: Rows, grouping: Grouping, sources: Ints, run: Ints, places: Ints) -> Jobs:
-    joins = (0, len(run) - len(sources))
 
     def column(values: Ints, of_a_join: int = 0) -> Ints:
-        if not joins[1] and (values == values[0]).all():  # which then takes no memory
-            return np.broadcast_to(values[0], len(run))
-        return np.pad(values[sources], joins, constant_values=of_a_join)
+        if not len(joins) and (values == values[0]).all():  # which then takes no memory
+            return np.broadcast_to(values[0], len(sources))
+        return np.where(is_join, of_a_join, values[sources])
 
-    def words(texts: Words, of_a_join: str) -> Words:
-        if not joins[1]:
-            return texts[sources]
-        known = [*dict.fromkeys((*texts.texts, of_a_join))]
-        return Words(column(texts.codes, known.index(of_a_join)), known)
-
-    return jobs_of(
-        run=run,
-        name=words(_names(rows, grouping), "joined"),
-        pool=words(_pool_names(rows), OPEN),
+    deps = places[np.array([links.jobs, links.deps], np.int64).T]
+    ended = column(_in_ns(rows.end), UNKNOWN)
+    for join, dep in deps[is_join[deps[:, 0]]].tolist():
+        ended[join] = max(ended[join], ended[dep])
+    jobs = jobs_of(
+        run=groups_of(run),
+        name=_names(rows, grouping)[sources].where(is_join, "joined"),
+        pool=_pool_names(rows)[sources].where(is_join, OPEN),
         pool_size=column(rows.pool_size),
         claim=column(rows.claim, 1),
         priority=column(rows.priority),
@@ -135,11 +127,27 @@ def _jobs(rows: Rows, grouping: Grouping, sources: Ints, run: Ints, places: Ints
         queued=column(_in_ns(rows.queued), UNKNOWN),
         eligible=column(_in_ns(rows.eligible), UNKNOWN),
         started=column(_in_ns(rows.start), UNKNOWN),
-        ended=column(_in_ns(rows.end), UNKNOWN),
+        ended=ended,
         ending=column(rows.ending, Ending.NO_WORK),
         input_bytes=column(rows.input_bytes),
         retry_of=column(places[grouping.retry_of], -1),
     )
+    return sources, jobs, deps
+
+
+def _further_tasks(rows: Rows) -> Ints:
+    """The tasks of a Slurm array that never started share a row, with an id like 7_[2-9,12-20:2%4].
+
+    Here that row stands once for each task but the first.
+    """
+    waiting = np.flatnonzero(rows.used & (rows.ending == Ending.GAVE_UP))
+    further = np.zeros(len(waiting), np.int64)
+    for at, id in enumerate(rows.words("id")[waiting].tolist()):
+        ranges = _RANGE.findall(id.partition("_[")[2].partition("%")[0])
+        tasks = sum(len(range(int(a), int(b or a) + 1, int(step or 1))) for a, b, step in ranges)
+        further[at] = max(0, tasks - 1) if rows.sheet.tool == "Slurm" else 0
+    check_rows(int(rows.used.sum() + further.sum()))
+    return np.repeat(waiting, further)
 
 
 def _in_ns(times: Floats) -> Ints:
@@ -151,74 +159,94 @@ def _in_ns(times: Floats) -> Ints:
 def _names(rows: Rows, grouping: Grouping) -> Words:
     """A step goes by its own name, with its job's in front if that alone would not tell."""
     by_id = not (grouping.separate or rows.has("name").any())
-    names = mapped(rows.words("id" if by_id else "name"), lambda name: name or _UNNAMED)
+    names = mapped(rows.words("id" if by_id else "name"), lambda name: name or "job")
     if not rows.has("step").any():
         return names
     pairs = list(zip(names.tolist(), rows.words("step").tolist(), strict=True))
     jobs = Counter(step for _, step in set(pairs))
+    telling = {step for step in jobs if step and jobs[step] == 1 and not step.isdigit()}
+    full = [step if step in telling else f"{job} / {step}" if step else job for job, step in pairs]
+    return Words.of(full, len(full))
 
-    def name(job: str, step: str) -> str:
-        if step and jobs[step] == 1 and not step.isdigit():
-            return step
-        return f"{job} / {step}" if step else job
 
-    return Words.of([name(*pair) for pair in pairs], len(pairs))
+def _titles(rows: Rows, grouping: Grouping, firsts: Ints, table: str) -> Words:
+    """What messages call the runs of these rows."""
+    if grouping.separate:
+        return rows.words("id" if "id" in rows.columns else "name")[firsts]
+    names, attempts = (rows.words(role)[firsts].tolist() for role in ("run", "run_attempt"))
+    titles = [
+        (name or table)
+        + (f" (attempt {attempt})" if attempt not in ("", "1") else "")
+        + (f" (rerun {rerun})" if rerun else "")
+        for name, attempt, rerun in zip(names, attempts, grouping.reruns[firsts], strict=True)
+    ]
+    return Words.of(titles, len(titles))
 
 
 def _pool_names(rows: Rows) -> Words:
-    def spelled(cell: str) -> str:
-        labels = re.sub(r"""['"]""", "", listed_in(cell)).split(",")
-        return ",".join(" ".join(label.split()) for label in labels)
-
-    pools, names = mapped(rows.words("pool"), spelled), rows.words("name")
+    """The same labels, in any order or case, are one pool, under their commonest spelling."""
+    pools, names = mapped(rows.words("pool"), _labels), rows.words("name").codes
     gave_up, stated = rows.ending == Ending.GAVE_UP, rows.has("pool")
     # A job that never ran may name no runner, or every partition that it would have taken.
-    unsure = gave_up & (~stated | (rows.sheet.tool == "Slurm"))
-    if (unsure.any() and stated.any()) or re.search("=|[0-9]{6}|codebuild", "".join(pools.texts)):
-        cells = list(map(without_run, pools.tolist(), rows.words("run").tolist()))
-        usual: dict[int, Counter[str]] = defaultdict(Counter)
-        for row in np.flatnonzero(~gave_up & np.isin(names.codes, names.codes[unsure & ~stated])):
-            usual[names.codes[row]][cells[row]] += 1
-        commonest = {name: max(sorted(each), key=each.__getitem__) for name, each in usual.items()}
+    unsure = gave_up & (~stated | (rows.sheet.tool == "Slurm")) & stated.any()
+    if unsure.any() or re.search("=|[0-9]{6}|codebuild", "".join(pools.texts)):
+        cells = list(map(_without_run, pools.tolist(), rows.words("run").tolist()))
+        alike = np.flatnonzero(~gave_up & np.isin(names, names[unsure & ~stated]))
+        uses = Counter((names[row], cells[row]) for row in alike)
+        usual = dict(sorted(uses, key=lambda pair: (uses[pair], pair)))  # The last of a name wins.
         for row in np.flatnonzero(unsure):
-            cells[row] = cells[row].partition(",")[0] or commonest.get(names.codes[row], "")
+            cells[row] = cells[row].partition(",")[0] or usual.get(names[row], "")
         pools = Words.of(cells, len(cells))
-    counts = np.bincount(pools.codes[rows.used], minlength=len(pools.texts)).tolist()
-    return Words.of(pool_names(pools.texts, counts), len(counts))[pools.codes]
+    counts = np.bincount(pools.codes[rows.used], minlength=len(pools.texts))
+    by_labels = {_as_set(""): "default"}
+    for *_, text in sorted(zip(-counts, map(str.swapcase, pools.texts), pools.texts, strict=True)):
+        by_labels.setdefault(_as_set(text), text)
+    return mapped(pools, lambda text: by_labels[_as_set(text)])
 
 
-def _pools(sheet: Sheet, jobs: Jobs) -> dict[str, Pool]:
-    sizes = np.zeros(len(jobs.pool.texts), np.int64)
-    np.maximum.at(sizes, jobs.pool.codes, jobs.pool_size)
-    slot = slot_of(sheet.columns.get("slots") or sheet.columns.get("asked"))
-    pools = zip(jobs.pool.texts, sizes.tolist(), strict=True)
-    return {pool: Pool(size or sheet.size, slot) for pool, size in pools if pool != OPEN}
+def _labels(cell: str) -> str:
+    labels = re.sub(r"""['"]""", "", listed_in(cell)).split(",")
+    return ",".join(" ".join(label.split()) for label in labels)
 
 
-def _keys(rows: Rows, sources: Ints, run: Ints, firsts: Ints) -> Words | str:
-    keys = rows.words("key")
-    differing = sources[keys.codes[sources] != keys.codes[firsts][run]]
-    if len(differing) and "key" in rows.chosen:
-        place = rows.sheet.place(differing[0], rows.sheet.columns["key"])
+def _as_set(labels: str) -> frozenset[str]:
+    return frozenset(label.strip(" .") for label in re.split("[,;|]", folded(labels))) - {""}
+
+
+def _without_run(labels: str, run: str) -> str:
+    """RunsOn and CodeBuild put the run's id, and maybe its attempt, in a label of a shared pool."""
+    if run and run in labels and re.search("^[0-9]{6}|runs-on=|run-id=|codebuild-", run + labels):
+        return re.sub(rf"(?<![^\W_]){re.escape(run)}(-[0-9]+)?(?![^\W_])", "RUN", labels, count=1)
+    return labels
+
+
+def _keys(rows: Rows, sources: Ints, others: Ints) -> Words:
+    """Each row's key, if these rows have the same as those `others` of their runs."""
+    keys, chosen = rows.words("key"), "key" in rows.sheet.chosen
+    differing = sources[keys.codes[sources] != keys.codes[others]]
+    if len(differing) and chosen:
+        place = rows.sheet.place(differing[0], rows.columns["key"])
         cause = "a run has one key, and this row's differs from others of its run"
         raise InputError(f"{cause}; --column run=HEADER names the runs", place)
-    if not (len(differing) or "key" in rows.chosen) and len(keys.texts) > 1:
+    if not (len(differing) or chosen) and len(keys.texts) > 1:
         rows.notes.append("Tenants take turns at a full pool; --column key= ignores them.")
-    return "" if len(differing) else keys[firsts]
+    return rows.words("") if len(differing) else keys
 
 
-def _check_one_day(rows: Rows, pairs: Ints) -> None:
-    """Past midnight, times of day would make a short run seem to take nearly a day."""
-    jobs, deps = pairs[:, (pairs < len(rows.sheet)).all(axis=0)]
-    if not rows.dated and len(early := jobs[rows.end[deps] - rows.start[jobs] > DAY / 2]):
+def _deps_ended(rows: Rows, links: Links) -> Floats:
+    """When the last of each row's deps ended. Times of day that pass midnight are refused."""
+    pairs, ended = np.array([links.jobs, links.deps], np.int64), np.full(len(rows.used), np.nan)
+    jobs, deps = pairs[:, (pairs < len(ended)).all(axis=0)]
+    np.fmax.at(ended, jobs, rows.end[deps])
+    if not rows.dated and (early := ended - rows.start > DAY / 2).any():
         cause = "this task starts long before its deps end; if midnight lies between, add dates"
-        raise InputError(cause, rows.sheet.line(early.min()))
+        raise InputError(cause, rows.sheet.place(int(early.argmax())))
+    return ended
 
 
-def _hints(rows: Rows, grouping: Grouping, pairs: Ints) -> Iterator[str]:
-    """Flags that the table may need."""
-    sheet, columns = rows.sheet, rows.sheet.columns
-    names = rows.words("name")[rows.used]
+def _hints(rows: Rows, grouping: Grouping) -> Iterator[str]:
+    """Flags and fields that the table may need."""
+    sheet, columns, names = rows.sheet, rows.columns, rows.words("name")[rows.used]
     if not (grouping.separate or "run" in columns) and len(names.used()) < len(names.codes):
         yield (
             "The whole table is one run, though names repeat. --column run=HEADER names its runs,"
@@ -228,29 +256,24 @@ def _hints(rows: Rows, grouping: Grouping, pairs: Ints) -> Iterator[str]:
         if columns.keys().isdisjoint(("id", "pool")) and rows.words("name").equal("batch").any():
             yield "Without JobID or Partition, srun's steps count as jobs; use sacct -X."
         lists = (cells for header, cells in sheet.cells.items() if "tres" in header.casefold())
-        if "slots" not in rows.chosen and any(cells.has("gres/gpu") for cells in lists):
+        if "slots" not in sheet.chosen and any("gres/gpu" in cells for cells in lists):
             yield "A slot is a CPU. To size the GPUs, add --column slots=gres/gpu."
-    yield from _unused_times(rows, pairs)
+    if sheet.tool == "Nextflow" and columns.get("duration", Column("")).key == "duration":
+        yield "'duration' includes the wait; add realtime to trace.fields."
 
 
-def _unused_times(rows: Rows, pairs: Ints) -> Iterator[str]:
+def _unused_times(rows: Rows, deps_ended: Floats) -> Iterator[str]:
     """Columns whose times mostly lie well between when jobs seemed ready and when they started."""
-    sheet = rows.sheet
-    ready = np.fmax(rows.queued, rows.eligible)
-    jobs, deps = pairs[:, (pairs < len(sheet)).all(axis=0)]
-    np.fmax.at(ready, jobs, rows.end[deps])
-    waits = (rows.start - ready)[rows.used]
-    taken = {header for column in sheet.columns.values() for header in column.sources}
-    for header in sorted(sheet.cells.keys() - taken) if rows.dated else ():
-        with suppress(InputError):
-            if not has_dates(times := rows.times.moments(Column(header))):
-                continue
-            left = (rows.start - times)[rows.used]
-            if (left < 0).sum() > len(left) / 10 or not (left > 0).any():
+    waits = (rows.start - np.fmax(np.fmax(rows.queued, rows.eligible), deps_ended))[rows.used]
+    taken = {header for column in rows.columns.values() for header in column.sources}
+    for header in sorted(rows.sheet.cells.keys() - taken) if rows.dated else ():
+        with suppress(InputError), np.errstate(all="ignore"):
+            left = (rows.start - (times := rows.values.times(Column(header))))[rows.used]
+            if not has_dates(times) or (left < 0).mean() > 1 / 10 or not (left > 0).any():
                 continue
             explained = np.nansum((waits - left.clip(0)).clip(0)) / (np.nansum(waits.clip(0)) or 1)
             unused = f"The column {quoted(header)} is not used"
-            if "queued" not in sheet.columns:
+            if "queued" not in rows.columns:
                 yield f"{unused}. If it has the submissions, add --column 'queued={header}'."
             elif explained > 1 / 4:
                 yield (

@@ -1,8 +1,8 @@
 """Which column plays which role, going by the headers and by the tool that they give away."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from issue_sim.errors import InputError, folded, listed, quoted, unknown
 from issue_sim.model.files import UNITS
@@ -58,116 +58,109 @@ _SPELLINGS = {
     role: headers.replace(" ", "").split(",") for role, headers in (_HEADERS | _COMPANIONS).items()
 }
 MOMENTS = ("start", "end", "queued", "eligible")
-TIMED = (*MOMENTS, "duration", "wait", "turnaround")
-COUNTS = ("slots", "asked", "pool_size", "input_bytes", "priority")
+_TIMED = (*MOMENTS, "duration", "wait", "turnaround")
 SPEND = "spend."
-_OF_A_STEP = ("duration", "start", "end", "status")
-_PLAIN_TIMES = ("timestamp", "time", "datetime")
-_SLURM_ONLY = frozenset(
-    ["jobidraw", "alloccpus", "reqcpus", "alloctres", "reqtres", "elapsedraw", "cputimeraw"]
-)
-_SIGNS_OF_TOOLS = _SLURM_ONLY | {"nativeid", "hash", "%cpu", "trynumber", "number"}
-_KNOWN = _SIGNS_OF_TOOLS.union(_PLAIN_TIMES, *_SPELLINGS.values())
-_RESOURCE = re.compile(r"cpu|mem|node|billing|(?:gres|license|bb|fs)/[^\s*+]+")
-_CLOCK_UNITS = {"h:mm:ss": "s", "hh:mm:ss": "s", "m:ss": "m", "mm:ss": "m"}
-_CLOCK_UNITS |= {"h:mm": "h", "hh:mm": "h"}
-_NUMBER = re.compile(r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,2})?", re.IGNORECASE)
-_LONGEST_HEADER = 200
-_LONGEST_SUM = 1_000
+NUMERIC = (*_TIMED, "slots", "asked", "pool_size", "input_bytes", "priority", SPEND)  # as prefixes
+PLAIN_TIMES = ("timestamp", "time", "datetime")  # These do not say what happened then.
 
-Tool = Literal["Slurm", "Nextflow", "Airflow", "Jenkins", "Buildkite", ""]
+# A table is from the first tool of which it has all the headers in any one group.
+_SIGNS_OF_TOOLS = {
+    "Slurm": "jobidraw, alloccpus, reqcpus, alloctres, reqtres, elapsedraw, cputimeraw",
+    "Nextflow": "nativeid, taskid hash, realtime duration, realtime submit, realtime taskid,"
+    " realtime hash, realtime %cpu",
+    "Airflow": "dagid, queueddttm, queuedwhen, trynumber",
+    "Jenkins": "number timestamp duration result",
+    "Buildkite": "runnableat, agentqueryrules",
+}
+_DURATION_UNITS = {"Slurm": UNITS["s"], "Nextflow": UNITS["ms"], "Jenkins": UNITS["ms"]}
+_KNOWN = set(PLAIN_TIMES).union(["number"], *_SPELLINGS.values())
+_RESOURCE = re.compile(r"cpu|mem|node|billing|(?:gres|license|bb|fs)/[^\s*+]+")
+_NUMBER = r"(?:[0-9]++\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 
 
 class Column(NamedTuple):
-    """`unit_ns` is what its bare numbers count in, if its header or its tool says.
+    """`key` is the header without case or punctuation, and `stem` is that without any unit.
 
-    A column that is a sum has `terms`, and one of Slurm's resource lists has a `resource`.
+    Bare numbers count in `unit_ns`, if the header or the tool says. A sum has `terms`: factors,
+    each with its column or None. One of Slurm's lists of resources has the `resource` to read.
     """
 
     header: str
+    key: str = ""
+    stem: str = ""
     unit_ns: int | None = None
-    terms: tuple["Term", ...] = ()
+    terms: tuple[tuple[float, "Column | None"], ...] = ()
     resource: str = ""
+
+    @classmethod
+    def of(cls, header: str) -> "Column":
+        """The column with this header."""
+        spaced = folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header))
+        words = re.findall(r"[hms]+(?::[ms]+)+|[^\W_]+|%", spaced)
+        unit_ns = unit_in(words[-1]) if words else None
+        named = words[:-1] if unit_ns else words
+        stem = "".join(word for word in named if word not in ("in", "utc"))
+        if unit_ns and stem in ("", "time"):  # "minutes" or "time (s)" can only be how long it took
+            stem = "elapsed"
+        return cls(header, "".join(words), stem, unit_ns)
 
     @property
     def sources(self) -> list[str]:
         """The headers whose cells it needs."""
-        if self.terms:
-            return [term.column.header for term in self.terms if term.column]
-        return [self.header]
-
-
-class Term(NamedTuple):
-    """A column times a factor, or the factor alone. One that is not `scaled` has only a sign."""
-
-    factor: float
-    column: Column | None
-    scaled: bool
-
-
-class Roles(NamedTuple):
-    """The columns by role. `faults` say why the user's choices, or the headers, will not do."""
-
-    tool: Tool
-    columns: dict[str, Column]
-    faults: list[InputError]
+        return [part.header for _, part in self.terms if part] if self.terms else [self.header]
 
 
 def unit_in(text: str) -> int | None:
     """The nanoseconds in the unit that `text` names, as `min`, `[s]` or `(mm:ss)` do."""
     word = folded(text).strip("()[].:")
-    return UNITS.get(_CLOCK_UNITS.get(word, word))
+    if re.fullmatch("h?h:mm|m?m:ss", word):
+        return UNITS[word[0]]
+    return UNITS.get(re.sub("^h?h:mm:ss$", "s", word))
 
 
 def may_have_a_role(header: str, chosen: Mapping[str, str]) -> bool:
     """Whether a column's cells could be needed, whatever other headers there are."""
-    key, timed_key, _ = _keys(header)
+    column = Column.of(header)
     return (
-        not _KNOWN.isdisjoint((key, timed_key, re.sub("^steps?", "", timed_key)))
+        not _KNOWN.isdisjoint((column.key, column.stem, re.sub("^steps?", "", column.stem)))
         or header.startswith(SPEND)
-        or any(key in _keys(text, _LONGEST_SUM)[0] for text in chosen.values())
+        or any(column.key in Column.of(text).key for text in chosen.values())
     )
 
 
-def roles_of(headers: Sequence[str], chosen: Mapping[str, str]) -> Roles:
-    """A role takes only what is `chosen` for it, if anything, and else the best known header."""
-    exact: dict[str, Column] = {}
-    untimed: dict[str, Column] = {}
-    timed: dict[str, Column] = {}
-    for header in headers:
-        key, timed_key, unit_ns = _keys(header)
-        column = Column(header, unit_ns)
-        exact.setdefault(folded(header), column)
-        untimed.setdefault(key, column)
-        timed.setdefault(timed_key, column)
+def tool_of(headers: Sequence[str]) -> str:
+    """The name of the tool that wrote these headers, or "" if they do not tell."""
+    exact, keys = set(map(folded, headers)), {Column.of(header).key for header in headers}
+    if exact & {"jobid", "jobname"} and exact & {"elapsed", "submit", "partition", "ncpus"}:
+        return "Slurm"
+    if "realtime" not in exact:  # Many a table has a "real time" in seconds.
+        keys.discard("realtime")
+    for tool, groups in _SIGNS_OF_TOOLS.items():
+        if any(keys.issuperset(group.split()) for group in groups.split(",")):
+            return tool
+    return ""
 
-    def find(text: str) -> Column | None:
-        # An operator is no punctuation to overlook, or "a+b" could be the header "ab".
-        loosely = None if re.search(r"[+*]|^\W|\W$", text) else untimed.get(_keys(text)[0])
-        return exact.get(folded(text)) or loosely
 
+def roles_of(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Column]:
+    """The columns by role. A role takes what is `chosen` for it, or else the best known header."""
+    columns, roles = list(map(Column.of, headers)), dict[str, Column]()
     spends = {header: header for header in headers if header.startswith(SPEND)}
-    roles = Roles(_tool(untimed.keys(), exact.keys()), {}, [])
-    columns = roles.columns
     for role, text in (spends | dict(chosen)).items():
         try:
-            columns.update(_chosen(role, text.strip(), find, headers))
+            roles |= _chosen(role, text.strip(), columns)
         except InputError as error:
-            roles.faults.append(InputError(error.cause, f"--column {role}"))
-    _add_known(roles, chosen, untimed, timed)
-    if "slots" in chosen and slot_of(columns.get("slots")) != "CPU" and not _is_resource(columns):
-        columns.pop("asked", None)
-    if "duration" not in columns and not {"start", "end"} <= columns.keys():
-        cause = (
+            raise InputError(error.cause, f"--column {role}") from None
+    _add_known(roles, columns, chosen, tool_of(headers))
+    if "duration" not in roles and not {"start", "end"} <= roles.keys():
+        raise InputError(
             "no column is known to hold a duration, or start and end times; the headers are"
             f" {listed(headers)}. Name it with --column duration=HEADER, or give a sum such as"
             " --column 'duration=0.5+0.03*HEADER'"
         )
-        roles.faults.append(InputError(cause))
     spelled = list(map(folded, headers))
-    for header in (header for column in columns.values() for header in column.sources):
+    for header in (header for column in roles.values() for header in column.sources):
         if spelled.count(folded(header)) > 1:
-            roles.faults.append(InputError(f"two columns are headed {quoted(header)}; rename one"))
+            raise InputError(f"two columns are headed {quoted(header)}; rename one")
     return roles
 
 
@@ -181,138 +174,87 @@ def slot_of(column: Column | None) -> str | None:
     return {"mem": "GB", "node": "node", "nnodes": "node", "allocnodes": "node"}.get(text)
 
 
-def is_plain_time(column: Column) -> bool:
-    """Whether the header says only that this is a time, and not of what."""
-    return _keys(column.header)[1] in _PLAIN_TIMES
-
-
-def _is_resource(columns: Mapping[str, Column]) -> bool:
-    return "slots" in columns and bool(columns["slots"].resource)
-
-
-def _keys(header: str, longest: int = _LONGEST_HEADER) -> tuple[str, str, int | None]:
-    """The header without case or punctuation, the same without its unit, and that unit."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", header[:longest])
-    words = re.findall(r"[hms]+(?::[ms]+)+|[^\W_]+|%", folded(spaced))
-    unit_ns = unit_in(words[-1]) if words else None
-    stem = [word for word in (words[:-1] if unit_ns else words) if word not in ("in", "utc")]
-    # "minutes" alone, or "time (s)", can only be how long it took.
-    timed_key = "elapsed" if unit_ns and stem in ([], ["time"]) else "".join(stem)
-    return "".join(words), timed_key, unit_ns
-
-
-def _tool(keys: Set[str], headers: Set[str]) -> Tool:
-    """`headers` are in lower case, and `keys` are also without spaces or punctuation."""
-    if keys & _SLURM_ONLY or (
-        headers & {"jobid", "jobname"} and headers & {"elapsed", "submit", "partition", "ncpus"}
-    ):
-        return "Slurm"
-    if "nativeid" in keys or {"taskid", "hash"} <= keys:
-        return "Nextflow"
-    if "realtime" in headers and keys & {"duration", "submit", "taskid", "hash", "%cpu"}:
-        return "Nextflow"
-    if keys & {"dagid", "queueddttm", "queuedwhen", "trynumber"}:
-        return "Airflow"
-    if {"number", "timestamp", "duration", "result"} <= keys:
-        return "Jenkins"
-    return "Buildkite" if keys & {"runnableat", "agentqueryrules"} else ""
-
-
 def _add_known(
-    roles: Roles,
-    chosen: Mapping[str, str],
-    untimed: Mapping[str, Column],
-    timed: Mapping[str, Column],
+    roles: dict[str, Column], columns: Sequence[Column], chosen: Mapping[str, str], tool: str
 ) -> None:
-    columns = roles.columns
-    first: dict[str, list[str]] = {}
-    if roles.tool == "Nextflow":
-        first["turnaround"] = ["duration"]  # which runs from "submit"
-    elif roles.tool == "Jenkins":
-        first = {"start": ["timestamp"], "run": ["number"]}
-    shared = {
-        "key",
-        "queued",
-    }  # A column that is chosen for these can be the pool or the start too.
-    taken = {c.header for r, c in columns.items() if r not in shared and not r.startswith(SPEND)}
-    # Where there is a start to go by, a time that includes the wait is not taken for a duration.
-    has_start = "start" in timed and timed.keys() & {"submit", "complete"}
-    for role in ("turnaround", *_HEADERS) if has_start else (*_HEADERS, "turnaround"):
-        spellings = first.get(role, []) + _SPELLINGS.get(role, [])
-        if role == "step" and "number" in untimed and untimed.keys() & {"job", "jobname"}:
-            spellings.append("name")  # GitHub's own fields for a step, beside its job's name
-        if role in _OF_A_STEP and "step" in columns:
-            spellings[:0] = [step + each for step in ("step", "steps") for each in spellings]
-        if role == "queued" and columns.keys().isdisjoint(("start", "end", "run", "deps")):
-            spellings += _PLAIN_TIMES
-        found = map((timed if role in TIMED else untimed).get, spellings)
-        match = next((each for each in found if each and each.header not in taken), None)
-        if match and role not in chosen:
-            columns[role] = match
-            taken.add(match.header)
+    """Give each role that was not chosen the best column that is still free."""
+    by_key = {column.key: column for column in reversed(columns)}
+    by_stem = {column.stem: column for column in reversed(columns)}
+    # A column that is chosen for one of these can be the pool or the start too.
+    taken = {c.header for role, c in roles.items() if not role.startswith(("key", "queued", SPEND))}
+
+    def take(role: str, spellings: Sequence[str]) -> None:
+        for column in map((by_stem if role in _TIMED else by_key).get, spellings):
+            if column and column.header not in taken and role not in (*roles, *chosen):
+                roles[role] = column
+                taken.add(column.header)
+
+    has_a_span = "start" in by_stem and by_stem.keys() & {"submit", "complete"}
+    if tool == "Jenkins":
+        take("start", ["timestamp"])
+        take("run", ["number"])
+    elif tool == "Nextflow" and ("duration" in chosen or "realtime" in by_stem or has_a_span):
+        take("turnaround", ["duration"])  # It runs from "submit", so it includes the wait.
+    for role in _HEADERS:
+        if role in ("duration", "start", "end", "status") and "step" in roles:
+            take(role, [step + each for step in ("step", "steps") for each in _SPELLINGS[role]])
+        take(role, _SPELLINGS[role])
+        if role == "step" and "number" in by_key and by_key.keys() & {"job", "jobname"}:
+            take(role, ["name"])  # GitHub's own fields for a step, beside its job's name
+    if roles.keys().isdisjoint(("start", "end", "run", "deps")):
+        take("queued", PLAIN_TIMES)
     for role in _COMPANIONS:
-        if match := next(filter(None, map(untimed.get, _SPELLINGS[role])), None):
-            columns.setdefault(role, match)
-    usual = {"Slurm": UNITS["s"], "Nextflow": UNITS["ms"], "Jenkins": UNITS["ms"]}.get(roles.tool)
-    for role in columns.keys() & {"duration", "turnaround"}:
-        columns[role] = columns[role]._replace(unit_ns=columns[role].unit_ns or usual)
+        if column := next(filter(None, map(by_key.get, _SPELLINGS[role])), None):
+            roles.setdefault(role, column)
+    slots = roles.get("slots")
+    if "slots" in chosen and slot_of(slots) != "CPU" and not (slots and slots.resource):
+        roles.pop("asked", None)  # which counts CPUs
+    for role in roles.keys() & {"duration", "turnaround"}:
+        roles[role] = roles[role]._replace(unit_ns=roles[role].unit_ns or _DURATION_UNITS.get(tool))
 
 
-def _chosen(
-    role: str, text: str, find: Callable[[str], Column | None], headers: Sequence[str]
-) -> dict[str, Column]:
-    is_spend = role.startswith(SPEND) and role != SPEND
-    if role not in _HEADERS and not is_spend:
-        meant = [each for each in _HEADERS if _keys(role)[0] in _SPELLINGS[each]]
+def _chosen(role: str, text: str, columns: Sequence[Column]) -> dict[str, Column]:
+    """What `--column ROLE=TEXT` means."""
+    if role not in _HEADERS and not (role.startswith(SPEND) and role != SPEND):
+        meant = [each for each in _HEADERS if Column.of(role).key in _SPELLINGS[each]]
         raise InputError(unknown("role", role, meant or [f"{SPEND}UNIT", *_HEADERS]))
     if not text:
         return {}
-    if column := find(text):
+    if column := _find(text, columns):
         return {role: column}
     if role == "slots" and _RESOURCE.fullmatch(resource := text.casefold()):
-        lists = [
-            each._replace(resource=resource) for each in map(find, ("AllocTRES", "ReqTRES")) if each
-        ]
-        if lists:
-            return {"slots": lists[0], "asked": lists[-1]}
-        raise InputError(f"{quoted(text)} is no header, and there is no AllocTRES or ReqTRES")
-    if role in TIMED or role in COUNTS or is_spend:
-        return {role: Column(text, terms=_terms(text, find, headers))}
-    raise InputError(unknown("column", text, headers))
+        found = filter(None, (_find("AllocTRES", columns), _find("ReqTRES", columns)))
+        if not (lists := [column._replace(resource=resource) for column in found]):
+            raise InputError(f"{quoted(text)} is no header, and there is no AllocTRES or ReqTRES")
+        return {"slots": lists[0], "asked": lists[-1]}
+    if role.startswith(NUMERIC):
+        return {role: _sum(text, columns)}
+    raise InputError(unknown("column", text, (column.header for column in columns)))
 
 
-def _terms(
-    text: str, find: Callable[[str], Column | None], headers: Sequence[str]
-) -> tuple[Term, ...]:
+def _find(text: str, columns: Sequence[Column]) -> Column | None:
+    found = [column for column in columns if folded(column.header) == folded(text)]
+    # An operator is no punctuation to overlook, or "a+b" could be the header "ab".
+    if (key := Column.of(text).key) and not re.search(r"[+*]|^\W|\W$", text):
+        found += (column for column in columns if column.key == key)
+    return found[0] if found else None
+
+
+def _sum(text: str, columns: Sequence[Column]) -> Column:
     """A sum of columns times numbers. A header may hold an operator, so the longest one wins."""
-    if len(text) > _LONGEST_SUM:
-        raise InputError(f"a sum may have up to {_LONGEST_SUM:,} characters")
-    pieces = re.split(r"([-+*/])", text if text[0] in "+-" else f"+{text}")
-    longest = 2 * max(len(re.findall("[-+*/]", header)) for header in ("1e-3", *headers)) + 1
-    terms: list[Term] = []
-    at = 1
-    while at < len(pieces):
-        operator = pieces[at]
-        for end in range(min(len(pieces), at + 1 + longest), at + 1, -2):
-            operand = "".join(pieces[at + 1 : end]).strip().strip("'\"`")
-            number = float(operand) if _NUMBER.fullmatch(operand) else None
-            column = find(operand) if number is None and operand else None
-            if column or number is not None:
-                break
-        else:
-            cause = unknown("column", operand, headers)
-            raise InputError(cause if operand and "(" not in operand else _no_sum(text))
-        if operator in "+-":
-            terms.append(Term(-1.0 if operator == "-" else 1.0, None, scaled=False))
-        factor, before, scaled = terms[-1]
-        if (column and before) or (operator == "/" and not number):
-            raise InputError(_no_sum(text))
-        if number is not None:
-            factor, scaled = factor / number if operator == "/" else factor * number, True
-        terms[-1] = Term(factor, column or before, scaled)
-        at = end
-    return tuple(terms)
-
-
-def _no_sum(text: str) -> str:
-    return f"{quoted(text)} is no sum of columns times numbers, such as 0.5+0.03*tokens"
+    no_sum = f"{quoted(text)} is no sum of columns times numbers, such as 0.5+0.03*tokens"
+    headers = [column.header for column in columns]
+    odd = sorted(filter(re.compile("[-+*/]").search, headers), key=len, reverse=True)
+    operand = "|".join([*map(re.escape, odd), _NUMBER, "[^-+*/]*?"])
+    step = rf"""(?i)([-+*/])[\s"'`]*+({operand})[\s"'`]*+(?=[-+*/]|$)"""
+    terms: list[tuple[float, Column | None]] = []
+    for operator, operand in re.findall(step, text if text[0] in "+-" else f"+{text}"):
+        factor, column = (float(f"{operator}1"), None) if operator in "+-" else terms.pop()
+        if re.fullmatch(_NUMBER, operand) and (float(operand) or operator != "/"):
+            factor = factor / float(operand) if operator == "/" else factor * float(operand)
+        elif column or operator == "/" or not operand:
+            raise InputError(no_sum)
+        elif not (column := _find(operand, columns)):
+            raise InputError(no_sum if "(" in operand else unknown("column", operand, headers))
+        terms.append((factor, column))
+    return Column(text, terms=tuple(terms))

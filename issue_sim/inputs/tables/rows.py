@@ -9,14 +9,22 @@ from unicodedata import normalize
 import numpy as np
 from numpy import isnan
 
-from issue_sim.errors import MAX_AMOUNT, MAX_SLOTS, InputError, folded, quoted
-from issue_sim.history.records import Ending, Flags, Words
+from issue_sim.errors import (
+    MAX_AMOUNT,
+    MAX_DURATION_NS,
+    MAX_SLOTS,
+    MAX_YEARS,
+    InputError,
+    folded,
+    quoted,
+)
+from issue_sim.history.records import Ending, Flags, Words, classes_of
 from issue_sim.inputs import left_out
 from issue_sim.inputs.tables.headers import MOMENTS, SPEND, Column
-from issue_sim.inputs.tables.sheet import Sheet, is_dated
-from issue_sim.inputs.tables.values import DAY, HOUR, LONGEST, SECOND, Numbers, Times, has_dates
+from issue_sim.inputs.tables.sheet import BLANKS, DATED, Sheet
+from issue_sim.inputs.tables.values import DAY, HOUR, NS_PER_US, SECOND, Values, has_dates
 from issue_sim.model import Floats, Ints
-from issue_sim.model.files import ReadOptions
+from issue_sim.model.files import DateOrder
 
 _NOT_WANTED = (
     "skipped, skip, upstream failed, removed, manual, not run, not built, stale, action required,"
@@ -33,20 +41,14 @@ _FAILED = (
     f"{_REQUEUED}, failed, failure, fail, error, errored, timed out, timing out, timeout,"
     " out of memory, node fail, boot fail, deadline, startup failure"
 )
-_TOTALS = ("total", "totals", "grand total", "subtotal")
-_CARRIED_OVER = "carried over from an earlier attempt of the run"
-_NUMERAL = re.compile(r"(?:-?[0-9]+(?:\.[0-9]*)?)?")
+_LONGEST = MAX_DURATION_NS / NS_PER_US
 _MOST_NUMBERED_POOLS = 100
-_OPTIONAL = {"queued", "eligible", "wait", "slots", "pool_size", "input_bytes"}
-JOB_ID = re.compile(r"job[\W_]?id", re.IGNORECASE)
 _AMOUNT = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([KMGTP]?)")
-_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
 
 
 def mapped(words: Words, change: Callable[[str], str]) -> Words:
     """The column with each text changed. Those that become equal get one code."""
-    changed = Words.of(list(map(change, words.texts)), len(words.texts))
-    return changed[words.codes]
+    return Words.of(list(map(change, words.texts)), len(words.texts))[words.codes]
 
 
 def where(words: Words, test: Callable[[str], object]) -> Flags:
@@ -57,56 +59,51 @@ def where(words: Words, test: Callable[[str], object]) -> Flags:
 def groups_of(*columns: Words | Ints | Floats) -> Ints:
     """Numbers from 0, which are equal for rows that are equal in all these columns."""
     keys = [c.codes if isinstance(c, Words) else c.view(np.int64) for c in columns]
-    keys = [key for key in keys if (key != key[:1]).any()] or keys[:1]
-    order = np.lexsort(keys)
-    begins = np.zeros(len(order), bool)
-    for key in keys:
-        begins[1:] |= key[order[1:]] != key[order[:-1]]
-    groups = np.empty(len(order), np.int64)
-    groups[order] = np.cumsum(begins)
-    return groups
-
-
-def _repeats(groups: Ints) -> Flags:
-    """The rows of each group but its first."""
-    again = np.ones(len(groups), bool)
-    again[np.unique(groups, return_index=True)[1]] = False
-    return again
+    return classes_of(*([key for key in keys if (key != key[:1]).any()] or keys[:1]))
 
 
 class Rows:
-    """Every row of a sheet, of which only the `used` ones count. Times are as `numbers` has them.
+    """Every row of a sheet, of which only the `used` ones count.
 
-    After a row that was `requeued`, the engine itself began another attempt.
+    Times are in microseconds, and NaN if unknown. After a row that was `requeued`, the engine
+    itself began another attempt.
     """
 
-    def __init__(self, sheet: Sheet, options: ReadOptions) -> None:
-        self.sheet, self.chosen = sheet, options.columns
-        self.numbers = Numbers(sheet)
-        self.times = Times(self.numbers, options.date_order)
-        self._known_words: dict[str, Words] = {}
+    @np.errstate(all="ignore")  # What overflows is left out as too large.
+    def __init__(self, sheet: Sheet, date_order: DateOrder | None = None) -> None:
+        self.sheet, self.columns, self.notes = sheet, sheet.columns, sheet.notes
+        self.values = Values(sheet, date_order)
         self.used = np.ones(len(sheet), bool)
-        self.notes: list[str] = []
+        self._words: dict[str, Words] = {}
         self._left_out: list[tuple[str, Ints, bool]] = []
-        self._settle_roles()
         self._read_times()
-        self._settle_pool()
         self._read_amounts()
+        self._drop_a_pool_of_waits()
+        self._leave_out_repeats()
         self._leave_out_other_rows()
         self._read_endings()
         self._settle_durations()
         self._settle_waits()
-        self.priority = self._priorities()
+        self._read_priorities()
 
     def words(self, role: str) -> Words:
-        """The cells of a role that is text, each in one spelling."""
-        if role not in self._known_words:
-            self._known_words[role] = self._words(role)
-        return self._known_words[role]
+        """The cells of a role that is text, each in one spelling. All are "" if it has none."""
+        if not (column := self.columns.get(role)):
+            return Words.of("", len(self.sheet))
+        if role not in self._words:
+            blanks = frozenset() if role in ("name", "deps") else BLANKS  # "None" may be a task.
+            words = Words.of(self.sheet.texts(column.header, blanks), len(self.sheet))
+            self._words[role] = mapped(words, _SPELLERS[role]) if role in _SPELLERS else words
+        return self._words[role]
 
     def has(self, role: str) -> Flags:
         """The rows with a cell for a role that is text."""
         return ~self.words(role).equal("")
+
+    def job_ids(self) -> Words:
+        """The ids, if their header says that they are of jobs and not of steps or rows."""
+        are_of_jobs = "id" in self.columns and self.columns["id"].key.startswith("jobid")
+        return self.words("id" if are_of_jobs else "")
 
     def leave_out(self, rows: Flags, reason: str, *, is_work: bool = True) -> None:
         """A row that `is_work` may have held a slot, or be waiting to. Its first reason counts."""
@@ -114,175 +111,165 @@ class Rows:
             self._left_out.append((reason, np.flatnonzero(rows), is_work))
             self.used = self.used & ~rows
 
-    def remark(self, rows: Flags | Ints | list[int], what: str) -> None:
+    def remark(self, rows: Flags | list[int], what: str) -> None:
         """Note how many rows something holds for, if any."""
         if len(lines := self.sheet.lines[rows]):
-            self.notes.append(
-                f"{what}: {len(lines):,}, first on {self.sheet.counted} {min(lines)}."
-            )
+            first = f"{self.sheet.counted} {lines.min()}"
+            self.notes.append(f"{what}: {len(lines):,}, first on {first}.")
 
     def about_left_out(self) -> Iterator[str]:
         """The rows that are not used, by reason, with their work."""
         work = np.maximum(_first(self.duration, self.end - self.start), 0) * self.claim / SECOND
-        sums = [np.nansum(work[rows]) if is_work else 0 for _, rows, is_work in self._left_out]
+        sums = [np.nansum(work[rows]) * is_work for _, rows, is_work in self._left_out]
         total = sum(sums) + np.nansum(work[self.used])
         for (reason, rows, is_work), seconds in zip(self._left_out, sums, strict=True):
-            amount = f"{seconds / 3600:,.1f} slot-hours"
-            if seconds < 3600:
-                amount = f"{seconds:.4g} slot-seconds"
             words = ""
             if seconds:
+                hours = f"{seconds / 3600:,.1f} slot-hours"
+                amount = f"{seconds:.4g} slot-seconds" if seconds < 3600 else hours
                 words = f", with {amount} of work, {100 * seconds / total:.3g}% of the table's"
             if is_work and (unknown := np.count_nonzero(~(work[rows] > 0))):
                 words += f"; the work of {unknown:,} is unknown"
             yield left_out(reason, self.sheet.lines[rows].tolist(), self.sheet.counted, words)
 
-    def _words(self, role: str) -> Words:
-        words = self.sheet.words(role)
-        if role == "status":
-            return mapped(words, _status)
-        if role in ("run", "application", "run_attempt", "key"):
-            return mapped(words, lambda text: " ".join(normalize("NFKC", text).split()))
-        return mapped(words, folded) if role == "stage" else words
-
-    def _is(self, statuses: str) -> Flags:
-        return where(self.words("status"), statuses.split(", ").__contains__)
-
-    def _settle_roles(self) -> None:
-        """Take back the roles that a header suggested, and the cells under it belie."""
-        columns, cells = self.sheet.columns, self.sheet.cells
-        optional = _OPTIONAL | ({"start", "end"} if "duration" in columns else set())
-        for role in (columns.keys() & optional) - self.chosen.keys():
-            if not cells[columns[role].header].has(r"\d"):  # "Completed" may hold yes and no.
-                del columns[role]
-        wait = columns.get("wait")
-        if wait and not wait.terms and is_dated(next(cells[wait.header].filled(), "")):
-            columns.setdefault("queued", columns.pop("wait"))  # "Queue time" may be when.
-        # GitLab forgets a runner that is gone, and gives no start to a job that had none.
-        if "stage" in columns or not where(self.words("runner"), _names_a_runner).any():
-            columns.pop("runner", None)
-
-    def _lengths(self, role: str) -> tuple[Floats, Flags]:
-        blank = np.full(len(self.sheet), nan), np.zeros(len(self.sheet), bool)
-        if not (column := self.sheet.columns.get(role)):
-            return blank
-        values, bare = (
-            (self.times.summed(column), blank[1])
-            if column.terms
-            else self.numbers.durations(column)
-        )
-        if role == "wait":  # Clocks that disagree make it negative. The job still ran.
-            values[values < 0] = nan
-        return self.numbers.as_lengths(column, values), bare
+    def _status_is(self, statuses: str) -> Flags:
+        return self.words("status").among(statuses.split(", "))
 
     def _read_times(self) -> None:
-        columns = self.sheet.columns
+        """A header only suggests a role. The cells under it may show that it has another."""
+        sheet, columns = self.sheet, self.columns
+        optional = {"queued", "eligible", "wait", "slots", "pool_size", "input_bytes"}
+        optional |= {"start", "end"} if "duration" in columns else set()
+        for role in (columns.keys() & optional) - sheet.chosen.keys():
+            if not sheet.has(role, r"\d"):  # "Completed" may hold yes and no.
+                del columns[role]
+        wait = columns.get("wait")
+        if wait and not wait.terms and DATED.match(max(sheet.texts(wait.header), key=len)):
+            columns.setdefault("queued", columns.pop("wait"))  # "Queue time" may be when.
         times = {
-            role: self.times.moments(columns[role], columns.get(f"{role}_day"), role in self.chosen)
+            role: self.values.times(columns[role], columns.get(f"{role}_day"), role in sheet.chosen)
             for role in MOMENTS
             if role in columns
         }
         dated = {role: has_dates(each) for role, each in times.items() if not isnan(each).all()}
         first = next(iter(dated), "")
         for role in [role for role in dated if dated[role] != dated[first]]:
-            header = columns[role].header
-            if role == "queued" and dated[first] and "queue" in folded(header):
+            if role == "queued" and dated[first] and "queue" in columns[role].key:
                 columns.setdefault("wait", columns[role])  # "Queued time" may be how long.
-            elif role == "end" or role in self.chosen or dated[first]:
-                pair = f"{quoted(columns[first].header)} and {quoted(header)}"
+            elif role == "end" or role in sheet.chosen or dated[first]:
+                pair = f"{quoted(columns[first].header)} and {quoted(columns[role].header)}"
                 raise InputError(f"only one of {pair} has dates; mend it, or add --column {role}=")
             del times[role], columns[role]
-        origin = 0 if dated.get(first) else self.sheet.origin_s * SECOND
+        origin = 0 if dated.get(first) else sheet.origin_s * SECOND
+        self.dated = bool(dated.get(first) or origin)
         self.start, self.end, self.queued, self.eligible = (
-            times.get(role, np.full(len(self.sheet), nan)) + origin for role in MOMENTS
+            times.get(role, np.full(len(sheet), nan)) + origin for role in MOMENTS
         )
-        self.dated = dated.get(first, False) or bool(origin)
-        self.duration, self._bare = self._lengths("duration")
-        self._wait = self._lengths("wait")[0]
-        self.end = _first(self.end, self.queued + self._lengths("turnaround")[0])
+        self.duration, self._wait = self._lengths("duration"), self._lengths("wait")
+        self.end = _first(self.end, self.queued + self._lengths("turnaround"))
 
-    def _settle_pool(self) -> None:
-        """A column headed "queue" may hold how long each job queued, and not where."""
-        column = self.sheet.columns.get("pool")
-        if not column or "pool" in self.chosen:
-            return
-        cells = self.sheet.words("pool")
-        if not any(cells.texts) or not all(map(_NUMERAL.fullmatch, cells.texts)):
-            return
-        numbers = np.array([float(text or nan) for text in cells.texts])[cells.codes]
-        are_waits = abs(numbers * SECOND - (self.start - self.queued)) <= SECOND
-        if len(cells.texts) > _MOST_NUMBERED_POOLS or 2 * are_waits.sum() > len(numbers):
-            del self.sheet.columns["pool"]
-            self.notes.append(
-                f"{quoted(column.header)} holds amounts, and was not taken for the pool;"
-                " --column pool=HEADER names that."
-            )
-
-    def _amounts(self, column: Column | None, most: float, whole: bool = True) -> Floats:
-        if not column:
+    def _lengths(self, role: str) -> Floats:
+        if not (column := self.columns.get(role)):
             return np.full(len(self.sheet), nan)
-        values = self.numbers.numbers(column, whole=whole)
-        wrong = (values < 0) | (values > most)
-        return self.numbers.checked(column, values, wrong, f"is not from 0 up to {most:,}")
-
-    def _slots(self, role: str) -> Floats:
-        column = self.sheet.columns.get(role)
-        if not column or column.terms or not self.sheet.cells[column.header].has("=|[0-9]K"):
-            return self._amounts(column, MAX_SLOTS)
-        lists = self.sheet.words(role)
-        amounts = [_amount_of(column.resource or "cpu", x) if x else nan for x in lists.texts]
-        return np.minimum(amounts, MAX_SLOTS)[lists.codes]
+        values = self.values.durations(column)
+        if role == "wait":  # Clocks that disagree make it negative. The job still ran.
+            values[values < 0] = nan
+        self.values.refuse(column, values, values < 0, "is negative")
+        return self.values.refuse(column, values, values > _LONGEST, f"is over {MAX_YEARS} years")
 
     def _read_amounts(self) -> None:
-        columns = self.sheet.columns
-        allotted, asked = self._slots("slots"), self._slots("asked")
+        allotted, asked = self._amounts("slots", MAX_SLOTS), self._amounts("asked", MAX_SLOTS)
         # A job that never ran was allotted nothing, but says what it asked for.
         self._stated_claim = np.where(allotted > 0, allotted, _first(asked, allotted))
         self.claim = _rounded_up(np.fmax(self._stated_claim, 1))
-        self.input_bytes = _rounded_up(self._amounts(columns.get("input_bytes"), MAX_AMOUNT))
-        self.pool_size = _rounded_up(self._amounts(columns.get("pool_size"), MAX_SLOTS))
+        self.input_bytes = _rounded_up(self._amounts("input_bytes", MAX_AMOUNT))
+        self.pool_size = _rounded_up(self._amounts("pool_size", MAX_SLOTS))
         self.spend = {
-            role.removeprefix(SPEND): np.nan_to_num(self._amounts(column, MAX_AMOUNT, whole=False))
-            for role, column in columns.items()
+            role.removeprefix(SPEND): np.nan_to_num(self._amounts(role, MAX_AMOUNT))
+            for role in self.columns
             if role.startswith(SPEND)
         }
 
+    def _amounts(self, role: str, most: int) -> Floats:
+        if not (column := self.columns.get(role)):
+            return np.full(len(self.sheet), nan)
+        if role in ("slots", "asked") and not column.terms and self.sheet.has(role, "=|[0-9]K"):
+            lists = self.words(role)
+            amounts = [_amount_of(column.resource or "cpu", x) if x else nan for x in lists.texts]
+            return np.minimum(amounts, most)[lists.codes]
+        values = self.values.numbers(column, whole=not role.startswith(SPEND))
+        wrong = (values < 0) | (values > most)
+        return self.values.refuse(column, values, wrong, f"is not from 0 up to {most:,}")
+
+    def _drop_a_pool_of_waits(self) -> None:
+        """A column headed "queue" may hold how long each job queued, and not where."""
+        cells, is_numeral = self.words("pool"), re.compile(r"(?:-?[0-9]+\.?[0-9]*)?").fullmatch
+        if "pool" not in self.sheet.chosen and all(map(is_numeral, cells.texts)):
+            numbers = np.array([float(text or nan) for text in cells.texts])[cells.codes]
+            are_waits = abs(numbers * SECOND - (self.start - self.queued)) <= SECOND
+            if len(cells.texts) > _MOST_NUMBERED_POOLS or are_waits.mean() > 1 / 2:
+                self.notes.append(
+                    f"{quoted(self.columns.pop('pool').header)} holds amounts, and was not taken"
+                    " for the pool; --column pool=HEADER names that."
+                )
+
+    def _leave_out_repeats(self) -> None:
+        """Rows whose work is also another row's."""
+        words, started = self.words, ~isnan(self.start)
+        # Slurm lists job 7, then its steps as 7.batch, 7.extern and 7.0, with no partition.
+        ids = set(self.job_ids().texts)
+        steps = where(self.job_ids(), lambda id: "." in id and id.partition(".")[0] in ids)
+        if self.sheet.tool == "Slurm":
+            unplaced = where(words("id"), lambda id: not id or "." in id) & ~self.has("pool")
+            steps |= unplaced & (self.has("pool").any() | words("name").among(("batch", "extern")))
+        job = [words(role) for role in ("application", "run", "name")]
+        if (is_step := self.has("step")).any():  # A row that names no step is for the whole job.
+            jobs = groups_of(*job, words("run_attempt"))
+            steps |= is_step & np.isin(jobs, jobs[~is_step])
+        self.leave_out(steps, "a step of a job that has its own row", is_work=False)
+        work = (*job, words("step"), words("map_index"), self.start, self.end, self.duration)
+        if (rerun := ~words("run_attempt").among(("", "1"))).any():
+            # When failed jobs are run again, GitHub lists the others again, with their old times.
+            same, attempts = groups_of(*work), words("run_attempt").ranks()
+            first = np.full(len(same), attempts.max())
+            np.minimum.at(first, same, attempts)
+            old = (started & (attempts > first[same])) | (rerun & (self.queued > self.end))
+            self.leave_out(old, "carried over from an earlier attempt of the run", is_work=False)
+        if "id" in self.columns and len(words("id").texts) < len(self.sheet):
+            # The pages of an export overlap if jobs start meanwhile. Rows with no id may be copies.
+            same = groups_of(*work, words("id"), words("run_attempt"), self.queued)
+            again = started & self.has("id")
+            again[np.unique(same, return_index=True)[1]] = False
+            self.leave_out(again, "the same job again", is_work=False)
+
     def _leave_out_other_rows(self) -> None:
-        """Those that are no job, or repeat another's work, or cannot be read."""
-        sheet, words = self.sheet, self.words
-        for flaw, rows in sheet.flaws.items():
-            self.leave_out(self._among(rows), flaw, is_work="cells" in flaw or "fields" in flaw)
-        self._leave_out_repeats()
+        """Those that are no job, or have not run, or cannot be read."""
+        sheet = self.sheet
         if sheet.tool == "Buildkite":
-            no_command = where(words("type"), ("waiter", "manual", "trigger").__contains__)
+            no_command = self.words("type").among(("waiter", "manual", "trigger"))
             self.leave_out(no_command, "a step that takes no agent", is_work=False)
-        self._by_status(self._is(_WAITING))
-        worked, not_wanted = (self.duration > 0) | (self.end > self.start), self._is(_NOT_WANTED)
+        worked = (self.duration > 0) | (self.end > self.start)
+        not_wanted = self._status_is(_NOT_WANTED)
         if sheet.tool == "Airflow":  # A task may run, and then decide that it is skipped.
-            not_wanted &= ~(worked & self._is("skipped"))
-        self._by_status(not_wanted & worked)
+            not_wanted &= ~(worked & self._status_is("skipped"))
+        self._by_status(self._status_is(_WAITING) | (not_wanted & worked))
         self._by_status(not_wanted, is_work=False)
-        untimed = isnan(self.start) & ~self.has("deps")
-        for role in ("name", "id", "run"):
-            if untimed.any():
-                totals = where(words(role), lambda text: text.casefold().rstrip(":") in _TOTALS)
-                self.leave_out(totals & untimed, "a row of totals", is_work=False)
+        if (untimed := isnan(self.start) & ~self.has("deps")).any():
+            is_total = re.compile(r"(?:totals?|grand total|subtotal):*", re.I).fullmatch
+            for words in map(self.words, ("name", "id", "run")):
+                self.leave_out(where(words, is_total) & untimed, "a row of totals", is_work=False)
         if self.has("name").any():
             self.leave_out(untimed & isnan(self.queued) & ~self.has("name"), "no name")
         if self.has("run").any():
             self.leave_out(~self.has("run"), "no run")
-        for header, (cause, rows) in self.numbers.unreadable.items():
-            self.leave_out(self._among(rows), f"column {quoted(header)}: {cause}")
-        if "slots" in self.chosen and (column := sheet.columns.get("slots")):
+        for header, (cause, rows) in self.values.unreadable.items():
+            unreadable = np.isin(np.arange(len(sheet)), rows)
+            self.leave_out(unreadable, f"column {quoted(header)}: {cause}")
+        if "slots" in sheet.chosen and (column := self.columns.get("slots")):
             what = quoted(column.resource or column.header)
             self.leave_out(self._stated_claim == 0, f"it takes no {what}", is_work=False)
             if column.resource not in ("", "cpu", "node"):
                 self.leave_out(isnan(self._stated_claim), f"no ReqTRES says if it asked for {what}")
-
-    def _among(self, rows: list[int] | Ints) -> Flags:
-        flags = np.zeros(len(self.sheet), bool)
-        flags[rows] = True
-        return flags
 
     def _by_status(self, rows: Flags, *, is_work: bool = True) -> None:
         statuses = self.words("status")
@@ -290,42 +277,24 @@ class Rows:
             reason = f"the status is {status}"
             self.leave_out(rows & statuses.equal(status), reason, is_work=is_work)
 
-    def _leave_out_repeats(self) -> None:
-        words, started = self.words, ~isnan(self.start)
-        steps = _steps_of_jobs(self.sheet, words("id"), words("name"), words("pool"))
-        job = [words(role) for role in ("application", "run", "name")]
-        if (is_step := self.has("step")).any():  # A row that names no step is for the whole job.
-            jobs = groups_of(*job, words("run_attempt"))
-            steps |= is_step & np.isin(jobs, jobs[~is_step])
-        self.leave_out(steps, "a step of a job that has its own row", is_work=False)
-        work = (*job, words("step"), words("map_index"), self.start, self.end, self.duration)
-        if (rerun := where(words("run_attempt"), lambda text: text not in ("", "1"))).any():
-            # When failed jobs are run again, GitHub lists the others again, with their old times.
-            same, attempts = groups_of(*work), words("run_attempt").ranks()
-            first = np.full(len(same), attempts.max())
-            np.minimum.at(first, same, attempts)
-            carried = (started & (attempts > first[same])) | (rerun & (self.queued > self.end))
-            self.leave_out(carried, _CARRIED_OVER, is_work=False)
-        if "id" in self.sheet.columns and len(words("id").texts) < len(self.sheet):
-            # The pages of an export overlap if jobs start meanwhile. Rows with no id may be copies.
-            again = _repeats(groups_of(*work, words("id"), words("run_attempt"), self.queued))
-            self.leave_out(again & started & self.has("id"), "the same job again", is_work=False)
-
     def _read_endings(self) -> None:
-        columns, start, end, duration = self.sheet.columns, self.start, self.end, self.duration
-        cancelled, failed = self._is(_CANCELLED), self._is(_FAILED)
+        """A job that gave up in the queue gets no start, and its end is when it left."""
+        columns, start, end, duration = self.columns, self.start, self.end, self.duration
+        cancelled, failed = self._status_is(_CANCELLED), self._status_is(_FAILED)
         unstarted = isnan(start) & ~(duration > 0)
         # GitHub gives a start to a job that no runner took, and Slurm may give it its end as one.
-        no_runner = ~where(self.words("runner"), _names_a_runner) & ("runner" in columns)
+        # GitLab, which has stages, forgets a runner that is gone.
+        no_runner = self.words("runner").among(("", "0"))
+        no_runner &= not no_runner.all() and "stage" not in columns
         gave_up = cancelled & (unstarted | no_runner | (duration == 0) | (start == end))
         gave_up |= failed & (no_runner | (unstarted & (end >= self.queued) & ("start" in columns)))
         gave_up &= ~self.has("step")
         self.ending = np.select(
-            [gave_up, cancelled | self._is(_UNDER_WAY), failed],
+            [gave_up, cancelled | self._status_is(_UNDER_WAY), failed],
             [Ending.GAVE_UP, Ending.CANCELLED, Ending.FAILED],
             Ending.FINISHED,
         )
-        self.requeued = self._is(_REQUEUED)
+        self.requeued = self._status_is(_REQUEUED)
         # GitLab creates the jobs of all stages at once, and gives a wait only to those that queued.
         unqueued = isnan(self.eligible) & ("eligible" in columns)
         unqueued |= isnan(self._wait) & self.has("stage") & ("wait" in columns)
@@ -339,48 +308,45 @@ class Rows:
         self.duration = np.where(gave_up, 0, duration)
 
     def _settle_durations(self) -> None:
-        """Durations are often finer than times, and stay right when the clocks change."""
+        """Complete each row's start, end and duration from any two of them."""
         span = self.end - self.start
-        self.leave_out(span > LONGEST, "the end is too long after the start")
+        self.leave_out(span > _LONGEST, "the end is too long after the start")
         self.leave_out(isnan(self.duration) & (span < 0), "the end is before the start")
         untimed = isnan(self.duration) & isnan(span)
         self._by_status(untimed & (self.ending == Ending.CANCELLED))
         self.leave_out(untimed, "no duration, nor a start and an end")
-        if column := self.sheet.columns.get("duration"):
-            self._check_durations(column, span)
+        if column := self.columns.get("duration"):
+            self._compare_with_spans(column, span)
         self.duration = _first(self.duration, self.end - self.start)
         ran = self.ending != Ending.GAVE_UP
         self.start = np.where(ran, _first(self.start, self.end - self.duration), nan)
         self.end = _first(self.end, self.start + self.duration)
 
-    def _check_durations(self, column: Column, span: Floats) -> None:
-        """Bare ones that mostly disagree with the times are in another unit than seconds."""
-        header, stated = quoted(column.header), self.used & ~isnan(self.duration)
-        assumed = not column.unit_ns and "duration" not in self.chosen
-        assumed &= bool(self._bare[stated & (self.duration > 0)].all())
-        error = abs(span - self.duration)
-        changed = stated & ((span < 0) | (abs(error - HOUR) < SECOND))
+    def _compare_with_spans(self, column: Column, span: Floats) -> None:
+        """Durations are often finer than times, and stay right when the clocks change.
+
+        But bare numbers that mostly disagree with the times are in another unit than seconds.
+        """
+        header, error = quoted(column.header), abs(span - self.duration)
+        has_unit = column.unit_ns or column.header in self.values.with_units
+        has_unit = has_unit or "duration" in self.sheet.chosen
+        changed = self.used & ~isnan(error) & ((span < 0) | (abs(error - HOUR) < SECOND))
         self.end = np.where(changed, nan, self.end)
         self.remark(changed, "Rows that kept their duration, as the clocks changed while they ran")
-        both = stated & ~isnan(span) & ~changed
-        if not both.any():
-            if assumed and self.times.finer_than_seconds:
-                self.notes.append(
-                    f"The unit of {header} is unclear: it was read as seconds, but the times count"
-                    f" in something finer. --column 'duration=0.001*{column.header}' reads ms."
-                )
-            turnaround = "turnaround" in self.sheet.columns or "real" in header.lower()
-            if self.sheet.tool == "Nextflow" and not turnaround:
-                self.notes.append(f"{header} includes the wait; add realtime to trace.fields.")
-            return
-        times = np.concatenate([self.start[both], self.end[both]])
-        tick = next((unit for unit in (DAY, 60 * SECOND) if not (times % unit).any()), SECOND)
-        off, used = both & (error > tick), "durations"
-        if assumed and 2 * off.sum() >= both.sum():
-            unit = span[both].sum() / (self.duration[both].sum() or 1)
-            self.duration = np.where(both, span, np.minimum(self.duration * unit, LONGEST))
-            used = "start and end times"
-        self.remark(off, f"The {used} were used where {header} is not the time from start to end")
+        if (both := self.used & ~isnan(error) & ~changed).any():
+            times = np.concatenate([self.start[both], self.end[both]])
+            tick = next((unit for unit in (DAY, 60 * SECOND) if not (times % unit).any()), SECOND)
+            off, won = both & (error > tick), "durations"
+            if not has_unit and 2 * off.sum() >= both.sum():
+                unit = span[both].sum() / (self.duration[both].sum() or 1)
+                self.duration = np.where(both, span, np.minimum(self.duration * unit, _LONGEST))
+                won = "start and end times"
+            self.remark(off, f"The {won} were used where {header} is not the end less the start")
+        elif not has_unit and any(self.sheet.has(role, "1[0-9]{12}") for role in MOMENTS):
+            self.notes.append(
+                f"The unit of {header} is unclear: it was read as seconds, but the times count"
+                f" in something finer. --column 'duration=0.001*{column.header}' reads ms."
+            )
 
     def _settle_waits(self) -> None:
         start, queued = self.start, self.queued
@@ -399,28 +365,28 @@ class Rows:
         self.eligible = np.where(self.eligible > latest, latest, self.eligible)
         self.queued = _first(queued, self.eligible)
 
-    def _priorities(self) -> Ints:
-        """Words such as P1 have no known order."""
-        column, chosen = self.sheet.columns.get("priority"), "priority" in self.chosen
-        if not column:
-            return np.zeros(len(self.sheet), np.int64)
-        numbers = Numbers(self.sheet)
-        values = np.where(self.used, np.nan_to_num(numbers.numbers(column, whole=True)), 0)
-        wrong = values != np.rint(values)
-        for _, rows in numbers.unreadable.values():
-            wrong |= self._among(rows) & self.used
-        if wrong.any():
+    def _read_priorities(self) -> None:
+        """Words such as P1 have no known order, and cost no row."""
+        self.priority = np.zeros(len(self.sheet), np.int64)
+        if not (column := self.columns.get("priority")):
+            return
+        chosen = "priority" in self.sheet.chosen
+        self.values.unreadable.clear()
+        values = np.nan_to_num(self.values.numbers(column, whole=True)) * self.used
+        for _, rows in self.values.unreadable.values():
+            values[rows] = np.where(self.used[rows], nan, 0)
+        if (wrong := values != np.rint(values)).any():
             place = self.sheet.place(int(wrong.argmax()), column)
             if chosen:
                 raise InputError("a priority is a whole number", place)
             self.notes.append(f"Priorities were ignored, since one is no whole number ({place}).")
-            values[:] = 0
+            return
         if not (self.sheet.tool or chosen) and len(np.unique(values[self.used])) > 1:
             self.notes.append("The higher priority goes first; --column priority= ignores them.")
         if abs(values).max() >= MAX_SLOTS:  # too large for a model, which needs only their order
             known = np.unique(np.append(values, 0))
-            return np.searchsorted(known, values) - np.searchsorted(known, 0)
-        return values.astype(np.int64)
+            values[:] = np.searchsorted(known, values) - np.searchsorted(known, 0)
+        self.priority[:] = values
 
 
 def _status(cell: str) -> str:
@@ -428,8 +394,12 @@ def _status(cell: str) -> str:
     return folded(cell.replace("_", " ")).strip('.+["]').partition(" by ")[0]
 
 
-def _names_a_runner(cell: str) -> bool:
-    return cell not in ("", "0")
+def _tidied(cell: str) -> str:
+    return " ".join(normalize("NFKC", cell).split())
+
+
+_SPELLERS = {"status": _status, "stage": folded}
+_SPELLERS |= dict.fromkeys(("run", "application", "run_attempt", "key"), _tidied)
 
 
 def _first(values: Floats, otherwise: Any) -> Floats:
@@ -454,27 +424,3 @@ def _amount_of(resource: str, cell: str) -> float:
     # gres/gpu is the total, but a site may list only its kinds, such as gres/gpu:a100.
     kinds = sum(amount for name, amount in amounts.items() if name.startswith(f"{resource}:"))
     return amounts.get(resource, kinds) / (1024**3 if resource == "mem" else 1)
-
-
-def tasks_in(job_id: str) -> int:
-    """The tasks of an array that never started share a row, whose id is like 7_[2-9,12-20:2%4]."""
-    indexes = job_id.partition("_[")[2].partition("%")[0]
-    ranges = ((int(a), int(b or a), int(step or 1)) for a, b, step in _RANGE.findall(indexes))
-    return sum(len(range(first, last + 1, step)) for first, last, step in ranges) or 1
-
-
-def _steps_of_jobs(sheet: Sheet, ids: Words, names: Words, pools: Words) -> Flags:
-    """Slurm lists job 7, then its steps as 7.batch, 7.extern and 7.0, with no partition."""
-    steps = np.zeros(len(sheet), bool)
-    if "id" in sheet.columns and JOB_ID.match(sheet.columns["id"].header):
-        dotted = ["." in text for text in ids.texts]
-        if any(dotted):
-            known = set(ids.texts)
-            of_known = [text.partition(".")[0] in known for text in ids.texts]
-            steps = (np.array(dotted) & np.array(of_known))[ids.codes]
-    if sheet.tool == "Slurm":
-        no_id = np.array([not text or "." in text for text in ids.texts])[ids.codes]
-        no_pool = pools.equal("")
-        named = names.equal("batch") | names.equal("extern")
-        steps |= no_id & no_pool & (named | ~no_pool.all())
-    return steps

@@ -1,221 +1,224 @@
 """From a column's cells to numbers, durations and times, as any locale or tool writes them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
-from functools import cached_property, lru_cache
-from itertools import repeat
+from functools import cached_property, lru_cache, partial
 from math import nan
-from operator import sub
 from unicodedata import normalize
 
 import numpy as np
 
-from issue_sim.errors import MAX_DURATION_NS, MAX_YEARS, InputError, quoted
+from issue_sim.errors import InputError, quoted
 from issue_sim.history.records import FIRST_DATE_NS, Flags
-from issue_sim.inputs.tables.headers import COUNTS, MOMENTS, SPEND, TIMED, Column, is_plain_time
-from issue_sim.inputs.tables.sheet import Cells, Sheet
+from issue_sim.inputs.tables.headers import MOMENTS, NUMERIC, PLAIN_TIMES, Column
+from issue_sim.inputs.tables.sheet import Sheet
 from issue_sim.model import Floats
 from issue_sim.model.files import UNITS, DateOrder, parse_duration
 
 # A table's times are floats, so that NaN can stand for a blank. In microseconds, dates are exact.
 NS_PER_US = 1_000
 SECOND, HOUR, DAY = (UNITS[unit] / NS_PER_US for unit in "shd")
-LONGEST = MAX_DURATION_NS / NS_PER_US
+_FIRST_DATE, _LAST_DATE = FIRST_DATE_NS / NS_PER_US, 5e15  # 1973 and 2128
+_SERIAL_DAYS = (36_526, 55_000)  # as a spreadsheet numbers the days of 2000 to 2050
 
 _LONGEST_CELL = 100
+_NUMERAL = re.compile(r"[-+]?[0-9]*(?:[.,][0-9]*)*(?:[eE][-+]?[0-9]+)?")
 _GROUP_SPACE = re.compile(r"(?<=[0-9])[ '\N{RIGHT SINGLE QUOTATION MARK}](?=[0-9]{3}(?![0-9]))")
 _MARKED = re.compile(r"[0-9]+(?:[.,][0-9]+)+")
-_TWO_PART_CLOCK = re.compile(r"([0-9]+):([0-5][0-9](?:[.,][0-9]+)?)")
 # By decimal mark, the numerals that make sense with it.
 _NUMERALS = {
     mark: re.compile(rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:\{group}[0-9]{{3}})+)(?:\{mark}[0-9]+)?")
     for mark, group in (".,", ",.")
 }
-_FIRST_DATE, _LAST_DATE = FIRST_DATE_NS / NS_PER_US, 5e15  # 1973 and 2128
-_NUMERIC_DATE = re.compile(r"([0-9]{1,4})([-/.])([0-9]{1,2})\2([0-9]{1,4})(?![0-9])")
-_COMPACT = re.compile(r"(?:19|20)[0-9]{2}[01][0-9][0-3][0-9](?:T?[0-9]{6}|$)(?![0-9])")
-_MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
-_TIME_OF_DAY = re.compile(r"[0-9]{1,2}(?::[0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?", re.IGNORECASE)
-_TIME_PART = re.compile(r"(?:^|[ T])[0-9]{1,2}:[0-9]{2}")
-_SERIAL_DAYS = (36_526, 55_000)  # as a spreadsheet numbers the days of 2000 to 2050
-_LEAP_YEAR = datetime(2000, 1, 1)  # for what a cell leaves out
-_EPOCH = datetime(1970, 1, 1)
+_TWO_PART_CLOCK = re.compile(r"([0-9]+):([0-5][0-9](?:[.,][0-9]+)?)")
+_TIME_OF_DAY = re.compile(r"[0-9]{1,2}(?::[0-9]{2}){1,2}(?:[.,][0-9]+)?(?: ?[ap]m)?", re.I)
+_NUMERIC_DATE = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]{1,4}(?![0-9])")
+_COMPACT_DATE = re.compile(r"(?:19|20)[0-9]{2}[01][0-9][0-3][0-9](?:T?[0-9]{6}|$)(?![0-9])")
+_MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I)
+_USUAL_ORDERS = {".": ("dmy",), "/": ("dmy", "mdy"), "-": ("dmy", "mdy", "ymd")}
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "PST": -8, "PDT": -7, "CET": 1, "CEST": 2}
+
+_Parser = Callable[[str], float]
 
 
 class _Ambiguous(InputError):
     """A cell with two readings. It stops the reading, where an unreadable one costs its row."""
 
 
-class Numbers:
+class Values:
     """Reads one table's columns. Numbers with one reading settle the likes of 1,234.
 
     A cell that is blank or cannot be read gives NaN. The `unreadable` rows are kept by header,
-    with the cause for the first.
+    with the cause for the first. In the columns `with_units`, some cell names its own unit.
     """
 
-    def __init__(self, sheet: Sheet) -> None:
-        self.sheet = sheet
-        self.notes: dict[str, None] = {}
+    def __init__(self, sheet: Sheet, date_order: DateOrder | None) -> None:
+        self._sheet, self._dates = sheet, _Dates(sheet, date_order)
+        self._numeric = [role for role in sheet.columns if role.startswith(NUMERIC)]
         self.unreadable: dict[str, tuple[str, list[int]]] = {}
+        self.with_units: set[str] = set()
+        commas = sheet.separator == ";" or any(sheet.has(r, ",[0-9]") for r in self._numeric)
+        self._quick_number: _Parser = int if commas and self._decimal_mark != "." else float
 
     def numbers(self, column: Column, *, whole: bool = False) -> Floats:
         """Plain numbers, or their sum. Among `whole` ones, the comma of 1,234 groups digits."""
         if column.terms:
-            total = np.zeros(len(self.sheet))
-            with np.errstate(all="ignore"):
-                for factor, part, _ in column.terms:
-                    total += factor * (self.numbers(part) if part else 1)
-            return total
-        values = self.read(column, self._refuse_text, whole=whole)[0]
+            return self._sum(column, of_times=False)
         # A count is seldom a fraction, and where semicolons separate, points often group digits.
-        if (
-            (whole or self.sheet.separator == ";")
-            and self.sheet.separator
-            and not self._decimal_mark
-        ):
-            cells = self.sheet.cells[column.header]
-            marked = set(_readings([cells])) if cells.has(r"[0-9]\.[0-9]{3}") else set()
-            if marked == {".,"} and (values % 1 > 0).any():
-                row = int((values % 1 > 0).argmax())
-                raise InputError(_two_readings(cells.at(row)), self.sheet.place(row, column))
+        points_may_group = self._sheet.separator == ";" or (whole and self._sheet.separator)
+        unclear = ("" if whole else ",") + ("." if points_may_group else "")
+        quick = int if points_may_group else self._quick_number
+        return self._read(column, quick, partial(self._number, unclear=unclear))
+
+    def durations(self, column: Column) -> Floats:
+        """Bare numbers count in seconds if nothing else says."""
+        if column.terms:
+            return self._sum(column, of_times=True)
+        values = self._read(column, self._quick_number, partial(self._duration, column))
+        return values * ((column.unit_ns or UNITS["s"]) / NS_PER_US)
+
+    def times(self, column: Column, days: Column | None = None, sure: bool = True) -> Floats:
+        """Times of day take their dates from `days`. Offsets are seconds if the user is `sure`."""
+        if column.terms:
+            return self._sum(column, of_times=True)
+        cells, unit_ns = self._sheet.texts(column.header), column.unit_ns
+        if days and _TIME_OF_DAY.fullmatch(next(filter(None, cells), "")):
+            cells = list(map(_on_day, self._sheet.texts(days.header), cells))
+        first = _as_typed(next(filter(None, cells), ""))
+        if not unit_ns and all(map(_COMPACT_DATE.match, filter(None, cells))):
+            values, bare = self._read(column, self._dates.iso, self._dates.read, cells), False
+        else:
+            bare = bool(_NUMERAL.fullmatch(first)) and not _NUMERIC_DATE.match(first)
+            is_iso = not unit_ns and re.match("[0-9]{4}-", first)
+            quick = self._dates.iso if is_iso else self._quick_number
+            values = self._read(column, quick, partial(self._time, column), cells)
+        if bare and not unit_ns and (values > 0).any():
+            unit_ns = _unit_of_times(column, values[values > 0], sure)
+        values *= (unit_ns or UNITS["s"]) / NS_PER_US
+        self.refuse(column, values, values > _LAST_DATE, "is after 2128")
+        if not has_dates(values):
+            values[(values < 0) & (not bare)] = nan  # as tools write a time that never was
+            return self.refuse(column, values, values < 0, "is negative")
+        values[values <= 0] = nan
+        if len(undated := np.flatnonzero(values < _FIRST_DATE)):
+            cause = f"{quoted(cells[undated[0]])} has no date, and other times have"
+            raise InputError(cause, self._sheet.place(undated[0], column))
+        return np.rint(values)
+
+    def refuse(self, column: Column, values: Floats, wrong: Flags, cause: str) -> Floats:
+        """Count the `wrong` values as unreadable, and return the `values` without them."""
+        if rows := np.flatnonzero(wrong).tolist():
+            what = "the sum" if column.terms else quoted(self._sheet.texts(column.header)[rows[0]])
+            self.unreadable.setdefault(column.header, (f"{what} {cause}", []))[1].extend(rows)
+            values[wrong] = nan
         return values
 
-    def durations(self, column: Column) -> tuple[Floats, Flags]:
-        """Durations, and which were bare numbers. Those count in seconds if nothing else says."""
-        values, bare = self.read(column, lambda cell: self.duration(cell, column.unit_ns))
-        with np.errstate(over="ignore"):
-            values[bare] *= (column.unit_ns or UNITS["s"]) / NS_PER_US
-        return values, bare
+    def _sum(self, column: Column, of_times: bool) -> Floats:
+        """A sum of times counts in seconds. A column with no factor may hold times of any kind."""
+        total, unit = np.zeros(len(self._sheet)), SECOND if of_times else 1
+        for factor, part in column.terms:
+            if part and of_times and abs(factor) == 1:
+                total += factor * self.times(part)
+            else:
+                total += factor * unit * (self.numbers(part) if part else 1)
+        return self.refuse(column, total, of_times & (abs(total) > _LAST_DATE), "is too large")
 
-    def duration(self, cell: str, unit_ns: int | None) -> float:
-        """One that is no bare number."""
-        if clock := _TWO_PART_CLOCK.fullmatch(cell):
-            if self.sheet.tool == "Slurm" and unit_ns == UNITS["s"]:
-                unit_ns = UNITS["m"]  # It writes [DD-[HH:]]MM:SS.
-            if unit_ns not in (UNITS["h"], UNITS["m"]):
-                raise _Ambiguous(
-                    f"{quoted(cell)} could be h:mm or m:ss; end the header with (h:mm) or (m:ss)"
-                )
-            large, small = ("h", "m") if unit_ns == UNITS["h"] else ("m", "s")
-            cell = f"{clock[1]}{large}{clock[2]}{small}"
-        return parse_duration(self._plain(cell)) / NS_PER_US
-
-    def read(
-        self,
-        column: Column,
-        text: Callable[[str], float],
-        texts: Callable[[Sequence[str]], Floats] | None = None,
-        *,
-        cells: Cells | None = None,
-        whole: bool = False,
-        numerals: bool = True,
-    ) -> tuple[Floats, Flags]:
-        """The values, and which are bare numbers, if there can be such `numerals`.
-
-        Others are read by `text`. `texts` is a quick way with a whole block, and may give up with
-        a `ValueError`.
-        """
+    def _read(
+        self, column: Column, quick: _Parser, thorough: _Parser, cells: list[str] | None = None
+    ) -> Floats:
+        """Each cell as `quick` reads it or, if that raises `ValueError`, as `thorough` does."""
 
         @lru_cache(2**17)
-        def one(cell: str) -> tuple[float, bool]:
-            cell = normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+        def slowly(cell: str) -> float:
             if len(cell) > _LONGEST_CELL:
                 raise InputError(f"{quoted(cell)} is too long for a number or a time")
-            with suppress(ValueError):
-                if numerals and not cell.strip("0123456789+-eE., '\N{RIGHT SINGLE QUOTATION MARK}"):
-                    return float(self._plain(cell, whole)), True
-            return text(cell), False
+            return thorough(_as_typed(cell))
 
-        values, bare = np.full(len(self.sheet), nan), np.zeros(len(self.sheet), bool)
-        end = 0
-        for block in (cells or self.sheet.cells[column.header]).by_block():
-            rows = np.arange(end, end := end + len(block))
-            if not all(block):
-                rows, block = rows[np.array(list(map(bool, block)))], list(filter(None, block))
-            with suppress(ValueError):
-                if numerals and self._decimal_mark != ",":
-                    values[rows], bare[rows] = np.fromiter(map(float, block), float), True
-                    continue
-            with suppress(ValueError):
-                if texts:
-                    values[rows] = texts(block)
-                    continue
-            for row, cell in zip(rows.tolist(), block, strict=True):
+        values = np.full(len(self._sheet), nan)
+        for row, cell in enumerate(cells or self._sheet.texts(column.header)):
+            try:
                 try:
-                    values[row], bare[row] = one(cell)
-                except _Ambiguous as error:
-                    raise InputError(error.cause, self.sheet.place(row, column)) from None
-                except InputError as error:
-                    self.unreadable.setdefault(column.header, (error.cause, []))[1].append(row)
-        return self.checked(column, values, np.isinf(values), "is no finite number"), bare
+                    values[row] = quick(cell) if cell else nan
+                except (ValueError, OverflowError):
+                    values[row] = slowly(cell)
+            except _Ambiguous as error:
+                raise InputError(error.cause, self._sheet.place(row, column)) from None
+            except InputError as error:
+                self.unreadable.setdefault(column.header, (error.cause, []))[1].append(row)
+        return self.refuse(column, values, np.isinf(values), "is no finite number")
 
-    def checked(self, column: Column, values: Floats, wrong: Flags, cause: str) -> Floats:
-        """The values, of which the `wrong` ones are unreadable."""
-        if rows := np.flatnonzero(wrong).tolist():
-            what = (
-                "the sum" if column.terms else quoted(self.sheet.cells[column.header].at(rows[0]))
-            )
-            self.unreadable.setdefault(column.header, (f"{what} {cause}", []))[1].extend(rows)
-        return np.where(wrong, nan, values)
+    def _number(self, cell: str, unclear: str = ",") -> float:
+        try:
+            return float(self._plain(cell, unclear))
+        except ValueError:
+            raise InputError(f"{quoted(cell)} is no number") from None
 
-    def as_lengths(self, column: Column, values: Floats) -> Floats:
-        """The values that can be a length of time."""
-        values = self.checked(column, values, values < 0, "is negative")
-        return self.checked(column, values, values > LONGEST, f"is over {MAX_YEARS} years")
+    def _duration(self, column: Column, cell: str) -> float:
+        """In the column's unit."""
+        if _NUMERAL.fullmatch(cell):
+            return self._number(cell)
+        unit_ns = column.unit_ns or UNITS["s"]
+        if clock := _TWO_PART_CLOCK.fullmatch(cell):
+            if unit_ns == UNITS["h"]:
+                cell = f"{clock[1]}h{clock[2]}m"
+            elif unit_ns == UNITS["m"] or self._sheet.tool == "Slurm":  # [DD-[HH:]]MM:SS
+                cell = f"{clock[1]}m{clock[2]}s"
+            else:
+                advice = "end the header with (h:mm) or (m:ss)"
+                raise _Ambiguous(f"{quoted(cell)} could be h:mm or m:ss; {advice}")
+        if ns := parse_duration(self._plain(cell)):
+            self.with_units.add(column.header)
+        return ns / unit_ns
 
-    def _refuse_text(self, cell: str) -> float:
-        raise InputError(f"{quoted(cell)} is no number")
+    def _time(self, column: Column, cell: str) -> float:
+        """In the column's unit."""
+        per_second = UNITS["s"] / (column.unit_ns or UNITS["s"])
+        is_compact = _COMPACT_DATE.match(cell) and "T" in cell
+        if is_compact or _NUMERIC_DATE.match(cell) or _MONTH_NAME.search(cell):
+            return self._dates.read(cell) * per_second
+        if column.unit_ns != UNITS["m"] and _TIME_OF_DAY.fullmatch(cell):
+            with suppress(InputError):  # 25:00:00 is no time of day, but it is an offset
+                return _seconds(_parse(cell)) % (DAY / SECOND) * per_second
+        try:
+            return self._duration(column, cell)
+        except InputError as error:
+            raise error if isinstance(error, _Ambiguous) else _no_time(cell) from None
 
-    def _plain(self, cell: str, whole: bool = False) -> str:
-        """`cell` with its numerals spelled as Python spells them."""
+    def _plain(self, cell: str, unclear: str = ",") -> str:
+        """`cell` with its numerals spelled as Python spells them.
+
+        If no other numeral of the table settles it, one such as 1.234 or 1,234 is refused where
+        its mark is `unclear`, and is else read as in English.
+        """
 
         def spelled(match: re.Match[str]) -> str:
-            marks = _decimal_marks(numeral := match[0])
-            if not marks:
+            if not (marks := _decimal_marks(numeral := match[0])):
                 return numeral
-            mark = marks[0] if len(marks) == 1 else self._decimal_mark
-            if not mark and "," in numeral and not whole:
-                raise _Ambiguous(_two_readings(numeral))
+            mark = marks if len(marks) == 1 else self._decimal_mark
+            if len(marks) > 1 and cell.startswith(("e", "E"), match.end()):  # as in 1,234E+03
+                mark = numeral[-4]
+            if not mark and numeral[-4] in unclear:
+                raise _Ambiguous(
+                    f"the mark in {quoted(numeral)} could be for decimals or thousands;"
+                    " write decimals with a point, and thousands with no separator"
+                )
+            if not mark and "." in numeral and self._sheet.separator == ";":
+                self._sheet.notes.append("A point, as in 1.234, was read as the decimal mark.")
             return numeral.replace("." if mark == "," else ",", "").replace(",", ".")
 
-        text = _GROUP_SPACE.sub("", cell)
-        return text.replace(",", ".") if re.search(r":\d\d,", text) else _MARKED.sub(spelled, text)
+        return cell.replace(",", ".") if re.search(r":\d\d,", cell) else _MARKED.sub(spelled, cell)
 
     @cached_property
-    def _decimal_mark(self) -> str | None:
-        sheet = self.sheet
-        numeric = [c for r, c in sheet.columns.items() if r in TIMED + COUNTS or SPEND in r]
-        columns = [sheet.cells[h] for c in numeric if not c.resource for h in c.sources]
-        if sheet.separator != ";" and not any(cells.has("[0-9],[0-9]") for cells in columns):
-            return None
-        readings = set(_readings(columns))
-        if len(marks := readings - {".,"}) == 1:
-            return marks.pop()
-        if sheet.separator == ";" and ".," in readings:
-            self.notes["A point, as in 1.234, was read as the decimal mark."] = None
-        return None
-
-
-def _two_readings(numeral: str) -> str:
-    return (
-        f"the mark in {quoted(numeral)} could be for decimals or thousands;"
-        " write decimals with a point, and thousands with no separator"
-    )
-
-
-def _readings(columns: Sequence[Cells]) -> Iterator[str]:
-    """For each numeral with a mark, the decimal marks that it allows."""
-    for cell in (cell for cells in columns for cell in cells.filled()):
-        if ":" not in cell and len(cell) <= _LONGEST_CELL:
-            numerals = _MARKED.findall(_GROUP_SPACE.sub("", normalize("NFKC", cell)))
-            yield from filter(None, map(_decimal_marks, numerals))
-
-
-def _decimal_marks(numeral: str) -> str:
-    return "".join(mark for mark, pattern in _NUMERALS.items() if pattern.fullmatch(numeral))
+    def _decimal_mark(self) -> str:
+        """The one that all numerals with a single reading have, or else ""."""
+        columns = (self._sheet.columns.get(role) for role in self._numeric)
+        headers = (h for each in columns if each and not each.resource for h in each.sources)
+        cells = (cell for header in headers for cell in set(self._sheet.texts(header)))
+        texts = (_as_typed(c) for c in cells if ":" not in c and len(c) <= _LONGEST_CELL)
+        marks = {_decimal_marks(numeral) for text in texts for numeral in _MARKED.findall(text)}
+        return marks.pop() if len(marks := marks - {"", ".,"}) == 1 else ""
 
 
 def has_dates(times: Floats) -> bool:
@@ -223,184 +226,128 @@ def has_dates(times: Floats) -> bool:
     return bool((times >= _FIRST_DATE).any())
 
 
-class Times:
-    """Reads one table's times. All its dates have one order; all or none have a zone."""
+def _as_typed(cell: str) -> str:
+    """In the characters of a keyboard, and with no spaces between groups of digits."""
+    return _GROUP_SPACE.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
 
-    def __init__(self, numbers: Numbers, order: DateOrder | None) -> None:
-        self._numbers, self._sheet = numbers, numbers.sheet
-        self._given_order = order
-        self._first_by_zone: dict[str, str] = {}
-        self.finer_than_seconds = False
 
-    def moments(self, column: Column, days: Column | None = None, sure: bool = True) -> Floats:
-        """Times of day take their dates from `days`. Offsets are seconds if the user is `sure`."""
-        if column.terms:
-            return self.summed(column)
-        cells, unit_ns = self._sheet.cells[column.header], column.unit_ns
-        if days and _TIME_OF_DAY.fullmatch(next(cells.filled(), "")):
-            blocks = zip(self._sheet.cells[days.header].by_block(), cells.by_block(), strict=True)
-            cells = Cells(list(map(_on_day, *pair)) for pair in blocks)
-        compact = not unit_ns and all(map(_COMPACT.match, cells.filled()))
-        values, bare = self._numbers.read(
-            column,
-            lambda cell: self._moment(cell, unit_ns),
-            self._iso,
-            cells=cells,
-            numerals=not compact,
+def _decimal_marks(numeral: str) -> str:
+    return "".join(mark for mark, pattern in _NUMERALS.items() if pattern.fullmatch(numeral))
+
+
+def _unit_of_times(column: Column, numbers: Floats, sure: bool) -> int:
+    """That in which bare numbers are dates of our era. Other numbers are offsets in seconds."""
+    middle = float(np.sort(numbers)[len(numbers) // 2])
+    for unit in ("s", "ms", "us", "ns"):
+        if _FIRST_DATE <= middle * UNITS[unit] / NS_PER_US <= _LAST_DATE:
+            return UNITS[unit]
+    place = f"column {quoted(column.header)}"
+    if not sure and column.stem in PLAIN_TIMES:
+        raise InputError(
+            f"its numbers have no unit; add --column 'queued={column.header}' for seconds, or"
+            f" --column 'queued=0.001*{column.header}' for milliseconds",
+            place,
         )
-        if len(numbers := values[bare & (values > 0)]):
-            with np.errstate(over="ignore"):
-                values[bare] *= (unit_ns or self._unit_ns(column, numbers, sure)) / NS_PER_US
-        values = self._numbers.checked(column, values, values > _LAST_DATE, "is after 2128")
-        if not has_dates(values):
-            values[~bare & (values < 0)] = nan
-            return self._numbers.checked(column, values, values < 0, "is negative")
-        values[values <= 0] = nan  # as tools write a time that never was
-        if len(undated := np.flatnonzero(values < _FIRST_DATE)):
-            cause = f"{quoted(cells.at(undated[0]))} has no date, and other times have"
-            raise InputError(cause, self._sheet.place(undated[0], column))
-        return np.rint(values)
+    in_range = _SERIAL_DAYS[0] <= numbers.min() <= numbers.max() <= _SERIAL_DAYS[1]
+    if in_range and ((numbers % 1).any() or not sure):
+        raise InputError(
+            f"{middle:g} could be a spreadsheet's serial date or a number of seconds; format"
+            " the cells as dates, or end the headers with (days) or (s)",
+            place,
+        )
+    return UNITS["s"]
 
-    def summed(self, column: Column) -> Floats:
-        """A sum of seconds. A column with no factor may hold times or durations of any kind."""
-        total = np.zeros(len(self._sheet))
-        with np.errstate(all="ignore"):
-            for factor, part, scaled in column.terms:
-                if part and not scaled:
-                    total += factor * self.moments(part)
-                else:
-                    total += factor * SECOND * (self._numbers.numbers(part) if part else 1)
-        return self._numbers.checked(column, total, abs(total) > _LAST_DATE, "is too large")
 
-    def _unit_ns(self, column: Column, numbers: Floats, sure: bool) -> int:
-        middle = float(np.partition(numbers, len(numbers) // 2)[len(numbers) // 2])
-        for unit in ("s", "ms", "us", "ns"):
-            if _FIRST_DATE <= middle * UNITS[unit] / NS_PER_US <= _LAST_DATE:
-                self.finer_than_seconds |= unit != "s"
-                return UNITS[unit]
-        place = f"column {quoted(column.header)}"
-        if not sure and is_plain_time(column):
-            raise InputError(
-                f"its numbers have no unit; add --column 'queued={column.header}' for seconds, or"
-                f" --column 'queued=0.001*{column.header}' for milliseconds",
-                place,
-            )
-        in_range = _SERIAL_DAYS[0] <= numbers.min() <= numbers.max() <= _SERIAL_DAYS[1]
-        if in_range and ((numbers % 1).any() or not sure):
-            raise InputError(
-                f"{middle:g} could be a spreadsheet's serial date or a number of seconds; format"
-                " the cells as dates, or end the headers with (days) or (s)",
-                place,
-            )
-        return UNITS["s"]
+def _on_day(day: str, time: str) -> str:
+    day = re.split(r"(?:^|[ T])[0-9]{1,2}:[0-9]{2}", day)[0]  # It may be saved as its midnight.
+    return f"{day} {time}" if time and re.search("[0-9]", day) else time
 
-    def _iso(self, cells: Sequence[str]) -> Floats:
-        moments = list(map(datetime.fromisoformat, cells))
-        if not moments or cells[0][4] != "-":
+
+class _Dates:
+    """Reads one table's dates as Unix seconds. All have one order, and all or none have a zone."""
+
+    def __init__(self, sheet: Sheet, order: DateOrder | None) -> None:
+        self._sheet, self._given_order = sheet, order
+        self._first: tuple[str, str] | None = None  # the first date's kind of zone, and its cell
+        self._epoch: datetime | None = None
+
+    def iso(self, cell: str) -> float:
+        """A quick way with most dates. Raises `ValueError` for those that `read` must look at."""
+        moment, epoch = datetime.fromisoformat(cell), self._epoch
+        if not epoch or (moment.tzinfo is None) != (epoch.tzinfo is None):
             raise ValueError
-        zoned = moments[0].tzinfo is not None
-        try:
-            since = map(sub, moments, repeat(_EPOCH.replace(tzinfo=UTC if zoned else None)))
-            seconds = np.fromiter(map(timedelta.total_seconds, since), float)
-            self._check_zone("known" if zoned else "none", cells[0])
-        except (TypeError, _Ambiguous):  # Only some have a zone, and each must be looked at.
-            raise ValueError from None
-        times: Floats = np.rint(seconds * SECOND)
-        return times
+        return (moment - epoch).total_seconds()
 
-    def _moment(self, cell: str, unit_ns: int | None) -> float:
-        if _COMPACT.match(cell) or _NUMERIC_DATE.match(cell) or _MONTH_NAME.search(cell):
-            return self._dated(cell)
-        if unit_ns != UNITS["m"] and _TIME_OF_DAY.fullmatch(cell):
-            with suppress(InputError):  # 25:00:00 is no time of day, but it is an offset
-                return _since_epoch(_parse(cell)) % DAY
-        try:
-            return self._numbers.duration(cell, unit_ns)
-        except _Ambiguous:
-            raise
-        except InputError:
-            raise _no_time(cell) from None
-
-    def _dated(self, cell: str) -> float:
+    def read(self, cell: str) -> float:
+        """A date in any spelling, with or without a time."""
         text = cell
         if written := _NUMERIC_DATE.match(cell):
-            day = _day(written, "ymd" if len(written[1]) == 4 else self._order)
-            if day is None:
+            order = "ymd" if cell[:4].isdigit() else self._order
+            if not (day := _day(written[0], order)):
                 raise _no_time(cell)
             text = day.isoformat() + cell[written.end() :]
         try:
             moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
         except ValueError:
             moment = _parse(text)
-        name = moment.tzname()
-        if moment.year > _EPOCH.year:
-            self._check_zone("none" if name is None else name if name[0] == "?" else "known", cell)
-        return _since_epoch(moment)
+        if moment.year > 1970:  # An earlier one stands for "never", in whatever zone.
+            self._check_zone(moment, cell)
+        return _seconds(moment)
 
-    def _check_zone(self, zone: str, cell: str) -> None:
-        other_zone, other = next(iter(self._first_by_zone.items()), (zone, cell))
-        if other_zone != zone:
+    def _check_zone(self, moment: datetime, cell: str) -> None:
+        name = moment.tzname()
+        zone = "none" if name is None else name if name.startswith("?") else "known"
+        first_zone, first = self._first = self._first or (zone, cell)
+        if zone != first_zone:
             raise _Ambiguous(
-                f"the time zones of {quoted(cell)} and {quoted(other)} cannot be compared;"
+                f"the time zones of {quoted(cell)} and {quoted(first)} cannot be compared;"
                 " give every time an offset such as +01:00, or none"
             )
-        self._first_by_zone.setdefault(zone, cell)
+        if not zone.startswith("?"):
+            self._epoch = _epoch_for(moment)
 
     @cached_property
-    def _order(self) -> DateOrder:
+    def _order(self) -> str:
         """The one order in which the table's dates make sense."""
         if self._given_order:
             return self._given_order
-        columns = (c for r, c in self._sheet.columns.items() if r.removesuffix("_day") in MOMENTS)
-        cells = (c for each in columns for h in each.sources for c in self._sheet.cells[h].filled())
-        found = (_NUMERIC_DATE.match(normalize("NFKC", cell)) for cell in cells)
-        dates = {written[0]: written for written in found if written and _orders(written)}
-        orders: list[DateOrder] = ["dmy", "mdy", "ymd"]
-        for text, written in dates.items():
-            if not (orders := [order for order in orders if order in _orders(written)]):
+        columns = (c for r, c in self._sheet.columns.items() if r.startswith(MOMENTS))
+        cells = (cell for each in columns for h in each.sources for cell in self._sheet.texts(h))
+        found = filter(None, map(_NUMERIC_DATE.match, map(_as_typed, cells)))
+        dates = {each[0]: each[1] for each in found if not each[0][:4].isdigit()}
+        orders = ["dmy", "mdy", "ymd"]
+        for text, separator in dates.items():
+            possible = [order for order in _USUAL_ORDERS[separator] if _day(text, order)]
+            if not (orders := [order for order in orders if order in (possible or orders)]):
                 cause = f"{quoted(text)} has day and month in another order than other dates"
                 raise _Ambiguous(f"{cause}; write all dates alike")
-        unclear = [text for text, each in dates.items() if len({_day(each, o) for o in orders}) > 1]
+        unclear = [text for text in dates if len({_day(text, order) for order in orders}) > 1]
         if unclear and len(dates) > 1:
             flags = " or ".join(f"--date-order {order}" for order in orders)
-            raise _Ambiguous(
-                f"the order of day and month in {quoted(unclear[0])} is unclear; add {flags}"
-            )
+            cause = f"the order of day and month in {quoted(unclear[0])} is unclear"
+            raise _Ambiguous(f"{cause}; add {flags}")
         if unclear:  # With one date in the table, no span of time depends on its reading.
             note = f"{unclear[0]} was read as {orders[0]}; --date-order changes that."
-            self._numbers.notes[note] = None
+            self._sheet.notes.append(note)
         return orders[0]
 
 
-def _on_day(day: str, time: str) -> str:
-    day = _TIME_PART.split(day)[0]  # A date may be saved as its midnight.
-    return f"{day} {time}" if time and re.search("[0-9]", day) else time
-
-
-def _since_epoch(moment: datetime) -> float:
-    epoch = _EPOCH.replace(tzinfo=UTC) if moment.tzinfo else _EPOCH
-    return (moment - epoch) / timedelta(microseconds=1)
-
-
-def _orders(written: re.Match[str]) -> list[DateOrder]:
-    """The orders that people use with this separator, and in which this date exists."""
-    usual: dict[str, list[DateOrder]] = {
-        ".": ["dmy"],
-        "/": ["dmy", "mdy"],
-        "-": ["dmy", "mdy", "ymd"],
-    }
-    if len(written[1]) == 4:
-        return []
-    return [order for order in usual[written[2]] if _day(written, order)]
-
-
-def _day(written: re.Match[str], order: DateOrder) -> date | None:
-    parts = dict(zip(order, map(int, written.group(1, 3, 4)), strict=True))
-    century = 2000 if len(written[(1, 3, 4)[order.index("y")]]) < 3 else 0
+@lru_cache(2**14)
+def _day(text: str, order: str) -> date | None:
+    parts = dict(zip(order, re.split("[-/.]", text), strict=True))
+    century = 2000 if len(parts["y"]) < 3 else 0
     try:
-        return date(parts["y"] + century, parts["m"], parts["d"])
+        return date(century + int(parts["y"]), int(parts["m"]), int(parts["d"]))
     except ValueError:
         return None
+
+
+def _epoch_for(moment: datetime) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC if moment.tzinfo else None)
+
+
+def _seconds(moment: datetime) -> float:
+    return (moment - _epoch_for(moment)).total_seconds()
 
 
 def _parse(text: str) -> datetime:
@@ -409,7 +356,7 @@ def _parse(text: str) -> datetime:
     # dateutil reads GMT+1 as POSIX does, an hour behind. In an export it means an hour ahead.
     signed = re.sub(r"(?:GMT|UTC) ?(?=[-+][0-9])| \([A-Za-z ]+\)$", "", text)
     try:
-        return dateutil.parser.parse(signed, default=_LEAP_YEAR, tzinfos=_zone)
+        return dateutil.parser.parse(signed, default=datetime(2000, 1, 1), tzinfos=_zone)
     except (ValueError, ArithmeticError):
         raise _no_time(text) from None
 

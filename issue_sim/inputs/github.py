@@ -1,0 +1,418 @@
+"""The jobs that GitHub's API lists, as a task table whose deps come from their workflow file.
+
+GitHub does not publish its order of service. It is taken to be first come, first served.
+"""
+
+import heapq
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from glob import escape
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from msgspec import Meta, Struct, field
+
+from issue_sim.errors import MAX_NESTING, InputError, naming, quoted, unknown
+from issue_sim.history.records import History
+from issue_sim.inputs import note_on
+from issue_sim.inputs.jobs import deps_first, with_graph_checked
+from issue_sim.inputs.tables import read_table
+from issue_sim.inputs.tables.links import Links, in_groups
+from issue_sim.inputs.tables.rows import Rows
+from issue_sim.inputs.tables.sheet import objects_sheet
+from issue_sim.model.files import read_text
+from issue_sim.model.validation import place_of, validate
+
+_CALL = " / "  # between the names of a job and of one in the workflow that it calls
+_EXPRESSION = re.compile(r"\$\{\{(.{0,1000}?)\}\}", re.DOTALL)
+_MOST_CHARACTERS = 2**21
+_MOST_LEVELS = 10  # GitHub's own limit on workflows that call workflows
+_MOST_CUTS = 20
+_MOST_VALUES = 10_000  # of a matrix; aliases can make a short file stand for billions
+_CLOCK_ERROR_NS = 5 * 10**9
+_NOT_SAVED = "(not saved)"
+_ENDINGS = ("cancelled", "failure", "timed_out")  # With any other conclusion, a job finished.
+
+
+# The workflow
+
+
+class _Strategy(Struct, rename="kebab"):
+    matrix: Any = None
+    max_parallel: str = ""
+
+
+class _Definition(Struct):
+    """A job's keys that bear on order. Every scalar is read as text."""
+
+    name: str = ""
+    needs: tuple[str, ...] | str = ()
+    uses: str = ""
+    strategy: _Strategy = field(default_factory=_Strategy)
+    environment: Any = None
+    concurrency: Any = None
+
+
+class _File(Struct):
+    jobs: Annotated[dict[str, _Definition], Meta(min_length=1)]
+    name: str = ""
+    concurrency: Any = None
+
+
+class _Node(NamedTuple):
+    """A job of a workflow, with all its legs. A listed job's name begins with its `callers`."""
+
+    workflow: "_Workflow"
+    callers: str
+    id: str
+
+    @property
+    def definition(self) -> _Definition:
+        return self.workflow.file.jobs[self.id]
+
+    @property
+    def needs(self) -> list["_Node"]:
+        return [self._replace(id=need) for need in self.workflow.needs[self.id]]
+
+
+class _Match(NamedTuple):
+    """The job behind a name and then each that it called, with the name of that leg of it.
+
+    They may not lead to the `end`, if a file is missing or several jobs could give the name.
+    """
+
+    legs: dict[_Node, str]
+    end: bool
+    ambiguous: bool
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.legs) or self.ambiguous
+
+
+class _Workflow:
+    """`needs` goes by job id. Workflows that its jobs call are looked for beside it."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path, self._encoding, self._called = path, encoding, dict[str, _Workflow]()
+        with naming(path):
+            self.file = validate(_parse_yaml(read_text(path, encoding)), _File)
+            ids = {id.casefold(): id for id in self.file.jobs}
+            self.needs: dict[str, list[str]] = {}
+            for id, job in self.file.jobs.items():
+                needs = job.needs.split() if isinstance(job.needs, str) else job.needs
+                if absent := [need for need in needs if need.casefold() not in ids]:
+                    raise InputError(unknown("job", absent[0], ids.values()), place_of("jobs", id))
+                self.needs[id] = [ids[need.casefold()] for need in needs]
+            deps_first(self.needs, self.needs.__getitem__)
+
+    def match(self, name: str) -> _Match:
+        """What the files tell of a job that is listed under this name."""
+        legs, workflow, callers, best = {}, self, "", list[tuple[str, str]]()
+        for _ in range(_MOST_LEVELS):
+            if len(best := workflow._best_fits(name.removeprefix(callers))) != 1:
+                break
+            [(id, leg)] = best
+            legs[node := _Node(workflow, callers, id)] = leg
+            if not (uses := node.definition.uses):
+                return _Match(legs, end=True, ambiguous=False)
+            path = self._path.parent / Path(uses).name
+            if callers + leg == name or not (uses.startswith(("./", "$/")) and path.is_file()):
+                break
+            if uses not in self._called:
+                self._called[uses] = _Workflow(path, self._encoding)
+            workflow, callers = self._called[uses], callers + leg + _CALL
+        return _Match(legs, end=False, ambiguous=len(best) > 1)
+
+    def _best_fits(self, name: str) -> list[tuple[str, str]]:
+        """The ids of the jobs whose own names account for the most of `name`, and that part."""
+        heads = [name[: cut.start()] for cut in islice(re.finditer(_CALL, name), _MOST_CUTS)]
+        fits = defaultdict(list)
+        for id, job in self.file.jobs.items():
+            for head in [*heads, name] if job.uses else [name]:
+                if (fit := _fit(head, job.name or id, job.strategy.matrix)) is not None:
+                    # Of two jobs that fit alike, the one that calls a workflow explains more.
+                    fits[fit, head != name].append((id, head))
+                    break
+        return fits[max(fits)] if fits else []
+
+
+def _fit(name: str, template: str, matrix: Any) -> int | None:
+    """How many characters of `name` the template explains, or None if it cannot give that name.
+
+    GitHub adds a matrix's values in brackets, and cuts a long name short with three dots.
+    """
+    pieces = _EXPRESSION.split(template.strip())
+    texts, expressions = pieces[::2], pieces[1::2]
+    pattern = "*".join(escape(text.strip() if expressions else text) for text in texts)
+    kept = name.removesuffix("...")
+    if kept != name and (texts[0].startswith(kept) or (expressions and kept.startswith(texts[0]))):
+        pattern = "*"
+    with_values = bool(matrix) and fnmatchcase(name, f"{pattern} (*")
+    if not (with_values or fnmatchcase(name, pattern)):
+        return None
+    keys = re.findall(r"matrix\.([\w-]+)", " ".join(expressions))
+    found: dict[str, int] = {}
+    for key, value in islice(_matrix_values(matrix), _MOST_VALUES):
+        if (key in keys if keys else with_values) and isinstance(value, str) and value in name:
+            found[key] = max(found.get(key, 0), len(value))
+    return sum(map(len, texts)) + sum(found.values()) + (name == template) * len(name)
+
+
+def _matrix_values(matrix: Any) -> Iterator[tuple[str, Any]]:
+    """Each key with each of its values, as far as the file spells them out."""
+    for key, items in matrix.items() if isinstance(matrix, dict) else ():
+        for item in items if isinstance(items, list) and key != "exclude" else ():
+            added = key == "include" and isinstance(item, dict)
+            for name, value in item.items() if added else [(key, item)]:
+                for part in value.values() if isinstance(value, dict) else [value]:
+                    yield name, part
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml  # It is slow to load, and this module is loaded for any JSON file.
+
+    # Both build only text, lists and tables. The first allows tabs where YAML and GitHub do.
+    loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(f"a workflow is at most {_MOST_CHARACTERS >> 20} MiB")
+    try:
+        depth = 0
+        for event in yaml.parse(text, loader):  # Loading recurses, in C.
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise InputError(f"it nests too deeply; the limit is {MAX_NESTING} levels")
+        data = yaml.load(text, loader)
+    except yaml.MarkedYAMLError as error:
+        place = f"line {error.problem_mark.line + 1}" if error.problem_mark else None
+        raise InputError(f"not valid YAML: {error.problem}", place) from None
+    except yaml.YAMLError:
+        raise InputError("not valid YAML: it has a control character") from None
+    if not isinstance(data, dict) or not isinstance(data.get("jobs"), dict):
+        raise InputError("this is no workflow of GitHub Actions: it has no table of 'jobs'")
+    return data
+
+
+# The jobs
+
+
+class _Job(Struct):
+    """The keys that we use. A job that never got a runner has a null or empty `runner_name`."""
+
+    run_id: int
+    name: str
+    labels: tuple[str, ...]
+    started_at: str | None
+    completed_at: str | None
+    created_at: str | None = None
+    id: int | None = None
+    run_attempt: int = 1
+    status: str = "completed"
+    conclusion: str | None = None
+    workflow_name: str | None = None
+    runner_name: str | None = _NOT_SAVED
+    runner_group_name: str | None = None
+    steps: list[Any] | None = None
+
+
+class Page(Struct):
+    """Some jobs of a run that has so many."""
+
+    jobs: list[_Job]
+    total_count: int = 0
+
+
+def is_github(item: object) -> bool:
+    """Whether this JSON object is a job as the API gives it, or one of GitHub's lists."""
+    keys, job_keys = _keys(item)
+    is_list = "workflow_runs" in keys or keys >= {"total_count", "jobs"}
+    return is_list or job_keys >= {"run_id", "labels", "completed_at"} or "databaseId" in job_keys
+
+
+def _keys(item: object) -> tuple[set[str], set[str]]:
+    """Its own keys, and those of the first of its jobs or else its own again."""
+    own = item if isinstance(item, dict) else {}
+    jobs = own.get("jobs")
+    job = jobs[0] if isinstance(jobs, list) and jobs and isinstance(jobs[0], dict) else own
+    return set(own), set(job)
+
+
+def pages_in(items: Iterable[Any]) -> Iterator[Page]:
+    """`--paginate` writes page after page, `--slurp` a list of them, and `--jq` bare jobs."""
+    for number, item in enumerate(items, 1):
+        keys, job_keys = _keys(item)
+        if "workflow_runs" in keys or "databaseId" in job_keys:
+            raise InputError(
+                "this is not the API's list of a run's jobs; use"
+                " gh api --paginate 'repos/OWNER/REPO/actions/runs/RUN/jobs?filter=all'"
+            )
+        if "message" in keys:
+            raise InputError("an error from GitHub stands where jobs should; save them again")
+        try:
+            yield validate(item, Page) if "jobs" in keys else Page([validate(item, _Job)])
+        except InputError as error:
+            place = ", ".join(filter(None, (f"object {number}", error.place)))
+            raise InputError(error.cause, place) from None
+
+
+def read_github(pages: list[Page], path: Path, encoding: str | None) -> History:
+    """The runs of the jobs on these pages, whose workflow is at `path`."""
+    workflow = _Workflow(path, encoding)
+    match, name = cache(workflow.match), workflow.file.name or path.stem
+    jobs, notes = _usable_jobs(pages)
+    known: dict[tuple[int, int], list[bool]] = defaultdict(list)  # by attempt of a run
+    for job in jobs:
+        known[job.run_id, job.run_attempt].append(match(job.name).is_known)
+    if not any(map(all, known.values())):
+        unmatched = next(job.name for job in jobs if not match(job.name).is_known)
+        cause = f"it has no job {quoted(unmatched)}, so it is not the workflow of these runs"
+        raise InputError(cause, file=path)
+    ours = {attempt for attempt, each in known.items() if 2 * sum(each) > len(each)}
+    rows = (_row(job, name if (job.run_id, job.run_attempt) in ours else None) for job in jobs)
+    sheet = objects_sheet(rows, {})
+    sheet.lines, sheet.counted = np.array([job.id or 0 for job in jobs]), "job"
+    history = read_table(sheet, name, link=partial(_link, match))
+    reruns = [f"{run} (attempt {attempt})" for run, attempt in known if attempt > 1]
+    notes += note_on("Reruns, each played as a run of its own", reruns)
+    if {run for run, _ in known} > {run for run, attempt in known if attempt == 1}:
+        notes.append("Some runs lack their first attempt; save them with ?filter=all.")
+    if workflow.file.concurrency and len(known) > 1:
+        notes.append("The workflow's `concurrency` is not played: no run waits for another.")
+    notes += _about_jobs(jobs, match)
+    return with_graph_checked(history.with_notes(notes), path.name, _CLOCK_ERROR_NS)
+
+
+def _usable_jobs(pages: list[Page]) -> tuple[list[_Job], list[str]]:
+    """Each job that asked for a runner in a run that ended, once, and notes on the others."""
+    # A run that was saved twice may have been under way the first time.
+    listed = sorted((job for page in pages for job in page.jobs), key=_has_ended)
+    jobs = {job.id or repr(job): job for job in listed}.values()
+    found = Counter(job.run_id for job in jobs)
+    stated = {page.jobs[0].run_id: page.total_count for page in pages if page.jobs}
+    what = "Runs that lack some of their jobs, and so seem too light (save them with --paginate)"
+    notes = list(note_on(what, [str(run) for run in stated if found[run] < stated[run]]))
+    under_way = {(job.run_id, job.run_attempt) for job in jobs if not _has_ended(job)}
+    usable, others = [], defaultdict(list)
+    for job in jobs:
+        if (job.run_id, job.run_attempt) in under_way:
+            others["Jobs left out as their run was still under way"].append(job.name)
+        elif job.conclusion == "skipped":
+            others["Skipped jobs"].append(job.name)
+        elif not (job.labels or job.runner_group_name):
+            others["Jobs left out as they asked for no runner"].append(job.name)
+        else:
+            usable.append(job)
+    notes += (note for what, names in others.items() for note in note_on(what, names))
+    if not usable:
+        raise InputError(" ".join(["no job ran to its end.", *notes]))
+    return usable, notes
+
+
+def _has_ended(job: _Job) -> bool:
+    return job.status == "completed"
+
+
+def _row(job: _Job, workflow: str | None) -> dict[str, Any]:
+    """One that billing blocks, or that queues for a day, fails with no runner and no steps."""
+    never_ran = job.conclusion == "cancelled" or (job.conclusion == "failure" and not job.steps)
+    return {
+        "workflow": workflow or job.workflow_name or "other workflows",
+        "run": job.run_id,
+        "run attempt": job.run_attempt,
+        "name": job.name,
+        "labels": job.labels or job.runner_group_name,
+        "conclusion": job.conclusion if job.conclusion in _ENDINGS else "",
+        "runner name": job.runner_name or ("" if never_ran else _NOT_SAVED),
+        "created": job.created_at or job.started_at,
+        "started": job.started_at,
+        "completed": job.completed_at,
+    }
+
+
+def _link(match: Callable[[str], _Match], links: Links) -> None:
+    """Give the jobs of each run their deps. Those that the files do not explain go by times."""
+    rows, names = links.rows, links.rows.words("name").tolist()
+    for run in in_groups(rows.used, links.run, rows.queued):
+        legs: dict[_Node, dict[str | int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        ambiguous = [row for row in run if match(names[row]).ambiguous]
+        by_times = []
+        for row in run:
+            found, siblings = match(names[row]), run
+            for node, leg in found.legs.items():
+                siblings = legs[node][leg if node.definition.uses else row]
+                siblings.append(row)
+            if not found.end:
+                by_times.append((row, siblings))
+            elif ambiguous and any(node.needs for node in found.legs):
+                by_times.append((row, ambiguous))  # What it needs may be among these.
+        for row, others in by_times:
+            earlier = [other for other in others if rows.queued[other] < rows.queued[row]]
+            links.wait_for_ended([row], earlier, rows.queued)
+        members = {node: [row for leg in legs[node].values() for row in leg] for node in legs}
+        for node in legs:
+            needs = node.needs
+            for need in needs:  # Needs pass through a job that did not run.
+                needs += [] if need in legs else [n for n in need.needs if n not in needs]
+            links.wait(members[node], [row for need in needs for row in members.get(need, ())])
+            for later, earlier in _successions(legs[node].values(), _max_parallel(node), rows):
+                links.wait(later, earlier)
+
+
+def _max_parallel(node: _Node) -> int:
+    """How many legs may run at once, or 0 if the file gives no number."""
+    limit = node.definition.strategy.max_parallel
+    return int(limit) if re.fullmatch("[0-9]{1,9}", limit) else 0
+
+
+def _successions(
+    legs: Iterable[list[int]], limit: int, rows: Rows
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Under `max-parallel`, each leg past the limit and the one whose place it took.
+
+    The limit holds within a run. A port would also make the legs of different runs wait.
+    """
+    places: list[tuple[float, list[int]]] = []
+    for leg in sorted(legs, key=lambda x: min(rows.end[x] - rows.duration[x])) if limit else ():
+        if len(places) == limit:
+            yield leg, heapq.heappop(places)[1]
+        heapq.heappush(places, (rows.end[leg].max(), leg))
+
+
+def _about_jobs(jobs: Sequence[_Job], match: Callable[[str], _Match]) -> Iterator[str]:
+    """What the replay takes differently from how it was."""
+    yield from note_on(
+        "Jobs with reversed timestamps, taken as created at their start",
+        [job.name for job in jobs if (job.created_at or "") > (job.started_at or "~")],
+    )
+    yield from note_on(
+        "Jobs that no workflow file at hand has, or that several of its jobs could be, which wait"
+        " for those that had ended at their creation",
+        [job.name for job in jobs if not match(job.name).end],
+    )
+    nodes = [(job.name, node) for job in jobs for node in match(job.name).legs]
+    yield from note_on(
+        "Jobs with an `environment` or `concurrency`, whose waits for those are not played",
+        [
+            name
+            for name, node in nodes
+            if node.definition.environment or node.definition.concurrency
+        ],
+    )
+    yield from note_on(
+        "Jobs whose `max-parallel` is no plain number, and is ignored",
+        [name for name, n in nodes if n.definition.strategy.max_parallel and not _max_parallel(n)],
+    )
+    served = defaultdict(set)
+    for job in jobs:
+        if job.runner_name not in (None, "", _NOT_SAVED) and "self-hosted" in job.labels:
+            served[job.runner_name].add(frozenset(map(str.casefold, job.labels)))
+    yield from note_on(
+        "Each set of labels is sized as if it had runners of its own. Runners that served several",
+        [str(runner) for runner in served if len(served[runner]) > 1],
+    )
