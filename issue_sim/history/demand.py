@@ -13,16 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.formatting import counted, percent, shortened
-from issue_sim.history.records import (
-    TIMES,
-    UNKNOWN,
-    Ending,
-    Flags,
-    History,
-    in_exact_pools,
-    outermost,
-    stem,
-)
+from issue_sim.history.records import TIMES, UNKNOWN, Ending, History, in_exact_pools, outermost, stem
+from issue_sim.measure import Flags
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import OPEN
 from issue_spec.limits import NS_PER_SECOND
@@ -53,12 +45,10 @@ def as_it_went(history: History) -> History:
     jobs, runs = history.jobs, history.runs
     if not (gave_up := (jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)).any():
         return completed(history)
-    ready, ends = history.ready, np.full(len(runs), UNKNOWN)
-    np.maximum.at(ends, jobs.run, jobs.ended)
     timed = np.bincount(jobs.run, (jobs.ended == UNKNOWN) & (jobs.ending < Ending.NO_WORK)) == 0
-    walls = np.where(timed & (runs.wall == UNKNOWN), ends - runs.start, runs.wall)
+    walls = np.where(timed & (runs.wall == UNKNOWN), jobs.last_ends() - runs.start, runs.wall)
     history = replace(history, runs=replace(runs, wall=walls))
-    waits = (np.maximum(jobs.ended, ready) - ready)[gave_up]
+    waits = (np.maximum(jobs.ended, ready := history.ready) - ready)[gave_up]
     history = history.with_cells(gave_up, pool=OPEN, duration=waits, ending=Ending.NO_WORK)
     return completed(history.with_cells(gave_up, startup=0, lag=0))
 
@@ -100,16 +90,11 @@ def _called_off(history: History) -> Flags:
     they were ready while their run went on, as jobs do that turn out not to be needed.
     """
     jobs, finished = history.jobs, history.jobs.ending == Ending.FINISHED
-
-    def last_end(of: Flags) -> Floats:
-        ends = np.full(len(history.runs), UNKNOWN)
-        np.maximum.at(ends, jobs.run[of], jobs.ended[of])
-        return ends[jobs.run].astype(float)
-
-    cancelled_at = last_end(np.isin(jobs.ending, [Ending.CANCELLED, Ending.FAILED]))
-    with_its_run = abs(jobs.ended - cancelled_at) <= _TIME_TO_STOP_NS
+    stopped_at = jobs.last_ends(np.isin(jobs.ending, [Ending.CANCELLED, Ending.FAILED]))[jobs.run]
+    with_its_run = abs(jobs.ended - stopped_at.astype(float)) <= _TIME_TO_STOP_NS
     a_moment = jobs.duration[finished].mean() / 100 if finished.any() else 0
-    not_needed = (jobs.ended <= history.ready + a_moment) & (jobs.ended < last_end(finished))
+    not_needed = jobs.ended <= history.ready + a_moment
+    not_needed &= jobs.ended < jobs.last_ends(finished)[jobs.run]
     left = (jobs.ending == Ending.GAVE_UP) & (jobs.ended != UNKNOWN) & ~in_exact_pools(history)
     return np.asarray(left & (with_its_run | not_needed))
 
@@ -217,8 +202,7 @@ def _with_later_jobs(history: History) -> History:
                     owners.append(run)
     history = history.with_copies(np.array(lent, np.int64), deps)
     new, untimed = np.arange(len(jobs), len(history.jobs)), dict.fromkeys(TIMES, UNKNOWN)
-    history = history.with_cells(new, run=owners, retry_of=-1, wait=0, held=0, **untimed)
-    return history.taken(np.arange(len(runs)))
+    return history.with_cells(new, run=owners, retry_of=-1, wait=0, held=0, **untimed).taken()
 
 
 def _with_item_times(history: History) -> History:

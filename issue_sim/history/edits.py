@@ -3,49 +3,67 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from issue_sim.errors import MAX_DURATION_NS, InputError, listed, unknown
-from issue_sim.history.records import FINDINGS, Detail, Ending, Flags, History, Settings, stem
+from issue_sim.history.records import FINDINGS, Detail, Ending, History, Settings, stem
+from issue_sim.measure import Flags
 from issue_sim.model import schema
 from issue_sim.model.distributions import Stream
 from issue_sim.model.ports import OPEN
-from issue_sim.model.validation import place_of, under, validate
+from issue_sim.model.validation import place_of, read_at, validate
 from issue_spec.limits import PLAIN, BatchPolicy
 
 MAX_JOBS = 20_000_000
+
+# The keys that change no job.
+FILE_KEYS = ("ports", "staging_per_gb", "name", "format", "$schema")
 
 _RUN_KEYS = ("ops", "scale", "window", "deadline", "on_fault")
 _OP_KEYS = ("duration", "weights", "count", "port", "slots", "priority", "spend")
 _TERM_KEYS = ("timeout", "max_wait", "retry", "batch", "window")
 
 
-def with_workload_keys(
-    work: History, keys: Mapping[str, Any], ports: set[str], workload: str | None = None
-) -> History:
-    """The runs of one `workload`, or all, with these keys. What they draw is drawn once."""
-    _check_known(keys, _RUN_KEYS)
+def edited(work: History, keys: Mapping[str, Any], ports: set[str]) -> History:
+    """The runs with these keys, nested as in a model file. What they draw is drawn once."""
+    own = {key: keys[key] for key in keys if key not in (*FILE_KEYS, "workloads")}
+    work = _with_workload_keys(work, None, own, ports)
+    for name, theirs in _table(keys.get("workloads", {}), "workloads").items():
+        if name not in (names := work.runs.workload.used()):
+            raise InputError(unknown("workload", name, names), "workloads")
+        change = partial(_with_workload_keys, work, name, ports=ports)
+        work = read_at(place_of("workloads", name), change, theirs)
+    return work
+
+
+def _table(keys: Any, place: str | None = None, known: tuple[str, ...] = ()) -> Mapping[str, Any]:
+    if not isinstance(keys, Mapping):
+        raise InputError("write a key as in ops.test.count or workloads.ci.ops.test.count", place)
+    for key in keys:
+        if known and key not in known:
+            raise InputError(f"recorded runs take only {listed(map(repr, known))} here", key)
+    return keys
+
+
+def _with_workload_keys(work: History, workload: str | None, keys: Any, ports: set[str]) -> History:
+    keys = _table(keys, known=_RUN_KEYS)
     written = validate({key: keys[key] for key in keys if key != "ops"}, schema.Workload)
     runs = work.runs.outer < 0 if workload is None else work.runs.workload.equal(workload)
-    if not isinstance(ops := keys.get("ops", {}), Mapping):
-        raise InputError("write a key as in ops.test.count", "ops")
-    for name, own in ops.items():
-        try:
-            work = _with_op_keys(work, name, own, ports, workload)
-        except InputError as error:
-            raise under(place_of("ops", name), error) from None
+    for name, own in _table(keys.get("ops", {}), "ops").items():
+        change = partial(_with_op_keys, work, workload, name, ports=ports)
+        work = read_at(place_of("ops", name), change, own)
     if written.scale is not None:
         factors = written.scale.draw(Stream("scale"), len(runs))
         work = scaled(work, np.where(runs, factors, 1)[work.jobs.run])
     changes: dict[str, Any] = {key: keys[key] for key in ("window", "on_fault") if key in keys}
     if written.deadline is not None:
         changes["deadline_ns"] = written.deadline.ns
-    if not changes:
-        return work
-    own = {run: work.settings.get(run, Settings()) for run in np.flatnonzero(runs).tolist()}
-    return replace(work, settings={**work.settings, **{n: own[n]._replace(**changes) for n in own}})
+    changed = np.flatnonzero(runs).tolist() if changes else []
+    settings = {run: work.settings.get(run, Settings())._replace(**changes) for run in changed}
+    return replace(work, settings={**work.settings, **settings})
 
 
 def check_jobs(jobs: float, place: str) -> None:
@@ -89,18 +107,10 @@ def with_details(work: History, rows: Flags, change: Callable[[Detail], Detail])
     return replace(work.with_cells(plain, retry_of=-1), details={**work.details, **new})
 
 
-def _check_known(keys: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    for key in keys:
-        if key not in known:
-            raise InputError(f"recorded runs take only {listed(map(repr, known))} here", key)
-
-
 def _with_op_keys(
-    work: History, name: str, keys: Any, ports: set[str], workload: str | None
+    work: History, workload: str | None, name: str, keys: Any, ports: set[str]
 ) -> History:
-    if not isinstance(keys, Mapping):
-        raise InputError("write a key as in ops.test.count")
-    _check_known(keys, _OP_KEYS + _TERM_KEYS)
+    keys = _table(keys, known=_OP_KEYS + _TERM_KEYS)
     rows = jobs_named(work, name, workload)
     recorded = next((d.terms for row, d in work.details.items() if rows[row]), PLAIN)
     given = dict(keys)
@@ -206,4 +216,4 @@ def _with_counts(work: History, rows: Flags, counts: list[int]) -> History:
     places = np.concatenate([np.arange(len(jobs)), [max(new) for new in twins for _ in new]])
     order = np.argsort(places, kind="stable")
     stays = np.concatenate([stays, np.ones(len(copied), bool)])
-    return more.taken(np.arange(len(work.runs)), order[stays[order]])
+    return more.taken(rows=order[stays[order]])

@@ -18,7 +18,7 @@ from issue_sim.history.pools import (
     with_possible_sizes,
 )
 from issue_sim.history.records import UNKNOWN, Ending, History
-from issue_sim.history.scripts import as_played, in_loops, runs_to_play
+from issue_sim.history.scripts import runs_to_play
 from issue_sim.history.slowdown import MANY_RUNS, on_cores, slowdown_of
 from issue_sim.measure import tabulate
 from issue_sim.model import Floats, Ints
@@ -198,7 +198,7 @@ class Findings:
         work = self._at_these_sizes(self._as_timed if as_timed else self._unslowed)
         if work is None or not (timed := (work.runs.wall > 0) & (work.runs.outer < 0)).any():
             return self._records.setdefault(key, None)
-        runs = in_loops(runs_to_play(as_played(work, kept, held)), loops)
+        runs = runs_to_play(work, kept, held, loops)
         walls = walls_in(Script(with_built_in_ports(ports, {OPEN}), runs), len(work.runs))
         sizes = {name: port.slots for name, port in ports.items()}
         recorded, walls = work.runs.wall[timed], walls[timed]

@@ -1,13 +1,15 @@
 """What a record's times show of each pool: its size, its start-up time, and why jobs waited."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from issue_sim.formatting import shortened
 from issue_sim.history.records import UNKNOWN, Ending, Flags, History, outermost
-from issue_sim.model import Floats, Ints
+from issue_sim.measure import Steps
+from issue_sim.model import Ints
 from issue_sim.model.ports import OPEN
 from issue_spec.limits import NS_PER_SECOND
 
@@ -18,70 +20,32 @@ _SIZES_TRIED = 12  # in each round of closing in on one
 _LONGEST_STARTUP_NS = 600 * NS_PER_SECOND
 
 
-class Occupancy:
-    """Slots in use over time: `in_use[n]` holds from `times[n]` to the next.
-
-    `began` and `ended` are each job's positions in `times`.
-    """
-
-    def __init__(self, begins: Ints, ends: Ints, claims: Ints) -> None:
-        self.times, positions = np.unique(np.concatenate([begins, ends]), return_inverse=True)
-        self.began, self.ended = np.split(positions, 2)
-        changes = np.bincount(positions, np.concatenate([claims, -claims]))
-        self.in_use: Ints = np.cumsum(changes).astype(np.int64)
-        self.peak = max(1, int(self.in_use.max(initial=0)))
-
-    def share_above(self, slots: float) -> float:
-        """The share of all use that did not fit in so many slots."""
-        lengths, in_use = np.diff(self.times).astype(float), self.in_use[:-1]
-        return float(lengths @ np.maximum(in_use - slots, 0) / (lengths @ in_use or 1))
-
-    def progress(self, factors: Floats) -> Floats:
-        """The work that each job did, if it went `factors[n]` times slower from `times[n]`."""
-        done: Floats = np.concatenate([[0], np.cumsum(np.diff(self.times) / factors[:-1])])
-        return done[self.ended] - done[self.began]
-
-    def time_at_peak(self, begins: Ints, ends: Ints, claims: Ints, size: int = 0) -> float:
-        """For how long in these spans, all told, the claims would not have fitted in the peak.
-
-        A `size` stands for the peak.
-        """
-        times, total = (self.times - self.times[0]).astype(float), 0.0
-        for claim in np.unique(claims):
-            lacks_room = np.roll(self.in_use + claim > (size or self.peak), 1)
-            full = np.cumsum(np.diff(times, prepend=0) * lacks_room)
-            since, until = (each[claims == claim] - self.times[0] for each in (begins, ends))
-            total += float(np.sum(np.interp(until, times, full) - np.interp(since, times, full)))
-        return total
-
-    def last_room(self, moments: Ints, most_in_use: Ints) -> Ints:
-        """For each moment, the end of the last span before it with at most so many slots in use."""
-        spans, found = np.searchsorted(self.times, moments) - 1, moments.copy()
-        for most in np.unique(most_in_use):
-            own = np.flatnonzero(most_in_use == most)
-            roomy = np.concatenate([[-1], np.flatnonzero(self.in_use <= most)])
-            last = roomy[np.searchsorted(roomy, spans[own], "right") - 1]
-            found[own] = np.where(
-                last == spans[own], moments[own], self.times.take(last + 1, mode="clip")
-            )
-        return found
+def time_without_room(use: Steps, size: int, begins: Ints, ends: Ints, claims: Ints) -> float:
+    """For how long in these spans, all told, their claims would not have fitted in so many slots."""
+    total = 0.0
+    for claim in np.unique(claims):
+        is_full, own = Steps(use.times, use.levels + claim > size), claims == claim
+        total += is_full.areas(begins[own], ends[own]).sum()
+    return total
 
 
-@dataclass(frozen=True)
-class PoolTimes:
-    """The jobs that have a start and an end in one pool, by their `rows`.
+def _last_room(use: Steps, moments: Ints, most_in_use: Ints) -> Ints:
+    """For each moment, the last time until it at which at most so many slots were in use."""
+    steps, found = np.searchsorted(use.times, moments) - 1, moments.copy()
+    for most in np.unique(most_in_use):
+        own, roomy = most_in_use == most, np.flatnonzero(use.levels <= most)
+        last = roomy[np.searchsorted(roomy, steps[own], "right") - 1]
+        found[own] = np.minimum(moments[own], use.times[last + 1])
+    return found
 
-    `slots` is the pool's size as stated or `inferred`, and None if it was never seen to be full.
-    Each job took its slots at `begins`, and was `startup` long in starting. Of its `waits` before
-    that, it was `held` for so long although the pool had room, and `lags` are the part that it
-    would have had at any size.
-    """
 
-    slots: int | None
-    inferred: bool
+class PoolTimes(NamedTuple):
+    """The jobs that have a start and an end in one pool. See `Jobs` for the last four columns."""
+
+    inferred: bool  # It has no stated size, but jobs waited while it was at its peak.
     peak: int
     rows: Ints
-    begins: Ints
+    begins: Ints  # when each took its slots
     startup: Ints
     waits: Ints
     held: Ints
@@ -119,7 +83,7 @@ def with_possible_sizes(history: History) -> History:
         jobs, pool, stated = history.jobs, history.pools[name], stated_sizes(history, name)[rows]
         if pool.exact or not stated.any() or np.ptp(stated):
             continue
-        use = Occupancy(jobs.started[rows], jobs.ended[rows], jobs.claim[rows])
+        use = Steps.of_spans(jobs.started[rows], jobs.ended[rows], jobs.claim[rows])
         if use.share_above(stated[0]) > _OVERFULL:
             note = (
                 f"{shortened(name)} is taken to have a size of {use.peak:,}, and not the stated"
@@ -173,7 +137,7 @@ class _Queue:
         self._taken[by_start] = np.cumsum(self._claims[by_start])
         self._freed, self._freed_at = np.cumsum(self._claims[by_end]), self._ends[by_end]
 
-        use = None if self._stated else Occupancy(starts, self._ends, self._claims)
+        use = None if self._stated else Steps.of_spans(starts, self._ends, self._claims)
         self.sizes = np.where(stated > 0, stated, use.peak if use else stated.max())
         self.lagging = not self._exact and self._hands_over_at_once()
         if use and not (self._exact or self.lagging):
@@ -204,7 +168,7 @@ class _Queue:
         by_chance = max(soon - at_once, waited.sum() * np.mean(others <= usual * 0.1))
         return bool(at_once > 2 * by_chance + 4)
 
-    def _likeliest_size(self, use: Occupancy) -> int:
+    def _likeliest_size(self, use: Steps) -> int:
         """That at which the gaps are most alike, which need not be the most slots seen in use.
 
         Slots that are starting up are not seen, and clocks that are off show too many for a moment.
@@ -212,7 +176,7 @@ class _Queue:
         if not (at_peak := self._scatter(self.free(use.peak))):
             return use.peak
         least = bisect_left(range(use.peak), True, 1, key=lambda n: use.share_above(n) < _OVERFULL)
-        most = Occupancy(np.minimum(self._ready, self._began), self._ends, self._claims).peak
+        most = Steps.of_spans(np.minimum(self._ready, self._began), self._ends, self._claims).peak
         below = self._most_alike(use.peak, min(least, use.peak))
         if self._scatter(self.free(below)) < at_peak / 2:
             return below
@@ -260,19 +224,20 @@ class _Queue:
         """With all that follows from these gaps."""
         ready, claims, size = self._ready, self._claims, int(self.sizes.max())
         begins = self._began - startup
-        waits, use = np.maximum(begins - ready, 0), Occupancy(begins, self._ends, claims)
+        waits, use = np.maximum(begins - ready, 0), Steps.of_spans(begins, self._ends, claims)
         waited, peak = waits > 0, use.peak if self._exact else min(use.peak, size)
         inferred = False
         if not (self._stated or self._exact):
-            at_peak = use.time_at_peak((ready + lags)[waited], begins[waited], claims[waited], peak)
+            since = (ready + lags)[waited]
+            at_peak = time_without_room(use, peak, since, begins[waited], claims[waited])
             inferred = at_peak > _WAITING_AT_THE_PEAK * np.sum(waits - lags + startup, dtype=float)
         if np.ptp(self.sizes):  # The slots that it lacked at times count as in use.
             order = np.argsort(begins, kind="stable")
+            lacking = size - self.sizes[order[:-1]]
             spans = ((begins, begins[order[:-1]]), (self._ends, begins[order[1:]]))
-            use = Occupancy(*map(np.concatenate, (*spans, (claims, size - self.sizes[order[:-1]]))))
+            use = Steps.of_spans(*map(np.concatenate, (*spans, (claims, lacking))))
         room = begins.copy()
-        room[waited] = use.last_room(begins[waited], np.maximum(size - claims[waited], 0))
+        room[waited] = _last_room(use, begins[waited], np.maximum(size - claims[waited], 0))
         # A nanosecond later, or the job would take the room from the one that really had it.
         held = np.clip(room + 1 - ready, 0, waits) * (room > ready)
-        slots = size if self._stated else peak if inferred else None
-        return PoolTimes(slots, bool(inferred), peak, self.rows, begins, startup, waits, held, lags)
+        return PoolTimes(bool(inferred), peak, self.rows, begins, startup, waits, held, lags)

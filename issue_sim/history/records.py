@@ -8,21 +8,25 @@ from typing import Any, Final, Literal, NamedTuple, Self
 from zlib import crc32
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from issue_sim.errors import InputError, quoted
+from issue_sim.measure import Flags as Flags
 from issue_sim.model import Floats, Ints
 from issue_sim.model.script import Effect
 from issue_spec.errors import CycleError
 from issue_spec.limits import PLAIN, OnFault, RateLimit, Terms, UndoPolicy
 from issue_spec.machine.graph import canonical_order
 
-Flags = NDArray[np.bool_]
-
 UNKNOWN: Final = -(2**63)  # a time that the record does not give; it is below every other
 FIRST_DATE_NS: Final = 10**17  # A time before 1973 is an offset from its own file's origin.
 FINDINGS: Final = ("startup", "wait", "held", "lag")
 TIMES: Final = ("queued", "eligible", "started", "ended")
+_USUAL_JOB: Final = (
+    dict.fromkeys(("run", "pool_size", "priority", "ending", "input_bytes", *FINDINGS), 0)
+    | dict.fromkeys(TIMES, UNKNOWN)
+    | {"claim": 1, "retry_of": -1}
+)
 
 # What tells like jobs apart: a repeat's suffix, a hexadecimal id, or any number.
 _SERIAL = re.compile(r"~\d+$|(?<![^\W_])(?=[a-f]{0,40}\d)[\da-f]{4,}+(?![^\W_])|\d+")
@@ -105,34 +109,27 @@ Texts = Words | Sequence[str] | str
 
 
 class Detail(NamedTuple):
-    """What only our own traces say of a job. Its claim and priority are those of its columns.
+    """What only our own traces say of a job. Its duration leaves out effects and runs inside it."""
 
-    A child has its fan-out's row as `parent`. `wanted` is the answer of a `when`, if it was asked.
-    `retried` is known only of a failure that had attempts left, and `jitter` is the draw that cut
-    its backoff. In a batch of `batch_size` ops, each added `item_ns` to the job's duration, and
-    one `leads` it and so stands for its slot. The `effects` are not part of that duration, nor are
-    the runs inside it, of which `window` were under way at once.
-    """
-
-    terms: Terms = PLAIN
-    parent: int = -1
-    wanted: bool | None = None
-    retried: bool | None = None
-    jitter: float = 0.0
+    terms: Terms = PLAIN  # but for its claim and priority, which are columns
+    parent: int = -1  # the row of its fan-out
+    wanted: bool | None = None  # the answer of a `when`, if it was asked
+    retried: bool | None = None  # known only of a failure that had attempts left
+    jitter: float = 0.0  # the draw that cut its backoff
     effects: tuple[Effect, ...] = ()
     undo: Effect | None = None
     pauses: bool = False
     batch_size: int = 0
-    leads: bool = True
-    item_ns: int = 0
-    window: int = 1
+    leads: bool = True  # In a batch, one job stands for the slot.
+    item_ns: int = 0  # what each op added to the batch's duration
+    window: int = 1  # This and the next two are of the runs inside it.
     ordered: bool = False
     tolerant: bool = False
     used: Mapping[str, float] | None = None  # what the work reported in place of its spend
 
 
 class Settings(NamedTuple):
-    """What only our own traces say of a run. `stalls` counts the faults that suspended it."""
+    """What only our own traces say of a run."""
 
     on_fault: OnFault = "squash"
     window: int | None = None
@@ -141,27 +138,21 @@ class Settings(NamedTuple):
     abort_at_ns: int | None = None
     pause_for_ns: int = 0
     on_pause: Literal["resume", "abandon"] = "resume"
-    stalls: int = 0
+    stalls: int = 0  # the faults that suspended it
     succeeded: bool = True
 
 
 @dataclass(frozen=True)
 class Pool:
-    """A pool of slots. `slots` is None if the record does not state it.
+    """A pool of slots."""
 
-    `slot` says what a slot is, such as "GPU". One that is not `for_sale` only limits jobs that
-    run elsewhere. Jobs in one that is `on_one_machine` compete for its `cores`, if those are known.
-    A pool of ours is `exact`: no size means that it had no bound, and our rules explain its waits
-    unless it was `disturbed` by holds, resizing or other users.
-    """
-
-    slots: int | None = None
-    slot: str | None = None
-    for_sale: bool = True
-    on_one_machine: bool = False
+    slots: int | None = None  # None if the record does not state it
+    slot: str | None = None  # what one is, such as "GPU"
+    for_sale: bool = True  # If not, it only limits jobs that run elsewhere.
+    on_one_machine: bool = False  # Its jobs compete for the `cores`.
     cores: int | None = None
-    exact: bool = False
-    disturbed: bool = False
+    exact: bool = False  # It is a port of ours, so no size means that it had no bound.
+    disturbed: bool = False  # by holds, resizing or other users, so our rules miss some waits
     rates: tuple[RateLimit, ...] = ()
     per_key: int | None = None
     max_pending: int | None = None
@@ -176,22 +167,13 @@ class _Columns:
 
 @dataclass(frozen=True)
 class Jobs(_Columns):
-    """A row for each attempt at some work. Times are nanoseconds on the record's clock.
-
-    `kind` is what like jobs share. A job was ready once it was `queued`, `eligible` and past its
-    deps. `pool_size` is 0 unless the size was stated for this job. A further attempt has the row of
-    the one before in `retry_of`, and else -1.
-
-    The last four columns are findings, and 0 as read. The job held its slots for `startup` before
-    its work began. Of the `wait` before that, it was `held` for so long although its pool had room,
-    and it would have had the `lag` at any size.
-    """
+    """A row for each attempt at some work. Times are nanoseconds on the record's clock."""
 
     run: Ints
     name: Words
-    kind: Words
+    kind: Words  # what like jobs share
     pool: Words
-    pool_size: Ints
+    pool_size: Ints  # 0 unless it was stated for this job
     claim: Ints
     priority: Ints
     duration: Ints
@@ -201,29 +183,33 @@ class Jobs(_Columns):
     ended: Ints
     ending: Ints
     input_bytes: Ints
-    retry_of: Ints
-    startup: Ints
-    wait: Ints
-    held: Ints
-    lag: Ints
+    retry_of: Ints  # the row of the attempt before, or -1
+    # The rest are findings, and 0 as read.
+    startup: Ints  # It held its slots for so long before its work began.
+    wait: Ints  # from being ready to getting those slots
+    held: Ints  # the part of that wait until its pool last had room for it
+    lag: Ints  # the part that it would have had at any size
 
     def __len__(self) -> int:
         return len(self.run)
 
+    def last_ends(self, of: Flags | slice = slice(None)) -> Ints:
+        """For each run, when the last of these jobs ended."""
+        ends = np.full(self.run.max() + 1, UNKNOWN)
+        np.maximum.at(ends, self.run[of], self.ended[of])
+        return ends
+
 
 @dataclass(frozen=True)
 class Runs(_Columns):
-    """A row for each run. `wall` is how long it really took, and `key` is "" if it had none.
-
-    A run that started inside a job has that job's row in `outer`, and else -1.
-    """
+    """A row for each run."""
 
     title: Words
     workload: Words
-    key: Words
+    key: Words  # "" if it had none
     start: Ints
-    wall: Ints
-    outer: Ints
+    wall: Ints  # how long it really took
+    outer: Ints  # the row of the job inside which it started, or -1
 
     def __len__(self) -> int:
         return len(self.start)
@@ -231,23 +217,18 @@ class Runs(_Columns):
 
 @dataclass(frozen=True)
 class History:
-    """Runs in order of starting, and their jobs run by run, each after its deps.
-
-    `deps` has two rows: jobs, in order, and a dep of each. `spend` has a column for each unit.
-    `other_pools` are those on which a job takes its claim too. Runs that were `alone` shared
-    no clock and no slots, and their times are laid end to end.
-    """
+    """Runs in order of starting, and their jobs run by run, each after its deps."""
 
     name: str
     jobs: Jobs
     runs: Runs
-    deps: Ints
+    deps: Ints  # two rows: jobs, in order, and a dep of each
     pools: Mapping[str, Pool]
-    spend: Mapping[str, Floats] = field(default_factory=dict)
-    other_pools: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    spend: Mapping[str, Floats] = field(default_factory=dict)  # a column for each unit
+    other_pools: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # that a job needs too
     details: Mapping[int, Detail] = field(default_factory=dict)
     settings: Mapping[int, Settings] = field(default_factory=dict)
-    alone: bool = False
+    alone: bool = False  # Runs shared no clock and no slots, so they are laid end to end.
     notes: tuple[str, ...] = ()
 
     @property
@@ -315,18 +296,14 @@ class History:
             deps=np.concatenate([self.deps, np.asarray(deps, np.int64).reshape(-1, 2).T], axis=1),
         )
 
-    def taken(self, runs: Ints, jobs: Ints | None = None) -> "History":
-        """These runs, in this order, with these `jobs` or else all of theirs."""
-        run_numbers = _numbers(runs, len(self.runs))
-        if jobs is None:
-            jobs = np.flatnonzero(run_numbers[self.jobs.run] >= 0)
-            jobs = jobs[np.argsort(run_numbers[self.jobs.run[jobs]], kind="stable")]
-        rows = _numbers(jobs, len(self.jobs))
-        deps = rows[self.deps]
-        deps = deps[:, (deps >= 0).all(axis=0)]
-        own = self._gathered(runs, jobs)
-        own = own._renumbered(run_numbers[own.jobs.run], lambda old, _: rows[old])
-        return replace(own, deps=deps[:, np.argsort(deps[0], kind="stable")])
+    def taken(self, runs: Ints | None = None, rows: Ints | None = None) -> "History":
+        """These runs or all, in this order, with the jobs in these `rows` or else all of theirs."""
+        runs = np.arange(len(self.runs)) if runs is None else runs
+        run = _places(runs, len(self.runs))[self.jobs.run]
+        if rows is None:
+            rows = np.argsort(run, kind="stable")[np.count_nonzero(run < 0) :]
+        places = _places(rows, len(self.jobs))
+        return self.renumbered(runs, rows, run[rows], lambda old, _: places[old])
 
     def repeated(self, chosen: Ints, starts: Ints) -> "History":
         """These outermost runs, each as often as it is listed, moved to these `starts`."""
@@ -334,15 +311,36 @@ class History:
         if (self.runs.outer >= 0).any():  # Those inside a run must come straight after it.
             order = np.lexsort((self.runs.outer >= 0, nests))
             history, nests = self.taken(order), nests[order]
-        first_runs = np.searchsorted(nests, [chosen, chosen + 1])
-        first_jobs = history.first_jobs[first_runs]
-        runs, run_moves, of_run = _spans(*first_runs)
-        rows, row_moves, of_row = _spans(*first_jobs)
-        edges, _, of_edge = _spans(*np.searchsorted(history.deps[0], first_jobs))
-        own, moves = history._gathered(runs, rows), row_moves[of_run]
-        own = own._renumbered(own.jobs.run + run_moves[of_row], lambda old, run: old + moves[run])
-        own = own._later((starts - history.runs.start[first_runs[0]])[of_run])
-        return replace(own, deps=history.deps[:, edges] + row_moves[of_edge])
+        runs, copy = _spans(*np.searchsorted(nests, [chosen, chosen + 1]))
+        first = history.first_jobs
+        rows, run = _spans(first[runs], first[runs + 1])
+        moves = np.searchsorted(run, np.arange(len(runs))) - first[runs]
+        copies = history.renumbered(runs, rows, run, lambda old, its_run: old + moves[its_run])
+        return copies.later((starts - self.runs.start[chosen])[copy])
+
+    def renumbered(
+        self, runs: Ints, rows: Ints, run: Ints, new_row: Callable[[Any, Any], Any]
+    ) -> "History":
+        """These runs, and the jobs in these rows, each of which is in its new `run`.
+
+        Where a run refers to a row, `new_row(row, new run)` says where that has gone, or is -1.
+        """
+        own, deps = self._gathered(runs, rows), self.deps[:, self.deps[0].argsort(kind="stable")]
+        edges, jobs = _spans(*np.searchsorted(deps[0], [rows, rows + 1]))
+        deps = np.array([jobs, new_row(deps[1, edges], run[jobs])])
+        retry_of = np.where(own.jobs.retry_of < 0, -1, new_row(own.jobs.retry_of, run))
+        outer = np.where(own.runs.outer < 0, -1, new_row(own.runs.outer, np.arange(len(runs))))
+        children = {
+            row: detail._replace(parent=int(new_row(detail.parent, run[row])))
+            for row, detail in own.details.items()
+            if detail.parent >= 0
+        }
+        return replace(
+            own.with_jobs(run=run, retry_of=retry_of),
+            runs=replace(own.runs, outer=outer),
+            deps=deps[:, deps[1] >= 0],
+            details={**own.details, **children},
+        )
 
     def _gathered(self, runs: Ints, rows: Ints) -> "History":
         """These runs and jobs, which still refer to others by their old numbers."""
@@ -356,30 +354,24 @@ class History:
             settings=_taken(self.settings, runs),
         )
 
-    def _renumbered(self, run: Ints, new_row: Callable[[Any, Any], Any]) -> "History":
-        """With each job in this `run`, and `new_row(row, run)` wherever a run refers to a row."""
-
-        def new_rows(old: Ints, runs: Ints) -> Ints:
-            return np.where(old < 0, -1, new_row(old, runs))
-
-        jobs, runs = self.jobs, self.runs
-        children = {
-            row: detail._replace(parent=int(new_row(detail.parent, run[row])))
-            for row, detail in self.details.items()
-            if detail.parent >= 0
-        }
-        return replace(
-            self,
-            jobs=replace(jobs, run=run, retry_of=new_rows(jobs.retry_of, run)),
-            runs=replace(runs, outer=new_rows(runs.outer, np.arange(len(runs)))),
-            details={**self.details, **children},
-        )
-
-    def _later(self, by: Ints) -> "History":
+    def later(self, by: Ints) -> "History":
         """With the times of each run later by so much."""
         old, shifts = {name: getattr(self.jobs, name) for name in TIMES}, by[self.jobs.run]
         new = {name: np.where(old[name] == UNKNOWN, UNKNOWN, old[name] + shifts) for name in old}
         return replace(self.with_jobs(**new), runs=replace(self.runs, start=self.runs.start + by))
+
+
+def in_exact_pools(history: History) -> Flags:
+    """Which jobs our own scheduler ran."""
+    return history.jobs.pool.among({name for name, pool in history.pools.items() if pool.exact})
+
+
+def outermost(history: History) -> Ints:
+    """For each run, the outermost run that it is nested in, or itself if it is not nested."""
+    runs, outer = np.arange(len(history.runs)), history.runs.outer
+    while (inside := outer[runs] >= 0).any():
+        runs[inside] = history.jobs.run[outer[runs[inside]]]
+    return runs
 
 
 def classes_of(*columns: Ints) -> Ints:
@@ -396,11 +388,17 @@ def means_by(classes: Ints, values: Floats) -> Floats:
     return (np.bincount(classes, values) / np.maximum(1, np.bincount(classes)))[classes]
 
 
-def _numbers(chosen: Ints, count: int) -> Ints:
-    """Each one's place among the `chosen`, or -1."""
-    numbers = np.full(count, -1, np.int64)
-    numbers[chosen] = np.arange(len(chosen))
-    return numbers
+def _places(chosen: Ints, count: int) -> Ints:
+    """For each of so many numbers, its place among the `chosen`, or -1."""
+    places = np.full(count, -1, np.int64)
+    places[chosen] = np.arange(len(chosen))
+    return places
+
+
+def _spans(begins: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """The numbers of these spans in a row, and the span that each is from."""
+    spans = np.repeat(np.arange(len(begins)), ends - begins)
+    return np.arange(len(spans)) + (ends - np.cumsum(ends - begins))[spans], spans
 
 
 def _taken(sparse: Mapping[int, Any], rows: Ints) -> dict[int, Any]:
@@ -412,45 +410,16 @@ def _column(values: ArrayLike, rows: int) -> Ints:
     return np.broadcast_to(np.asarray(values, np.int64), rows)
 
 
-def jobs_of(
-    *,
-    duration: ArrayLike,
-    name: Texts,
-    pool: Texts,
-    run: ArrayLike = 0,
-    kind: Texts | None = None,
-    pool_size: ArrayLike = 0,
-    claim: ArrayLike = 1,
-    priority: ArrayLike = 0,
-    queued: ArrayLike = UNKNOWN,
-    eligible: ArrayLike = UNKNOWN,
-    started: ArrayLike = UNKNOWN,
-    ended: ArrayLike = UNKNOWN,
-    ending: ArrayLike = Ending.FINISHED,
-    input_bytes: ArrayLike = 0,
-    retry_of: ArrayLike = -1,
-) -> Jobs:
+def jobs_of(*, name: Texts, pool: Texts, kind: Texts | None = None, **numbers: ArrayLike) -> Jobs:
     """Each column has a value for every `duration`, or one for all. Names may repeat in a run."""
-    rows = np.size(duration)
-    names = Words.of(name, rows)
-    kinds = names if kind is None else Words.of(kind, rows)
-    times = (queued, eligible, started, ended)
-    numbers = (
-        pool_size,
-        claim,
-        priority,
-        duration,
-        *times,
-        ending,
-        input_bytes,
-        retry_of,
-        0,
-        0,
-        0,
-        0,
+    rows = np.size(numbers["duration"])
+    names, columns = Words.of(name, rows), {**_USUAL_JOB, **numbers}.items()
+    return Jobs(
+        name=names,
+        kind=names if kind is None else Words.of(kind, rows),
+        pool=Words.of(pool, rows),
+        **{column: _column(values, rows) for column, values in columns},
     )
-    columns = (_column(each, rows) for each in numbers)
-    return Jobs(_column(run, rows), names, kinds, Words.of(pool, rows), *columns)
 
 
 def runs_of(
@@ -476,9 +445,7 @@ def runs_of(
         start[start == latest] = UNKNOWN
     starts = _column(start, count)
     if wall is None:
-        ends = np.full(count, UNKNOWN)
-        np.maximum.at(ends, jobs.run, jobs.ended)
-        untimed = (jobs.started == UNKNOWN) & (jobs.ending < Ending.NO_WORK)
+        ends, untimed = jobs.last_ends(), (jobs.started == UNKNOWN) & (jobs.ending < Ending.NO_WORK)
         timed = (np.bincount(jobs.run, untimed) == 0) & (ends != UNKNOWN) & (starts != UNKNOWN)
         wall = np.where(timed, ends - starts, UNKNOWN)
     titles, workloads, keys = (Words.of(each, count) for each in (title, workload, key))
@@ -535,7 +502,7 @@ def _in_order(history: History, ordered: bool) -> History:
     by_start = np.lexsort((runs.start,) if ordered else (*ties, runs.start))
     rows = None
     if not ordered and len(jobs) > len(runs):
-        by_run = _numbers(by_start, len(runs))[jobs.run]
+        by_run = np.argsort(by_start)[jobs.run]
         keys = (content, jobs.pool.ranks(), jobs.name.ranks(), jobs.queued, jobs.started, by_run)
         rows = np.lexsort(keys)
     history = history.taken(by_start, rows)
@@ -560,39 +527,17 @@ def _deps_first(history: History) -> History:
     except CycleError as cycle:
         title = history.runs.title.at(jobs.run[in_cycle[0]])
         raise InputError(str(cycle), f"run {quoted(title)}" if title else None) from None
-    return history.taken(np.arange(len(history.runs)), np.array(order, np.int64))
+    return history.taken(rows=np.array(order, np.int64))
 
 
 def _end_to_end(history: History) -> History:
     """With times in which no two outermost runs overlap."""
-    jobs, runs = history.jobs, history.runs
+    runs, ends = history.runs, history.jobs.last_ends()
     origins = np.where(runs.start == UNKNOWN, 0, runs.start)
-    lengths = np.maximum(runs.wall, 0)
-    timed = jobs.ended != UNKNOWN
-    np.maximum.at(lengths, jobs.run[timed], (jobs.ended - origins[jobs.run])[timed])
+    lengths = np.maximum(runs.wall, np.maximum(ends, origins) - origins)
     lengths = np.where(runs.outer < 0, lengths + 1, 0)
     history = replace(history, runs=replace(runs, start=origins), alone=True)
-    return history._later((np.cumsum(lengths) - lengths - origins)[outermost(history)])
-
-
-def in_exact_pools(history: History) -> Flags:
-    """Which jobs our own scheduler ran."""
-    return history.jobs.pool.among({name for name, pool in history.pools.items() if pool.exact})
-
-
-def outermost(history: History) -> Ints:
-    """For each run, the outermost run that it is nested in, or itself if it is not nested."""
-    runs, outer = np.arange(len(history.runs)), history.runs.outer
-    while (inside := outer[runs] >= 0).any():
-        runs[inside] = history.jobs.run[outer[runs[inside]]]
-    return runs
-
-
-def _spans(begins: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
-    """The numbers of these spans in a row, how far each span has moved, and each number's span."""
-    moves = np.cumsum(ends - begins) - ends
-    spans = np.repeat(np.arange(len(begins)), ends - begins)
-    return np.arange(len(spans)) - moves[spans], moves, spans
+    return history.later((np.cumsum(lengths) - lengths - origins)[outermost(history)])
 
 
 def joined(histories: Sequence[History], name: str) -> History:
@@ -600,13 +545,16 @@ def joined(histories: Sequence[History], name: str) -> History:
     if len(histories) == 1:
         return histories[0]
     row = run = 0
-    parts = []
+    parts, others, details, settings = [], {}, {}, {}
     for each in histories:
         # Files may be of different sizes of one pool, so each job takes its own along.
         jobs = each.jobs
         stated = np.array([each.pools.get(pool, Pool()).slots or 0 for pool in jobs.pool.texts])
         sizes = np.where(jobs.pool_size > 0, jobs.pool_size, stated[jobs.pool.codes])
-        parts.append(_numbered_from(each.with_jobs(pool_size=sizes), row, run))
+        parts.append(part := _numbered_from(each.with_jobs(pool_size=sizes), row, run))
+        others |= {n + row: own for n, own in part.other_pools.items()}
+        details |= {n + row: own for n, own in part.details.items()}
+        settings |= {n + run: own for n, own in part.settings.items()}
         row, run = row + len(jobs), run + len(each.runs)
     units = dict.fromkeys(unit for each in histories for unit in each.spend)
     return history_of(
@@ -620,32 +568,26 @@ def joined(histories: Sequence[History], name: str) -> History:
             unit: np.concatenate([h.spend.get(unit, np.zeros(len(h.jobs))) for h in histories])
             for unit in units
         },
-        other_pools={n: own for each in parts for n, own in each.other_pools.items()},
-        details={n: own for each in parts for n, own in each.details.items()},
-        settings={n: own for each in parts for n, own in each.settings.items()},
+        other_pools=others,
+        details=details,
+        settings=settings,
         alone=any(each.alone or each.runs.start[0] < FIRST_DATE_NS for each in histories),
         notes=tuple(dict.fromkeys(note for each in histories for note in each.notes)),
     )
 
 
 def _numbered_from(history: History, row: int, run: int) -> History:
-    """To go after so many jobs and runs."""
-    history = history._renumbered(history.jobs.run + run, lambda old, _: old + row)
-    return replace(
-        history,
-        deps=history.deps + row,
-        other_pools={n + row: own for n, own in history.other_pools.items()},
-        details={n + row: own for n, own in history.details.items()},
-        settings={n + run: own for n, own in history.settings.items()},
-    )
+    """With references as they will be after so many other jobs and runs."""
+    jobs, runs = np.arange(len(history.jobs)), np.arange(len(history.runs))
+    moved = history.renumbered(runs, jobs, history.jobs.run + run, lambda old, _: old + row)
+    return replace(moved, deps=history.deps + row)
 
 
-def _stacked(tables: Sequence[Any]) -> Any:
-    def stacked(parts: list[Any]) -> Any:
-        if not isinstance(parts[0], Words):
-            return np.concatenate(parts)
+def _stacked(parts: Sequence[Any]) -> Any:
+    """Tables, or columns, end to end."""
+    if isinstance(first := parts[0], Words):
         texts = [text for part in parts for text in part.tolist()]
         return Words.of(texts, len(texts))
-
-    names = [column.name for column in fields(tables[0])]
-    return type(tables[0])(*(stacked([getattr(each, name) for each in tables]) for name in names))
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    return type(first)(*(_stacked([getattr(part, c.name) for part in parts]) for c in fields(first)))

@@ -3,42 +3,40 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+from msgspec import UNSET
 
 from issue_sim.errors import InputError, quoted, unknown
+from issue_sim.history import edits
 from issue_sim.history.demand import Loop
-from issue_sim.history.edits import check_jobs, jobs_named, scaled, with_details, with_workload_keys
 from issue_sim.history.findings import Findings, walls_in
 from issue_sim.history.records import FIRST_DATE_NS, Ending, History, Settings
-from issue_sim.history.scripts import as_played, in_loops, runs_to_play, with_steps_before
-from issue_sim.model import Duration, Floats, Ints, more_arrivals
-from issue_sim.model.arrivals import is_stream
+from issue_sim.history.scripts import runs_to_play, with_steps_before
+from issue_sim.model import Duration, Floats, Ints, RunScript, Script, is_stream, more_arrivals
 from issue_sim.model.building import BYTES_PER_GB
 from issue_sim.model.distributions import Stream
 from issue_sim.model.model import Model, check_traffic, model_file
 from issue_sim.model.ports import OPEN, STAGING, PortModel, ports_from, with_built_in_ports
-from issue_sim.model.script import RunScript, Script
-from issue_sim.model.validation import blaming_set, key_path, place_of, set_keys, under
+from issue_sim.model.validation import blaming_set, key_path, place_of, read_at, set_keys, validate
 from issue_sim.results import Record
 from issue_spec.limits import NS_PER_SECOND
 
 _FEW_RUNS = 30  # Over more, the orders that make more slots slower average out.
 _SCRIPTS_KEPT = 2
 _MOST_POOLS_NOTED = 5
+_OF_NAMES = ("ops", "workloads", "ports")
 _PLAIN_PORT_KEYS = ("recorded_use", "per_key", "max_pending", "cores", "slot")
-_FILE_KEYS = ("ports", "workloads", "staging_per_gb", "name", "format", "$schema")
 
 
 def replay(history: History, *, measured: bool = True) -> "Replay":
     """The replay. Unless it is `measured`, it has only the durations and the stated sizes."""
     findings = Findings(history, measured)
     ports = with_built_in_ports(findings.ports, {OPEN} & {*history.pools})
-    return Replay(
-        history.name, ports, (), findings=findings, demand=_Demand(findings.work, findings.loops)
-    )
+    demand = _Demand(findings.work, findings.loops)
+    return Replay(history.name, ports, (), findings=findings, demand=demand)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,30 +119,29 @@ class Replay(Model):
     def script(self, seed: int = 0, replication: int = 0) -> Script:
         """The same for every seed."""
         found, scripts = self.findings.ports, self.demand.scripts
-        overheads = tuple(
-            (name, port.overhead_ns)
+        overheads = {
+            name: port.overhead_ns
             for name, port in self.ports.items()
             if port.overhead_ns != found.get(name, PortModel()).overhead_ns
-        )
+        }
         key = (self.kept, self.doubts - self.kept, repr(overheads), self.staging_ns_per_gb)
         if key not in scripts:
             if len(scripts) >= _SCRIPTS_KEPT:
                 del scripts[next(iter(scripts))]
-            scripts[key] = self._runs(dict(overheads))
+            scripts[key] = self._runs(overheads)
         return Script(with_built_in_ports(self.ports, {OPEN}), scripts[key])
 
-    def _runs(self, overheads: Mapping[str, Any]) -> Iterable[RunScript]:
-        work = self.work
-        jobs, startup = work.jobs, work.jobs.startup
-        for name, overhead in overheads.items():
+    def _runs(self, overheads: Iterable[str]) -> Iterable[RunScript]:
+        """The `overheads` of these ports replace the recorded start-up times."""
+        work, jobs = self.work, self.work.jobs
+        for name in overheads:
             own = jobs.pool.equal(name) & (jobs.ending != Ending.NO_WORK)
-            drawn = Duration(overhead).draw_whole(Stream("overhead", name), len(jobs))
-            startup = np.where(own, drawn, startup)
-        work = work.with_jobs(startup=startup)
+            drawn = self.ports[name].overhead.draw_whole(Stream("overhead", name), len(jobs))
+            work = work.with_cells(own, startup=drawn[own])
         if ns_per_gb := self.staging_ns_per_gb:
             staging = np.rint(jobs.input_bytes * (ns_per_gb / BYTES_PER_GB)).astype(np.int64)
             work = with_steps_before(work, staging, STAGING, STAGING, Ending.FINISHED)
-        return in_loops(runs_to_play(as_played(work, self.kept, self.doubts)), self.loops)
+        return runs_to_play(work, self.kept, self.doubts, self.loops)
 
     def walls(self) -> Floats:
         """How long each run of the `work` takes, in nanoseconds. One inside another gets NaN."""
@@ -173,11 +170,9 @@ class Replay(Model):
 
     @property
     def runs_per_second(self) -> float | None:
-        starts, span_ns = self.starts, int(np.ptp(self.starts))
-        streams = not self.loops and is_stream(
-            len(starts), span_ns, max(0, int(self.work.runs.wall[0]))
-        )
-        return (len(starts) - 1) / span_ns * NS_PER_SECOND if streams and span_ns else None
+        count, span_ns = self.runs_played, int(np.ptp(self.starts))
+        streams = span_ns and is_stream(count, span_ns, max(0, int(self.work.runs.wall[0])))
+        return (count - 1) / span_ns * NS_PER_SECOND if streams and not self.loops else None
 
     @property
     def workload_names(self) -> tuple[str | None, ...]:
@@ -278,7 +273,7 @@ class Replay(Model):
         if factor == 1:
             return self
         starts, work = self.starts, self.work
-        check_jobs(len(work.jobs) * factor, "--traffic")
+        edits.check_jobs(len(work.jobs) * factor, "--traffic")
         times, originals, _ = more_arrivals(starts - starts[0], factor)
         work = work.repeated(np.flatnonzero(work.runs.outer < 0)[originals], starts[0] + times)
         loops = {
@@ -298,58 +293,48 @@ class Replay(Model):
         """Its traffic stays as it is, and so does each port that no key names."""
         if not settings:
             return self
-        keys = deepcopy(dict(self.keys))
-        paths = [key_path(key) for key in settings]
-        named = {path[1] for path in paths if path[0] == "ports" and path[1:]}
-        for path in paths:  # Any op, workload or port may be named here. It is looked for later.
-            inner = keys
+        keys, settings, named, sized = deepcopy(dict(self.keys)), dict(settings), set(), set()
+        for key, value in settings.items():
+            inner, path = keys, key_path(key)
+            # Any op, workload or port may be named here. It is looked for later.
             for table, name in zip(path[:-2:2], path[1:-1:2], strict=True):
-                if table in ("ops", "workloads", "ports") and isinstance(
-                    inner.setdefault(table, {}), dict
-                ):
+                if table in _OF_NAMES and isinstance(inner.setdefault(table, {}), dict):
                     inner = inner[table].setdefault(name, {})
-            # A key may lead into the recorded rates, and a size may have changed since.
-            if path[0] == "ports" and path[2:] and (port := self.ports.get(path[1])):
-                if path[2] in ("rates", "slowdown") and path[2] in port_keys(port):
-                    inner.setdefault(path[2], port_keys(port)[path[2]])
-                if not (port.schedule or port.autoscale):
+            if path[0] != "ports":
+                continue
+            named |= {*path[1:2]} or {*self.ports}
+            sized |= {path[1]} if path[2:] == ["slots"] else set()
+            if path[2:] and (port := self.ports.get(path[1])):
+                inner.setdefault(path[2], port_keys(port).get(path[2]))  # as for `rates.0.limit`
+                if not (port.schedule or port.autoscale):  # Its size may have changed since.
                     inner |= {"slots": port.slots, "period": None, "autoscale": None}
+            if value is None and len(path) == 3:  # What was recorded must go too.
+                settings[key] = UNSET
         set_keys(keys, settings)
         with blaming_set():
             changed = self.with_file_keys(keys)
-        ports = {
-            name: port if name in named else self.ports.get(name, port)
-            for name, port in changed.ports.items()
-        }
-        opened = {path[1] for path in paths if path[0] == "ports" and path[2:] == ["slots"]}
-        ports |= {
-            name: replace(ports[name], slots=None)
-            for name in opened
-            if "slots" not in keys["ports"][name]
-        }
-        return replace(changed, ports=ports, sized=changed.sized | opened)
+        ports = {**changed.ports, **{n: port for n, port in self.ports.items() if n not in named}}
+        return replace(changed, ports=ports, sized=changed.sized | sized)
 
     def with_file_keys(self, keys: Mapping[str, Any]) -> Self:
         """With these keys, nested as in a model file, in place of any that it had."""
-        own = {key: keys[key] for key in _FILE_KEYS if key in keys and key != "workloads"}
-        written = model_file(own).ports
+        own = {key: keys[key] for key in edits.FILE_KEYS if key in keys}
         found = with_built_in_ports(self.findings.ports, {OPEN, STAGING})
-        whole = {
-            name: (port_keys(found[name]) if name in found else {}) | keys["ports"][name]
-            for name in written
-        }
-        given, ports = model_file(own | {"ports": whole}), dict(self.ports)
-        for name, port in ports_from(given).items():
+        given = read_at("ports", partial(validate, kind=dict[str, dict[str, Any]]), own.get("ports", {}))
+        whole = {name: port_keys(found.get(name, PortModel()), given[name]) for name in given}
+        file, ports = model_file(own | {"ports": whole}), dict(self.ports)
+        for name, port in ports_from(file).items():
             ports[name] = replace(port, built_in=found.get(name, port).built_in)
-        changed = replace(self, keys=keys, name=given.name or self.name)
-        if _of_work(keys) != _of_work(self.keys):
-            work = _edited(self.findings.work, keys, set(ports))
+        changed = replace(self, keys=keys, name=file.name or self.name)
+        of_work = {*keys, *self.keys}.difference(edits.FILE_KEYS)
+        if any(keys.get(key) != self.keys.get(key) for key in of_work):
+            work = edits.edited(self.findings.work, keys, set(ports))
             demand = _Demand(work, self.findings.loops)
             changed = replace(changed, demand=demand, traffic=1.0).with_traffic(self.traffic)
         changed = replace(changed, ports=with_built_in_ports(ports, changed.used_ports))
         changed._check_ports()
         sized = {name for name, port in ports.items() if port.slots is not None}
-        priced = any(port.price is not None for port in written.values())
+        priced = any(port.get("price") not in (None, UNSET) for port in given.values())
         return replace(changed, sized=self.sized | sized, priced=self.priced or priced)
 
     def _check_ports(self) -> None:
@@ -369,9 +354,8 @@ class Replay(Model):
     def with_faster_op(self, label: str, scale: float, workload: str | None = None) -> Self:
         if not 0 <= scale <= 1:
             raise InputError(f"a faster op takes from 0 to 1 of its time, not {scale}")
-        return self._with_work(
-            scaled(self.work, np.where(jobs_named(self.work, label, workload), scale, 1))
-        )
+        factors = np.where(edits.jobs_named(self.work, label, workload), scale, 1)
+        return self._with_work(edits.scaled(self.work, factors))
 
     def _with_settings(self, change: Callable[[Settings], Settings]) -> Self:
         old = self.work.settings
@@ -389,33 +373,12 @@ class Replay(Model):
     def with_stream_windows(self, factor: int) -> Self:
         if not (streams := self.work.detailed(lambda detail: detail.window > 1)).any():
             return self
-        wider = with_details(self.work, streams, lambda d: d._replace(window=d.window * factor))
+        wider = edits.with_details(self.work, streams, lambda d: d._replace(window=d.window * factor))
         return self._with_work(wider)
 
 
-def _of_work(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: keys[key] for key in keys if key == "workloads" or key not in _FILE_KEYS}
-
-
-def _edited(work: History, keys: Mapping[str, Any], ports: set[str]) -> History:
-    own = _of_work(keys)
-    workloads = own.pop("workloads", {})
-    work = with_workload_keys(work, own, ports)
-    tables = workloads.values() if isinstance(workloads, Mapping) else [workloads]
-    if not all(isinstance(each, Mapping) for each in tables):
-        raise InputError("write a key as in workloads.NAME.ops.test.count", "workloads")
-    for name, theirs in workloads.items():
-        if name not in (names := work.runs.workload.used()):
-            raise InputError(unknown("workload", name, names), "workloads")
-        try:
-            work = with_workload_keys(work, theirs, ports, name)
-        except InputError as error:
-            raise under(place_of("workloads", name), error) from None
-    return work
-
-
-def port_keys(port: PortModel) -> dict[str, Any]:
-    """The keys of a port as a history shows it."""
+def port_keys(port: PortModel, changes: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """The keys of a port as a history shows it, with any `changes`."""
     rates = [
         {key: getattr(rate, key) for key in ("limit", "unit", "reserve", "burst")}
         | {"per": f"{rate.per_ns}ns"}
@@ -429,5 +392,5 @@ def port_keys(port: PortModel) -> dict[str, Any]:
         "recorded_slots": port.recorded_slots and list(port.recorded_slots),
         "slowdown": port.slowdown and dict(zip(*port.slowdown, strict=True)),
     }
-    keys |= {key: getattr(port, key) for key in _PLAIN_PORT_KEYS}
-    return {key: value for key, value in keys.items() if value is not None}
+    keys |= {key: getattr(port, key) for key in _PLAIN_PORT_KEYS} | dict(changes)
+    return {key: value for key, value in keys.items() if value not in (None, UNSET)}

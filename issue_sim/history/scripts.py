@@ -2,135 +2,37 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import chain
 
 import numpy as np
 
+from issue_sim.history import records
 from issue_sim.history.demand import Loop
-from issue_sim.history.records import (
-    FINDINGS,
-    UNKNOWN,
-    Detail,
-    Ending,
-    Flags,
-    History,
-    Settings,
-    Words,
-    in_exact_pools,
-    mixed,
-    stem,
-)
-from issue_sim.model import Ints
+from issue_sim.history.records import FINDINGS, UNKNOWN, Detail, Ending, History, Settings, Words
+from issue_sim.model import Ints, RunScript, Try, Work, Workload
 from issue_sim.model.ports import OPEN
-from issue_sim.model.script import (
-    Effect,
-    InnerRuns,
-    OpScript,
-    RunColumns,
-    RunScript,
-    Try,
-    Work,
-    Workload,
-)
+from issue_sim.model.script import Effect, InnerRuns, OpScript, from_columns
 from issue_spec.limits import PLAIN, Terms
-from issue_spec.machine.graph import Graph, Labeller
+from issue_spec.machine import Graph, Labeller
 
 _MOST_NAMES = 1_000  # of the jobs that are runs by themselves; past it, ids in them are dropped
 _DELAY_WORTH_PLAYING = 0.02  # of a job's duration
+_RUNS_AT_ONCE = 4_096
 _OF_A_STEP = dict.fromkeys((*FINDINGS, "priority", "input_bytes"), 0) | {"claim": 1, "retry_of": -1}
 _PLAIN, _USUAL = Detail(), Settings()
 
 
-def as_played(history: History, kept: Set[str], held: Set[str]) -> History:
-    """The history with start-up in its durations, and an added step for each wait to replay.
+def runs_to_play(
+    history: History, kept: Set[str], held: Set[str], loops: Mapping[str | None, Loop]
+) -> Iterable[RunScript]:
+    """The outermost runs, each tagged with its row. They can be read many times.
 
     Jobs on the `kept` ports wait as long as they did. On the `held` ones they are held for as long
-    as the pool had room, and queue in the order of their recorded starts.
+    as the pool had room, and queue in the order of their recorded starts. In a closed loop, each
+    run after the first few starts when another ends. Any other arrives when it did.
     """
-    jobs, ready = history.jobs, history.ready
-    keeps, holds = jobs.pool.among(kept), jobs.pool.among(held - kept)
-    # What a job waited for after its deps can be told only if their ends are known.
-    known = ~in_exact_pools(history)
-    known[history.deps[0, jobs.ended[history.deps[1]] == UNKNOWN]] = False
-    delays = (ready - history.deps_ended) * known
-    long = delays > _DELAY_WORTH_PLAYING * np.maximum(jobs.duration, jobs.duration.mean())
-    priority = jobs.priority
-    if holds.any():
-        turns = np.maximum(np.where(jobs.ending == Ending.GAVE_UP, jobs.ended, jobs.started), ready)
-        priority = np.where(holds, history.runs.start.min() - turns + jobs.startup, priority)
-    history = history.with_jobs(
-        duration=jobs.duration + jobs.startup,
-        priority=priority,
-        wait=np.maximum(jobs.wait * keeps + jobs.held * holds, jobs.lag),
-    )
-    history = with_steps_before(history, delays * (keeps | holds | long), "held")
-    return with_steps_before(history, history.jobs.wait, "waiting", ending=Ending.WAIT)
-
-
-def with_steps_before(
-    history: History, durations: Ints, what: str, pool: str = OPEN, ending: Ending = Ending.NO_WORK
-) -> History:
-    """Insert a step on `pool` between each job and its deps, where `durations` is above 0."""
-    chosen = (durations > 0) & ~history.detailed(lambda detail: detail.parent >= 0)
-    if history.details:
-        chosen &= history.jobs.retry_of < 0
-    if not len(rows := np.flatnonzero(chosen)):
-        return history
-    count, deps = len(history.jobs), history.deps
-    steps = np.full(count, -1)
-    steps[rows] = new = np.arange(count, count + len(rows))
-    # An op's fallback is its last dep, and is not one to wait for.
-    falls_back = [row for row, detail in history.details.items() if detail.terms.fallback]
-    waited_for = chosen[deps[0]]
-    waited_for[np.searchsorted(deps[0], falls_back, "right") - 1] = False
-    edges = np.concatenate([[rows, new], [steps[deps[0, waited_for]], deps[1, waited_for]]], axis=1)
-    longer = history.with_copies(rows).with_cells(
-        new, duration=durations[rows], pool=pool, ending=ending, **_OF_A_STEP
-    )
-    for amounts in longer.spend.values():
-        amounts[new] = 0
-    codes, texts = longer.jobs.name.codes, longer.jobs.name.texts
-    codes[new] += len(texts)
-    longer = replace(
-        longer.with_jobs(name=Words(codes, [*texts, *(f"{text} ({what})" for text in texts)])),
-        deps=np.concatenate([edges, deps], axis=1),
-        details=history.details,
-        other_pools=history.other_pools,
-    )
-    order = np.argsort(np.concatenate([2 * np.arange(count) + 1, 2 * rows]), kind="stable")
-    return longer.taken(np.arange(len(history.runs)), order)
-
-
-def runs_to_play(history: History) -> RunColumns:
-    """The outermost runs, each arriving when it did and tagged with its row."""
-    builder, runs = _Builder(history), history.runs
-    outer = np.flatnonzero(runs.outer < 0)
-    arrivals = runs.start[outer] - runs.start[outer[0]]
-    detailed = np.zeros(len(runs), bool)
-    detailed[history.jobs.run[[*history.details, *runs.outer[runs.outer >= 0]]]] = True
-    detailed[list(history.settings)] = True
-    _, examples, shapes = np.unique(builder.shapes[outer], return_index=True, return_inverse=True)
-    workloads = [builder.workload(run) for run in outer[examples].tolist()]
-    # A run that is played from its details has as many ops as its graph, not as its rows.
-    sizes = np.array([len(each.ports) for each in workloads])[shapes]
-    ends = np.cumsum(sizes)
-    rows = np.arange(ends[-1]) + np.repeat(history.first_jobs[outer] - ends + sizes, sizes)
-    tenants = [key for key in runs.key.texts if key]
-    numbers = np.cumsum([bool(key) for key in runs.key.texts]) - 1
-    scripts = {
-        place: builder.script(outer.item(place), arrivals.item(place))
-        for place in np.flatnonzero(detailed[outer]).tolist()
-    }
-    keys = runs.key[outer]
-    of_tenant = np.where(keys.equal(""), -1, numbers[keys.codes]) if tenants else None
-    durations, spend = history.jobs.duration[rows], {u: c[rows] for u, c in history.spend.items()}
-    return RunColumns(
-        workloads, shapes, arrivals, durations, outer, tenants, of_tenant, spend, scripts
-    )
-
-
-def in_loops(runs: RunColumns, loops: Mapping[str | None, Loop]) -> Iterable[RunScript]:
-    """The runs. In a closed loop, each run after the first few starts when another ends."""
+    runs = _Runs(_with_waits(history, kept, held))
     if not loops:
         return runs
     arriving: list[RunScript] = []
@@ -148,80 +50,174 @@ def in_loops(runs: RunColumns, loops: Mapping[str | None, Loop]) -> Iterable[Run
     return arriving
 
 
+def _with_waits(history: History, kept: Set[str], held: Set[str]) -> History:
+    """The history with start-up in its durations, and an added step for each wait to replay."""
+    jobs, ready = history.jobs, history.ready
+    keeps, holds = jobs.pool.among(kept), jobs.pool.among(held - kept)
+    # What a job waited for after its deps can be told only if their ends are known.
+    known = ~records.in_exact_pools(history)
+    known[history.deps[0, jobs.ended[history.deps[1]] == UNKNOWN]] = False
+    delays = (ready - history.deps_ended) * known
+    long = delays > _DELAY_WORTH_PLAYING * np.maximum(jobs.duration, jobs.duration.mean())
+    turns = np.maximum(np.where(jobs.ending == Ending.GAVE_UP, jobs.ended, jobs.started), ready)
+    history = history.with_jobs(
+        duration=jobs.duration + jobs.startup,
+        priority=np.where(holds, history.runs.start.min() - turns + jobs.startup, jobs.priority),
+        wait=np.maximum(jobs.wait * keeps + jobs.held * holds, jobs.lag),
+    )
+    history = with_steps_before(history, delays * (keeps | holds | long), "held")
+    return with_steps_before(history, history.jobs.wait, "waiting", ending=Ending.WAIT)
+
+
+def with_steps_before(
+    history: History, durations: Ints, what: str, pool: str = OPEN, ending: Ending = Ending.NO_WORK
+) -> History:
+    """Insert a step on `pool` between each job and its deps, where `durations` is above 0."""
+    chosen = (durations > 0) & ~history.detailed(lambda detail: detail.parent >= 0)
+    if history.details:
+        chosen &= history.jobs.retry_of < 0
+    if not len(rows := np.flatnonzero(chosen)):
+        return history
+    count, deps, names = len(history.jobs), history.deps, history.jobs.name
+    new = np.arange(count, count + len(rows))
+    # An op's fallback is its last dep, and is not one to wait for.
+    falls_back = [row for row, detail in history.details.items() if detail.terms.fallback]
+    waited_for = chosen[deps[0]]
+    waited_for[np.searchsorted(deps[0], falls_back, "right") - 1] = False
+    of_steps = [new[rows.searchsorted(deps[0, waited_for])], deps[1, waited_for]]
+    longer = history.with_copies(rows).with_cells(
+        new, duration=durations[rows], pool=pool, ending=ending, **_OF_A_STEP
+    )
+    codes = np.append(names.codes, names.codes[rows] + len(names.texts))
+    longer = replace(
+        longer.with_jobs(name=Words(codes, [*names.texts, *(f"{n} ({what})" for n in names.texts)])),
+        deps=np.concatenate([[rows, new], of_steps, deps], axis=1),
+        spend={unit: np.append(each, 0 * new) for unit, each in history.spend.items()},
+        details=history.details,
+        other_pools=history.other_pools,
+    )
+    return longer.taken(rows=np.append(np.arange(count), rows - 0.5).argsort(kind="stable"))
+
+
+class _Runs:
+    """Most runs only take time and spend. Those stay in columns until they are about to be played."""
+
+    def __init__(self, history: History) -> None:
+        builder, jobs, runs = _Builder(history), history.jobs, history.runs
+        self._first, self._durations, self._spend = history.first_jobs, jobs.duration, history.spend
+        self._outer = outer = np.flatnonzero(runs.outer < 0)
+        self._arrivals = runs.start - runs.start[outer[0]]
+        self._keys = np.array([key or None for key in runs.key.texts], object)[runs.key.codes]
+        _, examples, shapes = np.unique(builder.shapes, return_index=True, return_inverse=True)
+        self._workloads = np.array(list(map(builder.workload, examples.tolist())), object)[shapes]
+        detailed = jobs.run[[*history.details, *runs.outer[runs.outer >= 0]]].tolist()
+        self._scripts = {
+            run: builder.script(run, self._arrivals.item(run))
+            for run in {*detailed, *history.settings}
+            if runs.outer[run] < 0
+        }
+
+    def __iter__(self) -> Iterator[RunScript]:
+        blocks = np.array_split(self._outer, len(self._outer) // _RUNS_AT_ONCE + 1)
+        return chain.from_iterable(map(self._block, blocks))
+
+    def _block(self, runs: Ints) -> Iterator[RunScript]:
+        begins, ends = self._first[runs], self._first[runs + 1]
+        works, keys = self._works(slice(begins[0], ends[-1])), self._keys[runs].tolist()
+        spans = map(slice, (begins - begins[0]).tolist(), (ends - begins[0]).tolist())
+        plain = from_columns(
+            RunScript,
+            arrival_ns=self._arrivals[runs].tolist(),
+            workload=self._workloads[runs].tolist(),
+            ops=map(works.__getitem__, spans),
+            tenant=keys,
+            key=keys,
+            tag=runs.tolist(),
+        )
+        return map(self._scripts.get, runs.tolist(), plain) if self._scripts else plain
+
+    def _works(self, rows: slice) -> Sequence[OpScript]:
+        durations: list[int] = self._durations[rows].tolist()
+        if not self._spend:
+            return durations
+        amounts = zip(*(column[rows].tolist() for column in self._spend.values()), strict=True)
+        spends = map(dict, map(partial(zip, self._spend), amounts))
+        tries = zip(from_columns(Try, duration_ns=durations))
+        return list(from_columns(Work, tries=tries, spend=spends))
+
+
 @lru_cache(maxsize=4_096)
-def _terms(own: Terms, priority: int, claim: int, spends: bool) -> Terms:
-    terms = replace(own, priority=priority, slots=claim, spends=spends)
+def _terms(own: Terms, priority: int, claim: int, spends: bool, computes_slots: bool) -> Terms:
+    computes_slots |= own.computes_slots
+    terms = replace(own, priority=priority, slots=claim, spends=spends, computes_slots=computes_slots)
     return PLAIN if terms == PLAIN else terms
 
 
 class _Builder:
-    """Makes the graph of each shape of run once. Runs of one shape have equal `shapes`."""
+    """Makes the graph of each shape of run once. `shapes` has a hash of each run's."""
 
     def __init__(self, history: History) -> None:
-        self._history = history
-        jobs, runs = history.jobs, history.runs
-        self._first = first = history.first_jobs
+        self._history, jobs = history, history.jobs
+        self._first = history.first_jobs
         self._first_deps = np.searchsorted(history.deps[0], np.arange(len(jobs) + 1))
         self._names = _names(history)
-        self._spends: Flags = sum(history.spend.values(), np.zeros(len(jobs))) > 0
+        self._spends = sum(history.spend.values(), np.zeros(len(jobs))) > 0
         self._computes = np.zeros(len(jobs), bool)  # fan-outs whose children differ in claim
-        self._inner: dict[int, list[int]] = {}
-        for run in np.flatnonzero(runs.outer >= 0).tolist():
-            self._inner.setdefault(int(runs.outer[run]), []).append(run)
-        self._workloads: dict[int, Workload] = {}
-
-        # Later attempts and children are rows, but no ops of the graph.
-        self._is_op, terms = np.ones(len(jobs), bool), np.zeros(len(jobs), np.int64)
+        self._is_op = np.ones(len(jobs), bool)  # Later attempts and children are not in the graph.
         for row, detail in history.details.items():
             self._is_op[row] = detail.parent < 0 and jobs.retry_of[row] < 0
-            terms[row] = hash(detail.terms)
             if detail.parent >= 0:
                 self._spends[detail.parent] |= self._spends[row]
                 self._computes[detail.parent] |= jobs.claim[row] != jobs.claim[detail.parent]
-        for row, others in history.other_pools.items():
-            terms[row] ^= hash(others)
         ordinals = np.cumsum(self._is_op) - 1
-        self._ordinals = ordinals - ordinals[first[:-1]][jobs.run]
-        job, dep = history.deps
-        needs = np.zeros(len(jobs), np.int64)
-        places = np.arange(len(job)) - self._first_deps[job]
-        np.add.at(needs, job, mixed(self._ordinals[dep], places))
-        hidden = np.where(jobs.pool.equal(OPEN) & (jobs.ending >= Ending.NO_WORK), jobs.ending, 0)
+        self._ordinals = ordinals - ordinals[self._first[:-1]][jobs.run]
+        is_hold = jobs.pool.equal(OPEN) & np.isin(jobs.ending, [Ending.NO_WORK, Ending.WAIT])
+        self._holds = jobs.ending * (is_hold & ~history.detailed(lambda _: True))
+        self._inner: dict[int, list[int]] = {}
+        for run in np.flatnonzero(history.runs.outer >= 0).tolist():
+            self._inner.setdefault(history.runs.outer.item(run), []).append(run)
+        self._workloads: dict[int, Workload] = {}
+        self.shapes = self._hashes()
+
+    def _hashes(self) -> Ints:
+        history, jobs, mixed = self._history, self._history.jobs, records.mixed
+        (job, dep), needs = history.deps, np.zeros(len(jobs), np.int64)
+        np.add.at(needs, job, mixed(self._ordinals[dep], np.arange(len(job)) - self._first_deps[job]))
+        needs[list(history.details)] ^= np.array([hash(d.terms) for d in history.details.values()], int)
+        needs[list(history.other_pools)] ^= np.array(list(map(hash, history.other_pools.values())), int)
         hashes = self._ordinals
-        columns = (self._names.codes, jobs.pool.codes, jobs.claim, jobs.priority, hidden, terms)
+        columns = (self._names.codes, jobs.pool.codes, jobs.claim, jobs.priority, self._holds)
         for column in (*columns, self._spends + 2 * self._computes, needs):
             hashes = mixed(hashes, column)
-        self.shapes = mixed(np.add.reduceat(hashes * self._is_op, first[:-1]), runs.workload.codes)
+        shapes = np.add.reduceat(hashes * self._is_op, self._first[:-1])
         for run, settings in history.settings.items():
-            of_graph = settings._replace(abort_at_ns=None, pause_for_ns=0, succeeded=True)
-            self.shapes[run] ^= hash(of_graph)
+            shapes[run] ^= hash(settings._replace(abort_at_ns=None, pause_for_ns=0, succeeded=True))
+        return mixed(shapes, history.runs.workload.codes)
 
     def workload(self, run: int) -> Workload:
-        if (shape := int(self.shapes[run])) not in self._workloads:
+        if (shape := self.shapes.item(run)) not in self._workloads:
             self._workloads[shape] = self._new_workload(run)
         return self._workloads[shape]
+
+    def _rows(self, run: int) -> range:
+        return range(self._first.item(run), self._first.item(run + 1))
 
     def _new_workload(self, run: int) -> Workload:
         history, jobs = self._history, self._history.jobs
         labeller, settings = Labeller(), history.settings.get(run, _USUAL)
         labels, ports, terms, deps, others, holds = [], [], [], [], {}, {}
-        for op, row in enumerate(self._ops(run)):
+        for op, row in enumerate(filter(self._is_op.item, self._rows(run))):
             labels.append(labeller.take(self._names.at(row)))
             ports.append(jobs.pool.at(row))
+            columns = (jobs.priority, jobs.claim, self._spends, self._computes)
             own = history.details.get(row, _PLAIN).terms
-            if self._computes.item(row):
-                own = replace(own, computes_slots=True)
-            priority, claim = jobs.priority.item(row), jobs.claim.item(row)
-            terms.append(_terms(own, priority, claim, self._spends.item(row)))
-            begin, end = self._first_deps.item(row), self._first_deps.item(row + 1)
-            needs = self._ordinals[history.deps[1, begin:end]].tolist() if end > begin else ()
-            deps.append(tuple(needs))
+            terms.append(_terms(own, *(column.item(row) for column in columns)))
+            needs = history.deps[1, self._first_deps.item(row) : self._first_deps.item(row + 1)]
+            deps.append(tuple(self._ordinals[needs].tolist()))
             if row in history.other_pools:
                 others[op] = history.other_pools[row]
-            if ports[op] == OPEN and row not in history.details:
-                ending = jobs.ending.item(row)
-                if ending in (Ending.WAIT, Ending.NO_WORK):
-                    holds[op] = op + 1 if ending == Ending.WAIT else -1
+            if ending := self._holds.item(row):
+                holds[op] = op + 1 if ending == Ending.WAIT else -1
         return Workload(
             history.runs.workload.at(run) or labels[-1],
             Graph(deps, terms),
@@ -237,14 +233,11 @@ class _Builder:
             holds,
         )
 
-    def _ops(self, run: int) -> Iterator[int]:
-        return filter(self._is_op.item, range(self._first.item(run), self._first.item(run + 1)))
-
     def script(self, run: int, arrival_ns: int = 0) -> RunScript:
         """From the details of its jobs. Runs are nested no deeper than a model's limit."""
         history, jobs = self._history, self._history.jobs
         attempts: list[list[int]] = []
-        for row in range(self._first.item(run), self._first.item(run + 1)):
+        for row in self._rows(run):
             if jobs.retry_of.item(row) < 0 or row not in history.details:
                 attempts.append([])
             attempts[-1].append(row)
@@ -272,9 +265,7 @@ class _Builder:
 
     def _work(self, rows: Sequence[int]) -> OpScript:
         history, last = self._history, rows[-1]
-        spend = {
-            unit: amount for unit, column in history.spend.items() if (amount := column.item(last))
-        }
+        spend = {unit: each.item(last) for unit, each in history.spend.items() if each.item(last)}
         if not (last in history.details or last in self._inner or spend):
             return int(history.jobs.duration.item(last))
         detail = history.details.get(last, _PLAIN)
@@ -307,10 +298,10 @@ class _Builder:
 
 def _names(history: History) -> Words:
     """A log of requests may give each a name of its own, and would then have as many graphs."""
-    names = history.jobs.name
-    most = max(_MOST_NAMES, len(history.runs) / 4)
-    for shorter in (stem, lambda name: "job") if len(history.jobs) <= 3 * len(history.runs) else ():
-        if len(names.texts) > most and len(names.used()) > most:
-            short = Words.of([shorter(name) or "job" for name in names.texts], len(names.texts))
-            names = short[names.codes]
+    names, most = history.jobs.name, max(_MOST_NAMES, len(history.runs) / 4)
+    if len(history.jobs) <= 3 * len(history.runs):
+        for shorter in records.stem, lambda name: "job":
+            if len(names.texts) > most and len(names.used()) > most:
+                short = [shorter(name) or "job" for name in names.texts]
+                names = Words.of(short, len(short))[names.codes]
     return names

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from issue_sim.history.pools import Occupancy, PoolTimes
+from issue_sim.history.pools import PoolTimes
 from issue_sim.history.records import Ending, History, Words, classes_of, means_by, stem
+from issue_sim.measure import Steps
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import Slowdown
 
@@ -39,8 +40,9 @@ class Slowed(NamedTuple):
 
 def on_cores(history: History, times: PoolTimes, cores: int) -> Floats:
     """Each job's time in its slots had it had a core for each, and not a share of so many."""
-    use = _occupancy(history, times)
-    return use.progress(np.maximum(use.in_use / cores, 1))
+    ends, claims = history.jobs.ended[times.rows], history.jobs.claim[times.rows]
+    use = Steps.of_spans(times.begins, ends, claims)
+    return Steps(use.times, cores / np.maximum(use.levels, cores)).areas(times.begins, ends)
 
 
 def slowdown_of(history: History, times: PoolTimes) -> Slowed | None:
@@ -54,10 +56,6 @@ def slowdown_of(history: History, times: PoolTimes) -> Slowed | None:
     best = max(map(sample.curve, (False, True)), key=sample.likelihood)
     least, most = np.quantile(sample.levels, [0.02, 0.98])
     return best if best.slowdown.at(most) >= _SMALLEST_RISE * best.slowdown.at(least) else None
-
-
-def _occupancy(history: History, times: PoolTimes) -> Occupancy:
-    return Occupancy(times.begins, history.jobs.ended[times.rows], history.jobs.claim[times.rows])
 
 
 def _kinds(history: History, rows: Ints) -> Ints:
@@ -75,14 +73,14 @@ class _Sample:
 
     def __init__(self, history: History, times: PoolTimes) -> None:
         jobs, rows = history.jobs, times.rows
-        self._use = use = _occupancy(history, times)
+        ends, claims = jobs.ended[rows], jobs.claim[rows]
+        self._use = use = Steps.of_spans(times.begins, ends, claims)
+        self._steps = use.times.searchsorted([times.begins, ends])
         self._starts = (times.begins - times.begins.min()).astype(float)
-        self._durations = (jobs.ended[rows] - times.begins).astype(float)
+        self._durations = (ends - times.begins).astype(float)
         # Just after each start, when jobs that start together all have.
         moments = times.begins + int(np.median(self._durations) / 100)
-        in_use = use.in_use[np.searchsorted(use.times, moments, "right") - 1]
-        over = jobs.ended[rows] <= moments
-        self._at_starts = np.minimum(in_use + jobs.claim[rows] * over, use.peak)
+        self._at_starts = np.minimum(use.at(moments) + claims * (ends <= moments), use.peak)
 
         usable = (jobs.ending[rows] == Ending.FINISHED) & (self._durations > 0)
         usable &= ~history.detailed(lambda detail: detail.batch_size)[rows]
@@ -183,8 +181,9 @@ class _Sample:
         if set_at_start:
             throughout = np.interp(self._at_starts, points, factors)
             return Slowed(slowdown, self._durations / throughout, throughout)
-        over_time = np.interp(self._use.in_use, points, factors)
-        return Slowed(slowdown, self._use.progress(over_time), over_time[self._use.ended - 1])
+        over_time, (began, ended) = np.interp(self._use.levels, points, factors), self._steps
+        done = np.append(0, np.cumsum(np.diff(self._use.times) / over_time[:-1]))
+        return Slowed(slowdown, done[ended] - done[began], over_time[ended - 1])
 
     def _log_times(self, durations: Floats) -> Floats:
         return self._deviations(np.log(np.maximum(durations[self._chosen], 1e-3)))

@@ -20,5 +20,5 @@ from issue_sim.measure.detail import BATCH_TO_FILL
 from issue_sim.measure.experiment import MAX_REPLICATIONS, Experiment, Progress, Workers, cores
 from issue_sim.measure.measurement import HOURS_A_MONTH, Measurement, costs
 from issue_sim.measure.run_times import BATCHES, Batches, Control, RunTimes, difference, rank
-from issue_sim.measure.tables import Steps
+from issue_sim.measure.tables import Flags, Steps
 from issue_sim.measure.tabulating import Tables, tabulate

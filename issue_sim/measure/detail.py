@@ -206,7 +206,7 @@ class _PortVisits:
         return PortTotals(
             sizes=frozenset(size.levels.tolist()),
             last_sizes=(float(size.levels[-1]),),
-            peaks=frozenset([self.busy.peak]),
+            peaks=frozenset([int(self.busy.levels.max())]),
             ops=self._ops,
             busy_area=float(self.busy.areas(begins_ns, ends_ns).sum()),
             size_area=inf if inf in size.levels else float(size.areas(begins_ns, ends_ns).sum()),

@@ -134,7 +134,8 @@ class Steps(NamedTuple):
 
     @property
     def peak(self) -> int:
-        return int(self.levels.max())
+        """The highest level. Work that takes no time still needs one slot."""
+        return max(1, int(self.levels.max()))
 
     def _places(self, times: Numbers) -> Ints:
         return np.maximum(self.times.searchsorted(times, "right") - 1, 0)
