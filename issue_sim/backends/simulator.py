@@ -44,10 +44,11 @@ from issue_sim.model.script import (
     as_work,
 )
 from issue_spec import Trace
-from issue_spec.limits import Enclosing, Spend
+from issue_spec.limits import Enclosing, OnFault, Spend
 from issue_spec.machine import (
     Act,
     Entry,
+    Graph,
     Group,
     Labels,
     Phase,
@@ -61,6 +62,7 @@ from issue_spec.machine import (
 )
 
 _NEWS: Final = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
+_REST: Final[object] = REST  # Another module's name is slow to look up.
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -183,6 +185,8 @@ class ScriptedRun:
         self.script = script
         self.run = run
         self.ops: Any = script.ops
+        is_cut_short = run.deadline_ns is not None or run.on_fault == "cancel"
+        self.may_cancel = is_cut_short or not run.graph.plain or script.outer is not None
         self.resumes = 0
         self.call_off_abort: Cancel | None = None
         self.on_end: Callable[[bool], object] | None = None
@@ -243,13 +247,42 @@ def _plain_ns(run: Run, op: int, work: Work) -> int | None:
 
 
 class _Layout:
-    """A workload on one simulator's ports, in a form that is quick to read."""
+    """A workload on one simulator's ports. Compiled, its fields are far quicker to read."""
 
     def __init__(self, workload: Workload, ports: dict[str, Port]) -> None:
         self.workload = workload
+        self.graph: Graph = workload.graph
         self.ports = [ports[name] for name in workload.ports]
         others = workload.other_ports.items()
-        self.other_ports = {op: tuple([ports[name] for name in own]) for op, own in others}
+        self.other_ports = {op: tuple([ports[name] for name in own]) for op, own in others} or None
+        self.on_fault: OnFault = workload.on_fault
+        self.window = workload.window
+        self.deadline_ns = workload.deadline_ns
+        self.undo = workload.undo
+
+    def new_run(self, key: str | None) -> Run:
+        return Run(
+            self.graph,
+            self.ports,
+            None,
+            self.on_fault,
+            self.window,
+            key=key,
+            deadline_ns=self.deadline_ns,
+            undo=self.undo,
+            other_ports=self.other_ports,
+        )
+
+
+class _PlainEnd:
+    """The end of work that only takes time. Most events are such, so each is used many times."""
+
+    owner: ScriptedRun
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self.alarm = alarm = Alarm()
+        self.op = self.due = 0
+        alarm.env, alarm.subject = env, self
 
 
 class Simulator(SimpyBackend):
@@ -270,7 +303,9 @@ class Simulator(SimpyBackend):
         self._ids = count(1)
         self._ended: list[ScriptedRun] = []
         self._layouts: dict[int, _Layout] = {}  # by the id of a workload
-        self._on_finish: Any = self._finish  # Binding it each time would be slow.
+        self._layout: _Layout | None = None  # the last one used
+        self._on_finish: list[Any] = [self._finish]
+        self._spare_ends: list[_PlainEnd] = []
         self._next_arrival: RunScript | None = next(self._arrivals, None)
 
     def next_end(self) -> ScriptedRun | None:
@@ -311,21 +346,13 @@ class Simulator(SimpyBackend):
         self._next_arrival = next(self._arrivals, None)
 
     def _new_run(self, script: RunScript) -> ScriptedRun:
-        workload = script.workload
-        if (layout := self._layouts.get(id(workload))) is None:
-            layout = self._layouts[id(workload)] = _Layout(workload, self.ports)
-        run = Run(
-            workload.graph,
-            layout.ports,
-            None,
-            workload.on_fault,
-            workload.window,
-            key=script.key,
-            deadline_ns=workload.deadline_ns,
-            undo=workload.undo,
-            other_ports=layout.other_ports,
-        )
-        run.owner = owner = ScriptedRun(self._started, script, run)
+        workload, layout = script.workload, self._layout
+        if layout is None or layout.workload is not workload:
+            if id(workload) not in self._layouts:
+                self._layouts[id(workload)] = _Layout(workload, self.ports)
+            self._layout = layout = self._layouts[id(workload)]
+        owner = ScriptedRun(self._started, script, layout.new_run(script.key))
+        owner.run.owner = owner
         self._started += 1
         return owner
 
@@ -394,14 +421,20 @@ class Simulator(SimpyBackend):
         is_slowed = bool(self.slowed) and run.ports[op].name in self.slowed
         if duration_ns is None or is_slowed or (not run.plain and run.terms[op].undo):
             self._begin_work(owner, op)
-        else:  # Most work only takes time, and needs no `TimedWork`.
-            owner.under_way[op] = self.set_alarm(duration_ns, self._on_finish, (owner, op))
+            return
+        end = self._spare_ends.pop() if self._spare_ends else _PlainEnd(self.env)
+        end.owner, end.op, end.due = owner, op, self.scheduler.now + duration_ns
+        end.alarm.callbacks = self._on_finish
+        self._schedule(end.alarm, _REST, self.ahead_ns + duration_ns)
+        if owner.may_cancel:
+            owner.under_way[op] = end.alarm
 
     def _finish(self, alarm: Alarm) -> None:
-        owner: ScriptedRun = alarm.subject[0]
-        op: int = alarm.subject[1]
-        del owner.under_way[op]
-        self.scheduler.finish(owner.run, op, self.now)
+        end: _PlainEnd = alarm.subject
+        if end.owner.may_cancel:
+            del end.owner.under_way[end.op]
+        self._spare_ends.append(end)
+        self.scheduler.finish(end.owner.run, end.op, end.due)
         self.act()
 
     def _begin_work(self, owner: ScriptedRun, op: int) -> None:

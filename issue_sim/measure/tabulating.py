@@ -5,7 +5,7 @@ trace. Any other run is read from its trace.
 """
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
@@ -24,7 +24,7 @@ from issue_sim.measure.tables import (
     VisitTable,
     WaitTable,
 )
-from issue_sim.model import Floats, Ints, RunScript, Script
+from issue_sim.model import Floats, Ints, RunScript, Script, Workload
 from issue_sim.results import Example
 from issue_spec import Timing, Trace, analysis
 from issue_spec.limits import NS_PER_SECOND, Spend
@@ -130,6 +130,16 @@ class _Op:
         self.ports = ports
 
 
+class _Graph:
+    """A workload that counts under this `name`, and its ops by ordinal, with None for each hold."""
+
+    def __init__(self, workload: Workload, name: str | None) -> None:
+        self.workload = workload
+        self.name = name
+        self.holds = workload.holds
+        self.ops: list[_Op | None] = []
+
+
 class Tabulator:
     """Reads replications, or a record. Each of the parts that it is asked for takes more time."""
 
@@ -160,7 +170,8 @@ class Tabulator:
         self._samples: dict[str | None, Sample] = {}
         self._replications: list[tuple[int, int]] = []  # each one's first run and offset
         self._epoch_ns = self._offset_ns = self._end_ns = 0
-        self._graphs: dict[object, list[_Op | None]] = {}
+        self._graphs: dict[object, _Graph] = {}
+        self._last_graph: _Graph | None = None
         self._hurt_inside: dict[int, int] = {}  # by the id of the outermost run's script
         # Of the run that is being read:
         self._start_ns = self._waited_ns = 0
@@ -225,7 +236,7 @@ class Tabulator:
 
     def _begin_replication(self, script: Script) -> None:
         self._replications.append((self._runs.count, self._offset_ns))
-        self._end_ns, self._graphs = 0, {}
+        self._end_ns = 0
         for name in script.ports:
             self._port(name)
 
@@ -258,29 +269,33 @@ class Tabulator:
         if self._with_ops and (run.graph.fallbacks or (run.undo is not None and run.calls)):
             self._read_trace(owner.trace(), script, run.origin)
             return
-        name = _counts_as(script.workload.name, script.outer)
+        graph = self._graph_of(script.workload, script.outer)
         is_counted = self._begin_run(script, run.origin)
         if self._with_ops:
-            ops = self._ops_of(script, name)
-            self._read_visits(run, ops, script.workload.holds)
-            if is_counted and self._with_paths:
-                self._read_path(run, ops, script.workload.holds)
-                self._read_ending(run, ops, name)
-                if (sample := self._sample_wanting(name)) is not None:
-                    sample.keep(owner.trace(), "", script.workload.holds, len(run.states))
-        hurt = _hurt(run.status, run.expired, [each.kind for each in run.refusals.values()])
-        self._end_run(script, name, run.ended_at, run.status, hurt, script.outer is not None)
+            self._read_visits(run, graph.ops, graph.holds)
+        if is_counted and self._with_paths:
+            self._read_path(run, graph.ops, graph.holds)
+            self._read_ending(run, graph.ops, graph.name)
+            if (sample := self._sample_wanting(graph.name)) is not None:
+                sample.keep(owner.trace(), "", graph.holds, len(run.states))
+        hurt = _GAVE_UP if run.expired else _UNHURT
+        if run.refusals and run.status != "succeeded":
+            hurt = _hurt_by([each.kind for each in run.refusals.values()])
+        self._end_run(script, graph.name, run.ended_at, run.status, hurt, script.outer is not None)
 
-    def _ops_of(self, script: RunScript, name: str | None) -> list[_Op | None]:
-        """By ordinal, with None for each hold."""
-        workload, key = script.workload, (id(script.workload), name, script.outer is None)
-        if (ops := self._graphs.get(key)) is None:
-            ops = self._graphs[key] = []
-            for op, label in enumerate(workload.labels):
+    def _graph_of(self, workload: Workload, outer: RunScript | None) -> _Graph:
+        last = self._last_graph
+        if last is not None and last.workload is workload and outer is None:
+            return last
+        name = _counts_as(workload.name, outer)
+        if (graph := self._graphs.get((id(workload), name, outer is None))) is None:
+            graph = self._graphs[id(workload), name, outer is None] = _Graph(workload, name)
+            for op, label in enumerate(workload.labels if self._with_ops else ()):
                 ports = [self._port(port) for port in workload.ports_of(op)]
-                is_hold = op in workload.holds
-                ops.append(None if is_hold else self._op(workload.name, script.outer, label, ports))
-        return ops
+                is_hold = op in graph.holds
+                graph.ops.append(None if is_hold else self._op(workload.name, outer, label, ports))
+        self._last_graph = graph if outer is None else None
+        return graph
 
     def _read_visits(self, run: Run, ops: list[_Op | None], holds: Mapping[int, int]) -> None:
         held_ns = 0
@@ -360,8 +375,9 @@ class Tabulator:
             self._add_closing(name, [effect.compensate for effect in kept if effect.compensate])
             if (sample := self._sample_wanting(name)) is not None:
                 sample.keep(trace, origin, {}, len(ops))
-        refusals = [op.refusal for op in trace.ops.values() if op.refused]
-        hurt = _hurt(trace.status, trace.expired, refusals)
+        hurt = _GAVE_UP if trace.expired else _UNHURT
+        if trace.status != "succeeded" and any([op.refused for op in trace.ops.values()]):
+            hurt = _hurt_by([op.refusal for op in trace.ops.values()])
         is_nested = outer is not None or (script is None and trace.inside is not None)
         self._end_run(script, name, trace.wall_ns, trace.status, hurt, is_nested)
 
@@ -450,7 +466,7 @@ class Tabulator:
         if (group := attempt.group) is None:
             self._add_visit(op, queued, issued, ended, slots, spend)
         else:
-            self._add_visit(op, queued, issued, ended, 1, spend, group.number, group.size)
+            self._add_visit(op, queued, issued, ended, 1, spend, group.number, 1 / group.size)
         return issued
 
     def _add_visit(
@@ -462,7 +478,7 @@ class Tabulator:
         slots: int,
         spend: Spend | None,
         batch: int = 0,
-        batch_size: int = 1,
+        share: float = 1.0,
     ) -> None:
         if not self._with_visits:
             return
@@ -478,8 +494,8 @@ class Tabulator:
             )
         if self._measured and slots:
             totals.batched += batch > 0
-            totals.issues += 1 / batch_size
-            totals.slot_ns += (ended - issued) * slots / batch_size
+            totals.issues += share
+            totals.slot_ns += (ended - issued) * slots * share
             if spend is not None:
                 for unit, amount in spend.items():
                     totals.spent[unit] = totals.spent.get(unit, 0.0) + amount
@@ -533,12 +549,8 @@ def _counts_as(name: str | None, outer: RunScript | None) -> str | None:
     return name if outer is None else outer.workload.name
 
 
-def _hurt(status: str, expired: bool, refusals: Iterable[str | None]) -> int:
-    hurt = _GAVE_UP if expired else _UNHURT
-    if status != "succeeded":
-        for kind in refusals:
-            hurt = max(hurt, _SHED if kind in ("queue_full", "wait_too_long") else _GAVE_UP)
-    return hurt
+def _hurt_by(refusals: Sequence[str | None]) -> int:
+    return _SHED if "queue_full" in refusals or "wait_too_long" in refusals else _GAVE_UP
 
 
 def _time_of(run: Run, op: int) -> int:
