@@ -13,7 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.formatting import counted, percent, shortened
-from issue_sim.history.records import TIMES, UNKNOWN, Ending, History, in_exact_pools, outermost, stem
+from issue_sim.history.records import (
+    TIMES,
+    UNKNOWN,
+    Ending,
+    History,
+    in_exact_pools,
+    outermost,
+    stem,
+)
 from issue_sim.measure import Flags
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import OPEN

@@ -10,6 +10,7 @@ import zlib
 from base64 import b64decode, encodebytes
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from io import BytesIO
 from typing import Any
 from zipfile import BadZipFile
@@ -44,7 +45,9 @@ def from_keys(data: Mapping[str, Any]) -> Replay:
     """The inverse of `to_keys`. Raises `InputError`."""
     name = model_file({key: data[key] for key in ("format", "name") if key in data}).name
     if not isinstance(recorded := data["recorded"], Mapping) or recorded.keys() != {"runs"}:
-        raise InputError("this holds only the `runs` that 'fit' wrote; put keys above it", "recorded")
+        raise InputError(
+            "this holds only the `runs` that 'fit' wrote; put keys above it", "recorded"
+        )
     try:
         history = replace(_unpacked(recorded["runs"]), name=name or "recorded")
     except _DAMAGED:
@@ -64,7 +67,9 @@ def _packed(history: History) -> str:
         (row, terms.setdefault(detail.terms, len(terms)), detail[1:])
         for row, detail in history.details.items()
     ]
-    rest = msgspec.to_builtins((replace(history, details={}), list(terms), details), enc_hook=number)
+    rest = msgspec.to_builtins(
+        (replace(history, details={}), list(terms), details), enc_hook=number
+    )
     np.savez(archive := BytesIO(), *columns, rest=json.dumps(rest).encode())
     return encodebytes(zlib.compress(archive.getvalue(), 1)).decode()
 
@@ -72,7 +77,9 @@ def _packed(history: History) -> str:
 def _unpacked(text: str) -> History:
     archive = np.load(BytesIO(zlib.decompressobj().decompress(b64decode(text), _MOST_BYTES)))
     fields, terms, rows = json.loads(archive["rest"].item())
-    history = msgspec.convert(fields, History, dec_hook=lambda _, n: archive[f"arr_{n}"], str_keys=True)
+    read = partial(msgspec.convert, dec_hook=lambda _, n: archive[f"arr_{n}"], str_keys=True)
+    kinds = History.__annotations__ | {"details": dict}  # msgspec cannot follow an effect's type.
+    history = History(**{name: read(value, kinds[name]) for name, value in fields.items()})
     terms, details = msgspec.convert(terms, list[Terms]), {}
     for row, number, rest in rows:
         detail = Detail(terms[number], *rest)

@@ -21,7 +21,7 @@ _LONGEST_STARTUP_NS = 600 * NS_PER_SECOND
 
 
 def time_without_room(use: Steps, size: int, begins: Ints, ends: Ints, claims: Ints) -> float:
-    """For how long in these spans, all told, their claims would not have fitted in so many slots."""
+    """For how long in these spans, all told, their claims would not have fitted in that size."""
     total = 0.0
     for claim in np.unique(claims):
         is_full, own = Steps(use.times, use.levels + claim > size), claims == claim

@@ -545,7 +545,7 @@ def joined(histories: Sequence[History], name: str) -> History:
     if len(histories) == 1:
         return histories[0]
     row = run = 0
-    parts, others, details, settings = [], {}, {}, {}
+    parts, others, details, settings = [], dict[int, Any](), dict[int, Any](), dict[int, Any]()
     for each in histories:
         # Files may be of different sizes of one pool, so each job takes its own along.
         jobs = each.jobs
@@ -590,4 +590,6 @@ def _stacked(parts: Sequence[Any]) -> Any:
         return Words.of(texts, len(texts))
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    return type(first)(*(_stacked([getattr(part, c.name) for part in parts]) for c in fields(first)))
+    return type(first)(
+        *(_stacked([getattr(part, c.name) for part in parts]) for c in fields(first))
+    )

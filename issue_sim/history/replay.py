@@ -320,7 +320,9 @@ class Replay(Model):
         """With these keys, nested as in a model file, in place of any that it had."""
         own = {key: keys[key] for key in edits.FILE_KEYS if key in keys}
         found = with_built_in_ports(self.findings.ports, {OPEN, STAGING})
-        given = read_at("ports", partial(validate, kind=dict[str, dict[str, Any]]), own.get("ports", {}))
+        given = read_at(
+            "ports", partial(validate, kind=dict[str, dict[str, Any]]), own.get("ports", {})
+        )
         whole = {name: port_keys(found.get(name, PortModel()), given[name]) for name in given}
         file, ports = model_file(own | {"ports": whole}), dict(self.ports)
         for name, port in ports_from(file).items():
@@ -373,7 +375,9 @@ class Replay(Model):
     def with_stream_windows(self, factor: int) -> Self:
         if not (streams := self.work.detailed(lambda detail: detail.window > 1)).any():
             return self
-        wider = edits.with_details(self.work, streams, lambda d: d._replace(window=d.window * factor))
+        wider = edits.with_details(
+            self.work, streams, lambda d: d._replace(window=d.window * factor)
+        )
         return self._with_work(wider)
 
 
@@ -384,7 +388,7 @@ def port_keys(port: PortModel, changes: Mapping[str, Any] = {}) -> dict[str, Any
         | {"per": f"{rate.per_ns}ns"}
         for rate in port.rates
     ]
-    keys = {
+    keys: dict[str, Any] = {
         "slots": port.slots,
         "price": None if port.price == 1 else port.price,
         "overhead": f"{port.overhead_ns}ns" if isinstance(port.overhead_ns, int) else None,

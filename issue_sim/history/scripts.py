@@ -90,7 +90,9 @@ def with_steps_before(
     )
     codes = np.append(names.codes, names.codes[rows] + len(names.texts))
     longer = replace(
-        longer.with_jobs(name=Words(codes, [*names.texts, *(f"{n} ({what})" for n in names.texts)])),
+        longer.with_jobs(
+            name=Words(codes, [*names.texts, *(f"{n} ({what})" for n in names.texts)])
+        ),
         deps=np.concatenate([[rows, new], of_steps, deps], axis=1),
         spend={unit: np.append(each, 0 * new) for unit, each in history.spend.items()},
         details=history.details,
@@ -100,7 +102,7 @@ def with_steps_before(
 
 
 class _Runs:
-    """Most runs only take time and spend. Those stay in columns until they are about to be played."""
+    """Most runs only take time and spend. Those stay in columns until they are played."""
 
     def __init__(self, history: History) -> None:
         builder, jobs, runs = _Builder(history), history.jobs, history.runs
@@ -149,7 +151,9 @@ class _Runs:
 @lru_cache(maxsize=4_096)
 def _terms(own: Terms, priority: int, claim: int, spends: bool, computes_slots: bool) -> Terms:
     computes_slots |= own.computes_slots
-    terms = replace(own, priority=priority, slots=claim, spends=spends, computes_slots=computes_slots)
+    terms = replace(
+        own, priority=priority, slots=claim, spends=spends, computes_slots=computes_slots
+    )
     return PLAIN if terms == PLAIN else terms
 
 
@@ -182,9 +186,15 @@ class _Builder:
     def _hashes(self) -> Ints:
         history, jobs, mixed = self._history, self._history.jobs, records.mixed
         (job, dep), needs = history.deps, np.zeros(len(jobs), np.int64)
-        np.add.at(needs, job, mixed(self._ordinals[dep], np.arange(len(job)) - self._first_deps[job]))
-        needs[list(history.details)] ^= np.array([hash(d.terms) for d in history.details.values()], int)
-        needs[list(history.other_pools)] ^= np.array(list(map(hash, history.other_pools.values())), int)
+        np.add.at(
+            needs, job, mixed(self._ordinals[dep], np.arange(len(job)) - self._first_deps[job])
+        )
+        needs[list(history.details)] ^= np.array(
+            [hash(d.terms) for d in history.details.values()], int
+        )
+        needs[list(history.other_pools)] ^= np.array(
+            list(map(hash, history.other_pools.values())), int
+        )
         hashes = self._ordinals
         columns = (self._names.codes, jobs.pool.codes, jobs.claim, jobs.priority, self._holds)
         for column in (*columns, self._spends + 2 * self._computes, needs):

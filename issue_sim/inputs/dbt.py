@@ -19,10 +19,10 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 from issue_sim.errors import MAX_DURATION_NS, MAX_SLOTS, InputError, naming, quoted
-from issue_sim.history.pools import Occupancy
 from issue_sim.history.records import UNKNOWN, Ending, History, Pool
 from issue_sim.inputs import note_on
 from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs, linked, with_graph_checked
+from issue_sim.measure import Steps
 from issue_sim.model.files import parse_duration, parse_json, read_text
 from issue_sim.model.validation import validate
 
@@ -166,7 +166,7 @@ def _take_out_waits(jobs: list[Job], threads: int) -> tuple[int, list[str]]:
         fewest = max(fewest, 1 + len(ends) - bisect_left(ends, job.ended))
         insort(ends, job.ended)
     times = np.array([(job.started, job.ended, 1) for job in queue], np.int64).reshape(-1, 3)
-    most = max(fewest, Occupancy(*times.T).peak)
+    most = max(fewest, Steps.of_spans(*times.T).peak)
     # Of the n! orders in which n nodes that never waited can end, k! * k**(n - k) need only k.
     by_chance = exp(lgamma(fewest + 1) + (most - fewest) * log(fewest) - lgamma(most + 1))
     if not threads and by_chance > _UNLIKELY:

@@ -15,11 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.errors import InputError, naming, quoted
-from issue_sim.history.pools import Occupancy
+from issue_sim.history.pools import time_without_room
 from issue_sim.history.records import UNKNOWN, History, Pool
 from issue_sim.inputs import left_out, note_on
 from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs, linked, with_graph_checked
 from issue_sim.inputs.ninja_file import PHONY, BuildFile, Step, canonical
+from issue_sim.measure import Steps
 from issue_sim.model import OPEN, STAGING
 from issue_sim.model.files import ReadOptions
 
@@ -252,8 +253,11 @@ def _set_size(jobs: Sequence[Job]) -> None:
     """The log does not hold `-j`. It is the most steps at once, if others waited just then."""
     starts, ends, claims = np.array([(job.started, job.ended, 1) for job in jobs]).T
     ready = [job.started if job.other_pools else max(0, job.deps_ended) for job in jobs]
-    since, use = np.minimum(ready, starts), Occupancy(starts, ends, claims)
-    if use.time_at_peak(since, starts, claims) > _CONVINCING_SHARE * (starts - since).sum():
+    since, use = np.minimum(ready, starts), Steps.of_spans(starts, ends, claims)
+    if (
+        time_without_room(use, use.peak, since, starts, claims)
+        > _CONVINCING_SHARE * (starts - since).sum()
+    ):
         for job in jobs:
             job.pool_size = use.peak if job.pool == POOL else 0
 

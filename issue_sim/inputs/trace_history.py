@@ -10,10 +10,10 @@ import numpy as np
 
 from issue_sim.errors import MAX_RUN_DEPTH, InputError, naming
 from issue_sim.formatting import counted
-from issue_sim.history.pools import Occupancy
 from issue_sim.history.records import UNKNOWN, Detail, Ending, History, Pool, Settings
 from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs
 from issue_sim.inputs.traces import SLACK, PortNames, Recording, end_of, on_one_clock, overfill
+from issue_sim.measure import Steps
 from issue_sim.model.script import Effect, Try
 from issue_spec import Attempt, Call, EffectTrace, OpTrace, PortTrace, Trace
 from issue_spec.limits import PLAIN, Enclosing, RetryPolicy, Terms
@@ -119,7 +119,9 @@ def _sets_of_ports(nests: list[_Nest]) -> list[list[_Nest]]:
         users.append(nest)
         users_of |= dict.fromkeys(keys, users)
     in_service = (np.array([*each.values()]).T for each in spans.values() if len(each) > 1)
-    at_once = any(Occupancy(a, b, np.ones_like(a)).share_above(1) > SLACK for a, b in in_service)
+    at_once = any(
+        Steps.of_spans(a, b, np.ones_like(a)).share_above(1) > SLACK for a, b in in_service
+    )
     return sets if at_once else [nests]
 
 

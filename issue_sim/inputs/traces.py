@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.errors import InputError
-from issue_sim.history.pools import Occupancy
+from issue_sim.measure import Steps
 from issue_sim.model import OPEN
 from issue_spec import Trace, check_traces
 from issue_spec.laws import latest_of_each
@@ -184,7 +184,7 @@ def overfill(traces: Iterable[Trace]) -> bool:
                     for name in (op.port, *op.other_ports):
                         uses[name, trace.ports[name].id].append((*span, op.slots))
     columns = {port: np.array(use, float).T for port, use in uses.items()}
-    return any(Occupancy(*columns[port]).share_above(sizes[port]) > SLACK for port in uses)
+    return any(Steps.of_spans(*columns[port]).share_above(sizes[port]) > SLACK for port in uses)
 
 
 class PortNames:

@@ -376,7 +376,7 @@ class Tabulator:
             if (sample := self._sample_wanting(name)) is not None:
                 sample.keep(trace, origin, {}, len(ops))
         hurt = _GAVE_UP if trace.expired else _UNHURT
-        if trace.status != "succeeded" and any([op.refused for op in trace.ops.values()]):
+        if trace.status != "succeeded" and any(op.refused for op in trace.ops.values()):
             hurt = _hurt_by([op.refusal for op in trace.ops.values()])
         is_nested = outer is not None or (script is None and trace.inside is not None)
         self._end_run(script, name, trace.wall_ns, trace.status, hurt, is_nested)

@@ -20,7 +20,6 @@ from issue_sim.model.script import (
     Effect,
     InnerRuns,
     OpScript,
-    RunColumns,
     RunScript,
     Script,
     Try,

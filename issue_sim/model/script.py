@@ -3,18 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from issue_sim.model.distributions import Floats, Ints
 from issue_sim.model.ports import PortModel
 from issue_sim.model.schema import Stage
 from issue_spec.limits import OnFault, Spend, UndoPolicy
 from issue_spec.machine import Graph
-
-_RUNS_AT_ONCE = 4_096
 
 
 class Try(NamedTuple):
@@ -173,63 +168,6 @@ def from_columns(kind: Any, **columns: Iterable[Any]) -> Iterator[Any]:
     defaults = kind._field_defaults
     fields = [columns[name] if name in columns else repeat(defaults[name]) for name in kind._fields]
     return map(partial(tuple.__new__, kind), zip(*fields, strict=False))
-
-
-@dataclass(frozen=True, eq=False)
-class RunColumns:
-    """Runs in order of arrival whose ops only take time and spend. It can be read many times.
-
-    `workload` and `tenant` are indexes by run, and a tenant of -1 is none. `durations_ns` and each
-    unit's `spends` have each run's ops in turn. `tag` is the row unless it is given. The `special`
-    rows are played as given there, and their place in the columns is passed over.
-    """
-
-    workloads: Sequence[Workload]
-    workload: Ints
-    arrival_ns: Ints
-    durations_ns: Ints
-    tag: Ints | None = None
-    tenants: Sequence[str] = ()
-    tenant: Ints | None = None
-    spends: Mapping[str, Floats] = field(default_factory=dict)
-    special: Mapping[int, RunScript] = field(default_factory=dict)
-    as_recorded: bool = False
-
-    def __iter__(self) -> Iterator[RunScript]:
-        ends = np.array([len(each.ports) for each in self.workloads], int)[self.workload].cumsum()
-        starts = range(0, len(ends), _RUNS_AT_ONCE)
-        return chain.from_iterable(self._runs(start, ends) for start in starts)
-
-    def _runs(self, start: int, ends: Ints) -> Iterator[RunScript]:
-        rows, first = slice(start, start + _RUNS_AT_ONCE), ends[start - 1] if start else 0
-        bounds = (ends[rows] - first).tolist()
-        works = self._works(slice(first, first + bounds[-1]))
-        tenants: Iterable[str | None] = repeat(None)
-        if self.tenant is not None:
-            tenants = np.array([*self.tenants, None], object)[self.tenant[rows]].tolist()
-        numbers = range(start, start + len(bounds))
-        runs = from_columns(
-            RunScript,
-            arrival_ns=self.arrival_ns[rows].tolist(),
-            workload=map(self.workloads.__getitem__, self.workload[rows].tolist()),
-            ops=zip(works)
-            if len(works) == len(bounds)
-            else map(works.__getitem__, map(slice, [0, *bounds], bounds)),
-            tenant=tenants,
-            key=tenants,
-            tag=numbers if self.tag is None else self.tag[rows].tolist(),
-            as_recorded=repeat(self.as_recorded),
-        )
-        return map(self.special.get, numbers, runs) if self.special else runs
-
-    def _works(self, ops: slice) -> Sequence[OpScript]:
-        durations_ns: list[int] = self.durations_ns[ops].tolist()
-        if not self.spends:
-            return durations_ns
-        amounts = zip(*(column[ops].tolist() for column in self.spends.values()), strict=True)
-        spends = map(dict, map(partial(zip, self.spends), amounts))
-        tries = zip(from_columns(Try, duration_ns=durations_ns))
-        return list(from_columns(Work, tries=tries, spend=spends))
 
 
 class Loops:

@@ -38,6 +38,7 @@ def mean_with(model, keys):
         ({"ops.test-2.port": "mac", "ports.mac.overhead": 7}, 62),
         ({"ops.test-2.timeout": 30}, 40),
         ({"workloads.jobs.ops.ship.duration": 15}, 65),
+        ({"ports": {"linux": {"slots": 1}}}, 75),
         ({"scale": 2}, 110),
         ({"window": 1}, 75),
         ({"deadline": 25}, 25),
@@ -78,3 +79,20 @@ def test_recorded_runs_of_format_1_keep_their_meaning(slots, walls):
     model = issue_sim.load(Path(__file__).with_name("recorded.toml"))
     wall = issue_sim.run(model, slots={"api": slots}, gains=False).wall
     assert (wall.mean, wall.max) == pytest.approx((sum(walls) / 2, max(walls)))
+
+
+def test_recorded_runs_that_were_edited_or_cut_short_are_refused(tmp_path):
+    lines = Path(__file__).with_name("recorded.toml").read_text().splitlines()
+    edits = (lines[:-3] + lines[-2:], lines[:-2] + lines[-1:], [*lines, "slots = 2"])
+    for edited in (*edits, [*lines[:-9], lines[-9].swapcase(), *lines[-8:]]):
+        (path := tmp_path / "edited.toml").write_text("\n".join(edited))
+        with pytest.raises(issue_sim.InputError, match="'fit'"):
+            issue_sim.load(path)
+
+
+def test_an_empty_value_removes_what_was_recorded():
+    port = {"rates": [{"limit": 1, "per": 60}]}
+    keys = {"ports": {"p": port}, "ops": {"a": {"port": "p", "duration": 1, "count": 2}}}
+    model = issue_sim.load(issue_sim.simulate(issue_sim.from_dict(keys)))
+    assert mean_with(model, {"ports.p.rates.0.per": 30}) == 31
+    assert mean_with(model, {"ports.p.rates": None}) == 1
