@@ -2,28 +2,27 @@
 
 from typing import TYPE_CHECKING
 
+from issue_spec.analysis import PathStep, Summary, Timing, critical_path, summarize
 from issue_spec.errors import CycleError, IssueError, TraceError
 from issue_spec.lazy import on_first_use
 from issue_spec.limits import BatchPolicy, Enclosing, RateLimit, RetryPolicy, UndoPolicy
-from issue_spec.timing import Timing
+from issue_spec.trace import (
+    Attempt,
+    Call,
+    Cause,
+    Correction,
+    EffectTrace,
+    FailureTrace,
+    GroupTrace,
+    OpTrace,
+    Pause,
+    PortChange,
+    PortTrace,
+    Trace,
+)
 
 if TYPE_CHECKING:
-    from issue_spec.analysis import PathStep, Summary, critical_path, summarize
     from issue_spec.laws import Violation, check_traces
-    from issue_spec.trace import (
-        Attempt,
-        Call,
-        Cause,
-        Correction,
-        EffectTrace,
-        FailureTrace,
-        GroupTrace,
-        OpTrace,
-        Pause,
-        PortChange,
-        PortTrace,
-        Trace,
-    )
     from issue_spec.trace_file import TornTraceWarning, read_traces, write_traces
 else:
     __getattr__, __dir__ = on_first_use(__name__)

@@ -1,17 +1,12 @@
 """What happened in one run, from either back end, with no user values.
 
 All times but `Trace.started_ns` count from the run's start. None is a stage never reached.
-The classes have no `__slots__`, so a field at its default takes no room and no time to set.
+Never change a part of a trace. They are not frozen only because that triples the time to make one.
 """
 
-import json
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-import msgspec
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from issue_spec.errors import TraceError
 from issue_spec.limits import (
@@ -32,15 +27,11 @@ from issue_spec.limits import (
 
 FORMAT = 1
 RULES = 2  # The edition of the rules that new traces follow.
-LARGEST = 10**28  # Below this, no sum or ratio of a trace's numbers leaves a float.
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
-Natural = Annotated[int, msgspec.Meta(ge=0)]
-Amount = Annotated[float, msgspec.Meta(ge=0, le=1e28)] | Natural
-Spend = Mapping[str, Amount]
+Spend = Mapping[str, float | int]  # A whole number stays one.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Correction:
     """At `at_ns` the work replaced its charge for these units with the true amounts."""
 
@@ -48,16 +39,16 @@ class Correction:
     spend: Spend
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class GroupTrace:
     """The port's `number`th batch, of `size` ops. It was served for the op that `leads` it."""
 
-    number: Count
-    size: Count
+    number: int
+    size: int
     leads: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Attempt:
     """One visit to a port: from joining its queue to leaving the queue or freeing the slot.
 
@@ -76,7 +67,7 @@ class Attempt:
     group: GroupTrace | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Cause:
     """Why an op was squashed. `label` is the op whose failure led to it, if one did."""
 
@@ -84,7 +75,7 @@ class Cause:
     label: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class OpTrace:
     """One op.
 
@@ -103,20 +94,20 @@ class OpTrace:
     issued_ns: int | None
     settled_ns: int | None
     attempts: tuple[Attempt, ...] = ()
-    slots: Count = 1
+    slots: int = 1
     priority: int = 0
     spend: Spend | None = None
-    timeout_ns: Count | None = None
+    timeout_ns: int | None = None
     retry: RetryPolicy | None = None
     fan_out: FanOut | None = None
     parent: str | None = None
-    index: Natural | None = None
+    index: int | None = None
     cause: Cause | None = None
     refused: bool = False
     pauses: bool = False
-    launch_ns: Natural | None = None
+    launch_ns: int | None = None
     other_ports: tuple[str, ...] = ()
-    max_wait_ns: Natural | None = None
+    max_wait_ns: int | None = None
     refusal: RefusalKind | None = None
     batch: BatchPolicy | None = None
     after: tuple[str, ...] = ()
@@ -129,7 +120,7 @@ class OpTrace:
     stalled_ns: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Call:
     """One call of a participant."""
 
@@ -138,7 +129,7 @@ class Call:
     ok: bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class EffectTrace:
     """One request whose prepare began. `undone` is compensation in the op's own slot (L7, L8).
 
@@ -146,8 +137,8 @@ class EffectTrace:
     """
 
     op: str
-    request: Natural
-    attempt: Count
+    request: int
+    attempt: int
     prepare: Call
     commit: Call | None = None
     compensate: Call | None = None
@@ -156,7 +147,7 @@ class EffectTrace:
     undo_attempts: tuple[Attempt, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class PortChange:
     """From `at_ns` on the port has this size, and issues nothing before `held_until_ns`.
 
@@ -164,14 +155,14 @@ class PortChange:
     """
 
     at_ns: int
-    slots: Natural | None
+    slots: int | None
     held_until_ns: int | None = None
     rates: tuple[RateLimit, ...] | None = None
-    headroom: Amount | None = None
+    headroom: float | int | None = None
     unit: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class PortTrace:
     """A port as the run found it, and how it changed until the run ended.
 
@@ -181,20 +172,20 @@ class PortTrace:
     earlier changes of its rates. If `unlisted`, more may have held ops up than `changes` say.
     """
 
-    slots: Natural | None
+    slots: int | None
     rates: tuple[RateLimit, ...] = ()
     changes: tuple[PortChange, ...] = ()
     adopted: bool = False
     id: str | None = None
-    per_key: Count | None = None
-    max_pending: Natural | None = None
+    per_key: int | None = None
+    max_pending: int | None = None
     shared: bool = False
-    largest: Count | None = None
-    revision: Natural = 0
+    largest: int | None = None
+    revision: int = 0
     unlisted: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Pause:
     """A pause took hold, the run was suspended, and it was resumed or abandoned."""
 
@@ -203,7 +194,7 @@ class Pause:
     ended_ns: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class FailureTrace:
     """One failure, and the label of the op that it is charged to."""
 
@@ -224,7 +215,7 @@ class Trace:
     """
 
     started_ns: int
-    wall_ns: Natural
+    wall_ns: int
     status: RunStatus
     primary: str | None
     ports: Mapping[str, PortTrace]
@@ -237,50 +228,42 @@ class Trace:
     name: str | None = None
     clock: Literal["real", "virtual"] = "real"
     on_fault: OnFault = "squash"
-    window: Count | None = None
+    window: int | None = None
     aborted_ns: int | None = None
     pauses: tuple[Pause, ...] = ()
     failures: tuple[FailureTrace, ...] = ()
     effects: tuple[EffectTrace, ...] = ()
     key: str | None = None
-    deadline_ns: Natural | None = None
+    deadline_ns: int | None = None
     expired: bool = False
     cancelled_ns: int | None = None
     undo: UndoPolicy | None = None
     id: str | None = None
     inside: Enclosing | None = None
     recalled: bool = False
-    rules: Count = 1
+    rules: int = 1
 
     def to_dict(self) -> dict[str, Any]:
         """One line of a trace file. Keys that have their default value are left out."""
+        import json
+
         line: dict[str, Any] = json.loads(to_json(self))
         return line
 
     @classmethod
     def from_dict(cls, line: Mapping[str, Any]) -> "Trace":
         """The inverse of `to_dict`. Raises `TraceError` for anything that is no trace."""
+        import issue_spec.plain_data as plain_data  # Programs that keep no trace need no msgspec.
+
         version = line.get("format") if isinstance(line, Mapping) else None
         if type(version) is not int:
             raise TraceError('not a trace, which is an object with a whole number under "format"')
         if version != FORMAT:
             raise TraceError(f"trace format {version} is unknown; this release reads {FORMAT}")
-        try:
-            read = msgspec.convert(line, _Line)
-        except msgspec.ValidationError as error:
-            raise TraceError(_explain(error, line)) from None
-        _check_sizes(read)
-        return _trace_of(read)
+        return checked(plain_data.from_plain(line, Trace, _ITEM_KINDS), line.get("order"))
 
 
-# Building
-
-
-def part(kind: type[Any], values: dict[str, Any]) -> Any:
-    """An instance of a class above with these fields. A frozen `__init__` sets all, and slowly."""
-    made = object.__new__(kind)
-    object.__setattr__(made, "__dict__", values)
-    return made
+_ITEM_KINDS = {"ops": OpTrace, "ports": PortTrace, "spend": float}
 
 
 class _Unread(Trace):
@@ -297,123 +280,51 @@ class _Unread(Trace):
             return object.__getattribute__(self, name)
 
 
-def deferred_trace(rest: Callable[[], dict[str, Any]], head: dict[str, Any]) -> Trace:
-    """A trace that builds its other fields when one is first read, as most never are."""
+def deferred_trace(head: dict[str, Any], rest: Callable[[], dict[str, Any]]) -> Trace:
+    """A trace with the fields in `head`, which makes the `rest` when one is first read."""
     head["_rest"] = rest
-    trace: Trace = part(_Unread, head)
+    trace = object.__new__(_Unread)
+    object.__setattr__(trace, "__dict__", head)
     return trace
-
-
-# Writing
 
 
 def to_json(trace: Trace, name: str | None = None) -> str:
     """The trace in ASCII, perhaps under another name."""
-    line = {"format": FORMAT, **_to_plain(trace)}
+    import issue_spec.plain_data as plain_data
+
+    line = {"format": FORMAT, **plain_data.to_plain(trace)}
     if name:
         line["name"] = name
     if trace.rules > 1 and len(trace.ops) > 1:
         line["order"] = list(trace.ops)  # A tool may sort the keys of an object.
-    return _encoder.encode(line)
+    return plain_data.encoder.encode(line)
 
 
-def _to_plain(value: Any) -> Any:
-    """What JSON has no type for: a part of a trace, or the user's own kind of mapping or number."""
-    defaults = _defaults(value.__class__)
-    if defaults is None:
-        return dict(value) if isinstance(value, Mapping) else float(value)
-    values = getattr(value, "__dict__", None) or {name: getattr(value, name) for name in defaults}
-    return {name: item for name, item in values.items() if item != defaults[name]}
+def checked(trace: Trace, order: Any) -> Trace:
+    """A trace as just read, with its ops in canonical order and its ports by first use."""
+    import issue_spec.plain_data as plain_data
 
-
-@cache
-def _defaults(kind: Any) -> dict[str, object] | None:
-    return {field.name: field.default for field in fields(kind)} if is_dataclass(kind) else None
-
-
-_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_to_plain)
-
-
-# Reading
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Line(Trace):
-    format: Literal[1]
-    order: tuple[str, ...] | None = None
-
-
-_decoder = msgspec.json.Decoder(_Line)
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_ITEMS: dict[str, Any] = {"ops": OpTrace, "ports": PortTrace, "spend": Amount}
-_TYPES = {
-    "int": "a whole number", "float": "a number", "int | float": "a number", "str": "text",
-    "bool": "true or false", "array": "a list", "object": "an object",
-}  # fmt: skip
-
-
-def from_json(text: str) -> Trace:
-    """The inverse of `to_json`. Raises `json.JSONDecodeError` or `TraceError`."""
-    data = text.encode()
-    try:
-        read = _decoder.decode(data)
-    except msgspec.DecodeError:  # Only `json` says where, and reads a lone surrogate.
-        return Trace.from_dict(json.loads(text))
-    if b"0" * 29 in data.translate(_DIGITS_TO_ZERO):
-        _check_sizes(read)
-    return _trace_of(read)
-
-
-def _trace_of(line: _Line) -> Trace:
-    _check_names(line)
-    _check_policies(line)
-    values = vars(line)
-    del values["format"]
-    if (order := values.pop("order", None)) is not None:
-        if len(order) != len(line.ops) or set(order) != line.ops.keys():
+    if fault := plain_data.out_of_bounds(trace):
+        raise TraceError(fault)
+    _check_ops(trace)
+    if order is not None:
+        is_list = isinstance(order, list | tuple) and all(type(it) is str for it in order)
+        if not is_list or sorted(order) != sorted(trace.ops):
             raise TraceError("order: expected each label under ops, once")
-        values["ops"] = {label: line.ops[label] for label in order}
-    if line.rules > 1 and len(line.ports) > 1:  # In the order of first use, as they were written.
-        ops = line.ops.values()
+        vars(trace)["ops"] = {label: trace.ops[label] for label in order}
+    if trace.rules > 1 and len(trace.ports) > 1:
+        ops = trace.ops.values()
         names = [op.port for op in ops] + [name for op in ops for name in op.other_ports]
-        values["ports"] = {name: line.ports[name] for name in dict.fromkeys([*names, *line.ports])}
-    trace: Trace = part(Trace, values)
+        vars(trace)["ports"] = {name: trace.ports[name] for name in [*names, *trace.ports]}
     return trace
 
 
-def _explain(error: msgspec.ValidationError, line: Any) -> str:
-    """msgspec's message in the words of the docs, with the keys and the value that it omits."""
-    cause, *paths = str(error).rsplit(" - at `$", 1)
-    place: list[Any] = []
-    for step in re.findall(r"\w+|\[\.\.\.\]", "".join(paths)):
-        if step == "[...]":
-            step = next(key for key, item in line.items() if not _fits(item, _ITEMS[place[-1]]))
-        elif step.isdigit():
-            step = int(step)
-        place.append(step)
-        line = line[step]
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", cause):
-        return f"{'.'.join(map(str, [*place, missing[1]]))}: this key is required"
-    if bound := re.search(r"([<>])= (\S+)$", cause):
-        expected = f"{float(bound[2]):g} or {'more' if bound[1] == '>' else 'less'}"
-    elif kind := re.match(r"Expected `(.*?)(?: \| null)?`", cause):
-        expected = _TYPES.get(kind[1], kind[1])
-    else:
-        expected = "one of the documented values"
-    return f"{'.'.join(map(str, place))}: expected {expected}, found {line!r:.40}"
-
-
-def _fits(value: object, kind: Any) -> bool:
-    try:
-        msgspec.convert(value, kind)
-    except msgspec.ValidationError:
-        return False
-    return True
-
-
-def _check_names(trace: Trace) -> None:
+def _check_ops(trace: Trace) -> None:
+    """Each claims a slot, and every name of an op or a port leads to one."""
     ops, ports = trace.ops, trace.ports
     for label, op in ops.items():
+        if op.slots < 1:  # A port's `slots` may be 0.
+            raise TraceError(f"ops.{label}.slots: expected 1 or more, found {op.slots}")
         for port in (op.port, *op.other_ports):
             if port not in ports:
                 raise TraceError(f"ops.{label}.port: {port!r} is not under ports")
@@ -426,54 +337,3 @@ def _check_names(trace: Trace) -> None:
         for label in labels:
             if label not in ops:
                 raise TraceError(f"{place}: {label!r} is not under ops")
-
-
-def _check_sizes(trace: Trace) -> None:
-    """msgspec cannot bound whole numbers that are so large."""
-    pending: list[tuple[str, Any]] = [("", trace)]
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, int) and abs(value) > LARGEST:
-            raise TraceError(f"{name}: expected a number within 1e+28 of zero")
-        if isinstance(value, tuple | dict):
-            pending += [(name, it) for it in (value.values() if isinstance(value, dict) else value)]
-        elif _defaults(value.__class__) is not None:
-            pending += _to_plain(value).items()
-
-
-# The machine uses the policies too, and bounds in their annotations would have it import msgspec.
-_LEAST = {"limit": 1e-28, "burst": 1e-28}
-_LEAST |= dict.fromkeys(["per_ns", "attempts", "timeout_ns", "size", "attempt"], 1)
-_MOST = {"reserve": 1, "jitter": 1}
-
-
-def _check_policies(trace: Trace) -> None:
-    for place, policy in _policies(trace):
-        values = [(name, getattr(policy, name)) for name in policy.__slots__]
-        values += [("max_spend", cap) for _, cap in getattr(policy, "max_spend", ())]
-        for name, value in values:
-            least, most = _LEAST.get(name, 0), _MOST.get(name, 1e28)
-            if isinstance(value, int | float) and not least <= value <= most:
-                bound = f"{most:g} or less" if value > most else f"{least:g} or more"
-                found = str(value).removesuffix(".0")
-                raise TraceError(f"{place}.{name}: expected {bound}, found {found:.40}")
-
-
-def _policies(trace: Trace) -> Iterator[tuple[str, Any]]:
-    for name, port in trace.ports.items():
-        for index, rate in enumerate(port.rates):
-            yield f"ports.{name}.rates.{index}", rate
-        for change in port.changes:
-            for rate in change.rates or ():
-                yield f"ports.{name}.changes.rates", rate
-    for label, op in trace.ops.items():
-        if op.retry is not None:
-            yield f"ops.{label}.retry", op.retry
-        if op.batch is not None:
-            yield f"ops.{label}.batch", op.batch
-    if trace.undo is not None:
-        yield "undo", trace.undo
-        if trace.undo.retry is not None:
-            yield "undo.retry", trace.undo.retry
-    if trace.inside is not None:
-        yield "inside", trace.inside

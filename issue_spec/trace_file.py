@@ -4,16 +4,29 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TextIO
+from contextlib import suppress
+from typing import Literal, TextIO
+
+import msgspec
 
 from issue_spec.atomic_write import atomic_write
 from issue_spec.errors import TraceError
-from issue_spec.trace import Trace, from_json, to_json
+from issue_spec.trace import Trace, checked, to_json
 
 LONGEST_LINE = 2**30
 PIECE = 2**22  # A longer line is measured before it is kept.
 # A crash can leave blocks of zeros, and files joined end to end keep their byte order marks.
 _PADDING = " \t\n\0\ufeff"
+
+
+class _Head(msgspec.Struct):
+    """The keys of a line that are no fields of its trace."""
+
+    format: Literal[1]
+    order: list[str] | None = None
+
+
+_HEAD, _TRACE = msgspec.json.Decoder(_Head), msgspec.json.Decoder(Trace)
 
 
 class TornTraceWarning(UserWarning):
@@ -85,17 +98,14 @@ def _read_line(file: TextIO) -> str:
 
 
 def _parse(line: str) -> Trace | None:
-    """The line's trace, or None if it is torn."""
-    try:
-        return from_json(line)
+    """The line's trace, or None if it is torn: sound up to its last, unfinished token."""
+    with suppress(msgspec.DecodeError):
+        return checked(_TRACE.decode(line), _HEAD.decode(line).order)
+    try:  # `json` is slower, but says where the fault is, and reads a lone surrogate.
+        return Trace.from_dict(json.loads(line))
     except json.JSONDecodeError as error:
-        if _is_torn(line, error):
+        rest = line[error.pos :]
+        ends_early = error.msg.startswith("Unterminated") or not set(rest) & set(',:"{}[] ')
+        if line.startswith("{") and ends_early and error.msg != "Extra data":
             return None
         raise
-
-
-def _is_torn(line: str, error: json.JSONDecodeError) -> bool:
-    """Whether the line begins an object and is sound up to its last, unfinished token."""
-    rest = line[error.pos :]
-    ends_early = error.msg.startswith("Unterminated") or not set(rest) & set(',:"{}[] ')
-    return line.startswith("{") and ends_early and error.msg != "Extra data"

@@ -192,6 +192,14 @@ class Bucket(Meter):
         self.used_at += by
 
 
+def exceeded_meter(meters: list[Meter], amounts: Amounts, priority: int) -> Meter | None:
+    """A rate that never allows so much."""
+    for meter in meters:
+        if meter.cost(amounts) > meter.limit_for(priority):
+            return meter
+    return None
+
+
 def meters_for(rates: Sequence[RateLimit], old: Sequence[Meter] = (), now: int = 0) -> list[Meter]:
     """A meter for each rate, which takes over what the `old` ones count (K7)."""
     issues: list[Charge] = []

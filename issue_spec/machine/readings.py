@@ -4,44 +4,32 @@ Nothing here changes that state.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cache, partial
-from importlib import import_module
-from inspect import isdatadescriptor
+from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
+from issue_spec import trace
+from issue_spec.analysis import Timing, split_time
 from issue_spec.limits import PLAIN, OpStatus
 from issue_spec.machine.graph import Labeller
 from issue_spec.machine.records import (
     NO_DICT,
     NO_LIST,
-    AttemptRecord,
+    Claim,
     Entry,
     Obstacle,
     Port,
     PortRecord,
     Run,
 )
-from issue_spec.machine.rules import queues
-from issue_spec.machine.states import (
-    BACKOFF,
-    BLOCKED,
-    FALLING_BACK,
-    FAULTED,
-    IN_SLOT,
-    QUEUED,
-    READY,
-    RETIRED,
-    RUNNING,
-    SETTLED,
-    SQUASHED,
-    STALLED,
-    SUSPENDED,
-)
-from issue_spec.timing import Timing, split_time
+from issue_spec.machine.states import IN_SLOT, SETTLED, Phase, State
+from issue_spec.trace import Attempt, EffectTrace, OpTrace, PortChange, PortTrace, Trace
 
-if TYPE_CHECKING:
-    from issue_spec.trace import Trace
+_STATUSES: Final[dict[State, OpStatus]] = {
+    State.RETIRED: "retired",
+    State.FAULTED: "faulted",
+    State.SQUASHED: "squashed",
+}
 
 
 class Labels:
@@ -87,46 +75,31 @@ class Labels:
 
 def snapshot(run: Run) -> Run:
     """A copy whose record stays as it is when the run goes on."""
-    frozen = Run(run.graph, [], None)
-    for name in _fields_of_a_run():
-        value = getattr(run, name)
-        is_shared = value is NO_DICT or value is NO_LIST
-        is_copied = isinstance(value, (list, dict)) and not is_shared
-        setattr(frozen, name, value.copy() if is_copied else value)
+    frozen = Run(run.graph, run.ports, None)
+    fields: Any = run.__getstate__()  # A compiled class has no `__dict__`.
+    for name, value in fields.items():
+        is_own = isinstance(value, (list, dict)) and value is not NO_DICT and value is not NO_LIST
+        setattr(frozen, name, value.copy() if is_own else value)
     return frozen
 
 
-@cache
-def _fields_of_a_run() -> list[str]:
-    """A compiled class has no `__slots__` to go by."""
-    names = [name for name in dir(Run) if name != "status" and name[0] != "_"]
-    return [name for name in names if isdatadescriptor(getattr(Run, name))]
-
-
-def visits_of(run: Run, op: int) -> tuple[AttemptRecord, ...]:
-    """The op's visits to its port that are over."""
-    past = run.past_visits.get(op, ())
-    if not _retired_by_its_work(run, op):
-        return past
-    queued, issued, ended = run.queued_at[op], run.issued_at[op], run.settled_at[op]
-    corrections, group = tuple(run.corrections.get(op, ())), run.group_records.get(op)
-    return (*past, AttemptRecord(queued, issued, ended, "returned", None, corrections, group))
-
-
 def only_visit(run: Run, op: int) -> bool:
-    """Whether `queued_at`, `issued_at` and `settled_at` say all there is of the op's visits."""
-    has_more = op in run.past_visits or op in run.corrections or op in run.group_records
-    return not has_more and _retired_by_its_work(run, op)
+    """Whether the op retired at its first visit, of which its times in the run's lists say all."""
+    if run.states[op] is not State.RETIRED or op in run.visits:
+        return False
+    return not (op in run.children or op in run.fell_back_at or run.skipped.get(op, False))
 
 
-def _retired_by_its_work(run: Run, op: int) -> bool:
-    is_spared = op in run.children or op in run.fell_back_at or run.skipped.get(op, False)
-    return run.states[op] is RETIRED and not is_spared
+def visits_of(run: Run, op: int) -> tuple[Attempt, ...]:
+    """The op's visits to its port that are over."""
+    if only_visit(run, op):
+        return (Attempt(run.queued_at[op], run.issued_at[op], run.settled_at[op], "returned"),)
+    return run.visits.get(op, ())
 
 
 def timing_of(run: Run, op: int) -> Timing:
     """S9, for an op that has settled or stalled."""
-    until = run.stalled_at[op][-1] if run.states[op] is STALLED else run.settled_at[op]
+    until = run.stalled_at[op][-1] if run.states[op] is State.STALLED else run.settled_at[op]
     return split_time(run.ready_at[op], visits_of(run, op), run.fell_back_at.get(op), until)
 
 
@@ -136,7 +109,7 @@ def trace_of(
     name: str | None = None,
     clock: Literal["real", "virtual"] = "virtual",
     epoch_ns: int = 0,
-) -> "Trace":
+) -> Trace:
     """The trace of a run that has ended, or of a snapshot of a suspended one."""
     head = {
         "started_ns": epoch_ns + run.origin,
@@ -145,45 +118,17 @@ def trace_of(
         "name": name,
         "clock": clock,
     }
-    trace: Trace = _trace_module().deferred_trace(partial(_rest_of_trace, run, labels), head)
-    return trace
-
-
-@cache
-def _trace_module() -> Any:
-    """Programs that never ask for a trace do not pay for importing it."""
-    return import_module("issue_spec.trace")
-
-
-def _part(kind: str, values: dict[str, Any], optional: dict[str, Any] | None = None) -> Any:
-    """A part of a trace. Of the `optional` fields, it gets those that are not None, False or ()."""
-    if optional is not None:
-        _add(values, optional)
-    module = _trace_module()
-    return module.part(getattr(module, kind), values)
-
-
-def _copy(kind: str, record: Any) -> Any:
-    """The part that has the same fields as this named tuple, if there is one."""
-    return None if record is None else _part(kind, record._asdict())
-
-
-def _add(values: dict[str, Any], optional: dict[str, Any]) -> None:
-    for name, value in optional.items():
-        if value is not None and value is not False and value != ():
-            values[name] = value
+    return trace.deferred_trace(head, partial(_rest_of_trace, run, labels))
 
 
 def _rest_of_trace(run: Run, labels: Labels) -> dict[str, Any]:
-    names = labels.all()
-    labeller = Labeller()
+    names, labeller, pausers = labels.all(), Labeller(), set(run.paused_by)
     port_names = {port: labeller.take(port.name) for port in run.used_ports}
     logs: dict[int, list[PortRecord]] = {id(port): [] for port in port_names}
     for record in run.port_log:
         logs[record.port_id].append(record)
     failures = run.ranked_failures() if run.failures else []
-    pausers = set(run.paused_by)
-    rest: dict[str, Any] = {
+    return {
         "primary": names[failures[0].op] if failures and not run.abandoned else None,
         "ports": {name: _port(run, port, logs[id(port)]) for port, name in port_names.items()},
         "issued": tuple([names[op] for op in run.issued]),
@@ -196,27 +141,21 @@ def _rest_of_trace(run: Run, labels: Labels) -> dict[str, Any]:
         "committed": _keys(run, labels, ("commit",)),
         "compensated": _keys(run, labels, ("compensate", "undo")),
         "on_fault": run.on_fault,
-        "rules": _trace_module().RULES,
-    }
-    optional = {
         "window": run.window,
         "aborted_ns": run.aborted_at,
-        "pauses": tuple([_copy("Pause", pause) for pause in run.pauses]),
-        "failures": tuple(
-            [_part("FailureTrace", {"kind": one.kind, "label": names[one.op]}) for one in failures]
-        ),
+        "pauses": tuple(run.pauses),
+        "failures": tuple([trace.FailureTrace(one.kind, names[one.op]) for one in failures]),
         "effects": _effects(run, names) if run.calls else (),
         "key": run.key,
         "deadline_ns": run.deadline_ns,
         "expired": run.expired,
-        "recalled": run.recalled,
         "cancelled_ns": run.cancelled_at,
         "undo": run.undo,
         "id": run.id,
         "inside": run.inside,
+        "recalled": run.recalled,
+        "rules": trace.RULES,
     }
-    _add(rest, optional)
-    return rest
 
 
 def _keys(run: Run, labels: Labels, stages: tuple[str, ...]) -> tuple[str, ...]:
@@ -229,141 +168,80 @@ def _keys(run: Run, labels: Labels, stages: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(keys)
 
 
-def _status(run: Run, op: int) -> OpStatus:
-    state = run.states[op]
-    if state is RETIRED:
-        return "retired"
-    return "faulted" if state is FAULTED else "squashed" if state is SQUASHED else "pending"
-
-
-def _op(run: Run, op: int, names: list[str], port_names: dict[Port, str], pauses: bool) -> Any:
-    status, visits = _status(run, op), visits_of(run, op)
-    issues = [visit.issued_ns for visit in visits if visit.issued_ns is not None]
-    values: dict[str, Any] = {
-        "status": status,
-        "port": port_names[run.ports[op]],
-        "deps": tuple([names[dep] for dep in run.deps_of(op)]),
-        "ready_ns": run.ready_at[op],
-        "issued_ns": issues[0] if issues else None,
-        "settled_ns": None if status == "pending" else run.settled_at[op],
-        "attempts": tuple([_attempt(visit) for visit in visits]),
-    }
-    if op in run.launches:
-        values["launch_ns"] = run.launches[op]
+def _op(run: Run, op: int, names: list[str], port_names: dict[Port, str], pauses: bool) -> OpTrace:
+    status, visits = _STATUSES.get(run.states[op], "pending"), visits_of(run, op)
+    deps = tuple([names[dep] for dep in run.deps_of(op)])
+    issued = next((visit.issued_ns for visit in visits if visit.issued_ns is not None), None)
+    settled = None if status == "pending" else run.settled_at[op]
+    made = OpTrace(status, port_names[run.ports[op]], deps, run.ready_at[op], issued, settled)
+    made.attempts, made.pauses, made.launch_ns = visits, pauses, run.launches.get(op)
+    made.skipped, made.stalled_ns = run.skipped.get(op, False), run.stalled_at.get(op, ())
     if run.terms[op] is not PLAIN:
-        _add(values, _terms(run, op, names))
+        _add_terms(made, run, op, names)
     if run.other_ports:
-        values["other_ports"] = tuple([port_names[port] for port in run.ports_of(op)[1:]])
+        made.other_ports = tuple([port_names[port] for port in run.ports_of(op)[1:]])
     if (parent := run.parents.get(op)) is not None:
-        values["parent"], values["index"] = names[parent], op - run.children[parent].start
+        made.parent, made.index = names[parent], op - run.children[parent].start
     if (reason := run.reasons.get(op)) is not None:
-        label = None if reason.op is None else names[reason.op]
-        values["cause"] = _part("Cause", {"kind": reason.kind, "label": label})
+        made.cause = trace.Cause(reason.kind, None if reason.op is None else names[reason.op])
     if (refusal := run.refusals.get(op)) is not None:
-        values["refused"], values["refusal"] = True, refusal.kind
-    if pauses:
-        values["pauses"] = True
-    if run.skipped.get(op):
-        values["skipped"] = True
-    if op in run.stalled_at:
-        values["stalled_ns"] = run.stalled_at[op]
-    return _part("OpTrace", values)
+        made.refused, made.refusal = True, refusal.kind
+    return made
 
 
-def _terms(run: Run, op: int, names: list[str]) -> dict[str, Any]:
+def _add_terms(made: OpTrace, run: Run, op: int, names: list[str]) -> None:
     terms, given = run.terms[op], run.graph.deps[run.parents.get(op, op)]
-    fallback = run.graph.fallbacks.get(op)
-    return {
-        "slots": run.slots[op],
-        "priority": terms.priority,
-        "spend": run.spends.get(op),
-        "timeout_ns": terms.timeout_ns,
-        "retry": terms.retry,
-        "fan_out": terms.fan_out,
-        "max_wait_ns": terms.max_wait_ns,
-        "batch": terms.batch,
-        "after": tuple([names[dep] for dep in given[len(given) - terms.after :]]),
-        "conditional": terms.conditional,
-        "always": terms.always,
-        "fallback": None if fallback is None else names[fallback],
-        "fell_back_ns": run.fell_back_at.get(op),
-        "undo": terms.undo,
-    }
+    made.slots, made.spend, made.priority = run.slots[op], run.spends.get(op), terms.priority
+    made.timeout_ns, made.max_wait_ns = terms.timeout_ns, terms.max_wait_ns
+    made.retry, made.batch, made.fan_out = terms.retry, terms.batch, terms.fan_out
+    made.conditional, made.always, made.undo = terms.conditional, terms.always, terms.undo
+    made.after = tuple([names[dep] for dep in given[len(given) - terms.after :]])
+    if (fallback := run.graph.fallbacks.get(op)) is not None:
+        made.fallback, made.fell_back_ns = names[fallback], run.fell_back_at.get(op)
 
 
-def _attempt(visit: AttemptRecord) -> Any:
-    values: dict[str, Any] = {
-        "queued_ns": visit.queued_ns,
-        "issued_ns": visit.issued_ns,
-        "ended_ns": visit.ended_ns,
-        "ending": visit.ending,
-    }
-    if visit.backoff_until_ns is not None:
-        values["backoff_until_ns"] = visit.backoff_until_ns
-    if visit.corrections:
-        values["corrections"] = tuple([_copy("Correction", it) for it in visit.corrections])
-    if visit.group is not None:
-        values["group"] = _copy("GroupTrace", visit.group)
-    return _part("Attempt", values)
-
-
-def _port(run: Run, port: Port, log: list[PortRecord]) -> Any:
+def _port(run: Run, port: Port, log: list[PortRecord]) -> PortTrace:
     first = log[0]
     if port.history:
         log = [first, *port.history[first.serial : log[-1].serial]]
     changes = []
     before, held_before = first, None
     for record in log:
-        at = run.origin if record.at is None else record.at
+        at = run.origin if record is first else record.at
         until = record.held_until
         held = None if until is None or until <= at else until - run.origin
         rates = record.rates if record.revision != before.revision else None
+        headroom, unit = (None, None) if record is first else (record.headroom, record.unit)
         is_held_anew = held is not None and held != held_before
-        is_limited_anew = rates is not None or record.headroom is not None
-        if record.slots != before.slots or is_held_anew or is_limited_anew:
-            values: dict[str, Any] = {"at_ns": at - run.origin, "slots": record.slots}
-            values["held_until_ns"], values["rates"] = held, rates
-            if record.headroom is not None:
-                values["headroom"], values["unit"] = record.headroom
-            changes.append(_part("PortChange", values))
+        if (
+            record.slots != before.slots
+            or is_held_anew
+            or rates is not None
+            or headroom is not None
+        ):
+            changes.append(PortChange(at - run.origin, record.slots, held, rates, headroom, unit))
         before, held_before = record, held
-    optional = {
-        "rates": first.rates,
-        "changes": tuple(changes),
-        "adopted": port.adopted,
-        "id": port.id,
-        "per_key": port.per_key,
-        "max_pending": port.max_pending,
-        "shared": port.shared,
-        "largest": port.largest,
-        "revision": first.revision or None,
-        "unlisted": port in run.unlisted,
-    }
-    return _part("PortTrace", {"slots": first.slots}, optional)
+    made = PortTrace(first.slots, first.rates, tuple(changes), port.adopted, port.id)
+    made.per_key, made.max_pending, made.shared = port.per_key, port.max_pending, port.shared
+    made.largest, made.revision, made.unlisted = port.largest, first.revision, port in run.unlisted
+    return made
 
 
-def _effects(run: Run, names: list[str]) -> tuple[Any, ...]:
+def _effects(run: Run, names: list[str]) -> tuple[EffectTrace, ...]:
     entries = [entry for entry, stage in run.calls if stage == "prepare"]
     entries.sort(key=lambda entry: (run.rank(entry.op), entry.request))
     return tuple([_effect(run, entry, names[entry.op]) for entry in entries])
 
 
-def _effect(run: Run, entry: Entry, label: str) -> Any:
+def _effect(run: Run, entry: Entry, label: str) -> EffectTrace:
     calls = run.calls
-    undoing = calls.get((entry, "compensate")) or calls.get((entry, "undo"))
-    tries: tuple[AttemptRecord, ...] = ()
-    if run.undo is not None and entry.compensation is not None and undoing is not None:
-        tries = visits_of(entry.compensation[0], entry.compensation[1])
-    values = {"op": label, "request": entry.request, "attempt": entry.attempt}
-    optional = {
-        "prepare": _copy("Call", calls[entry, "prepare"]),
-        "commit": _copy("Call", calls.get((entry, "commit"))),
-        "compensate": _copy("Call", undoing),
-        "undone": (entry, "undo") in calls,
-        "is_undo": entry.is_undo,
-        "undo_attempts": tuple([_attempt(visit) for visit in tries]),
-    }
-    return _part("EffectTrace", values, optional)
+    made = EffectTrace(label, entry.request, entry.attempt, calls[entry, "prepare"])
+    made.commit = calls.get((entry, "commit"))
+    made.compensate = calls.get((entry, "compensate")) or calls.get((entry, "undo"))
+    made.undone, made.is_undo = (entry, "undo") in calls, entry.is_undo
+    if run.undo is not None and entry.compensation is not None and made.compensate is not None:
+        made.undo_attempts = visits_of(*entry.compensation)
+    return made
 
 
 # What ops and ports are waiting for
@@ -395,8 +273,8 @@ def waits_of(run: Run, now: int) -> list[Wait]:
 
 def _wait(run: Run, op: int, now: int) -> Wait:
     state, port, origin = run.states[op], run.ports[op], run.origin
-    last = run.past_visits[op][-1] if op in run.past_visits else None
-    if state is BLOCKED:
+    last = run.visits[op][-1] if op in run.visits else None
+    if state is State.BLOCKED:
         on = tuple([dep for dep in run.deps_of(op) if run.states[dep] not in SETTLED])
         if op in run.children:
             listed_at = run.ready_at[run.children[op][0]] or 0
@@ -404,38 +282,38 @@ def _wait(run: Run, op: int, now: int) -> Wait:
         if op in run.graph.stands_in_for and run.graph.stands_in_for[op] not in run.fell_back_at:
             on += (run.graph.stands_in_for[op],)
         return Wait(op, "deps", origin, port, on)
-    if state is READY:
+    if state is State.READY:
         since = (run.ready_at[op] or 0) if last is None else last.ended_ns
-        is_paused = run.pausers or run.phase is SUSPENDED
+        is_paused = run.pausers or run.phase is Phase.SUSPENDED
         return Wait(op, "pause" if is_paused else "window", origin + since, port)
-    if state is QUEUED:
-        return _wait_at_port(run, op)
-    if state is BACKOFF:
+    if state is State.QUEUED:
+        return _wait_at_port(run.claim_of(op))
+    if state is State.BACKOFF:
         assert last is not None and last.backoff_until_ns is not None
         until = origin + last.backoff_until_ns
         if run.pausers and until <= now:
             return Wait(op, "pause", until, port)
         return Wait(op, "backoff", origin + last.ended_ns, port, (), until)
-    if state is FALLING_BACK:
+    if state is State.FALLING_BACK:
         return Wait(op, "fallback", origin + run.fell_back_at[op], port, (run.graph.fallbacks[op],))
-    if state is STALLED:
+    if state is State.STALLED:
         return Wait(op, "stalled", origin + run.stalled_at[op][-1], port)
-    return Wait(op, "running" if state is RUNNING else "undoing", origin + run.issued_at[op], port)
+    return Wait(
+        op, "running" if state is State.RUNNING else "undoing", origin + run.issued_at[op], port
+    )
 
 
-def _wait_at_port(run: Run, op: int) -> Wait:
+def _wait_at_port(claim: Claim) -> Wait:
     """An op behind the head waits for whatever the head does."""
-    since, ports = run.origin + run.queued_at[op], run.waits_at(op)
-    group = run.groups.get(op)
+    op, since, group, port = claim.op, claim.joined_at, claim.group, claim.at[0]
     if group is not None and not group.due and group.timer is not None:
-        return Wait(op, "batch", since, group.port, (), group.timer.due)
-    port = ports[0]
-    for other in ports:  # K8: one that insists is best explained by a port that has no room.
-        is_full = other.slots is not None and other.active + run.slots[op] > other.slots
-        if is_full or other.timer is not None or queues.is_over_key_limit(other, run, op):
+        return Wait(op, "batch", since, port, (), group.timer.due)
+    for other in claim.at:  # K8: one that insists is best explained by a port that has no room.
+        is_full = other.slots is not None and other.active + claim.slots > other.slots
+        if is_full or other.timer is not None or other.queue.is_over_key_limit(claim):
             port = other
             break
-    if queues.is_over_key_limit(port, run, op):
+    if port.queue.is_over_key_limit(claim):
         return Wait(op, "key", since, port)
     until = None if port.timer is None else port.timer.due
     return Wait(op, waiting_for(port) or "slots", since, port, (), until)
@@ -454,16 +332,14 @@ def holders_of(port: Port) -> list[tuple[Run, int]]:
 
 def waiting_for(port: Port) -> Obstacle | None:
     """What holds the port's head up. Ops that only wait for their batch to fill are no head."""
-    if port.adopted:
-        return "slots" if port.pending else None
-    return port.obstacle if port.pending else None
+    return None if not port.pending else "slots" if port.adopted else port.obstacle
 
 
 def oldest_wait(port: Port, now: int) -> int:
     """How long the op that has waited longest has done so. It is the first of some line."""
-    firsts = [(run, op) for _, _, run, op in queues.firsts(port)]
+    firsts = port.queue.waiters(most_per_lane=1)
     for group in list(port.groups.values()):
-        firsts += islice(group.ops, 1)
+        firsts += islice(group.claims, 1)
     for run in list(port.runs) if port.adopted else ():
-        firsts += [(run, op) for op, lease in list(run.leases.items()) if lease.port is port][:1]
-    return max(now - min([run.origin + run.queued_at[op] for run, op in firsts], default=now), 0)
+        firsts += [it for it in run.claims[:] if it and it.is_waiting and port in it.ports]
+    return max(now - min([claim.joined_at for claim in firsts], default=now), 0)

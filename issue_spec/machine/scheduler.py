@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from issue_spec.errors import IssueError
-from issue_spec.limits import NS_PER_SECOND, Ending, RateLimit, Spend
+from issue_spec.limits import NS_PER_SECOND, RateLimit, Spend
+from issue_spec.machine.meter import amounts_of
+from issue_spec.machine.queues import Key
 from issue_spec.machine.records import (
-    NO_LIST,
-    CorrectionRecord,
+    Claim,
     Entry,
     Failure,
     Group,
-    Key,
     Lease,
     Port,
     Reason,
@@ -19,7 +19,6 @@ from issue_spec.machine.records import (
     Run,
     Step,
     Timer,
-    Verdict,
     plus,
     put,
 )
@@ -30,21 +29,16 @@ from issue_spec.machine.rules import (
     issuing,
     journal,
     nesting,
-    queues,
     settling,
     waiting,
 )
 from issue_spec.machine.states import (
-    ENDED,
-    LIVE,
-    NEW,
-    QUEUED,
-    READY,
-    RUNNING,
-    SUSPENDED,
     Act,
+    Phase,
+    State,
     TimerKind,
 )
+from issue_spec.trace import Correction
 
 
 class Owner(Protocol):
@@ -80,43 +74,41 @@ class Scheduler(Step):
 
     def start(self, run: Run, now: int) -> None:
         """A run starts."""
-        self._accept(now, run.phase is NEW, "the run has started already")
+        self._accept(now, run.phase is Phase.NEW, "the run has started already")
         run.origin = now
-        for op in run.graph.roots:
-            run.states[op] = READY
-            run.ready_at[op] = 0
         self._go_live(run)
 
     def abort(self, run: Run, now: int, cancel: bool = False) -> None:
         """S5, J7, and with `cancel` M6. A new or suspended run is aborted as it goes live (P4)."""
-        self._accept(now, run.phase is not ENDED, "the run has ended")
-        if run.phase is NEW or run.phase is SUSPENDED:
+        self._accept(now, run.phase is not Phase.ENDED, "the run has ended")
+        if run.phase is Phase.NEW or run.phase is Phase.SUSPENDED:
             run.abort_due = True
         elif not run.abandoned:  # That run listens to no signal any more.
+            self.touch(run)
             self._stop_for_abort(run, cancel)
-            advance(self, run)
+            advance(self)
 
     def resume(self, run: Run, now: int) -> None:
         """P4, U5: go on with a suspended run."""
-        self._accept(now, run.phase is SUSPENDED, "the run is not suspended")
+        self._accept(now, run.phase is Phase.SUSPENDED, "the run is not suspended")
         self._go_live(run)
 
     def abandon(self, run: Run, now: int) -> None:
         """P4: squash the rest of a suspended run, and compensate."""
-        self._accept(now, run.phase is SUSPENDED, "the run is not suspended")
+        self._accept(now, run.phase is Phase.SUSPENDED, "the run is not suspended")
         run.abandoned = True
         settling.stop(self, run, Reason("abandoned"))
         self._go_live(run)
 
     def recall(self, run: Run, now: int) -> None:
         """M6: the run has succeeded, but its caller was cancelled before hearing of it."""
-        succeeded = run.phase is ENDED and run.status == "succeeded"
+        succeeded = run.phase is Phase.ENDED and run.status == "succeeded"
         self._accept(now, succeeded, "the run has not succeeded")
         run.recalled = True
         capacity.enter_ports(run, self.now)
         self._stop_for_abort(run, cancel=False)
         endings.compensate(self, run)
-        advance_all(self)
+        advance(self)
 
     def defer_issuing(self, deferred: bool, now: int) -> None:
         """Issue nothing meanwhile. So many aborts can count as one, and still be given in parts."""
@@ -126,24 +118,24 @@ class Scheduler(Step):
         elif self.issuing_deferred:
             issuing.issue(self)  # Only to note which ports were kept waiting.
         self.issuing_deferred = deferred
-        advance_all(self)
+        advance(self)
 
     # Attempts
 
     def launched(self, run: Run, op: int, now: int) -> None:
         """For the record only: the work has begun, this much later than its issue."""
-        self._expect_running(run, op, now)
+        self._running(run, op, now)
         run.launches = put(run.launches, op, now - run.origin - run.issued_at[op])
 
     def work_ended(self, run: Run, op: int, now: int, returned: bool) -> Entry | None:
         """The work is over, though the attempt is not. Return the entry of its `undo`, if any (U1).
 
-        Afterwards `run.timed_out` tells whether it was late. This input may be left out if the op
-        has no undo, and `finish` or `fail` follows at once.
+        Afterwards `run.has_timed_out` tells whether it was late. This input may be left out if the
+        op has no undo, and `finish` or `fail` follows at once.
         """
-        self._expect_running(run, op, now)
+        claim = self._running(run, op, now)
         self.now = now
-        endings.end_work(self, run, op)
+        endings.end_work(self, claim)
         if not returned:
             self.drop_requests(run, op)
         return journal.enter_undo(self, run, op) if returned and run.terms[op].undo else None
@@ -153,26 +145,23 @@ class Scheduler(Step):
 
         All are told first, so that one op's fault cannot cancel another whose result is here.
         """
-        ops = list(group.ops)
+        ops = group.ops
         for run, op in ops:
             self.work_ended(run, op, now, returned)
         return ops
 
     def finish(self, run: Run, op: int, now: int, pause: bool = False) -> None:
         """The work has returned in time and its requests are prepared, so the op retires."""
-        if op < 0 or op >= len(run.states) or run.states[op] is not RUNNING or now < self.now:
-            self._expect_running(run, op, now)  # Only to say which: this is the hot path.
-        if run.ledgers and op in run.ledgers:
-            ledger = run.ledgers[op]
-            unfinished = bool(ledger.waiting) or ledger.preparing or ledger.closed
-            self._accept(now, not unfinished, "the op has requests that are not prepared")
-        if run.timed_out and op in run.timed_out:
-            raise Refused("the attempt has timed out")
-        self.now = now
-        endings.retire(self, run, op)
+        claim = self._running(run, op, now)
+        ledger = run.ledgers.get(op) if run.ledgers else None
+        if ledger is not None and (ledger.waiting or ledger.preparing or ledger.closed):
+            raise Refused("the op has requests that are not prepared")
+        self._accept(now, not claim.timed_out, "the attempt has timed out")
+        self.touch(run)
+        endings.retire(self, claim)
         if pause:
             endings.pause(self, run, op)
-        advance(self, run)
+        advance(self)
 
     def fail(
         self,
@@ -188,49 +177,49 @@ class Scheduler(Step):
         `by_stop` says that the work raised the abort's reason, or was cancelled (S7). A timeout
         outranks that (L5).
         """
-        self._expect_running(run, op, now)
+        claim = self._running(run, op, now)
         self._expect_no_prepare(run, op)
         is_stopping = run.aborted_at is not None or run.cancelled_at is not None
-        is_explained = is_stopping or op in run.timed_out or not by_stop
+        is_explained = is_stopping or claim.timed_out or not by_stop
         self._accept(now, is_explained, "the run is not aborted or cancelled")
-        ending: Ending = "timed_out" if op in run.timed_out else "aborted" if by_stop else "failed"
-        retry = run.terms[op].retry if retryable and run.may_retry(op) else None
-        made = run.attempt(op) - run.allowances.get(op, 0)
-        endings.fail(self, run, op, Verdict(ending, retry.wait_ns(made, draw) if retry else None))
-        advance(self, run)
+        claim.ending = "timed_out" if claim.timed_out else "aborted" if by_stop else "failed"
+        if retryable and run.may_retry(op) and (retry := run.terms[op].retry) is not None:
+            claim.backoff_ns = retry.wait_ns(run.attempt(op) - run.forgiven.get(op, 0), draw)
+        self.touch(run)
+        endings.fail(self, claim)
+        advance(self)
 
     def blame(self, run: Run, op: int) -> Failure:
         """M2: a hook of this attempt raised. That fails the run and schedules nothing."""
-        self._expect_running(run, op, self.now)
+        self._running(run, op, self.now)
         run.failures = plus(run.failures, Failure("hook", op))
         return run.failures[-1]
 
     def spent(self, run: Run, op: int, spend: Spend, now: int) -> None:
         """L2: replace the charge of the op's attempt, or of its group, for these units."""
-        self._expect_running(run, op, now)
+        claim = self._running(run, op, now)
         self.now = now
-        made = plus(run.corrections.get(op, NO_LIST), CorrectionRecord(now - run.origin, spend))
-        run.corrections = put(run.corrections, op, made)
-        if (holding := run.holding_of(op)) is not None:
-            capacity.correct(self, holding, spend)
-        advance_all(self)
+        claim.corrections = plus(claim.corrections, Correction(now - run.origin, spend))
+        if claim.holder.charges:
+            capacity.correct(self, claim.holder, amounts_of(spend))
+        advance(self)
 
     # Effects
 
     def request(self, run: Run, op: int) -> Entry:
         """J1: the attempt asks for an effect."""
-        self._expect_running(run, op, self.now)
+        self._running(run, op, self.now)
         return journal.request(run, op)
 
     def drop_requests(self, run: Run, op: int) -> None:
         """J2: the attempt is going to fail, so no more of its requests are prepared."""
-        self._expect_running(run, op, self.now)
+        self._running(run, op, self.now)
         if op in run.ledgers:
             run.ledgers[op].closed = True
 
     def prepare(self, run: Run, op: int, now: int) -> None:
         """J2, L7: prepare the op's requests one by one, any that it makes meanwhile too."""
-        self._expect_running(run, op, now)
+        self._running(run, op, now)
         self._expect_no_prepare(run, op)
         self.now = now
         journal.prepare_next(self, run, op)
@@ -254,9 +243,8 @@ class Scheduler(Step):
             raise Refused("no participant is being called for this entry")
         if entry.compensation is not None:
             undoing, op = entry.compensation
-            self._expect_running(undoing, op, now)
             if ok:
-                undoing.timed_out.pop(op, None)
+                self._running(undoing, op, now).timed_out = False
                 self.finish(undoing, op, now)
             else:
                 self.fail(undoing, op, now, False, retryable, draw)
@@ -269,7 +257,7 @@ class Scheduler(Step):
             journal.prepare_next(self, run, entry.op)
         else:
             endings.call_next(self, run)
-            advance_all(self)
+            advance(self)
 
     # Timers and leases
 
@@ -278,39 +266,42 @@ class Scheduler(Step):
         self._accept(now, timer.is_set and timer.due <= now, "the timer is not set, or not due")
         timer.is_set = False
         kind, run, op = timer.kind, timer.run, timer.op
-        if timer.port is not None and kind is TimerKind.AUTOSCALE:
-            assert timer.port.autoscaler is not None
+        self.touch(run)
+        if kind is TimerKind.AUTOSCALE:
+            assert timer.port is not None and timer.port.autoscaler is not None
             capacity.autoscale(self, timer.port, timer.port.autoscaler)
         elif timer.port is not None:
             timer.port.timer = None
             self.look_at(timer.port)
         elif kind is TimerKind.BACKOFF:
             waiting.withdraw(self, run, op)
-            admitting.claim(self, run, op)
+            admitting.admit_op(self, run, op)
         elif kind is TimerKind.TIMEOUT:
-            endings.time_out(self, run, op)
+            endings.time_out(self, run.claim_of(op))
         elif kind is TimerKind.WAIT_LIMIT:
             seconds = (run.terms[op].max_wait_ns or 0) / NS_PER_SECOND
             words = f"waited {seconds:g} s for port {run.ports[op].name!r}, which is its max_wait"
             settling.refuse(self, run, op, Refusal("wait_too_long", words))
         elif kind is TimerKind.BATCH:
-            waiting.make_due(self, run.groups[op])
+            group = run.group_of(op)
+            assert group is not None
+            waiting.make_due(self, group)
         else:
             self._expire(run)
-        advance(self, run)
+        advance(self)
 
     def grant(self, lease: Lease, now: int) -> None:
         """L4, K9: the lease is granted."""
         self._accept(now, lease.is_asked, "the lease is not being asked for")
         issuing.grant(self, lease)
-        advance_all(self)
+        advance(self)
 
     def deny(self, lease: Lease, now: int) -> None:
         """K9: the lease never will be. The back end keeps the error."""
         self._accept(now, lease.is_asked, "the lease is not being asked for")
         waiting.end_asking(lease)
         settling.refuse(self, lease.run, lease.op, Refusal("lease"))
-        advance_all(self)
+        advance(self)
 
     # Ports
 
@@ -319,7 +310,7 @@ class Scheduler(Step):
         possible = slots >= 1 if port.largest is None else 0 <= slots <= port.largest
         self._accept(now, possible and not port.adopted, "the port cannot have this size")
         shrinks = port.largest is None and (port.slots is None or slots < port.slots)
-        has_wide_claims = port.extra_slots > 0 or self.open_claims > 0
+        has_wide_claims = port.claimed > port.pending or bool(self.open_claims)
         was_unbounded = port.slots is None
         capacity.resize(self, port, slots)
         if was_unbounded:
@@ -339,28 +330,27 @@ class Scheduler(Step):
         """L4: issue nothing for a time. A hold never shortens an earlier one."""
         self._accept(now, duration_ns >= 0 and not port.adopted, "the port cannot be so held")
         capacity.hold(self, port, duration_ns)
-        advance_all(self)
+        advance(self)
 
     def set_headroom(self, port: Port, amount: float | int, unit: str | None, now: int) -> None:
         """L11: the port's rates of this unit, or of issues, have no more than so much left."""
         has_rate = unit in [meter.unit for meter in port.meters]
         self._accept(now, has_rate and amount >= 0, "the port cannot have this headroom")
         capacity.set_headroom(self, port, amount, unit)
-        advance_all(self)
+        advance(self)
 
     def set_full_keys(self, port: Port, keys: frozenset[Key], now: int) -> None:
         """K9: the server finds just these keys at their limit."""
         self._accept(now, port.shared, "the port is not shared")
-        freed, port.full_keys = port.full_keys - keys, keys
-        for key in freed:
-            queues.recall_passed_over(port, key)
+        port.queue.set_full_keys(keys)
         self.look_at(port)
-        advance_all(self)
+        advance(self)
 
     # What inputs share
 
     def _go_live(self, run: Run) -> None:
-        was_suspended, run.phase = run.phase is SUSPENDED, LIVE
+        was_suspended, run.phase = run.phase is Phase.SUSPENDED, Phase.LIVE
+        self.touch(run)
         capacity.enter_ports(run, self.now)
         if run.outer is not None:
             nesting.watch(self, run)
@@ -374,7 +364,7 @@ class Scheduler(Step):
                 self._expire(run)
         if was_suspended:
             endings.lift_pause(self, run)
-        advance(self, run)
+        advance(self)
 
     def _expire(self, run: Run) -> None:
         if run.aborted_at is None:
@@ -393,10 +383,10 @@ class Scheduler(Step):
         if port.asked is not None:  # K9: that was under the old limits.
             waiting.unask(self, port.asked)
         self.look_at(port)
-        for run, op in waiting.wanting(port) if shrinks else []:
-            if run.states[op] is QUEUED and (error := capacity.claim_error(port, run, op)):
-                settling.refuse(self, run, op, Refusal(None, error))
-        advance_all(self)
+        for claim in waiting.wanting(self, port) if shrinks else []:
+            if claim.is_waiting and (error := capacity.claim_error(port, claim)):
+                settling.refuse(self, claim.run, claim.op, Refusal(None, error))
+        advance(self)
 
     def _accept(self, now: int, possible: bool = True, otherwise: str = "") -> None:
         if not possible:
@@ -405,48 +395,31 @@ class Scheduler(Step):
             raise Refused("time cannot go back")
         self.now = now
 
-    def _expect_running(self, run: Run, op: int, now: int) -> None:
+    def _running(self, run: Run, op: int, now: int) -> Claim:
+        """The claim of an op that must be running."""
         if not 0 <= op < len(run.states):
             raise Refused(f"the run has no op {op}")
-        if run.states[op] is not RUNNING:
+        if run.states[op] is not State.RUNNING:
             raise Refused(f"op {op} is {run.states[op].name.lower()}, not running")
         if now < self.now:
             raise Refused("time cannot go back")
+        return run.claim_of(op)
 
     def _expect_no_prepare(self, run: Run, op: int) -> None:
         if op in run.ledgers and run.ledgers[op].preparing:
             raise Refused("a prepare of the op is under way")
 
 
-# The second half of every input (I5): admit, issue, shed, and close the runs that are idle
+def advance(step: Step) -> None:
+    """The second half of every input (I5): admit, issue, shed, and close the runs that are idle.
 
-
-def advance(step: Step, run: Run) -> None:
-    """After an input about this run. Mostly one round is enough, and concerns no other run."""
-    if not step.touched:
-        _admit(step, run)
-    if not step.touched:
-        if step.dirty:
-            issuing.issue(step)
-        if not (step.joined or step.may_deadlock or step.open_claims):
-            if endings.is_idle(run):
-                endings.close(step, run)
-            if step.touched:
-                advance_all(step)
-            return
-    step.touched = {run: None, **step.touched}
-    advance_all(step)
-
-
-def advance_all(step: Step) -> None:
-    """Go round until nothing more follows."""
-    runs: dict[Run, None] = {}
+    Each of these may touch more runs, so it goes round until nothing more follows.
+    """
+    touched, admitted, closed = step.touched, 0, 0
     while True:
-        while step.touched:
-            touched, step.touched = step.touched, {}
-            for run in touched:
-                _admit(step, run)
-            runs.update(touched)
+        while admitted < len(touched):
+            _admit(step, touched[admitted])
+            admitted += 1
         if step.dirty:
             issuing.issue(step)
         if not step.issuing_deferred and (
@@ -455,33 +428,33 @@ def advance_all(step: Step) -> None:
             or (step.may_deadlock and nesting.break_deadlock(step))
         ):
             continue
-        for run in runs:
-            if endings.is_idle(run):
-                endings.close(step, run)
-        if not step.touched:
+        while closed < admitted:
+            if not touched[closed].is_touched and endings.is_idle(touched[closed]):
+                endings.close(step, touched[closed])
+            closed += 1
+        if closed == len(touched):
+            touched.clear()
             return
-        runs.clear()
 
 
 def _admit(step: Step, run: Run) -> None:
-    while True:
-        if run.newly_ready or run.held or run.fallen_back:
-            admitting.admit(step, run)
-        if not run.cancel_due:
-            return
+    admitting.admit(step, run)
+    while run.cancel_due:
         endings.cancel_running(step, run)
+        admitting.admit(step, run)
+    run.is_touched = False
 
 
 def _shed(step: Step) -> bool:
     """K3: look at the ops that have to wait. Return whether any was shed."""
-    joined, step.joined = step.joined, []
-    for run, op in joined:
-        if run.states[op] is not QUEUED or run.compensation is not None:
+    joined, step.joined, touched = step.joined, [], len(step.touched)
+    for claim in joined:
+        if not claim.is_waiting or claim.run.compensation is not None:
             continue
-        port = run.waits_at(op)[0]
-        if waiting.is_queue_full(port, run, op):
+        port = claim.at[0]
+        if waiting.is_queue_full(port, claim):
             words = f"was shed: {port.max_pending} ops or more already wait at port {port.name!r}"
-            settling.refuse(step, run, op, Refusal("queue_full", words))
-        elif run.observed:
-            step.actions.append((Act.QUEUED, run, op))
-    return bool(step.touched)
+            settling.refuse(step, claim.run, claim.op, Refusal("queue_full", words))
+        elif claim.run.observed:
+            step.actions.append((Act.QUEUED, claim.run, claim.op))
+    return len(step.touched) > touched

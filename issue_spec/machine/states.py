@@ -47,29 +47,11 @@ class Phase(Enum):
     ENDED = auto()  # -> COMPENSATING, if it is recalled
 
 
-# Looking a member up on its enum costs more than the comparison that it is wanted for.
-BLOCKED: Final = State.BLOCKED
-READY: Final = State.READY
-QUEUED: Final = State.QUEUED
-RUNNING: Final = State.RUNNING
-UNDOING: Final = State.UNDOING
-BACKOFF: Final = State.BACKOFF
-FALLING_BACK: Final = State.FALLING_BACK
-STALLED: Final = State.STALLED
-RETIRED: Final = State.RETIRED
-FAULTED: Final = State.FAULTED
-SQUASHED: Final = State.SQUASHED
-NEW: Final = Phase.NEW
-LIVE: Final = Phase.LIVE
-SUSPENDED: Final = Phase.SUSPENDED
-COMMITTING: Final = Phase.COMMITTING
-ENDED: Final = Phase.ENDED
-
-UNDER_WAY: Final = (LIVE, Phase.COMMITTING, Phase.COMPENSATING)
-UNISSUED: Final = (BLOCKED, READY, QUEUED, BACKOFF)
-ADMITTED: Final = (QUEUED, RUNNING, UNDOING, BACKOFF)
-IN_SLOT: Final = (RUNNING, UNDOING)
-SETTLED: Final = (RETIRED, FAULTED, SQUASHED)
+UNDER_WAY: Final = (Phase.LIVE, Phase.COMMITTING, Phase.COMPENSATING)
+UNISSUED: Final = (State.BLOCKED, State.READY, State.QUEUED, State.BACKOFF)
+ADMITTED: Final = (State.QUEUED, State.RUNNING, State.UNDOING, State.BACKOFF)
+IN_SLOT: Final = (State.RUNNING, State.UNDOING)
+SETTLED: Final = (State.RETIRED, State.FAULTED, State.SQUASHED)
 
 
 class Act(Enum):
@@ -108,4 +90,3 @@ class TimerKind(Enum):
 
 
 ISSUE: Final = Act.ISSUE
-END: Final = Act.END

@@ -2,25 +2,8 @@
 
 from collections.abc import Iterable
 
-from issue_spec.machine.records import NO_DICT, NO_LIST, NO_REQUESTS, Holding, Port, Run
-from issue_spec.machine.rules import queues
-from issue_spec.machine.states import (
-    ADMITTED,
-    BACKOFF,
-    BLOCKED,
-    FALLING_BACK,
-    FAULTED,
-    IN_SLOT,
-    LIVE,
-    QUEUED,
-    READY,
-    RETIRED,
-    SETTLED,
-    SQUASHED,
-    STALLED,
-    UNISSUED,
-    Phase,
-)
+from issue_spec.machine.records import NO_DICT, NO_LIST, NO_REQUESTS, Claim, Port, Run
+from issue_spec.machine.states import ADMITTED, IN_SLOT, SETTLED, UNISSUED, Phase, State
 
 
 def check_invariants(runs: Iterable[Run]) -> None:
@@ -51,23 +34,24 @@ def _check_counts(run: Run) -> None:
 
 
 def _check_progress(run: Run) -> None:
-    if run.phase is LIVE:
+    if run.phase is Phase.LIVE:
         assert run.running or (run.admitted and not run.pausers), "S6: an idle run closes"
     else:
         assert not run.running, "S6: a run closes only when nothing is running"
         assert not run.unsettled or run.phase is Phase.SUSPENDED, "S1: every op settles"
-    assert sorted(run.stalled) == _ops_in(run, (STALLED,)), "U5: the stalled are listed"
+    assert sorted(run.stalled) == _ops_in(run, (State.STALLED,)), "U5: the stalled are listed"
     if run.stopped:
         left = [op for op in _ops_in(run, UNISSUED) if not run.terms[op].always]
         assert not left and not run.stalled, "S4, S5: a stopped run has nothing left to issue"
-    resting = _ops_in(run, (BACKOFF,))
-    timed = [op for op in resting if op in run.timers]
+    resting = _ops_in(run, (State.BACKOFF,))
+    timed = [op for op in resting if run.claims[op].timer and run.claims[op].timer.is_set]
     if run.pausers:
-        assert not _ops_in(run, (QUEUED,)) and not timed, "P1: a pause empties the queues"
+        assert not _ops_in(run, (State.QUEUED,)) and not timed, "P1: a pause empties the queues"
     else:
-        assert run.admitted == run.window or not _ops_in(run, (READY,)), "I2: ready ops go in"
+        assert run.admitted == run.window or not _ops_in(run, (State.READY,)), "I2: ready ops go in"
         assert timed == resting, "L6: a backoff has its timer"
-    assert set(run.timers) <= set(_ops_in(run, ADMITTED)), "S1: no timer outlives its op's stay"
+    claimed = [op for op, claim in enumerate(run.claims) if claim]
+    assert claimed == _ops_in(run, ADMITTED), "I2: just the admitted ops have claims"
 
 
 def _check_op(run: Run, op: int) -> None:
@@ -75,71 +59,57 @@ def _check_op(run: Run, op: int) -> None:
     missing = [
         run.states[dep]
         for dep in deps
-        if run.states[dep] is not RETIRED
-        and not (run.states[dep] is FAULTED and run.is_tolerated(dep))
+        if run.states[dep] is not State.RETIRED
+        and not (run.states[dep] is State.FAULTED and run.is_tolerated(dep))
         and not (run.states[dep] in SETTLED and run.terms[op].always)
     ]
     served = run.graph.stands_in_for.get(op)
     if served is not None and served not in run.fell_back_at:
         missing.append(run.states[served])
-    if run.states[op] is BLOCKED:
+    if run.states[op] is State.BLOCKED:
         assert missing, "I1: an op whose deps have retired is ready"
         assert not any(state in SETTLED for state in missing), "S2: a fault squashes dependents"
-    elif run.states[op] is FALLING_BACK:
+    elif run.states[op] is State.FALLING_BACK:
         assert run.states[run.graph.fallbacks[op]] not in SETTLED, "B3: an op follows its fallback"
-    elif run.states[op] is not SQUASHED and not (served is not None and run.skipped.get(op)):
+    elif run.states[op] is not State.SQUASHED and not (served is not None and run.skipped.get(op)):
         assert not missing, "I1: an op waits for its deps"
 
 
 def _check_port(port: Port) -> None:
-    def here(states: tuple[object, ...]) -> list[tuple[Run, int]]:
-        return [
-            (run, op)
-            for run in port.runs
-            for op in _ops_in(run, states)
-            if port in run.ports_of(op)
-        ]
+    def here(states: tuple[object, ...]) -> list[Claim]:
+        claims = [run.claims[op] for run in port.runs for op in _ops_in(run, states)]
+        return [claim for claim in claims if port in claim.ports]
 
-    holdings = {
-        run.holding_of(op) or Holding((port,), run.slots[op], run.key, run.rank_in_queue(op), None)
-        for run, op in here(IN_SLOT)
-    }
-    held = sum([holding.slots for holding in holdings])
+    queue, holders = port.queue, {claim.holder for claim in here(IN_SLOT)}
+    held = sum([holder.slots for holder in holders])
     assert port.active == held, "I3: a port's slots are held by running ops"
-    for tier in port.queue.tiers.values():
-        for lane in tier.lanes.values():
-            own = [it.slots for it in holdings if (it.rank, it.key) == (lane.rank, lane.key)]
-            assert lane.held == sum(own), "K1: a waiting key's slots are counted"
+    lanes = [lane for tier in queue.tiers.values() for lane in tier.lanes.values()]
+    assert queue.lane_count == len(lanes), "K1: the lanes are counted"
+    for lane in lanes:
+        own = [it.slots for it in holders if (it.rank, it.key) == (lane.rank, lane.key)]
+        assert lane.held == sum(own), "K1: a waiting key's slots are counted"
     if port.per_key is not None:
-        assert sum(port.held_by_key.values()) == held, "K2: each key's slots are counted"
-        assert max(port.held_by_key.values(), default=0) <= port.per_key, "K2: a key's limit holds"
-    waiting = [
-        (run, op)
-        for run, op in here((QUEUED,))
-        if op not in run.claims or port in run.claims[op].at
-    ]
+        assert sum(queue.held_by_key.values()) == held, "K2: each key's slots are counted"
+        assert max(queue.held_by_key.values(), default=0) <= port.per_key, "K2: a key's limit holds"
+    waiting = [claim for claim in here((State.QUEUED,)) if port in claim.at]
     assert port.pending == len(waiting), "I3: a port counts its queued ops"
-    groups = {run.groups[op] for run, op in waiting if op in run.groups}
-    counts = sum([run.slots[op] - 1 for run, op in waiting]), len(groups)
-    assert (port.extra_slots, port.waiting_groups) == counts, "L1, B4: a port counts their claims"
+    counts = (
+        sum([it.slots for it in waiting]),
+        len(waiting) - len({it.group or it for it in waiting}),
+    )
+    assert (port.claimed, port.sharing) == counts, "L1, B4: a port counts their claims"
     if not waiting:
-        kept = port.queue.tiers or port.queue.passed_over or port.waiting or port.groups
+        kept = queue.tiers or queue.passed_over or port.waiting or port.groups
         assert not kept and port.asked is None, "K1: nothing is kept for a key that has no ops"
     if not port.adopted:
         _check_queue(port, waiting)
 
 
-def _check_queue(port: Port, waiting: list[tuple[Run, int]]) -> None:
-    queue = [(run, op) for _, _, run, op in queues.entries(port)]
-    due = {(run, op) for run, op in waiting if op not in run.groups or run.groups[op].due}
+def _check_queue(port: Port, waiting: list[Claim]) -> None:
+    queue, head = port.queue.waiters(), port.queue.head()
+    due = {claim for claim in waiting if claim.group is None or claim.group.due}
     assert set(queue) == due and len(queue) == len(due), "I3: every queued op has a place"
-    if not queues.is_plain(port):
-        first = queues.head(port)
-        queue = [] if first is None else [(first[2], first[3])]
-    head_fits = is_excused = False
-    if queue:
-        run, op = queue[0]
-        head_fits = port.slots is None or port.active + run.slots[op] <= port.slots
-        is_excused = port.asked is not None or (op in run.claims and run.claims[op].insists)
+    head_fits = head is not None and (port.slots is None or port.active + head.slots <= port.slots)
+    is_excused = head is not None and (port.asked is not None or head.insists)
     has_timer = port.timer is not None
     assert head_fits == has_timer or is_excused, "I3: a head that fits waits only for a timer"

@@ -32,7 +32,7 @@ class Loans:
 
     def check(self, scheduler, runs):
         """An input leaves nothing to the next, and once no run is under way nothing is kept."""
-        assert not scheduler.touched
+        assert not scheduler.touched and not scheduler.waits
         if scheduler.issuing_deferred:
             return
         assert not scheduler.dirty and not scheduler.joined
@@ -43,12 +43,10 @@ class Loans:
         assert not scheduler.open_claims and not scheduler.may_deadlock
         assert not scheduler.nested and not scheduler.waits_for
         for run in runs:
-            assert not (run.claims or run.groups or run.leases or run.holdings or run.timers)
+            assert not any(run.claims) or run.phase is Phase.SUSPENDED
             for port in run.used_ports:
                 queue = port.queue
                 assert not (port.active or port.pending or port.runs or port.timer or port.asked)
-                assert not (port.held_by_key or port.waiting or port.groups)
-                assert not (
-                    queue.line or queue.tiers or queue.places or queue.held or queue.passed_over
-                )
-                assert not queue.insisting
+                assert not (queue.held_by_key or port.waiting or port.groups)
+                assert not (queue.line.waiters or queue.tiers or queue.places or queue.insisting)
+                assert not (queue.held or queue.held_plainly or queue.passed_over)

@@ -299,11 +299,11 @@ class RandomPlay:
             scheduler.spent(run, op, self.spend_of(op) or {"other": 1}, self.now)
         elif chance() < (0.4 if is_risky or (run, op) in self.cancelled else 0.1):
             self.fail(run, op)
-        elif op not in run.ended_work and (terms.undo or chance() < 0.2):
+        elif not run.claims[op].work_ended and (terms.undo or chance() < 0.2):
             scheduler.work_ended(run, op, self.now, returned=True)
         elif ledger and ledger.waiting:
             scheduler.prepare(run, op, self.now)
-        elif op in run.timed_out or (ledger and ledger.closed):
+        elif run.has_timed_out(op) or (ledger and ledger.closed):
             self.fail(run, op)
         else:
             scheduler.finish(run, op, self.now, pause=chance() < 0.07 and not terms.batch)
@@ -313,7 +313,7 @@ class RandomPlay:
         if chance() < 0.05:
             self.scheduler.blame(run, op)
         is_told = run.aborted_at is not None and not run.terms[op].always
-        is_cancelled = (run, op) in self.cancelled and op not in run.timed_out
+        is_cancelled = (run, op) in self.cancelled and not run.has_timed_out(op)
         by_stop = (is_told or is_cancelled) and chance() < 0.6
         self.cancelled.discard((run, op))
         self.scheduler.fail(run, op, self.now, by_stop, retryable=chance() < 0.9)
@@ -329,7 +329,7 @@ class RandomPlay:
             if act in (Act.PREPARE, Act.COMMIT, Act.COMPENSATE):
                 self.calls.append((run, subject))
             elif act is Act.CANCEL:
-                self.cancelled.update((run, op) for op in subject if op not in run.timed_out)
+                self.cancelled.update((run, op) for op in subject if not run.has_timed_out(op))
             elif act is Act.END:
                 is_recalled = run.status == "succeeded" and self.often("undo", 0.2)
                 recalled += [run] * is_recalled

@@ -17,7 +17,6 @@ from issue_spec.machine import (
     State,
     trace_of,
 )
-from issue_spec.machine.rules import queues
 from tests.spec.invariants import check_invariants
 from tests.spec.loans import Loans
 
@@ -182,7 +181,7 @@ class Replay:
         """All that later decisions or the invariants depend on. The record of times is left out."""
         run = self.run
         ports = [
-            (it.active, it.pending, [entry[3] for entry in queues.entries(it)])
+            (it.active, it.pending, [claim.op for claim in it.queue.waiters()])
             for it in run.used_ports
         ]
         counts = run.unsettled, run.admitted, run.running, run.missing
@@ -193,9 +192,10 @@ class Replay:
         state = [states, ports, counts, waiting, ending, failures]
         if run.key is not None:
             state += [len(run.pauses), run.cancelled_at is None, sorted(run.fell_back_at)]
-            state += [sorted(run.failed_attempts.items()), sorted(run.allowances.items())]
+            state += [sorted(run.failed_attempts.items()), sorted(run.forgiven.items())]
             state += [[(it.kind.value, it.op) for it in self.loans.timers], sorted(run.refusals)]
-            state += [[(op, it.due, len(it.ops)) for op, it in run.groups.items()]]
-            state += [[(op, it.insists, it.at[0].name) for op, it in run.claims.items()]]
+            for claim in filter(None, run.claims):
+                group = claim.group and (claim.group.due, len(claim.group.claims))
+                state += [(claim.op, group, claim.insists, claim.at[0].name)]
             state += [[(entry.op, entry.state.value) for entry, _ in run.calls]]
         return str(state)

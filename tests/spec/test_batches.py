@@ -180,7 +180,7 @@ def test_b5_all_of_a_group_hear_that_its_work_is_over_before_one_fault_can_cance
     desk = Desk().add("a b", on_fault="cancel", a=terms, b=terms)
     desk.play("0 start")
     run = desk.runs["run"]
-    assert desk.scheduler.end_group(run.groups[0], 3, returned=True) == [(run, 0), (run, 1)]
+    assert desk.scheduler.end_group(run.group_of(0), 3, returned=True) == [(run, 0), (run, 1)]
     assert desk.scheduler.now == 3
     desk.follow("""
         3 fail a   | clear a.timeout, clear b.timeout, a faulted
@@ -193,5 +193,5 @@ def test_b5_u1_a_groups_ops_have_something_to_undo_only_if_its_work_returned():
     for returned, answer in ((True, "a faulted, compensate a#0"), (False, "a faulted, run failed")):
         desk = Desk().add("a", a=AT_ONCE | {"undo": True})
         desk.play("0 start")
-        desk.scheduler.end_group(desk.runs["run"].groups[0], 3, returned)
+        desk.scheduler.end_group(desk.runs["run"].group_of(0), 3, returned)
         assert desk.give("3 fail a") == answer

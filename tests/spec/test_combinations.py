@@ -84,12 +84,11 @@ def test_two_ports_that_one_input_stirs_issue_in_order_of_joining():
     """)
 
 
-def test_a_port_passes_over_ops_that_have_left_and_keeps_count_of_them():
+def test_a_port_passes_over_ops_that_have_left():
     desk = Desk(p=1).add("a@p b@p").add("x@p y@p", "gone").add("c@p d@p", "last")
     desk.play("0 start, 0 start gone, 0 start last, 1 abort gone")
-    assert desk.ports["p"].queue.stale == 2
     desk.follow("2 finish a | issue b")
-    assert desk.ports["p"].queue.stale == 0
+    desk.follow("3 finish b | issue c, run succeeded")
 
 
 def test_runs_of_one_graph_leave_it_as_it_was():

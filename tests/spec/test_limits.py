@@ -159,7 +159,7 @@ def test_ops_that_left_a_queue_are_forgotten_once_they_are_the_majority(key):
     queue = desk.ports["p"].queue
 
     def kept():
-        return len(queue.line)
+        return len(queue.line.waiters)
 
     assert kept() == 3
     desk.play("2 abort two")

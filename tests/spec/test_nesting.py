@@ -82,6 +82,22 @@ def test_l9_a_circle_may_close_by_a_resize_a_keys_limit_or_a_wide_head():
     desk.follow("1 start W |\n1 nest X a |\n2 nest Y b | y faulted, Y failed")
 
 
+def test_l9_a_circle_may_close_behind_a_wide_op_of_the_same_key():
+    desk = crossed(p=Port(9, "p", per_key=2)).add("wide@p", "W", wide={"slots": 2})
+    desk.follow("1 start W |\n1 nest X a |\n2 nest Y b | y faulted, Y failed")
+    desk = crossed(p=Port(9, "p", per_key=2), y={"priority": 1}).add("w@p", "W", w={"slots": 2})
+    desk.play("1 hold p 5, 1 start W, 1 nest X a")
+    desk.follow("2 nest Y b | wake p at 6")
+
+
+def test_l9_a_batch_holds_its_slot_under_the_key_of_the_op_that_was_served():
+    pair = {"batch": BatchPolicy("pair", 2, 9)}
+    desk = Desk(p=Port(9, "p", per_key=1), q=1).add("first@p b@q", key="k", first=pair)
+    desk.add("a@p", "A", key="other", a=pair).add("x@q", "X").add("y@p", "Y")
+    desk.play("0 start, 0 start A, 1 nest X a")
+    desk.follow("2 nest Y b | y faulted, Y failed")
+
+
 def test_l9_a_key_that_is_within_its_limit_is_in_no_circle():
     desk = crossed(p=Port(9, "p", per_key=2))
     desk.play("1 hold p 5, 1 nest X a")

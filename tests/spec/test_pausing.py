@@ -101,7 +101,7 @@ def test_l6_a_run_suspends_without_waiting_for_backoffs():
          1 start   | issue a, issue b, issue c, issue d
          2 fail c  | wake c at 22
          3 fail b  | wake b at 10
-         4 pause d | clear c, clear b
+         4 pause d | clear b, clear c
          5 fail a  | run suspended
         10 resume  | wake a at 25, wake c at 22, issue b, issue e
         22 wake c  | issue c

@@ -155,7 +155,8 @@ def test_a_number_that_nothing_could_be_computed_from_is_refused():
         message = f"{place}: expected {expected}, found {value}"
         assert refusal(edited(LINES[2], {place: value})) == message
     for place, value in {"started_ns": 10**29, "ops.ask.ready_ns": -(10**29)}.items():
-        message = f"{place.split('.')[-1]}: expected a number within 1e+28 of zero"
+        bound = "1e+28 or less" if value > 0 else "-1e+28 or more"
+        message = f"{place}: expected {bound}, found {value}"
         assert refusal(edited(LINES[2], {place: value})) == message
     assert Trace.from_dict(edited(LINES[2], {"ops.ask.retry.jitter": 1})).ops["ask"].retry.jitter
 

@@ -84,7 +84,7 @@ def test_other_faults_are_refused_with_the_line_and_the_cause(path):
         (FIRST + SECOND, f"line 1, column {len(FIRST) + 1}: Extra data; {whole}"),
         (f"[{FIRST}]", "line 1: not a trace, which is an object"),
         (f"{FIRST}\n" + SECOND.replace('"slots":2', '"slots":-1'), "line 2: ports.llm.slots: exp"),
-        (FIRST.replace('"wall_ns":', '"wall_ns":' + "9" * 30), "line 1: wall_ns: expected a num"),
+        (FIRST.replace('"wall_ns":', '"wall_ns":' + "9" * 30), "line 1: wall_ns: expected 1e+28"),
         ('{"format":' + "9" * 5000 + "}", "line 1: Exceeds the limit"),
     ]:
         assert refusal(path, content).startswith(message)

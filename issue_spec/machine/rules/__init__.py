@@ -1,4 +1,4 @@
 """The rules, a file for each stage of an op's way. Each imports only those listed before it.
 
-queues, capacity, waiting, journal, settling, admitting, issuing, nesting, endings.
+capacity, waiting, journal, settling, admitting, issuing, nesting, endings.
 """

@@ -4,78 +4,62 @@ from collections import deque
 from heapq import heappop, heappush
 from typing import Generic, TypeVar
 
-from issue_spec.machine.records import NO_LIST, NO_TICKET, OP_BITS, OP_MASK, Refusal, Run, Step, put
-from issue_spec.machine.rules import queues
+from issue_spec.machine.records import NO_LIST, OP_BITS, OP_MASK, Claim, Refusal, Run, Step, put
 from issue_spec.machine.rules.capacity import claim_error
 from issue_spec.machine.rules.settling import follow_fallbacks, refuse, retire
 from issue_spec.machine.rules.waiting import join
-from issue_spec.machine.states import BLOCKED, QUEUED, READY
+from issue_spec.machine.states import (
+    State,
+)
 
 
 def admit(step: Step, run: Run) -> None:
     """I2, L3: ready ops join their queues, by priority and then ordinal, as the window allows."""
     if run.plain and not run.pausers:
-        _admit_plain(step, run)
+        for op in run.newly_ready:  # They are in order already, and nothing can object.
+            join(step, Claim(run, op))
+        run.newly_ready = NO_LIST
         return
     while True:
         if run.newly_ready or run.fallen_back:
             _line_up(step, run)
         if not run.held or run.pausers or run.admitted == run.window:
             return
-        claim(step, run, heappop(run.held) & OP_MASK)
+        admit_op(step, run, heappop(run.held) & OP_MASK)
 
 
-def claim(step: Step, run: Run, op: int) -> None:
+def admit_op(step: Step, run: Run, op: int) -> None:
     """L1: a ready op joins its port, unless its claim can never fit."""
     terms = run.terms[op]
     if (terms.computes_slots or terms.spends) and not _ask_for_claim(run, op):
         refuse(step, run, op, Refusal())
         return
-    if run.slots[op] > 1 or terms.spends or terms.priority < 0:
-        for port in run.ports_of(op):
-            if (error := claim_error(port, run, op)) is not None:
+    claim = Claim(run, op)
+    if claim.slots > 1 or claim.amounts or claim.rank > 0:  # Any other fits every port.
+        for port in claim.ports:
+            if (error := claim_error(port, claim)) is not None:
                 refuse(step, run, op, Refusal(None, error))
                 return
-    join(step, run, op)
+    join(step, claim)
 
 
 def _ask_for_claim(run: Run, op: int) -> bool:
     """L1: have the owner work out the op's slots and spend, once. Return whether it could."""
     terms = run.terms[op]
-    if terms.computes_slots and op not in run.computed_claims:
+    if terms.computes_slots and op not in run.computed_slots:
         slots = run.owner.slots_of(op)
         if slots is None:
             return False
         if run.slots is run.graph.slots:
             run.slots = run.slots[:]
         run.slots[op] = slots
-        run.computed_claims = put(run.computed_claims, op, None)
+        run.computed_slots = put(run.computed_slots, op, None)
     if terms.spends and op not in run.spends:
         spend = run.owner.spend_of(op)
         if spend is None:
             return False
         run.spends = put(run.spends, op, spend)
     return True
-
-
-def _admit_plain(step: Step, run: Run) -> None:
-    """They are in order already, and nothing can object. This is `join`, spelt out for speed."""
-    at = step.now - run.origin
-    for op in run.newly_ready:
-        port = run.ports[op]
-        queue = port.queue
-        is_usual = run.key is None and queue.key is None and not queue.rank
-        if run.observed or not is_usual or not queues.is_plain(port):
-            join(step, run, op)
-            continue
-        run.states[op] = QUEUED
-        run.queued_at = run.dated(run.queued_at, op, at)
-        run.admitted += 1
-        port.pending += 1
-        step.last_ticket = run.tickets[op] = ticket = step.last_ticket + 1
-        queue.line.append((0, ticket, run, op))
-        step.look_at(port)
-    run.newly_ready = NO_LIST
 
 
 def _line_up(step: Step, run: Run) -> None:
@@ -94,7 +78,7 @@ def _line_up(step: Step, run: Run) -> None:
         if not undecided:
             return
         op = heappop(undecided)[1]
-        if run.states[op] is READY:  # Or the answer for an earlier one has halted the run.
+        if run.states[op] is State.READY:  # Or the answer for an earlier one has halted the run.
             (_fan_out if run.terms[op].fan_out else _ask_condition)(step, run, op)
 
 
@@ -128,7 +112,7 @@ def _fan_out(step: Step, run: Run, op: int) -> None:
             return
         _add_children(run, op, count, step.now - run.origin)
         if count:
-            run.states[op] = BLOCKED
+            run.states[op] = State.BLOCKED
             run.ready_at[op] = None
             return
     run.owner.gather(op)
@@ -149,8 +133,8 @@ def _add_children(run: Run, fan_out: int, count: int, at: int) -> None:
     run.terms += [run.graph.child_terms[fan_out]] * count
     run.slots += [run.slots[fan_out]] * count
     run.dependents += [(fan_out,)] * count
-    run.states += [READY] * count
-    run.tickets += [NO_TICKET] * count
+    run.states += [State.READY] * count
+    run.claims += [None] * count
     run.ready_at += [at] * count
     for column in (run.missing, run.queued_at, run.issued_at, run.settled_at):
         column.extend([0] * count)

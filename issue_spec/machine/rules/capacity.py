@@ -3,21 +3,11 @@
 from itertools import islice
 from typing import Final
 
-from issue_spec.limits import RateLimit, Spend
-from issue_spec.machine.meter import (
-    Amounts,
-    Charge,
-    Meter,
-    amounts_of,
-    meters_for,
-    scaled,
-    unscaled,
-)
+from issue_spec.limits import RateLimit
+from issue_spec.machine.meter import Amounts, Charge, exceeded_meter, meters_for, scaled, unscaled
 from issue_spec.machine.records import (
     Autoscaler,
-    Holding,
-    Key,
-    Lease,
+    Claim,
     Obstacle,
     Port,
     PortRecord,
@@ -25,7 +15,6 @@ from issue_spec.machine.records import (
     Step,
     plus,
 )
-from issue_spec.machine.rules import queues
 from issue_spec.machine.states import Act, TimerKind
 
 # Every op may hold its port or set its headroom, so telling every run would take the square.
@@ -33,9 +22,9 @@ MOST_RUNS_TOLD: Final = 32
 FOR_EVER: Final = 2**126
 
 
-def claim_error(port: Port, run: Run, op: int) -> str | None:
+def claim_error(port: Port, claim: Claim) -> str | None:
     """Why the op can never be issued here, if so (L1)."""
-    slots, priority = run.slots[op], run.terms[op].priority
+    slots, priority = claim.slots, -claim.rank
     size = port.slots if port.largest is None else port.largest
     if port.adopted and slots > 1:
         return f"claims {slots} slots, but port {port.name!r} grants one at a time"
@@ -43,98 +32,79 @@ def claim_error(port: Port, run: Run, op: int) -> str | None:
         return f"claims {slots} slots, but port {port.name!r} has only {size}"
     if port.per_key is not None and slots > port.per_key:
         return f"claims {slots} slots, but port {port.name!r} gives one key only {port.per_key}"
-    if not port.meters:
+    if (meter := exceeded_meter(port.meters, claim.amounts, priority)) is None:
         return None
-    amounts = run.amounts_of(op)
-    meter = exceeded_meter(port, amounts, priority)
-    if meter is None:
-        return None
-    limit = meter.limit_for(priority)
+    cost, limit = meter.cost(claim.amounts), meter.limit_for(priority)
     span = "in its span" if meter.rate.burst is None else "in its burst"
     return (
-        f"claims {unscaled(meter.cost(amounts)):.15g} {meter.rate.unit or 'issue'}, but a rate of "
+        f"claims {unscaled(cost):.15g} {meter.rate.unit or 'issue'}, but a rate of "
         f"port {port.name!r} allows only {unscaled(limit):.15g} {span}"
         + (", outside its reserve" if limit < meter.limit else "")
     )
 
 
-def exceeded_meter(port: Port, amounts: Amounts, priority: int) -> Meter | None:
-    """A rate that never allows so much."""
-    for meter in port.meters:
-        if meter.cost(amounts) > meter.limit_for(priority):
-            return meter
-    return None
-
-
-def obstacle(
-    port: Port, run: Run, op: int, amounts: Amounts, now: int
-) -> tuple[Obstacle | None, int]:
+def obstacle(port: Port, claim: Claim, amounts: Amounts, now: int) -> tuple[Obstacle | None, int]:
     """What keeps the port from serving the op now and, if that is only time, until when."""
-    if queues.is_over_key_limit(port, run, op):
+    if port.queue.is_over_key_limit(claim):
         return "key", now
-    if port.slots is not None and port.active + run.slots[op] > port.slots:
+    if port.slots is not None and port.active + claim.slots > port.slots:
         return "slots", now
     due = now
     for meter in port.meters:
-        due = max(due, meter.fits_at(amounts, -run.rank_in_queue(op), now))
+        due = max(due, meter.fits_at(amounts, -claim.rank, now))
     if port.held_until is not None and port.held_until > now:
         return "hold", max(due, port.held_until)
     return ("rate" if due > now else None), due
 
 
-def take(step: Step, run: Run, op: int, amounts: Amounts, lease: Lease | None) -> Holding:
+def take(step: Step, claim: Claim, amounts: Amounts) -> None:
     """Take the op's slots and pay the rates, at all its ports."""
-    holding = Holding(run.ports_of(op), run.slots[op], run.key, run.rank_in_queue(op), lease)
-    for port in holding.ports:
-        port.active += holding.slots
-        queues.note_held(port, holding.rank, run.key, holding.slots, step.now)
-        if port.per_key is not None:
-            port.held_by_key[run.key] = port.held_by_key.get(run.key, 0) + holding.slots
+    for port in claim.ports:
+        port.active += claim.slots
+        port.queue.note_held(claim, claim.slots, bool(port.meters), step.now)
+        if len(claim.ports) > 1:
+            step.look_at(port)
         if port.meters:
             port.charged += 1
             charge = Charge(port.charged, step.now, amounts)
-            holding.charges = plus(holding.charges, (port, charge))
+            claim.charges = plus(claim.charges, (port, charge))
             for meter in port.meters:
                 meter.add(charge)
-            queues.note_charged(port, holding.rank, run.key, charge)
-    return holding
+            if port.queue.tiers:
+                longest = max([meter.per_ns for meter in port.meters]) * (port.slots or 1)
+                port.queue.note_charged(claim, charge, _rate_time(port, amounts), longest)
 
 
-def free(step: Step, run: Run, holding: Holding) -> None:
-    """Give the slots back. The charges stand."""
-    for port in holding.ports:
-        if port.per_key is not None:
-            if held := port.held_by_key.pop(holding.key) - holding.slots:
-                port.held_by_key[holding.key] = held
-            queues.recall_passed_over(port, holding.key)
-        free_slots(step, port, holding.rank, holding.key, holding.slots)
-    if holding.lease is not None:
-        step.actions.append((Act.RELEASE, run, holding.lease))
-
-
-def free_slots(step: Step, port: Port, rank: int, key: Key, slots: int) -> None:
-    """The part of that which every attempt needs."""
-    port.active -= slots
-    if rank or key is not None or port.queue.tiers:
-        queues.note_held(port, rank, key, -slots, step.now)
-    if (autoscaler := port.autoscaler) is not None:
-        if autoscaler.policy.single_use:
-            autoscaler.drop(slots)
+def free(step: Step, claim: Claim, by: Run) -> None:
+    """Give the slots back, as an op of the run `by` ends. The charges stand."""
+    for port in claim.ports:
+        port.active -= claim.slots
+        port.queue.note_held(claim, -claim.slots, bool(port.meters), step.now)
+        if (autoscaler := port.autoscaler) is not None and autoscaler.policy.single_use:
+            autoscaler.drop(claim.slots)
             resize(step, port, autoscaler.usable)
-        step.look_at(port)
-    elif port.pending and not port.adopted:
-        step.look_at(port)
+        if autoscaler is not None or (port.pending and not port.adopted):
+            step.look_at(port)
+    if claim.lease is not None:
+        step.actions.append((Act.RELEASE, by, claim.lease))
+        claim.lease = None
 
 
-def correct(step: Step, holding: Holding, spend: Spend) -> None:
+def correct(step: Step, claim: Claim, corrected: Amounts) -> None:
     """L2: replace the charges for these units."""
-    for port, charge in holding.charges:
-        amounts = charge.amounts | amounts_of(spend)
+    for port, charge in claim.charges:
+        amounts = charge.amounts | corrected
         for meter in port.meters:
             meter.correct(charge, amounts, step.now)
         charge.amounts = amounts
-        queues.note_corrected(port, holding.rank, holding.key, charge)
+        port.queue.note_corrected(claim, charge, _rate_time(port, amounts))
         step.look_at(port)
+
+
+def _rate_time(port: Port, amounts: Amounts) -> int:
+    """K1: what a charge adds to its key's service."""
+    size = port.slots or 1
+    return max([0] + [meter.time_for(meter.cost(amounts) * size) for meter in port.meters])
 
 
 # Changes of a port
@@ -142,24 +112,23 @@ def correct(step: Step, holding: Holding, spend: Spend) -> None:
 
 def resize(step: Step, port: Port, slots: int) -> None:
     """L4."""
-    queues.note_resizing(port, step.now)
-    port.slots = slots
+    port.queue.advance_clock(step.now)
+    port.slots, port.queue.has_size = slots, True
     _record_change(step, port, len(port.runs))
 
 
 def set_rates(step: Step, port: Port, rates: tuple[RateLimit, ...]) -> None:
     """K7."""
     port.revision += 1
-    port.rates, port.meters = rates, meters_for(rates, port.meters, step.now)
     port.plain = False
+    port.rates, port.meters = rates, meters_for(rates, port.meters, step.now)
     _record_change(step, port, len(port.runs))
 
 
 def hold(step: Step, port: Port, duration_ns: int) -> None:
     """L4."""
     if duration_ns and (port.held_until is None or port.held_until < step.now + duration_ns):
-        port.held_until = step.now + duration_ns
-        port.plain = False
+        port.held_until, port.plain = step.now + duration_ns, False
         _record_change(step, port, MOST_RUNS_TOLD)
 
 
@@ -169,7 +138,8 @@ def set_headroom(step: Step, port: Port, amount: float | int, unit: str | None) 
         if meter.unit == unit:
             meter.lower(scaled(amount), port.charged + 1, step.now)
     note_unlisted(port, FOR_EVER)  # Runs that start later cannot know of it.
-    _record_change(step, port, MOST_RUNS_TOLD, (amount, unit))
+    change = _record_change(step, port, MOST_RUNS_TOLD)
+    change.headroom, change.unit = amount, unit
 
 
 def shift(port: Port, by: int) -> None:
@@ -182,7 +152,7 @@ def shift(port: Port, by: int) -> None:
         port.held_until += by
     if port.unlisted_until is not None:
         port.unlisted_until += by
-    port.as_found = [PortRecord(port, None)]
+    port.as_found = [PortRecord(port, 0)]
 
 
 # Autoscaling
@@ -202,8 +172,7 @@ def autoscale_at(step: Step, port: Port, due: int) -> None:
 
 def autoscale(step: Step, port: Port, autoscaler: Autoscaler) -> None:
     """The autoscaler decides, by the slots that ops hold or wait for. A group wants one."""
-    waited_for = port.pending + port.extra_slots - port.grouped + port.waiting_groups
-    due = autoscaler.decide(port.active + waited_for, step.now)
+    due = autoscaler.decide(port.active + port.claimed - port.sharing, step.now)
     if autoscaler.usable != port.slots:
         resize(step, port, autoscaler.usable)  # After which it decides again.
     elif due is not None:
@@ -241,11 +210,10 @@ def note_unlisted(port: Port, until: int) -> None:
         port.unlisted_until = until
 
 
-def _record_change(
-    step: Step, port: Port, most_told: int, headroom: tuple[float, str | None] | None = None
-) -> None:
+def _record_change(step: Step, port: Port, most_told: int) -> PortRecord:
     step.look_at(port)
-    change = PortRecord(port, step.now, headroom)
+    change = PortRecord(port, step.now)
+    port.as_found = [change]
     if port.largest is not None:
         change.serial += 1
         port.history = plus(port.history, change)
@@ -254,7 +222,7 @@ def _record_change(
             _tell(run, change)
         if len(port.runs) > most_told:
             note_unlisted(port, step.now)
-    port.as_found = [PortRecord(port, None)]
+    return change
 
 
 def _tell(run: Run, change: PortRecord) -> None:

@@ -1,76 +1,47 @@
 """How attempts end, and how runs do."""
 
-from issue_spec.machine.records import (
-    AttemptRecord,
-    Compensation,
-    Failure,
-    PauseRecord,
-    Reason,
-    Run,
-    Step,
-    Verdict,
-    plus,
-    put,
-)
+from issue_spec.machine.records import Claim, Compensation, Failure, Reason, Run, Step, plus, put
 from issue_spec.machine.rules import capacity, journal, nesting, settling
-from issue_spec.machine.rules.waiting import record_visit, withdraw
+from issue_spec.machine.rules.waiting import withdraw
 from issue_spec.machine.states import (
-    BACKOFF,
-    BLOCKED,
-    COMMITTING,
-    END,
-    ENDED,
-    LIVE,
-    QUEUED,
-    READY,
-    RETIRED,
-    RUNNING,
-    SUSPENDED,
-    UNDOING,
     Act,
     Phase,
+    State,
     TimerKind,
 )
+from issue_spec.trace import Pause
 
 # An attempt retires, times out or is cancelled, and is undone and retried (L5 to L7, K5, B5)
 
 
-def retire(step: Step, run: Run, op: int) -> None:
-    """The common end. It spells `settling.retire` out, whose news is mostly not wanted."""
-    _free_slot(step, run, op)
+def retire(step: Step, claim: Claim) -> None:
+    """The attempt has succeeded."""
+    run, op = claim.run, claim.op
+    if claim.group is not None or claim.corrections or (run.visits and op in run.visits):
+        claim.record(step.now - run.origin)
+    _free_slot(step, claim)
+    run.claims[op] = None
     run.admitted -= 1
-    if run.graph.branches:
-        settling.retire(step, run, op)
-        return
-    at = step.now - run.origin
-    run.note_settled(op, RETIRED, at)
-    if run.observed:
-        step.actions.append((Act.SETTLED, run, op))
-    missing = run.missing
-    for dependent in run.dependents[op]:
-        missing[dependent] -= 1
-        if not missing[dependent] and run.states[dependent] is BLOCKED:
-            run.note_ready(dependent, at)
+    settling.retire(step, run, op, run.observed or run.graph.branches)
 
 
-def end_work(step: Step, run: Run, op: int) -> None:
+def end_work(step: Step, claim: Claim) -> None:
     """L5: the timeout no longer runs. Work that kept its timer from firing is late all the same."""
-    run.ended_work = put(run.ended_work, op, None)
-    timer = run.timers.get(op)
-    if timer is not None and timer.due < step.now:
-        run.timed_out = put(run.timed_out, op, None)
-    step.clear_op_timer(run, op)
+    claim.work_ended = True
+    if claim.timer is not None and claim.timer.is_set and claim.timer.due < step.now:
+        claim.timed_out = True
+    step.clear_timer(claim.timer)
 
 
-def time_out(step: Step, run: Run, op: int) -> None:
+def time_out(step: Step, claim: Claim) -> None:
     """L5, B5, U2."""
-    for late, its_op in run.groups[op].ops if op in run.groups else [(run, op)]:
-        late.timed_out = put(late.timed_out, its_op, None)
-        step.clear_op_timer(late, its_op)
-    if run.compensation is None:
-        step.actions.append((Act.CANCEL, run, [op]))
+    for late in [claim] if claim.group is None else claim.group.claims:
+        late.timed_out = True
+        step.clear_timer(late.timer)
+    if (undoing := claim.run.compensation) is None:
+        step.actions.append((Act.CANCEL, claim.run, [claim.op]))
     else:
-        step.actions.append((Act.CANCEL_CALL, run.compensation.of, run.compensation.entries[op]))
+        step.actions.append((Act.CANCEL_CALL, undoing.of, undoing.entries[claim.op]))
 
 
 def cancel_running(step: Step, run: Run) -> None:
@@ -81,78 +52,72 @@ def cancel_running(step: Step, run: Run) -> None:
     run.cancelled_at = step.now - run.origin
     cancelled = []
     for op in run.in_canonical_order():
-        if run.states[op] is not RUNNING or run.terms[op].always or op in run.ended_work:
+        claim = run.claims[op] if run.states[op] is State.RUNNING else None
+        if claim is None or claim.work_ended or run.terms[op].always:
             continue
-        if op in run.groups and len(run.groups[op].ops) > 1:
-            end_failed(step, run, op, Verdict("aborted", None))
+        if claim.group is not None and len(claim.group.claims) > 1:
+            claim.ending = "aborted"
+            end_failed(step, claim)
         else:
             cancelled.append(op)
     if cancelled:
         step.actions.append((Act.CANCEL, run, cancelled))
 
 
-def fail(step: Step, run: Run, op: int, verdict: Verdict) -> None:
+def fail(step: Step, claim: Claim) -> None:
     """Drop the waiting requests. Undo the prepared ones if the run may yet commit without them."""
-    ledger = run.ledgers.get(op)
-    if ledger is not None:
+    run, op = claim.run, claim.op
+    step.clear_timer(claim.timer)
+    if (ledger := run.ledgers.get(op)) is not None:
         ledger.waiting.clear()
         ledger.closed, ledger.first = False, ledger.requests
-        may_commit = verdict.backoff_ns is not None or settling.may_outlive_fault(run, op)
+        may_commit = claim.backoff_ns is not None or settling.may_outlive_fault(run, op)
         failed, ledger.failed = ledger.failed, None
         # J2: the attempt's own error says nothing of the prepare's.
-        is_hidden = verdict.ending == "aborted" or (
-            verdict.ending == "timed_out" and not may_commit
-        )
+        is_hidden = claim.ending == "aborted" or (claim.timed_out and not may_commit)
         if failed is not None and is_hidden:
             run.failures = plus(run.failures, Failure("prepare", op, failed))
         if ledger.prepared and may_commit:
-            run.states[op] = UNDOING
-            step.clear_op_timer(run, op)
-            nesting.watch(step, journal.undo_attempt(step, run, op, verdict))
+            run.states[op] = State.UNDOING
+            nesting.watch(step, journal.undo_attempt(step, claim))
             return
-    end_failed(step, run, op, verdict)
+    end_failed(step, claim)
 
 
-def end_failed(step: Step, run: Run, op: int, verdict: Verdict) -> None:
+def end_failed(step: Step, claim: Claim) -> None:
     """The failed attempt leaves its slot, for a backoff or for good."""
-    _free_slot(step, run, op)
-    at, backoff_ns = step.now - run.origin, verdict.backoff_ns
+    run, op, backoff_ns = claim.run, claim.op, claim.backoff_ns
+    at = step.now - run.origin
     until = None if backoff_ns is None or run.is_stopped(op) else at + backoff_ns
-    corrections, group = tuple(run.corrections.pop(op, ())), run.group_records.pop(op, None)
-    queued, issued = run.queued_at[op], run.issued_at[op]
-    visit = AttemptRecord(queued, issued, at, verdict.ending, until, corrections, group)
-    record_visit(run, op, visit)
+    claim.record(at, until)
+    _free_slot(step, claim)
     run.failed_attempts = put(run.failed_attempts, op, run.attempt(op))
     if until is not None:
-        run.states[op] = BACKOFF
+        run.states[op] = State.BACKOFF
         if not run.pausers:
-            step.set_op_timer(TimerKind.BACKOFF, run.origin + until, run, op)
+            claim.timer = step.set_timer(TimerKind.BACKOFF, run.origin + until, run, op)
         return
+    run.claims[op] = None
     run.admitted -= 1
-    if verdict.ending == "aborted" or backoff_ns is not None:  # S7, L6: the stop is to blame.
+    if claim.ending == "aborted" or backoff_ns is not None:  # S7, L6: the stop is to blame.
         settling.fault_finally(step, run, op, is_failure=False)
     else:
         settling.fault(step, run, op)
 
 
-def _free_slot(step: Step, run: Run, op: int) -> None:
-    run.running -= 1
-    if run.ended_work or not run.plain:
-        if op in run.ended_work:
-            del run.ended_work[op]
-        if op in run.timed_out:
-            del run.timed_out[op]
-        step.clear_op_timer(run, op)
-        if op in run.groups:
-            group = run.groups.pop(op)
-            del group.ops[run, op]
-            if not group.ops and group.holding is not None:
-                capacity.free(step, run, group.holding)
-            return
-    if run.holdings and op in run.holdings:
-        capacity.free(step, run, run.holdings.pop(op))
-    else:
-        capacity.free_slots(step, run.ports[op], run.rank_in_queue(op), run.key, run.slots[op])
+def _free_slot(step: Step, claim: Claim) -> None:
+    """B5: a group's slot is freed by the last of its ops."""
+    claim.run.running -= 1
+    if claim.timer is not None:
+        step.clear_timer(claim.timer)
+        claim.timed_out = False
+    if (group := claim.group) is None:
+        capacity.free(step, claim, claim.run)
+        return
+    del group.claims[claim]
+    if not group.claims:
+        capacity.free(step, claim.holder, claim.run)
+    claim.group = None
 
 
 # A run comes to rest: suspend, commit, compensate, end (P1 to P4, J4 to J7)
@@ -160,7 +125,7 @@ def _free_slot(step: Step, run: Run, op: int) -> None:
 
 def is_idle(run: Run) -> bool:
     """Whether every op has settled, a pause has drained, or only stalled ops are in the way."""
-    if run.running or run.phase is not LIVE:
+    if run.running or run.phase is not Phase.LIVE:
         return False
     return not run.unsettled or bool(run.pausers) or not run.admitted
 
@@ -170,14 +135,14 @@ def close(step: Step, run: Run) -> None:
     if run.compensation is not None:
         _end_compensation(step, run, run.compensation)
     elif not run.pausers and not run.stalled:
-        run.phase = COMMITTING
+        run.phase = Phase.COMMITTING
         if run.ledgers:
             run.agenda = journal.in_journal_order(run)[::-1]
         call_next(step, run)
     elif _end_drain(step, run):
-        _end(step, run, SUSPENDED)
+        _end(step, run, Phase.SUSPENDED)
     else:
-        step.touched[run] = None
+        step.touch(run)
 
 
 def call_next(step: Step, run: Run) -> None:
@@ -192,7 +157,7 @@ def call_next(step: Step, run: Run) -> None:
             step.actions.append((Act.COMMIT, run, entry))
             return
         journal.end_call(step, run, entry, "commit", ok=True)
-    _end(step, run, ENDED)
+    _end(step, run, Phase.ENDED)
 
 
 def compensate(step: Step, run: Run) -> None:
@@ -203,18 +168,18 @@ def compensate(step: Step, run: Run) -> None:
 
 
 def _end_compensation(step: Step, run: Run, compensation: Compensation) -> None:
-    _leave_ports(step, run, ENDED)
+    _leave_ports(step, run, Phase.ENDED)
     of = compensation.of
     # Entries keep this run for its record alone, so its last actions go to the run that it undid.
     run.compensation = run.owner = None
     step.actions[:] = [(act, of if its is run else its, on) for act, its, on in step.actions]
     if compensation.failed is None:
-        _end(step, of, ENDED)
+        _end(step, of, Phase.ENDED)
         return
-    op, verdict = compensation.failed
-    # L7: after a compensation that failed there is no retry.
-    end_failed(step, of, op, Verdict(verdict.ending, None) if run.failures else verdict)
-    step.touched[of] = None
+    if run.failures:  # L7: after a compensation that failed there is no retry.
+        compensation.failed.backoff_ns = None
+    end_failed(step, compensation.failed)
+    step.touch(of)
 
 
 def _end(step: Step, run: Run, phase: Phase) -> None:
@@ -222,7 +187,7 @@ def _end(step: Step, run: Run, phase: Phase) -> None:
         step.clear_timer(run.deadline_timer)
         run.deadline_timer = None
     _leave_ports(step, run, phase)
-    step.actions.append((END, run, None))
+    step.actions.append((Act.END, run, None))
 
 
 def _leave_ports(step: Step, run: Run, phase: Phase) -> None:
@@ -248,13 +213,13 @@ def pause(step: Step, run: Run, op: int) -> None:
     run.paused_by = plus(run.paused_by, op)
     if len(run.pausers) > 1:
         return
-    run.pauses = plus(run.pauses, PauseRecord(step.now - run.origin, None, None))
-    for resting in [other for other in run.timers if run.states[other] is BACKOFF]:
-        step.clear_op_timer(run, resting)
-    if run.admitted > run.running:
-        for queued in [other for other in run.in_canonical_order() if run.states[other] is QUEUED]:
-            withdraw(step, run, queued)
-            run.newly_ready = plus(run.newly_ready, queued)
+    run.pauses = plus(run.pauses, Pause(step.now - run.origin))
+    for other in run.in_canonical_order() if run.admitted > run.running else ():
+        if run.states[other] is State.BACKOFF:
+            step.clear_timer(run.claim_of(other).timer)
+        elif run.states[other] is State.QUEUED:
+            withdraw(step, run, other)
+            run.newly_ready = plus(run.newly_ready, other)
 
 
 def _end_drain(step: Step, run: Run) -> bool:
@@ -266,7 +231,7 @@ def _end_drain(step: Step, run: Run) -> bool:
         settling.stop(step, run, Reason("halted", run.ranked_failures()[0].op))
     if run.stopped is None:
         began = run.pauses.pop().began_ns if run.pausers else at
-        run.pauses = plus(run.pauses, PauseRecord(began, at, None))
+        run.pauses = plus(run.pauses, Pause(began, at))
     elif run.pausers and run.unsettled:  # B1: some ops run all the same.
         lift_pause(step, run)
     else:
@@ -279,20 +244,20 @@ def lift_pause(step: Step, run: Run) -> None:
     at = step.now - run.origin
     run.pausers.clear()
     last = run.pauses[-1]
-    run.pauses[-1] = PauseRecord(last.began_ns, last.suspended_ns, at)
+    run.pauses[-1] = Pause(last.began_ns, last.suspended_ns, at)
     # What the pause held waits in `held`, so admitting must look there from now on.
     run.plain = False
-    backing_off = [op for op in run.failed_attempts if run.states[op] is BACKOFF]
+    backing_off = [op for op in run.failed_attempts if run.states[op] is State.BACKOFF]
     for op in sorted(backing_off, key=run.rank):
-        until = run.past_visits[op][-1].backoff_until_ns
+        until = run.visits[op][-1].backoff_until_ns
         if until is not None and until > at:
-            step.set_op_timer(TimerKind.BACKOFF, run.origin + until, run, op)
+            run.claim_of(op).timer = step.set_timer(TimerKind.BACKOFF, run.origin + until, run, op)
         else:
             withdraw(step, run, op)
             run.newly_ready = plus(run.newly_ready, op)
     for op in run.stalled:
-        run.states[op] = READY
-        run.allowances = put(run.allowances, op, run.failed_attempts.get(op, 0))
+        run.states[op] = State.READY
+        run.forgiven = put(run.forgiven, op, run.failed_attempts.get(op, 0))
         run.refusals.pop(op, None)
         run.newly_ready = plus(run.newly_ready, op)
     run.stalled.clear()

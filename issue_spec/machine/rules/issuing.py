@@ -3,303 +3,242 @@
 from heapq import heappop, heappush
 from itertools import islice
 
-from issue_spec.machine.meter import Amounts
-from issue_spec.machine.records import (
-    NO_DICT,
-    NO_LIST,
-    NO_TICKET,
-    Group,
-    GroupRecord,
-    Lease,
-    Load,
-    Port,
-    QueueEntry,
-    Run,
-    Step,
-    plus,
-    put,
-)
-from issue_spec.machine.rules import capacity, journal, queues, waiting
-from issue_spec.machine.states import ISSUE, RUNNING, Act, TimerKind
-
-Ops = list[tuple[Run, int]]
-# The heads that wait only for time, and until when.
-Waits = dict[Port, tuple[QueueEntry, int]]
+from issue_spec.limits import PLAIN
+from issue_spec.machine.meter import Amounts, exceeded_meter
+from issue_spec.machine.queues import order
+from issue_spec.machine.records import NO_LIST, Claim, Group, Lease, Load, Port, Step, plus
+from issue_spec.machine.rules import capacity, journal, waiting
+from issue_spec.machine.states import Act, State, TimerKind
 
 
 def issue(step: Step) -> None:
     """I3, I5: the dirty ports fill their free slots; the ops go by priority, then by joining."""
-    dirty = step.dirty
     if step.issuing_deferred:
-        for port in dirty if step.now > step.deferred_at else NO_LIST:
+        for port in step.dirty if step.now > step.deferred_at else []:
             capacity.note_unlisted(port, step.now)
         return
-    taken: list[QueueEntry] = []
-    waits: Waits = NO_DICT
-    is_in_order = len(dirty) == 1 and not step.open_claims
+    served: list[Claim] = []
+    is_in_order = len(step.dirty) == 1 and not step.open_claims
     if step.open_claims:
-        waits = {}
-        dirty = _serve_together(step, taken, waits)
+        _serve_together(step, served)
     else:
-        for port in dirty:
-            if queues.is_plain(port):
-                _serve_line(step, port, taken)
-            else:
-                waits, is_in_order = waits or {}, False
-                _serve_alone(step, port, taken, waits)
-    for port in dirty:
+        for port in step.dirty:
+            if not (port.plain and _serve_line(step, port, served)):
+                is_in_order = False
+                while (head := _servable_head(step, port)) is not None:
+                    _serve(step, head, served)
+    for port in step.dirty:
         port.is_dirty = False
         if port.timer is not None:
-            _clear_stale_timer(step, port, waits.get(port))
+            _clear_stale_timer(step, port, port.timer.due)
         if port.autoscaler is not None:
             capacity.autoscale_at(step, port, step.now)
-    dirty.clear()
-    if waits:
-        _set_rate_timers(step, waits)
-    if not is_in_order:
-        taken.sort()
-    _start(step, taken)
+    step.dirty.clear()
+    if step.waits:
+        _set_rate_timers(step)
+    if not is_in_order and len(served) > 1:
+        served.sort(key=order)
+    for claim in served:
+        _start(step, claim)
 
 
 def grant(step: Step, lease: Lease) -> None:
     """L4, K9: the op for which the lease was asked issues."""
-    run, op = lease.run, lease.op
-    waiting.end_asking(lease)
-    entry = (run.rank_in_queue(op), run.tickets[op], run, op)
+    claim = waiting.end_asking(lease)
     # A hold or a change of head would have withdrawn the request, but others of a group may go.
-    group = run.groups.get(op)
-    ops = [one for one in lease.ops if group is None or one in group.ops]
-    _serve(step, entry, ops, lease.parts, lease)
-    _start(step, [entry])
+    _take(step, claim, lease.parts, [other for other in lease.claims if other.is_waiting])
+    claim.lease = lease
+    _start(step, claim)
 
 
-def _serve_line(step: Step, port: Port, taken: list[QueueEntry]) -> None:
-    """The common case: one line, and slots."""
-    line = port.queue.line
-    while line:
-        rank, ticket, run, op = line[0]
-        if run.tickets[op] != ticket:
-            line.popleft()
-            port.queue.stale -= 1
-            continue
-        active = port.active + run.slots[op]
-        if port.slots is not None and active > port.slots:
+def _serve_line(step: Step, port: Port, served: list[Claim]) -> bool:
+    """The common case, spelt out for speed: one line waits for slots. Return if that is all."""
+    queue = port.queue
+    while (claim := queue.line.first) is not None:
+        if not isinstance(claim, Claim) or claim.group is not None or claim.timer is not None:
+            return False
+        if port.slots is not None and port.active + claim.slots > port.slots:
             port.obstacle = "slots"
-            return
-        port.active = active
+            return True
+        claim.is_queued = False
+        queue.line.remove(claim)
+        queue.note_held(claim, claim.slots, False, step.now)
         port.pending -= 1
-        port.extra_slots -= run.slots[op] - 1
-        if rank or run.key is not None:
-            queues.note_held(port, rank, run.key, run.slots[op], step.now)
-        run.tickets[op] = NO_TICKET
-        taken.append(line.popleft())
+        port.claimed -= claim.slots
+        port.active += claim.slots
+        served.append(claim)
     port.obstacle = None
+    return not queue.tiers
 
 
-def _serve_alone(step: Step, port: Port, taken: list[QueueEntry], waits: Waits) -> None:
-    """Any port, while no op waits for several."""
-    while (entry := _servable_head(step, port, waits)) is not None:
-        ops, amounts = _load(entry[2], entry[3])
-        _serve(step, entry, ops, amounts, None)
-        taken.append(entry)
-
-
-def _serve_together(step: Step, taken: list[QueueEntry], waits: Waits) -> list[Port]:
-    """K8: what one head does may change what another port can do. Return the ports concerned."""
+def _serve_together(step: Step, served: list[Claim]) -> None:
+    """K8: what one head does may change what another port can do, so the first head acts first."""
     ports: dict[Port, int] = {}
-    heads: dict[Port, QueueEntry | None] = {}
-    servable: list[tuple[QueueEntry, int, Port]] = []
-    insisted_at: dict[Port, None] = {}
+    heads: dict[Port, Claim | None] = {}
+    servable: list[tuple[tuple[int, int], int, Port]] = []
+    insisted_at: list[Port] = []
     while True:
         # A head that insists depends on other ports too. Any other changes only with its own.
-        changed, step.dirty = {**insisted_at, **dict.fromkeys(step.dirty)}, []
+        changed, step.dirty = dict.fromkeys(insisted_at + step.dirty), []
         for port in changed:
             port.is_dirty = False
             ports.setdefault(port, len(ports))
         for port in sorted(changed, key=ports.__getitem__):
-            head = heads[port] = _servable_head(step, port, waits)
+            head = heads[port] = _servable_head(step, port)
             if head is not None:
-                heappush(servable, (head, ports[port], port))
-        insisted_at = {port: None for port in changed if port.queue.insisting}
-        while servable and heads[servable[0][2]] != servable[0][0]:
-            heappop(servable)
-        if not servable:
-            return list(ports)
-        entry, _, port = heappop(servable)
-        _, _, run, op = entry
-        ops, amounts = _load(run, op)
-        if (unable := _unable_port(step, entry, port, amounts)) is not None:
-            waiting.move(step, entry, unable)
+                heappush(servable, (order(head), ports[port], port))
+        insisted_at = [port for port in changed if port.queue.insisting]
+        head = None
+        while servable and head is None:
+            turn, _, port = heappop(servable)
+            if (present := heads[port]) is not None and order(present) == turn:
+                head = present
+        if head is None:
+            step.dirty = list(ports)
+            return
+        if (unable := _unable_port(step, head, port)) is not None:
+            waiting.move(step, head, unable)
         else:
-            _serve(step, entry, ops, amounts, None)
-            taken.append(entry)
+            _serve(step, head, served)
 
 
-def _set_rate_timers(step: Step, waits: Waits) -> None:
-    """I7: timers that one input sets go in the order of the ops that wait for them."""
-    for port, (entry, due) in sorted(waits.items(), key=_waiting_op):
-        if port.timer is None:
-            port.timer = step.set_timer(TimerKind.RATE, due, entry[2], entry[3], port)
-            port.timer_ticket = entry[1]
-
-
-def _waiting_op(wait: tuple[Port, tuple[QueueEntry, int]]) -> tuple[int, int, int]:
-    port, ((rank, ticket, run, op), _) = wait
-    return rank, ticket, run.ports_of(op).index(port)
-
-
-def _servable_head(step: Step, port: Port, waits: Waits) -> QueueEntry | None:
+def _servable_head(step: Step, port: Port) -> Claim | None:
     """The port's head, if it would issue it now. Otherwise note what it waits for."""
-    waits.pop(port, None)
-    entry = queues.head(port)
-    if entry is None:
-        port.obstacle = None if queues.is_empty(port) else "key"
-        _ask_for(step, port, None)
-        return None
-    _, _, run, op = entry
-    port.obstacle, due = capacity.obstacle(port, run, op, _load(run, op)[1], step.now)
-    if due > step.now:
-        waits[port] = entry, due
+    if step.waits:
+        step.waits.pop(port, None)
+    head = port.queue.head()
+    if head is None:
+        port.obstacle = None if port.queue.is_empty() else "key"
+    else:
+        amounts = head.amounts if head.group is None else _load(head, head.group).amounts
+        port.obstacle, due = capacity.obstacle(port, head, amounts, step.now)
+        if due > step.now:
+            step.waits[port] = head, due
+        if head.insists and port.obstacle is None and (other := _unable_port(step, head, port)):
+            port.obstacle = other.obstacle or "slots"
+    servable = head if port.obstacle is None else None
     if port.shared:
-        _ask_for(step, port, entry if port.obstacle is None else None)
-        port.obstacle = port.obstacle or "server"
-    elif port.obstacle is None and op in run.claims and run.claims[op].insists:
-        other = _unable_port(step, entry, port, _load(run, op)[1])
-        port.obstacle = None if other is None else other.obstacle or "slots"
-    return entry if port.obstacle is None else None
-
-
-def _unable_port(step: Step, entry: QueueEntry, able: Port, amounts: Amounts) -> Port | None:
-    """K8: the first of the op's other ports that has no room for it, or has a head before it."""
-    _, _, run, op = entry
-    if op not in run.claims:
+        _ask_server(step, port, servable)
         return None
-    for port in run.ports_of(op):
+    return servable
+
+
+def _unable_port(step: Step, claim: Claim, able: Port) -> Port | None:
+    """K8: the first of the op's other ports that has no room for it, or has a head before it."""
+    for port in claim.ports:
         if port is able:
             continue
-        if capacity.obstacle(port, run, op, amounts, step.now)[0] is not None:
+        if capacity.obstacle(port, claim, claim.amounts, step.now)[0] is not None:
             return port
-        first = queues.head(port)
-        if first is not None and _precedence(first) < _precedence(entry):
+        head = port.queue.head()
+        if head is not None and _precedence(head) < _precedence(claim):
             return port
     return None
 
 
-def _precedence(entry: QueueEntry) -> tuple[int, bool, int]:
-    rank, ticket, run, op = entry
-    return rank, not (op in run.claims and run.claims[op].insists), ticket
+def _precedence(claim: Claim) -> tuple[int, bool, int]:
+    return claim.rank, not claim.insists, claim.ticket
 
 
-def _load(run: Run, op: int) -> tuple[Ops, Amounts]:
-    """B4: the ops that would issue if this one were served, and what they would spend."""
-    group = run.groups.get(op)
-    if group is None:
-        return [(run, op)], run.amounts_of(op)
-    load, port = group.load, group.port
-    if load is None or load.leader != (run, op) or load.rates is not port.rates:
-        load = group.load = Load((run, op), port.rates, run.amounts_of(op))
-    newcomers = list(islice(reversed(group.ops), len(group.ops) - load.seen))
-    load.seen = len(group.ops)
-    for other, its_op in reversed(newcomers):
-        is_leader = other is run and its_op == op
-        if load.has_room and not is_leader and its_op in other.spends:
-            summed = load.amounts.copy()
-            for unit, amount in other.amounts_of(its_op).items():
-                summed[unit] = summed.get(unit, 0) + amount
-            load.has_room = capacity.exceeded_meter(port, summed, run.terms[op].priority) is None
-            load.amounts = summed if load.has_room else load.amounts
-        if load.has_room or is_leader:
-            load.ops.append((other, its_op))
-    return load.ops, load.amounts
-
-
-def _ask_for(step: Step, port: Port, entry: QueueEntry | None) -> None:
+def _ask_server(step: Step, port: Port, head: Claim | None) -> None:
     """K9: have a lease asked for this head and no other."""
-    asked = port.asked
-    if asked is not None and (entry is None or (asked.run, asked.op) != (entry[2], entry[3])):
-        waiting.unask(step, asked)
-    if entry is not None and port.asked is None:
-        _, _, run, op = entry
-        ops, amounts = _load(run, op)
-        port.asked = Lease(port, run, op, ops[:], amounts)
-        waiting.ask(step, port.asked)
+    if port.asked is not None and (head is None or head.lease is None):
+        waiting.unask(step, port.asked)
+    if head is None:
+        return
+    port.obstacle = "server"
+    if port.asked is None:
+        load = None if head.group is None else _load(head, head.group)
+        port.asked = Lease(head, load.claims[:] if load else [], (load or head).amounts)
+        waiting.ask(step, head, port.asked)
 
 
-def _serve(step: Step, entry: QueueEntry, ops: Ops, amounts: Amounts, lease: Lease | None) -> None:
-    """The head leaves the queue with those that it takes along, and takes its claim."""
-    rank, _, run, op = entry
-    waited, claim = run.groups.get(op), run.claims.get(op)
-    waiting.leave(step, run, op, is_served=True)
+def _load(leader: Claim, group: Group) -> Load:
+    """B4: the ops that would issue if this one were served, and what they would spend."""
+    load, port = group.load, group.port
+    if load is None or load.leader is not leader or load.revision != port.revision:
+        load = group.load = Load(leader, port.revision)
+    newcomers = list(islice(reversed(group.claims), len(group.claims) - load.seen))
+    load.seen = len(group.claims)
+    for claim in reversed(newcomers):
+        if load.has_room and claim is not leader and claim.amounts:
+            summed = load.amounts.copy()
+            for unit, amount in claim.amounts.items():
+                summed[unit] = summed.get(unit, 0) + amount
+            load.has_room = exceeded_meter(port.meters, summed, -leader.rank) is None
+            load.amounts = summed if load.has_room else load.amounts
+        if load.has_room or claim is leader:
+            load.claims.append(claim)
+    return load
+
+
+def _serve(step: Step, head: Claim, served: list[Claim]) -> None:
+    served.append(head)
+    if head.group is None:
+        _take(step, head, head.amounts, NO_LIST)
+    else:
+        load = _load(head, head.group)
+        _take(step, head, load.amounts, load.claims)
+
+
+def _take(step: Step, head: Claim, amounts: Amounts, batch: list[Claim]) -> None:
+    """The head leaves the queue, with the rest of any `batch`, and takes its slots."""
+    waited = head.group
+    waiting.leave(step, head)
     if waited is not None:
         waiting.close_group(waited)
-        for other, its_op in ops:
-            if other is not run or its_op != op:
-                waiting.leave(step, other, its_op)
-    if claim is None or not claim.insists:
-        queues.note_served(run.ports[op] if claim is None else claim.at[0], rank, run.key)
-    holding = capacity.take(step, run, op, amounts, lease)
-    if claim is not None:
-        for port in holding.ports:
-            step.look_at(port)
-    if waited is None:
-        run.holdings = put(run.holdings, op, holding)
-        return
-    group = Group(waited.port, waited.name, dict.fromkeys(ops))
-    group.holding = holding
-    group.port.batches += 1
-    along = GroupRecord(group.port.batches, len(ops), False)
-    for other, its_op in ops:
-        other.groups[its_op] = group
-        other.group_records = put(other.group_records, its_op, along)
-    run.group_records[op] = GroupRecord(along.number, along.size, True)
+        waited.port.batches += 1
+        group = Group(waited.port, waited.name, batch)
+        group.leader, group.number, group.size = head, waited.port.batches, len(batch)
+        for claim in batch:
+            if claim is not head:
+                waiting.leave(step, claim)
+            claim.group = group
+    if not head.insists:
+        head.at[0].queue.note_served(head)
+    capacity.take(step, head, amounts)
 
 
-def _clear_stale_timer(step: Step, port: Port, wait: tuple[QueueEntry, int] | None) -> None:
-    timer = port.timer
-    if timer is not None and (
-        wait is None or wait[0][1] != port.timer_ticket or wait[1] != timer.due
-    ):
+def _clear_stale_timer(step: Step, port: Port, due: int) -> None:
+    wait = step.waits.get(port)
+    if wait is None or wait[0].ticket != port.timer_ticket or wait[1] != due:
+        step.clear_timer(port.timer)
         port.timer = None
-        step.clear_timer(timer)
 
 
-def _start(step: Step, taken: list[QueueEntry]) -> None:
-    """The ops have their slots. From here on they always run (I6)."""
-    for _, _, run, op in taken:
-        if run.plain:
-            _note_issue(step, run, op)
-            step.actions.append((ISSUE, run, op))
-        elif op in run.groups:
-            for other, its_op in run.groups[op].ops:
-                _note_issue(step, other, its_op)
-                _time_attempt(step, other, its_op)
-            step.actions.append((Act.ISSUE_BATCH, run, run.groups[op]))
-        else:
-            _note_issue(step, run, op)
-            _time_attempt(step, run, op)
-            _call(step, run, op)
+def _set_rate_timers(step: Step) -> None:
+    """I7: timers that one input sets go in the order of the ops that wait for them."""
+    waits = [(order(head), head.ports.index(port), port) for port, (head, _) in step.waits.items()]
+    for _, _, port in sorted(waits):
+        head, due = step.waits.pop(port)
+        if port.timer is None:
+            port.timer = step.set_timer(TimerKind.RATE, due, head.run, head.op, port)
+            port.timer_ticket = head.ticket
 
 
-def _note_issue(step: Step, run: Run, op: int) -> None:
-    run.states[op] = RUNNING
+def _start(step: Step, claim: Claim) -> None:
+    """The op has its slots. From here on it always runs (I6)."""
+    run, undoing = claim.run, claim.run.compensation
+    if claim.group is not None:
+        for member in claim.group.claims:
+            _begin_attempt(step, member)
+        step.actions.append((Act.ISSUE_BATCH, run, claim.group))
+        return
+    _begin_attempt(step, claim)
+    if undoing is not None and (entry := undoing.entries[claim.op]) is not None:
+        journal.begin_call(step, undoing.of, entry, undoing.stage)
+        step.actions.append((Act.COMPENSATE, undoing.of, entry))
+    else:
+        step.actions.append((Act.ISSUE, run, claim.op))
+
+
+def _begin_attempt(step: Step, claim: Claim) -> None:
+    run, op = claim.run, claim.op
+    run.states[op] = State.RUNNING
     run.issued_at = run.dated(run.issued_at, op, step.now - run.origin)
     run.running += 1
     if not run.failed_attempts or op not in run.failed_attempts:
         run.issued = plus(run.issued, op)
-
-
-def _time_attempt(step: Step, run: Run, op: int) -> None:
-    """L5."""
-    step.clear_op_timer(run, op)
-    if (timeout_ns := run.terms[op].timeout_ns) is not None:
-        step.set_op_timer(TimerKind.TIMEOUT, step.now + timeout_ns, run, op)
-
-
-def _call(step: Step, run: Run, op: int) -> None:
-    compensation = run.compensation
-    entry = None if compensation is None else compensation.entries[op]
-    if compensation is None or entry is None:
-        step.actions.append((ISSUE, run, op))
-    else:
-        journal.begin_call(step, compensation.of, entry, compensation.stage)
-        step.actions.append((Act.COMPENSATE, compensation.of, entry))
+    terms = run.terms[op]
+    if terms is not PLAIN and terms.timeout_ns is not None:
+        claim.timer = step.set_timer(TimerKind.TIMEOUT, step.now + terms.timeout_ns, run, op)

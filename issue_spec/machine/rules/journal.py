@@ -6,7 +6,7 @@ from issue_spec.limits import Terms, UndoPolicy
 from issue_spec.machine.graph import Graph
 from issue_spec.machine.records import (
     NO_REQUESTS,
-    CallRecord,
+    Claim,
     Compensation,
     Entry,
     Failure,
@@ -15,11 +15,11 @@ from issue_spec.machine.records import (
     Run,
     Stage,
     Step,
-    Verdict,
     plus,
     put,
 )
-from issue_spec.machine.states import LIVE, READY, Act, EntryState
+from issue_spec.machine.states import Act, EntryState, Phase
+from issue_spec.trace import Call
 
 # An entry's state while each call is under way, after it succeeded, and after it failed.
 _STATES: dict[Stage, tuple[EntryState, EntryState, EntryState]] = {
@@ -64,7 +64,7 @@ def enter_undo(step: Step, run: Run, op: int) -> Entry:
 def prepare_next(step: Step, run: Run, op: int) -> None:
     """J2: prepare the oldest waiting request. An abort, a timeout or a failure drops them all."""
     ledger = _ledger_of(run, op)
-    is_dropping = ledger.closed or op in run.timed_out or run.aborted_at is not None
+    is_dropping = ledger.closed or run.has_timed_out(op) or run.aborted_at is not None
     ledger.preparing = bool(ledger.waiting) and not is_dropping
     if ledger.preparing:
         entry = ledger.waiting.popleft()
@@ -92,14 +92,14 @@ def begin_call(step: Step, run: Run, entry: Entry, stage: Stage) -> None:
     entry.stage = stage
     entry.state = _STATES[stage][0]
     if (entry, stage) not in run.calls:
-        run.calls = put(run.calls, (entry, stage), CallRecord(at, at, ok=False))
+        run.calls = put(run.calls, (entry, stage), Call(at, at, ok=False))
 
 
 def end_call(step: Step, run: Run, entry: Entry, stage: Stage, ok: bool) -> None:
     """Note how a participant's call ended."""
     entry.stage = None
     entry.state = _STATES[stage][1 if ok else 2]
-    call = CallRecord(run.calls[entry, stage].began_ns, step.now - run.origin, ok)
+    call = Call(run.calls[entry, stage].began_ns, step.now - run.origin, ok)
     if stage == "prepare":
         del run.calls[entry, stage]  # Prepares are on record in the order in which they ended.
         if ok:
@@ -121,12 +121,12 @@ def end_call(step: Step, run: Run, entry: Entry, stage: Stage, ok: bool) -> None
 _JUNCTION = Terms(conditional=True, always=True)
 
 
-def undo_attempt(step: Step, run: Run, op: int, verdict: Verdict) -> Run:
+def undo_attempt(step: Step, claim: Claim) -> Run:
     """L7: the failed attempt's entries leave the journal, and are compensated in reverse."""
-    plan = _Plan(run)
-    plan.add_chain(entries_of(run, op), [])
-    run.ledgers[op].prepared.clear()
-    return plan.start(step, Compensation(run, plan.entries, "undo", (op, verdict)))
+    run, plan = claim.run, _Plan(claim.run)
+    plan.add_chain(entries_of(run, claim.op), [])
+    run.ledgers[claim.op].prepared.clear()
+    return plan.start(step, Compensation(run, plan.entries, "undo", claim))
 
 
 def undo_journal(step: Step, run: Run) -> Run:
@@ -190,16 +190,14 @@ class _Plan:
         of = compensation.of
         graph = Graph(self.deps, [self.call if entry else _JUNCTION for entry in self.entries])
         others = {op: ports[1:] for op, ports in enumerate(self.ports) if ports[1:]}
-        run = Run(
-            graph, [ports[0] for ports in self.ports], of.owner, key=of.key, other_ports=others
-        )
-        run.compensation, run.origin, run.outer, run.phase = compensation, of.origin, of.outer, LIVE
+        firsts = [ports[0] for ports in self.ports]
+        run = Run(graph, firsts, of.owner, key=of.key, other_ports=others)
+        run.compensation, run.phase = compensation, Phase.LIVE
+        run.origin, run.outer = of.origin, of.outer
         for op, entry in enumerate(self.entries):
             if entry is not None:
                 entry.compensation = run, op
-        for op in graph.roots:
-            run.states[op] = READY
         for port in run.used_ports:
             port.runs[run] = None
-        step.touched[run] = None
+        step.touch(run)
         return run

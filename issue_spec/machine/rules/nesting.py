@@ -1,25 +1,27 @@
 """Runs inside ops: what they inherit (B6), and how they could wait for each other for ever (L9)."""
 
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 
-from issue_spec.machine.records import Key, Port, Refusal, Run, Step
-from issue_spec.machine.rules import queues
+from issue_spec.machine.queues import Key, order
+from issue_spec.machine.records import Claim, Port, Refusal, Run, Step
 from issue_spec.machine.rules.capacity import obstacle
 from issue_spec.machine.rules.settling import refuse
 from issue_spec.machine.rules.waiting import move
-from issue_spec.machine.states import IN_SLOT, QUEUED, RUNNING
-
-Op = tuple[Run, int]
+from issue_spec.machine.states import (
+    IN_SLOT,
+    State,
+)
 
 
 def inherit(run: Run, outer: Run, op: int, now: int) -> None:
     """B6: a new run is about to start inside an op. `now` is on the outer run's clock."""
-    if op in outer.groups:  # That work is done for other runs too.
+    if outer.group_of(op) is not None:  # That work is done for other runs too.
         return
     if run.key is None:
         run.key = outer.key
     left = outer.time_left(now)
-    if left is not None and outer.states[op] is RUNNING and not outer.terms[op].always:
+    if left is not None and outer.states[op] is State.RUNNING and not outer.terms[op].always:
         run.deadline_ns = left if run.deadline_ns is None else min(left, run.deadline_ns)
 
 
@@ -27,7 +29,7 @@ def watch(step: Step, run: Run) -> None:
     """The run goes live. A deadlock takes a circle of ports, which is rare and cheap to see."""
     if run.outer is None:
         return
-    held = [port for outer, op in _holders(run) for port in outer.ports_of(op) if _is_bounded(port)]
+    held = [port for holder in _holders(run) for port in holder.ports if _is_bounded(port)]
     # An unbounded port is in no circle, but an op that insists there can hold the run up.
     pairs = step.nested[run] = [(port, needed) for port in held for needed in run.used_ports]
     _count_pairs(step, pairs, 1)
@@ -50,85 +52,71 @@ def end_insisting(step: Step) -> bool:
     """K8: no op may hold up a nested run while it waits for a slot that may be held for one."""
     held = {port for port, _ in step.waits_for}
     for _, needed in step.waits_for:
-        first = queues.head(needed) if needed.queue.insisting else None
-        if (
-            first is None
-            or first[3] not in first[2].claims
-            or not first[2].claims[first[3]].insists
-        ):
+        head = needed.queue.head() if needed.queue.insisting else None
+        if head is None or not head.insists:
             continue
-        _, _, run, op = first
-        for port in run.ports_of(op):
-            is_full = obstacle(port, run, op, {}, step.now)[0] in ("slots", "key")
+        for port in head.ports:
+            is_full = obstacle(port, head, {}, step.now)[0] in ("slots", "key")
             if is_full and port in held and port is not needed:
-                move(step, first, port)
+                move(step, head, port)
                 return True
     return False
 
 
 def break_deadlock(step: Step) -> bool:
     """Fault the op that last joined a circle of waits. Return whether there was one."""
-    stuck = [
-        (run, op) for run in step.nested for op, state in enumerate(run.states) if state is QUEUED
-    ]
-    while stuck:
-        still = _still_stuck(stuck)
-        if len(still) == len(stuck):
-            run, op = max(stuck, key=_time_of_joining)
-            words = (
-                f"waits for port {run.waits_at(op)[0].name!r}, whose slots are held by ops that "
-                "wait for runs inside them, in a circle; take the ports in one order everywhere"
-            )
-            refuse(step, run, op, Refusal("deadlock", words))
-            return True
+    stuck = [claim for run in step.nested for claim in run.claims if claim and claim.is_waiting]
+    while len(still := _still_stuck(stuck)) < len(stuck):
         stuck = still
-    return False
-
-
-def _still_stuck(suspects: list[Op]) -> list[Op]:
-    """Those that cannot issue until a suspect has, and whose own holders keep a suspect waiting."""
-    held: dict[Port, int] = {}
-    held_by_key: dict[tuple[Port, Key], int] = {}
-    for outer, op in {holder: None for run, _ in suspects for holder in _holders(run)}:
-        for port in outer.ports_of(op):
-            slots = outer.slots[op]
-            held[port] = held.get(port, 0) + slots
-            held_by_key[port, outer.key] = held_by_key.get((port, outer.key), 0) + slots
-    wanted = {port for run, op in suspects for port in run.waits_at(op)}
-    return [
-        (run, op)
-        for run, op in suspects
-        if any(
-            _cannot_issue(port, run, op, held.get(port, 0), held_by_key.get((port, run.key), 0))
-            for port in run.waits_at(op)
+    if stuck:
+        last = max(stuck, key=lambda claim: (claim.joined_at, claim.ticket))
+        words = (
+            f"waits for port {last.at[0].name!r}, whose slots are held by ops that wait for runs "
+            "inside them, in a circle; take the ports in one order everywhere"
         )
-        and any(port in wanted for outer, own in _holders(run) for port in outer.ports_of(own))
+        refuse(step, last.run, last.op, Refusal("deadlock", words))
+    return bool(stuck)
+
+
+def _still_stuck(suspects: list[Claim]) -> list[Claim]:
+    """Those that cannot issue until a suspect has, and whose own holders keep a suspect waiting."""
+    held: Counter[Port] = Counter()
+    held_by_key: Counter[tuple[Port, Key]] = Counter()
+    for holder in {holder for claim in suspects for holder in _holders(claim.run)}:
+        for port in holder.ports:
+            held[port] += holder.slots
+            held_by_key[port, holder.key] += holder.slots
+    wanted = {port for claim in suspects for port in claim.at}
+    return [
+        claim
+        for claim in suspects
+        if any(_cannot_issue(at, claim, held[at], held_by_key[at, claim.key]) for at in claim.at)
+        and any(port in wanted for holder in _holders(claim.run) for port in holder.ports)
     ]
 
 
-def _cannot_issue(port: Port, run: Run, op: int, held: int, held_by_key: int) -> bool:
-    """Whether the op waits for good if so many slots are never freed. The head holds up all."""
-    slots = run.slots[op]
-    if port.per_key is not None and held_by_key + slots > port.per_key:
-        return True
-    if (first := queues.head(port)) is not None:
-        slots = max(slots, first[2].slots[first[3]])
+def _cannot_issue(port: Port, claim: Claim, held: int, held_by_key: int) -> bool:
+    """Whether the op waits for good if so many slots are never freed.
+
+    The port's head holds up all the others, and a key's first op holds up the rest of that key.
+    """
+    if port.per_key is not None and held_by_key:
+        firsts = port.queue.waiters(most_per_lane=1)
+        ahead = [it.slots for it in firsts if it.key == claim.key and order(it) < order(claim)]
+        if held_by_key + max([claim.slots, *ahead[:1]]) > port.per_key:
+            return True
+    slots = max(claim.slots, (port.queue.head() or claim).slots)
     size = port.largest or port.slots or port.lent_slots
     return size is not None and held + slots > size
 
 
-def _time_of_joining(waiter: Op) -> tuple[int, int]:
-    run, op = waiter
-    return run.origin + run.queued_at[op], run.tickets[op]
-
-
-def _holders(run: Run) -> list[Op]:
-    """The ops around the run that are in their slots."""
-    holders, outer = [], run.outer
-    while outer is not None:
-        if outer[0].states[outer[1]] in IN_SLOT:
-            holders.append(outer)
-        outer = outer[0].outer
+def _holders(run: Run) -> list[Claim]:
+    """The claims by which the ops around the run hold their slots."""
+    holders = []
+    while run.outer is not None:
+        run, op = run.outer
+        if run.states[op] in IN_SLOT:
+            holders.append(run.claim_of(op).holder)
     return holders
 
 

@@ -4,57 +4,54 @@ from issue_spec.machine.records import OP_MASK, Failure, Reason, Refusal, Run, S
 from issue_spec.machine.rules import journal
 from issue_spec.machine.rules.waiting import withdraw
 from issue_spec.machine.states import (
-    BLOCKED,
-    FALLING_BACK,
-    FAULTED,
-    READY,
-    RETIRED,
-    SQUASHED,
-    STALLED,
     UNISSUED,
     Act,
     State,
 )
 
 
-def settle(step: Step, run: Run, op: int, state: State, is_failure: bool = False) -> None:
+def settle(
+    step: Step, run: Run, op: int, state: State, is_failure: bool = False, is_news: bool = True
+) -> None:
     """S1: once and for good. Whatever waited for just this is ready (I1).
 
     `is_failure` is for a fallback to pass on to its op (B3).
     """
     at = step.now - run.origin
-    run.note_settled(op, state, at)
-    if run.compensation is None:
+    run.states[op] = state
+    run.settled_at = run.dated(run.settled_at, op, at)
+    run.settled = plus(run.settled, op)
+    run.unsettled -= 1
+    if (undoing := run.compensation) is not None:
+        if (entry := undoing.entries[op]) is not None:
+            journal.begin_call(step, undoing.of, entry, undoing.stage)  # It may never have issued.
+            journal.end_call(step, undoing.of, entry, undoing.stage, state is State.RETIRED)
+    elif is_news:
         step.actions.append((Act.SETTLED, run, op))
-    elif (entry := run.compensation.entries[op]) is not None:
-        stage = run.compensation.stage
-        journal.begin_call(step, run.compensation.of, entry, stage)  # It may never have issued.
-        journal.end_call(step, run.compensation.of, entry, stage, state is RETIRED)
-    serves_all = state is RETIRED or (state is FAULTED and run.is_tolerated(op))
-    if serves_all or run.graph.branches:
-        for dependent in run.dependents[op]:
-            if serves_all or run.terms[dependent].always:
-                count_down(run, dependent, at)
-        served = run.graph.stands_in_for.get(op)
-        if served is not None and run.states[served] is FALLING_BACK:
-            run.fallen_back = plus(run.fallen_back, (served, is_failure))
+    serves_all = state is State.RETIRED or (state is State.FAULTED and run.is_tolerated(op))
+    for dependent in run.dependents[op]:
+        if serves_all or run.terms[dependent].always:
+            _count_down(run, dependent, at)
+    served = run.graph.stands_in_for.get(op) if run.graph.branches else None
+    if served is not None and run.states[served] is State.FALLING_BACK:
+        run.fallen_back = plus(run.fallen_back, (served, is_failure))
 
 
-def count_down(run: Run, op: int, at: int) -> None:
+def _count_down(run: Run, op: int, at: int) -> None:
     """I1: the op has one more of the things that it waits for."""
     run.missing[op] -= 1
-    if not run.missing[op] and run.states[op] is BLOCKED:
-        run.note_ready(op, at)
+    if not run.missing[op] and run.states[op] is State.BLOCKED:
+        run.states[op], run.ready_at[op] = State.READY, at
+        run.newly_ready = plus(run.newly_ready, op)
 
 
-def retire(step: Step, run: Run, op: int) -> None:
+def retire(step: Step, run: Run, op: int, is_news: bool = True) -> None:
     """Settle an op as retired, and skip the fallbacks that it has not needed (B3)."""
-    settle(step, run, op, RETIRED)
-    fallback = run.graph.fallbacks.get(op)
-    while fallback is not None and run.states[fallback] is BLOCKED:
-        run.skipped = put(run.skipped, fallback, True)
-        settle(step, run, fallback, RETIRED)
-        fallback = run.graph.fallbacks.get(fallback)
+    settle(step, run, op, State.RETIRED, False, is_news)
+    while run.graph.branches and _may_fall_back(run, op):
+        op = run.graph.fallbacks[op]
+        run.skipped = put(run.skipped, op, True)
+        settle(step, run, op, State.RETIRED)
 
 
 def may_outlive_fault(run: Run, op: int) -> bool:
@@ -66,13 +63,13 @@ def fault(step: Step, run: Run, op: int) -> None:
     """The op has failed for good. That is tolerated (L8), made good (B3), put off (U5) or final."""
     at = step.now - run.origin
     if run.is_tolerated(op):
-        settle(step, run, op, FAULTED)
+        settle(step, run, op, State.FAULTED)
     elif _may_fall_back(run, op):
-        run.states[op] = FALLING_BACK
+        run.states[op] = State.FALLING_BACK
         run.fell_back_at = put(run.fell_back_at, op, at)
-        count_down(run, run.graph.fallbacks[op], at)
+        _count_down(run, run.graph.fallbacks[op], at)
     elif _would_stall(run):
-        run.states[op] = STALLED
+        run.states[op] = State.STALLED
         run.stalled = plus(run.stalled, op)
         run.stalled_at = put(run.stalled_at, op, (*run.stalled_at.get(op, ()), at))
     else:
@@ -95,13 +92,13 @@ def refuse(step: Step, run: Run, op: int, refusal: Refusal) -> None:
     run.refusals = put(run.refusals, op, refusal)
     withdraw(step, run, op)
     fault(step, run, op)
-    step.touched[run] = None
+    step.touch(run)
 
 
 def follow_fallbacks(step: Step, run: Run) -> None:
     """B3: the ops whose fallbacks have settled do likewise, and so on up a chain of them."""
     for op, is_failure in run.fallen_back:
-        if run.states[run.graph.fallbacks[op]] is RETIRED:
+        if run.states[run.graph.fallbacks[op]] is State.RETIRED:
             run.owner.gather(op)
             retire(step, run, op)
         else:
@@ -115,21 +112,21 @@ def stop(step: Step, run: Run, reason: Reason) -> None:
         return
     run.stopped = reason
     for op in run.in_canonical_order():
-        if run.states[op] is STALLED:
+        if run.states[op] is State.STALLED:
             _settle_faulted(step, run, op, is_failure=True)
         elif run.states[op] in UNISSUED and not run.terms[op].always:
             withdraw(step, run, op)
             if op in run.failed_attempts:
-                settle(step, run, op, FAULTED)
+                settle(step, run, op, State.FAULTED)
             else:
                 _squash(step, run, op, reason)
     run.stalled.clear()
-    run.newly_ready = [op for op in run.newly_ready if run.states[op] is READY]
-    run.held = sorted([held for held in run.held if run.states[held & OP_MASK] is READY])
+    run.newly_ready = [op for op in run.newly_ready if run.states[op] is State.READY]
+    run.held = sorted([held for held in run.held if run.states[held & OP_MASK] is State.READY])
 
 
 def _may_fall_back(run: Run, op: int) -> bool:
-    return op in run.graph.fallbacks and run.states[run.graph.fallbacks[op]] is BLOCKED
+    return op in run.graph.fallbacks and run.states[run.graph.fallbacks[op]] is State.BLOCKED
 
 
 def _would_stall(run: Run) -> bool:
@@ -138,20 +135,20 @@ def _would_stall(run: Run) -> bool:
 
 def _settle_faulted(step: Step, run: Run, op: int, is_failure: bool) -> bool:
     """Return whether that has failed the run."""
-    settle(step, run, op, FAULTED, is_failure)
+    settle(step, run, op, State.FAULTED, is_failure)
     if not is_failure or op in run.graph.stands_in_for:
         return False
     run.failures = plus(run.failures, Failure("op", op))
     while op in run.fell_back_at:
         op = run.graph.fallbacks[op]
-        if run.states[op] is FAULTED:
+        if run.states[op] is State.FAULTED:
             run.failures = plus(run.failures, Failure("op", op))
     return True
 
 
 def _squash(step: Step, run: Run, op: int, reason: Reason) -> None:
     run.reasons = put(run.reasons, op, reason)
-    settle(step, run, op, SQUASHED, is_failure=reason.kind == "upstream")
+    settle(step, run, op, State.SQUASHED, is_failure=reason.kind == "upstream")
 
 
 def _blocked_behind(run: Run, op: int) -> set[int]:
@@ -164,7 +161,11 @@ def _blocked_behind(run: Run, op: int) -> set[int]:
         if doomed in run.graph.fallbacks:
             behind.append(run.graph.fallbacks[doomed])
         for other in behind:
-            if run.states[other] is BLOCKED and other not in found and not run.terms[other].always:
+            if (
+                run.states[other] is State.BLOCKED
+                and other not in found
+                and not run.terms[other].always
+            ):
                 found.add(other)
                 frontier.append(other)
     return found

@@ -1,134 +1,138 @@
 """How an op comes to wait at a port, and stops: in its queue, in a group or for a lease."""
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_right, insort
 
-from issue_spec.limits import BatchPolicy
+from issue_spec.limits import PLAIN, BatchPolicy
 from issue_spec.machine.meter import scaled
-from issue_spec.machine.records import (
-    NO_TICKET,
-    AttemptRecord,
-    Claim,
-    Group,
-    Key,
-    Lease,
-    Port,
-    QueueEntry,
-    Run,
-    Step,
-    put,
-)
-from issue_spec.machine.rules import queues
-from issue_spec.machine.states import BACKOFF, QUEUED, READY, Act, TimerKind
+from issue_spec.machine.records import Claim, Group, Lease, Port, Run, Step
+from issue_spec.machine.states import Act, State, TimerKind
 
 
-def join(step: Step, run: Run, op: int) -> None:
+def join(step: Step, claim: Claim) -> None:
     """I3: an admitted op begins to wait at its first port."""
-    port, terms = run.ports[op], run.terms[op]
-    run.states[op] = QUEUED
+    run, op, port = claim.run, claim.op, claim.ports[0]
+    run.claims[op] = claim
+    run.states[op] = State.QUEUED
     run.queued_at = run.dated(run.queued_at, op, step.now - run.origin)
     run.admitted += 1
-    _count(port, run, op, 1)
-    if terms.max_wait_ns is not None:
-        due = step.now + terms.max_wait_ns
-        step.set_op_timer(TimerKind.WAIT_LIMIT, due, run, op)
+    _count(port, claim, 1)
     if run.observed or port.max_pending is not None or run.other_ports:
-        step.joined.append((run, op))
+        step.joined.append(claim)
+    if len(claim.ports) > 1:
+        step.open_claims[claim] = None
+    terms = run.terms[op]
+    if terms is not PLAIN and terms.max_wait_ns is not None:
+        claim.timer = step.set_timer(TimerKind.WAIT_LIMIT, step.now + terms.max_wait_ns, run, op)
     if port.adopted:  # The limiter has the queue, which its other users wait in too.
-        ask(step, Lease(port, run, op, [(run, op)], {}))
-    elif terms.batch is not None:
-        _join_group(step, run, op, terms.batch)
+        ask(step, claim, Lease(claim, [], {}))
+    elif terms is not PLAIN and terms.batch is not None:
+        _join_group(step, claim, terms.batch)
     else:
-        if run.other_ports and len(run.ports_of(op)) > 1:
-            run.claims = put(run.claims, op, Claim(port))
-            step.open_claims += 1
-        _enqueue(step, run, op)
+        _enqueue(step, claim)
 
 
-def move(step: Step, entry: QueueEntry, to: Port) -> None:
-    """K8: the head of one queue cannot be served at `to`. It waits there next, or insists.
-
-    One that has been insisting stops that.
-    """
-    _, _, run, op = entry
-    claim = run.claims[op]
+def move(step: Step, claim: Claim, to: Port) -> None:
+    """K8: a head cannot be served at `to`. It waits there next, or starts or stops insisting."""
     for port in claim.at:
-        if claim.insists:
-            queues.stop_insisting(port, entry)
-        else:
-            queues.pop_head(port, entry[0], run.key)
-        port.queue.counted_to = step.now
-        _count(port, run, op, -1)
+        port.queue.remove(claim, step.now)
+        _count(port, claim, -1)
         step.look_at(port)
     claim.insists = to in claim.visited and not claim.insists
     if to not in claim.visited:
-        claim.visited.append(to)
-    claim.at = run.ports_of(op) if claim.insists else (to,)
+        claim.visited = (*claim.visited, to)
+    claim.at = claim.ports if claim.insists else (to,)
     for port in claim.at:
-        if claim.insists:
-            queues.insist(port, entry, step.now)
-        else:
-            queues.push(port, entry, step.now, has_moved=True)
-        _count(port, run, op, 1)
+        port.queue.add(claim, step.now)
+        _count(port, claim, 1)
         step.look_at(port)
 
 
-def leave(step: Step, run: Run, op: int, is_served: bool = False) -> None:
-    """The op stops waiting. One that `is_served` is the head of its queue."""
-    claim = run.claims.pop(op, None) if run.claims else None
-    step.open_claims -= claim is not None
-    ticket, run.tickets[op] = run.tickets[op], NO_TICKET
-    step.clear_op_timer(run, op)
-    for port in (run.ports[op],) if claim is None else claim.at:
-        _count(port, run, op, -1)
-        if ticket == NO_TICKET:
-            continue
-        step.look_at(port)
-        port.queue.counted_to = step.now
-        if step.issuing_deferred and port.timer_ticket == ticket:  # Or it would outlive its run.
-            step.clear_timer(port.timer)
-            port.timer = None
-        if claim is not None and claim.insists:
-            continue
-        if is_served:
-            queues.pop_head(port, run.rank_in_queue(op), run.key)
-        else:
-            queues.note_stale(port, run.rank_in_queue(op), run.key)
-    if op in run.groups:
-        _leave_group(step, run, op)
-    if op in run.leases:
-        unask(step, run.leases[op])
+def leave(step: Step, claim: Claim) -> None:
+    """The op stops waiting, whether it is to issue or not."""
+    was_queued, claim.is_queued = claim.is_queued, False
+    step.clear_timer(claim.timer)
+    if len(claim.ports) > 1:
+        del step.open_claims[claim]
+    for port in claim.at:
+        _count(port, claim, -1)
+        if was_queued:
+            port.queue.remove(claim, step.now)
+            step.look_at(port)
+            if step.issuing_deferred and port.timer_ticket == claim.ticket:
+                step.clear_timer(port.timer)  # Or it would outlive its run.
+                port.timer = None
+    if claim.group is not None:
+        _leave_group(step, claim, claim.group)
+    if claim.lease is not None and claim.lease.is_asked:
+        unask(step, claim.lease)
 
 
 def withdraw(step: Step, run: Run, op: int) -> None:
     """Take an op out of its queue or its backoff, if it is in one, and so out of the window."""
-    if run.states[op] is QUEUED:
-        leave(step, run, op)
-        at = step.now - run.origin
-        record_visit(run, op, AttemptRecord(run.queued_at[op], None, at, "withdrawn"))
-    elif run.states[op] is BACKOFF:
-        step.clear_op_timer(run, op)
-    else:
+    if (claim := run.claims[op]) is None:
         return
-    run.states[op] = READY
+    if run.states[op] is State.QUEUED:
+        leave(step, claim)
+        claim.ending = "withdrawn"
+        claim.record(step.now - run.origin)
+    step.clear_timer(claim.timer)
+    run.states[op], run.claims[op] = State.READY, None
     run.admitted -= 1
 
 
-def record_visit(run: Run, op: int, visit: AttemptRecord) -> None:
-    """Keep a visit to the port that did not end in retiring."""
-    run.past_visits = put(run.past_visits, op, (*run.past_visits.get(op, ()), visit))
+def wanting(step: Step, port: Port) -> list[Claim]:
+    """All that wait for the port: its queue, and then those in a group or another port's queue."""
+    found = port.queue.waiters()
+    for group in port.groups.values():
+        found += group.claims
+    return found + [claim for claim in step.open_claims if port in claim.ports]
 
 
-def ask(step: Step, lease: Lease) -> None:
+def is_queue_full(port: Port, claim: Claim) -> bool:
+    """K3: whether too many ops of other runs wait with its key and at least its priority."""
+    if port.max_pending is None:
+        return False
+    of_key, of_run = port.waiting[claim.key], port.waiting[claim.run]
+    return bisect_right(of_key, claim.rank) - bisect_right(of_run, claim.rank) >= port.max_pending
+
+
+def _count(port: Port, claim: Claim, by: int) -> None:
+    port.pending += by
+    port.claimed += by * claim.slots
+    if port.max_pending is None or claim.run.compensation is not None:
+        return
+    for whose in (claim.key, claim.run):
+        ranks = port.waiting.setdefault(whose, [])
+        if by > 0:
+            insort(ranks, claim.rank)
+        elif len(ranks) > 1:
+            del ranks[bisect_right(ranks, claim.rank) - 1]
+        else:
+            del port.waiting[whose]
+
+
+def _enqueue(step: Step, claim: Claim) -> None:
+    step.last_ticket += 1
+    claim.ticket, claim.is_queued = step.last_ticket, True
+    claim.ports[0].queue.add(claim, step.now)
+    step.look_at(claim.ports[0])
+
+
+# Leases (L4, K9)
+
+
+def ask(step: Step, claim: Claim, lease: Lease) -> None:
     """Have the back end ask for a lease."""
-    lease.run.leases = put(lease.run.leases, lease.op, lease)
-    step.actions.append((Act.ASK, lease.run, lease))
+    claim.lease = lease
+    step.actions.append((Act.ASK, claim.run, lease))
 
 
-def end_asking(lease: Lease) -> None:
-    """The lease has been granted, refused or withdrawn."""
+def end_asking(lease: Lease) -> Claim:
+    """The lease has been granted, refused or withdrawn. Return the claim that it was for."""
+    claim = lease.run.claim_of(lease.op)
     lease.is_asked = False
-    lease.port.asked = None
-    del lease.run.leases[lease.op]
+    lease.port.asked = claim.lease = None
+    return claim
 
 
 def unask(step: Step, lease: Lease) -> None:
@@ -137,61 +141,16 @@ def unask(step: Step, lease: Lease) -> None:
     step.actions.append((Act.UNASK, lease.run, lease))
 
 
-def wanting(port: Port) -> list[tuple[Run, int]]:
-    """The ops that wait for the port: its queue, and then those in a group or another queue."""
-    found = {(run, op): None for _, _, run, op in queues.entries(port)}
-    for group in port.groups.values():
-        found.update(group.ops)
-    for run in port.runs:
-        found.update({(run, op): None for op in run.claims if port in run.ports_of(op)})
-    return list(found)
-
-
-def is_queue_full(port: Port, run: Run, op: int) -> bool:
-    """K3."""
-    if port.max_pending is None:
-        return False
-    priority = run.terms[op].priority
-    return _waiting(port, run.key, priority) - _waiting(port, run, priority) >= port.max_pending
-
-
-def _waiting(port: Port, whose: Key | Run, lowest: int) -> int:
-    return len(port.waiting[whose]) - bisect_left(port.waiting[whose], lowest)
-
-
-def _count(port: Port, run: Run, op: int, by: int) -> None:
-    port.pending += by
-    port.extra_slots += by * (run.slots[op] - 1)
-    if port.max_pending is not None and run.compensation is None:
-        _tally(port, run.key, run.terms[op].priority, by)
-        _tally(port, run, run.terms[op].priority, by)
-
-
-def _tally(port: Port, whose: Key | Run, priority: int, by: int) -> None:
-    priorities = port.waiting.setdefault(whose, [])
-    if by > 0:
-        insort(priorities, priority)
-    elif len(priorities) > 1:
-        del priorities[bisect_right(priorities, priority) - 1]
-    else:
-        del port.waiting[whose]
-
-
-def _enqueue(step: Step, run: Run, op: int) -> None:
-    step.last_ticket = run.tickets[op] = step.last_ticket + 1
-    queues.push(run.ports[op], (run.rank_in_queue(op), step.last_ticket, run, op), step.now)
-    step.look_at(run.ports[op])
-
-
 # Groups (B4)
 
 
 def make_due(step: Step, group: Group) -> None:
-    """The group's ops join the queue."""
-    group.due = True
-    step.clear_timer(group.timer)
-    for run, op in group.ops:
-        _enqueue(step, run, op)
+    """The group's ops join the queue, unless they have."""
+    if not group.due:
+        group.due = True
+        step.clear_timer(group.timer)
+        for claim in group.claims:
+            _enqueue(step, claim)
 
 
 def close_group(group: Group) -> None:
@@ -200,26 +159,25 @@ def close_group(group: Group) -> None:
         del group.port.groups[group.name]
 
 
-def _join_group(step: Step, run: Run, op: int, policy: BatchPolicy) -> None:
-    port, size = run.ports[op], _group_size(run, op, policy)
-    name = (policy, run.terms[op].timeout_ns, size)
+def _join_group(step: Step, claim: Claim, policy: BatchPolicy) -> None:
+    port, size = claim.ports[0], _group_size(claim.run, claim.op, policy)
+    name = (policy, claim.run.terms[claim.op].timeout_ns, size)
     group = port.groups.get(name)
-    if group is not None and policy.max_spend and _would_pass_cap(group, run, op):
-        if not group.due:
-            make_due(step, group)
-        group = None
-    if group is None or len(group.ops) == size:
-        group = port.groups[name] = Group(port, name, {})
-        port.waiting_groups += 1
-    group.ops[run, op] = None
-    port.grouped += 1
-    run.groups = put(run.groups, op, group)
-    is_capped = _add_spend(group, run, op, 1)
-    if group.due:
-        _enqueue(step, run, op)
-    elif is_capped or len(group.ops) == size or not policy.max_wait_ns:
+    if group is not None and _would_pass_cap(group, claim):
         make_due(step, group)
-    elif len(group.ops) == 1:
+        group = None
+    if group is None or len(group.claims) == size:
+        group = port.groups[name] = Group(port, name)
+    else:
+        port.sharing += 1
+    group.claims[claim] = None
+    claim.group = group
+    is_capped = _add_spend(group, claim, 1)
+    if group.due:
+        _enqueue(step, claim)
+    elif is_capped or len(group.claims) == size or not policy.max_wait_ns:
+        make_due(step, group)
+    elif len(group.claims) == 1:
         _time_group(step, group)
     if port.autoscaler is not None:
         step.look_at(port)
@@ -228,48 +186,44 @@ def _join_group(step: Step, run: Run, op: int, policy: BatchPolicy) -> None:
 def _group_size(run: Run, op: int, policy: BatchPolicy) -> int:
     """B8: halving finds an item that sinks its batch. A first failure may be nobody's fault."""
     if run.attempt(op) > 2:
-        for visit in reversed(run.past_visits[op]):
+        for visit in reversed(run.visits[op]):
             if visit.group is not None:
                 return (visit.group.size + 1) // 2
     return policy.size
 
 
-def _would_pass_cap(group: Group, run: Run, op: int) -> bool:
+def _would_pass_cap(group: Group, claim: Claim) -> bool:
     caps = group.policy.max_spend
-    return any(
-        group.spend[unit] + run.amounts_of(op).get(unit, 0) > scaled(cap) for unit, cap in caps
-    )
+    return any(group.spend[unit] + claim.amounts.get(unit, 0) > scaled(cap) for unit, cap in caps)
 
 
-def _add_spend(group: Group, run: Run, op: int, sign: int) -> bool:
+def _add_spend(group: Group, claim: Claim, sign: int) -> bool:
     """B7. Return whether the group has reached a cap."""
     is_capped = False
     for unit, cap in group.policy.max_spend:
-        group.spend[unit] = group.spend.get(unit, 0) + sign * run.amounts_of(op).get(unit, 0)
+        group.spend[unit] = group.spend.get(unit, 0) + sign * claim.amounts.get(unit, 0)
         is_capped |= group.spend[unit] >= scaled(cap)
     return is_capped
 
 
-def _leave_group(step: Step, run: Run, op: int) -> None:
-    group = run.groups[op]
-    del group.ops[run, op]
-    group.load = None
-    group.port.grouped -= 1
-    _add_spend(group, run, op, -1)
-    if not group.ops:
+def _leave_group(step: Step, claim: Claim, group: Group) -> None:
+    del group.claims[claim]
+    claim.group = group.load = None
+    _add_spend(group, claim, -1)
+    if group.claims:
+        group.port.sharing -= 1
+    else:
         close_group(group)
-        group.port.waiting_groups -= 1
         if group.port.autoscaler is not None:
             step.look_at(group.port)
-    del run.groups[op]
-    timer = group.timer
-    if not group.due and timer is not None and timer.run is run and timer.op == op:
+    timer = group.timer  # It is that of the oldest op.
+    if timer is not None and not group.due and timer.run is claim.run and timer.op == claim.op:
         step.clear_timer(timer)
-        if group.ops:
+        if group.claims:
             _time_group(step, group)
 
 
 def _time_group(step: Step, group: Group) -> None:
-    run, op = next(iter(group.ops))
-    due = run.origin + run.queued_at[op] + group.policy.max_wait_ns
-    group.timer = step.set_timer(TimerKind.BATCH, max(due, step.now), run, op)
+    oldest: Claim = next(iter(group.claims))
+    due = oldest.joined_at + group.policy.max_wait_ns
+    group.timer = step.set_timer(TimerKind.BATCH, max(due, step.now), oldest.run, oldest.op)
