@@ -55,18 +55,9 @@ if TYPE_CHECKING:
     from issue_runtime.blocking import WorkerDied, in_process, in_thread, on_executor
     from issue_runtime.buffering import Buffer, BufferState, FlushFailed, buffer
     from issue_runtime.mermaid import to_mermaid
-    from issue_runtime.monitoring import (
-        Holder,
-        Observation,
-        OpSnapshot,
-        PortLoad,
-        RunSnapshot,
-        Snapshot,
-        observe,
-        scoreboard,
-        snapshot,
-    )
+    from issue_runtime.monitoring import Observation, PortLoad, observe, scoreboard
     from issue_runtime.recording import Recorder, RecordingFailed, record_to
+    from issue_runtime.snapshots import Holder, OpSnapshot, RunSnapshot, Snapshot, snapshot
     from issue_runtime.steps import Step, serial
     from issue_runtime.streams import Progress, Stream, stream
 else:
@@ -77,18 +68,9 @@ else:
             "buffering": ["Buffer", "BufferState", "FlushFailed", "buffer"],
             "maybe": ["maybe"],
             "mermaid": ["to_mermaid"],
-            "monitoring": [
-                "Holder",
-                "Observation",
-                "OpSnapshot",
-                "PortLoad",
-                "RunSnapshot",
-                "Snapshot",
-                "observe",
-                "scoreboard",
-                "snapshot",
-            ],
+            "monitoring": ["Observation", "PortLoad", "observe", "scoreboard"],
             "recording": ["Recorder", "RecordingFailed", "record_to"],
+            "snapshots": ["Holder", "OpSnapshot", "RunSnapshot", "Snapshot", "snapshot"],
             "steps": ["Step", "serial"],
             "streams": ["Progress", "Stream", "stream"],
             "testing": ["testing"],

@@ -204,7 +204,7 @@ def retire(
     graph: Mapping[str, Op[object, Any]], opts: object = None, **settings: Unpack[RunSettings]
 ) -> MaybeAwaitable[Outcome]:
     """`issue_runtime.retire`, giving the outcome itself if nothing had to be awaited."""
-    run = LiveRun(graph, opts, RunOptions("retire", settings))
+    run = LiveRun(graph, opts, RunOptions(**settings))
 
     def bound() -> LiveRun:
         bind(run, "start")

@@ -4,26 +4,22 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 import issue_spec
 from issue_runtime.api.contexts import Signal
 from issue_runtime.api.events import ObserverFailure
-from issue_runtime.api.settlements import Faulted, Settled, Squashed
+from issue_runtime.api.settlements import Faulted, Settled
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.errors import Halted, Misuse, SuspensionSpent, UpstreamFault, naming_op, noted
+from issue_runtime.errors import Halted, Misuse, SuspensionSpent, naming_op, noted
 from issue_runtime.ops import Op
-from issue_spec import machine
+from issue_spec import Trace, machine
 from issue_spec.limits import RunStatus
 from issue_spec.machine import SETTLED, Phase, State
 
-if TYPE_CHECKING:
-    from issue_spec import PathStep, Summary, Trace
-
 T = TypeVar("T")
 
-MOST_NAMED = 20
-_SUSPENDED = Phase.SUSPENDED
+MOST_NAMED = 20  # Of the entries that were left behind, in the notes of an error.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +54,7 @@ class Suspension:
 
     def __init__(self, run: LiveRun, stalled: tuple[Failure, ...]) -> None:
         self._runs = [run]  # Popping is atomic, so two threads cannot both have it.
-        reasons, run.results.pause_reasons = run.results.pause_reasons or {}, None
+        reasons, run.results.pause_reasons = run.results.pause_reasons, {}
         self.pauses: tuple[tuple[str, Any], ...] = tuple(
             (run.results.labels[op], reasons[op]) for op in sorted(reasons, key=run.spec.rank)
         )
@@ -99,17 +95,17 @@ class Outcome(Mapping[str, Settled[Any]]):
     left_behind: tuple[LeftBehind, ...] = ()
     observer_failures: tuple[ObserverFailure, ...] = ()
     _stalled: tuple[Failure, ...] = ()
-    _trace: "Trace | None" = None
+    _trace: Trace | None = None
     _signal: Signal | None = None
 
     def __init__(self, run: LiveRun) -> None:
         self._results = run.results
         self._record = record = run.record
-        if record.phase is _SUSPENDED:
-            self._note_stalled()
+        if record.phase is Phase.SUSPENDED:
+            self._stalled = self._note_stalled()
             self.suspension = Suspension(run, self._stalled)
         if run.observers is not None:
-            self._trace = run.results.observed_trace
+            self._trace = run.observed_trace
             self.observer_failures = tuple(run.observers.failures)
         if record.stopped is not None:
             self._signal = run.callers_signal
@@ -121,19 +117,16 @@ class Outcome(Mapping[str, Settled[Any]]):
     def _settlements(self) -> dict[int, Settled[Any]]:
         return {}
 
-    def _note_stalled(self) -> None:
+    def _note_stalled(self) -> tuple[Failure, ...]:
         """U5: they show as faulted here, whatever becomes of them when the run goes on."""
-        results, stalled = self._results, []
-        for op in sorted(self._record.stalled, key=self._record.rank):
-            self._settlements[op] = results.settlement(op)
-            stalled.append(Failure(results.labels[op], results.fault_of(op)))
-        if stalled:
-            first = min(self._record.stalled, key=self._record.rank)
-            naming_op(stalled[0].error, stalled[0].label, results.last_attempt(first))
-        self._stalled = tuple(stalled)
+        results, ops = self._results, sorted(self._record.stalled, key=self._record.rank)
+        self._settlements.update({op: results.settlement(op) for op in ops})
+        for op in ops[:1]:
+            naming_op(results.fault_of(op), results.labels[op], results.last_attempt(op))
+        return tuple(Failure(results.labels[op], results.fault_of(op)) for op in ops)
 
     @property
-    def trace(self) -> "Trace":
+    def trace(self) -> Trace:
         """What happened, with no user values."""
         if self._trace is None:
             self._trace = self._results.trace(self._record)
@@ -192,35 +185,22 @@ class Outcome(Mapping[str, Settled[Any]]):
     def value(self, key: Op[T, Any]) -> T: ...
     def value(self, key: Any) -> Any:
         """The op's value if the run succeeded. Otherwise raise the error at the root of it all."""
-        if (value := self._results.value_of(key, self._record, self)) is not self:
-            return value
         op = self._results.layout.find(key)
-        if self.suspension is None and (error := self._root_error(op, self[key])) is not None:
-            raise self._naming_what_is_left(error)
+        if op is not None and self._record.status == "succeeded":
+            return self._results.value(op)
+        if self.suspension is None:
+            own = self[key]
+            # U4: an op that faulted as `Halted` was cancelled by another op's fault.
+            if isinstance(own, Faulted) and not isinstance(own.error, Halted):
+                raise self._naming_what_is_left(naming_op(own.error, own.label, own._attempt))
+            if op in self._blame:
+                raise self._naming_what_is_left(self._error_of(self._blame[op]))
         self.raise_unless_succeeded()
-        raise AssertionError("the run has neither succeeded nor not")
-
-    def _root_error(self, op: int, settlement: Settled[Any]) -> BaseException | None:
-        """The op's own error, or that of the first failure that kept it from retiring."""
-        if isinstance(settlement, Faulted):
-            cause = settlement.error
-            if not isinstance(cause, Halted):  # U4: if it is, another op's fault cancelled it.
-                return naming_op(cause, settlement.label, settlement._attempt)
-        elif isinstance(settlement, Squashed):
-            cause = settlement.cause
-        else:
-            return None
-        if not isinstance(cause, UpstreamFault | Halted):
-            return None
-        if op in self._blame:
-            return self._error_of(self._blame[op])
-        if isinstance(cause, Halted) and self._record.failures:
-            return self._error_of(self._record.ranked_failures()[0])
-        return cause.__cause__ or cause
+        raise AssertionError("a run that has not succeeded raises")
 
     @cached_property
     def _blame(self) -> dict[int, machine.Failure]:
-        """For each op that was squashed behind failures, the first of those by rank (S8)."""
+        """For each op that was squashed because of failures upstream, the first by rank (S8)."""
         record, blame = self._record, {}
         for failure in record.ranked_failures():
             reached = [failure.op] if failure.kind == "op" else []
@@ -229,7 +209,7 @@ class Outcome(Mapping[str, Settled[Any]]):
                     if record.states[dependent] is State.SQUASHED and dependent not in blame:
                         blame[dependent] = failure
                         reached.append(dependent)
-        return blame
+        return {op: blame[op] for op in blame if record.reasons[op].op is not None}
 
     @overload
     def __getitem__(self, key: str) -> Settled[Any]: ...
@@ -245,8 +225,9 @@ class Outcome(Mapping[str, Settled[Any]]):
 
     def _ordinal(self, key: Any) -> int | None:
         op = self._results.layout.find(key)
-        is_settled = op >= 0 and (op in self._settlements or self._record.states[op] in SETTLED)
-        return op if is_settled else None
+        if op is None or op in self._settlements or self._record.states[op] in SETTLED:
+            return op
+        return None
 
     def __contains__(self, key: object) -> bool:
         return self._ordinal(key) is not None
@@ -279,11 +260,11 @@ def _left_behind(run: LiveRun) -> tuple[LeftBehind, ...]:
     )
 
 
-def critical_path(outcome: Outcome) -> "list[PathStep]":
+def critical_path(outcome: Outcome) -> "list[issue_spec.PathStep]":
     """The chain of ops that ends at the last one to settle (S10)."""
     return issue_spec.critical_path(outcome.trace)
 
 
-def summarize(outcome: Outcome) -> "Summary":
+def summarize(outcome: Outcome) -> "issue_spec.Summary":
     """Where the run's time went."""
     return issue_spec.summarize(outcome.trace)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
-from types import SimpleNamespace, TracebackType
+from types import SimpleNamespace
 from typing import Any, Self
 
 import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.contexts import Context
-from issue_runtime.api.nodes import USUAL, Node, Options, RunOptions
+from issue_runtime.api.nodes import NO_OPTIONS, NO_RUN_OPTIONS, Node, Options, RunOptions
 from issue_runtime.api.options import Key, Rate, rate_limits
 from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.dispatch.leases import AdoptedLimiter, SharedLimits
-from issue_runtime.drivers.tasks import defers_ctrl_c
+from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.engine.blocks import BlockRun
 from issue_runtime.engine.layout import Layout
 from issue_runtime.engine.opening import woken
@@ -138,22 +138,19 @@ class Port:
 
         Entering raises the error that would fault the op, such as `QueueFull`.
         """
+        options = NO_OPTIONS
         if priority != 0 or slots != 1 or spend is not None or max_wait is not None:
             options = Options(priority=priority, slots=slots, spend=spend, max_wait=max_wait)
-            layout = self._block_layout(label, options)
-        elif label is not None or self is OPEN:  # Many threads may be using `OPEN`.
-            layout = self._block_layout(label, None)
-        else:
-            layout = self._plain_block = self._plain_block or self._block_layout(None, None)
-        block = _Block()
-        block.run = BlockRun(
-            layout, None, USUAL if key is None else RunOptions("slot", {"key": key})
+        is_plain = options is NO_OPTIONS and label is None and self is not OPEN  # Threads share it.
+        layout = self._plain_block if is_plain else None
+        if layout is None:
+            port = SimpleNamespace(_binding=self._binding)  # Not itself, as it may keep this.
+            layout = Layout({"slot": Node(_Block, (), port, label, options)})
+            if is_plain:
+                self._plain_block = layout
+        return _Block(
+            BlockRun(layout, None, NO_RUN_OPTIONS if key is None else RunOptions(key=key))
         )
-        return block
-
-    def _block_layout(self, label: str | None, options: Options | None) -> Layout:
-        port = SimpleNamespace(_binding=self._binding)  # Not itself, as it may keep this.
-        return Layout({"slot": Node(_Block, (), port, label, options)})
 
     def _refuse_if_fixed(self, done: str) -> None:
         if self is OPEN:
@@ -170,31 +167,27 @@ class Port:
 class _Block:
     """Leaving never waits, so no cancellation can keep the slot."""
 
-    __slots__ = ("run",)
+    __slots__ = ("_run",)
 
-    run: BlockRun
+    def __init__(self, run: BlockRun) -> None:
+        self._run = run
 
     @defers_ctrl_c
     async def __aenter__(self) -> Any:
-        run = self.run
+        run = self._run
         if run.ask():
             try:
                 await woken(run)
                 if run.fatal is not None:
                     raise run.fatal
             except BaseException as error:
-                run.end(error)
+                run.leave(error)
                 raise
         return run.enter()
 
     @defers_ctrl_c
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.run.leave(error)
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        self._run.leave(error)
 
 
 OPEN = Port(None, name="open")

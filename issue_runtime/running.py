@@ -6,31 +6,35 @@ import signal as signals
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import count
 from threading import current_thread, main_thread
 from types import MappingProxyType
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Required, TypedDict, TypeVar, Unpack, overload
 
 from issue_runtime.api import arguments
 from issue_runtime.api.contexts import Context, Gives, Signal
 from issue_runtime.api.events import Observer
-from issue_runtime.api.nodes import USUAL, Node, Options, RunOptions, checked_signal
+from issue_runtime.api.nodes import (
+    NO_OPTIONS,
+    NO_RUN_OPTIONS,
+    Node,
+    Options,
+    RunOptions,
+    checked_signal,
+)
 from issue_runtime.api.options import Batch, Key, Undo, work_name
 from issue_runtime.api.settlements import Settled
+from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
-from issue_runtime.drivers.tasks import defers_ctrl_c
-from issue_runtime.engine.cancellation import post_abort, post_cancel
 from issue_runtime.engine.effects import not_undone
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import run_to_end, undo_and_raise
-from issue_runtime.engine.opening import Opening, bind, open_on_loop, start
+from issue_runtime.engine.opening import Opening, bind, start, woken
 from issue_runtime.errors import Aborted, Mismatch, Misuse, some_of
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
 from issue_runtime.ports import Port
 from issue_spec.limits import OnFault
-from issue_spec.machine.states import ADMITTED
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -74,11 +78,11 @@ async def retire(
     its `deadline`, in seconds. `observers` are told of its events, and `undo` says how it is
     undone. Cancelling this call cancels the work and compensates the effects.
     """
-    run = LiveRun(graph, opts, RunOptions("retire", settings) if settings else USUAL)
+    run = LiveRun(graph, opts, RunOptions(**settings) if settings else NO_RUN_OPTIONS)
     del graph, settings
-    ending = start(run)
+    start(run)
     try:  # This is `run_to_end`, without the memory of a second coroutine for each waiting run.
-        await ending
+        await woken(run)
     except BaseException as error:
         await undo_and_raise(run, error)
     if run.fatal is not None:
@@ -145,24 +149,25 @@ def _checked_answers(suspension: Suspension, answers: Mapping[str, Any]) -> dict
     return dict(answers)
 
 
+class _AllKeywords(TypedDict, total=False):
+    port: Required[Port]
+    signal: Signal | None
+    key: Key
+
+
 @overload
 async def all(
     items: Iterable[Item],
     work: Callable[[Context[None], Item], Gives[T]],
-    *,
-    port: Port,
-    signal: Signal | None = None,
-    key: Key = None,
+    **keywords: Unpack[_AllKeywords],
 ) -> list[Settled[T]]: ...
 @overload
 async def all(
     items: Iterable[Item],
     work: Callable[[Context[Opts], Item], Gives[T]],
     *,
-    port: Port,
     opts: Opts,
-    signal: Signal | None = None,
-    key: Key = None,
+    **keywords: Unpack[_AllKeywords],
 ) -> list[Settled[T]]: ...
 async def all(
     items: Iterable[Item],
@@ -174,33 +179,23 @@ async def all(
     key: Key = None,
 ) -> list[Settled[T]]:
     """Call `work(ctx, item)` for each item, as one run, and give the settlements in item order."""
-    name = work_name(Node(work, (), port, None, None).work)  # Checked even if there is no item.
+    options = Options(None, work) if isinstance(work, Batch) else NO_OPTIONS
+    name = work_name(Node(work, (), port, None, options).work)  # Checked even if there is no item.
     arguments.refuse_text(items, "all")
-    graph = {f"{name}[{index}]": _op_for(item, work, port) for index, item in enumerate(items)}
-    run = LiveRun(graph, opts, RunOptions("all", {"key": key, "signal": signal}))
-    await _run_with_no_outcome(run)
+    given = {op: (item,) for op, item in enumerate(items)}
+    graph = {f"{name}[{op}]": Node(work, (), port, None, options) for op in given}
+    run = LiveRun(graph, opts, RunOptions(key=key, signal=signal))
+    run.under_all, run.results.item_arguments = True, given
+    await _start_and_finish(run)
+    if run.observers is not None:
+        run.observers.log_failures()
     return list(map(run.results.settlement, range(len(graph))))
 
 
 @defers_ctrl_c
-async def _run_with_no_outcome(run: LiveRun) -> None:
-    run.under_all = True
+async def _start_and_finish(run: LiveRun) -> None:
     bind(run, "start")
     await run_to_end(run, "start")
-    if run.observers is not None:
-        run.observers.log_failures()
-
-
-def _op_for(item: object, work: Callable[..., Any], port: Port) -> Node:
-    if not isinstance(work, Batch):
-        return Node(partial(_with_item, work, item), (), port, None, None)
-    options = Options(batch=work)
-    options.items = (item,)
-    return Node(work, (), port, None, options)
-
-
-def _with_item(work: Callable[..., Any], item: object, ctx: Context[Any]) -> Any:
-    return work(ctx, item)
 
 
 @overload
@@ -219,11 +214,10 @@ def run(
     """
     if running_loop() is not None:
         raise Misuse("run has an event loop of its own; inside one, await retire instead")
-    live = LiveRun(graph, opts, RunOptions("run", settings))
+    live = LiveRun(graph, opts, RunOptions(**settings))
 
     async def main() -> None:
-        bind(live, "start")
-        open_on_loop(live, "start")
+        start(live)
         with _answering_signals(live):
             await run_to_end(live, None)
         await run_to_end(live, None)  # A signal may have come in between.
@@ -235,18 +229,24 @@ def run(
 @contextmanager
 def _answering_signals(live: LiveRun) -> Iterator[None]:
     """Not by the loop's own handlers, which blocking work would keep from being heard."""
+    from issue_runtime.snapshots import snapshot  # Only scripts pay for importing it.
+
     received = count(1)
 
     def answer(number: int, frame: object) -> None:
         nth = next(received)
         if nth == 1:
             _say("Cancelling the run, and undoing its effects.")
-            _cancel(live, KeyboardInterrupt() if number == signals.SIGINT else SystemExit(143))
+            wish = KeyboardInterrupt() if number == signals.SIGINT else SystemExit(143)
+            live.fatal = live.fatal or wish
+            # An abort is safe at any line, and blocking work sees it. Cancelling needs the loop.
+            live.post_abort(Aborted("the run was cancelled"))
+            call_from_any_thread(live.dispatcher.loop, live.post_cancel)
         elif nth == 2:
-            _say(f"Waiting for {_listed(_under_way(live))}. A third signal exits at once.")
+            _say(f"A third signal exits at once. Waiting for {snapshot()}")
         else:
             left = [repr(live.results.labels.key(entry)) for entry in not_undone(live)]
-            _say(f"Not undone: {_listed(left)}. Still under way: {_listed(_under_way(live))}.")
+            _say(f"Not undone: {', '.join(left) or 'nothing'}. Still under way: {snapshot()}")
             with suppress(Exception):  # The signal may have come in the midst of a write.
                 sys.stdout.flush()
             os._exit(128 + number)  # Any exception would wait for the very work that hangs.
@@ -261,28 +261,6 @@ def _answering_signals(live: LiveRun) -> Iterator[None]:
     finally:
         for number in heeded:
             signals.signal(number, earlier[number])
-
-
-def _cancel(live: LiveRun, error: BaseException) -> None:
-    """An abort is safe at any line, and blocking work can see it. Cancelling waits for the loop."""
-    if live.fatal is None:
-        live.fatal = error
-    post_abort(live, Aborted("the run was cancelled"))
-    call_from_any_thread(live.dispatcher.loop, partial(post_cancel, live))
-
-
-def _under_way(live: LiveRun) -> list[str]:
-    spec, labels = live.spec, live.results.labels
-    calls = [
-        f"the {stage if stage in ('prepare', 'commit') else 'undo'} of {labels.key(entry)!r}"
-        for entry, stage in list(spec.calls)
-        if entry.stage == stage
-    ]
-    return [f"op {labels[op]!r}" for op, at in enumerate(spec.states) if at in ADMITTED] + calls
-
-
-def _listed(things: list[str]) -> str:
-    return ", ".join(things) or "nothing"
 
 
 def _say(line: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
+from issue_runtime.api import arguments
 from issue_runtime.api.contexts import Context, EffectContext, Gives, HookContext
 from issue_runtime.api.options import Retry
 from issue_runtime.blocking import BlockingWork
@@ -38,8 +39,9 @@ class Step(Generic[Value, Needs]):
     undo: "Undoer[Needs, Value] | _Blocking | None" = None
 
     def __post_init__(self) -> None:
-        if not callable(self.do) or not (self.undo is None or callable(self.undo)):
-            raise TypeError("a step's do and undo are functions; pass them without calling them")
+        arguments.function("a step's do", self.do)
+        if self.undo is not None:
+            arguments.function("a step's undo", self.undo)
 
 
 class _Keywords(TypedDict, total=False):

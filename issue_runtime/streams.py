@@ -7,20 +7,19 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from types import TracebackType
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Required, Self, TypeVar, Unpack, overload
 
 import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.nodes import RunOptions
-from issue_runtime.drivers.jobs import Call, Interruptible
-from issue_runtime.drivers.loops import call_from_any_thread, clock_of, running_loop
+from issue_runtime.drivers.jobs import Call
+from issue_runtime.drivers.loops import Clock, call_from_any_thread, clock_of, running_loop
 from issue_runtime.drivers.on_loop import Wakeup, driver_for, new_wakeup, wake
-from issue_runtime.drivers.tasks import Event, new_event, outlast
+from issue_runtime.drivers.tasks import new_event, outlast
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import cancel_and_undo
-from issue_runtime.engine.opening import bind, open_on_loop
+from issue_runtime.engine.opening import start
 from issue_runtime.errors import Misuse, log
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
@@ -30,6 +29,8 @@ from issue_spec.machine import StreamWindow
 
 Item = TypeVar("Item")
 Opts = TypeVar("Opts")
+
+_END: Any = object()  # Of the source.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,43 +62,34 @@ class Progress:
 class _ProgressMeter:
     """Reports as items are handed over, once a second at most, and at the end."""
 
-    def __init__(
-        self, report: Literal[True] | Callable[[Progress], object], total: int | None
-    ) -> None:
-        if report is not True and not callable(report):
-            raise TypeError(f"progress is True, or a function of a Progress, not {report!r}")
-        self._report, self._total = report, total
-        self._done = self._failed = self._began = self._reported = 0
+    def __init__(self, report: object, total: int | None, clock: Clock) -> None:
+        self._report, self._total, self._clock = report, total, clock
+        self._done = self._failed = 0
+        self._began = self._reported = clock.now()
 
-    def begin(self, now: int) -> None:
-        """The stream starts."""
-        self._began = self._reported = now
-
-    def count(self, succeeded: bool, now: int) -> None:
+    def count(self, succeeded: bool) -> None:
         """One more item has been handed over."""
         self._done += 1
         self._failed += not succeeded
-        if now - self._reported >= NS_PER_SECOND:
-            self._tell(now, is_last=False)
+        if self._clock.now() - self._reported >= NS_PER_SECOND:
+            self.report(is_last=False)
 
-    def end(self, now: int) -> None:
-        """The stream's block is left."""
-        self._tell(now, is_last=True)
-
-    def _tell(self, now: int, is_last: bool) -> None:
-        self._reported = now
+    def report(self, is_last: bool) -> None:
+        """Call the user's function, or else write to stderr."""
+        now = self._reported = self._clock.now()
         rate = self._done * NS_PER_SECOND / (now - self._began) if now > self._began else None
         left = None if not rate or self._total is None else max(self._total - self._done, 0) / rate
         progress = Progress(self._done, self._failed, self._total, rate, left)
         if callable(self._report):
             self._report(progress)
         elif sys.stderr.isatty():  # Write over the last report.
-            print(f"\r{progress}\x1b[K", end="\n" * is_last, file=sys.stderr, flush=True)
+            print(f"\r{progress}\x1b[K", end="\n" if is_last else "", file=sys.stderr, flush=True)
         else:
             print(progress, file=sys.stderr, flush=True)
 
 
 class _Keywords(SettingsButWindow, total=False):
+    window: Required[int]
     ordered: bool
     progress: bool | Callable[[Progress], object]
 
@@ -106,8 +98,6 @@ class _Keywords(SettingsButWindow, total=False):
 def stream(
     items: Iterable[Item] | AsyncIterable[Item],
     build: Callable[[Item], Mapping[str, Op[object, None]]],
-    *,
-    window: int,
     **options: Unpack[_Keywords],
 ) -> "Stream[Item]": ...
 @overload
@@ -115,7 +105,6 @@ def stream(
     items: Iterable[Item] | AsyncIterable[Item],
     build: Callable[[Item], Mapping[str, Op[object, Opts]]],
     *,
-    window: int,
     opts: Opts,
     **options: Unpack[_Keywords],
 ) -> "Stream[Item]": ...
@@ -138,23 +127,18 @@ def stream(
     if not isinstance(items, Iterable | AsyncIterable):
         raise TypeError(f"items must be a plain or an async iterable, not {items!r:.80}")
     arguments.refuse_text(items, "stream")
-    if not callable(build):
-        raise TypeError(f"build is a function from an item to a graph, not {build!r:.80}")
-    total = len(items) if isinstance(items, Sized) else None
-    return Stream(
-        items,
-        build,
-        opts,
-        RunOptions("stream", settings),
-        StreamWindow(arguments.whole_number("window", window), bool(ordered)),
-        None if progress is False else _ProgressMeter(progress, total),
-    )
+    arguments.function("build", build)
+    if not isinstance(progress, bool) and not callable(progress):
+        raise TypeError(f"progress is True, or a function of a Progress, not {progress!r}")
+    in_hand = StreamWindow[LiveRun](arguments.whole_number("window", window), bool(ordered))
+    return Stream(items, build, opts, RunOptions(**settings), in_hand, progress)
 
 
 class Stream(Generic[Item]):
     """What `stream` gives: each item with its `Outcome`, as its run ends or in the items' order.
 
-    One job pulls items and starts their runs. A run has no task of its own to wait for it.
+    One job pulls items and starts their runs, and another undoes those that were never read. A run
+    has no task of its own to wait for it.
     """
 
     def __init__(
@@ -164,42 +148,38 @@ class Stream(Generic[Item]):
         opts: object,
         options: RunOptions,
         window: StreamWindow[LiveRun],
-        meter: _ProgressMeter | None,
+        progress: object,
     ) -> None:
         self._items, self._build, self._opts, self._options = items, build, opts, options
-        self._signal, self._window, self._meter = options.signal, window, meter
+        self._signal, self._window, self._progress = options.signal, window, progress
         self._item_of: dict[LiveRun, Item] = {}
-        self._pull = Interruptible()
         self._waiting: dict[Wakeup, None] = {}  # The readers, and the job that pulls.
-        self._pulling_ended: Event | None = None
-        self._undoing_ended: Event | None = None
+        self._meter: _ProgressMeter | None = None
         self._error: BaseException | None = None
-        self._is_stopping = self._is_closed = False
+        self._is_entered = self._is_stopping = self._is_closed = False
 
     async def __aenter__(self) -> Self:
-        if self._pulling_ended is not None:
+        if self._is_entered:
             raise Misuse("a stream is entered once; call stream again")
-        self._loop = running_loop()
-        self._pulling_ended, self._clock = new_event(self._loop), clock_of(self._loop)
-        self._driver = driver_for(self._loop, self._clock, self._fail)
-        if self._meter is not None:
-            self._meter.begin(self._clock.now())
+        self._is_entered = True
+        self._loop = loop = running_loop()
+        self._pulling_ended, self._undoing_ended = new_event(loop), new_event(loop)
+        self._driver = driver_for(loop, clock_of(loop), self._fail)
+        if self._progress is not False:
+            total = len(self._items) if isinstance(self._items, Sized) else None
+            self._meter = _ProgressMeter(self._progress, total, clock_of(loop))
         if self._signal is not None:
             self._signal._listeners[self._hear_abort] = None
-        self._driver.start(Call(copy_context(), "stream", self._pull_all))
+        self._pulling = Call(copy_context(), "stream", self._pull_all)
+        self._driver.start(self._pulling)
         return self
 
-    async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
         """An error that no reader has been given is raised, unless that would mask another."""
         try:
             await self._close()
             if self._meter is not None:
-                self._meter.end(self._clock.now())
+                self._meter.report(is_last=True)
             if self._error is not None and (kind is None or not isinstance(self._error, Exception)):
                 raise self._take_error()
         finally:
@@ -210,15 +190,14 @@ class Stream(Generic[Item]):
         return self
 
     async def __anext__(self) -> tuple[Item, Outcome]:
-        if self._pulling_ended is None:
+        if not self._is_entered:
             raise Misuse("read a stream inside `async with stream(...) as results`")
         while not self._is_closed:
             if (run := self._window.peek()) is not None:
                 if self._meter is not None:  # First, so that the run is undone if this raises.
-                    self._meter.count(run.record.status == "succeeded", self._clock.now())
+                    self._meter.count(run.record.status == "succeeded")
                 self._window.take()
-                if self._waiting:
-                    self._note_change()
+                self._note_change()
                 return self._item_of.pop(run), Outcome(run)
             if self._error is not None or (self._pulling_ended.is_set() and not self._item_of):
                 await self._close()
@@ -234,22 +213,36 @@ class Stream(Generic[Item]):
             wrapped.__cause__, error = error, wrapped
         return error
 
+    async def _next_change(self) -> None:
+        wakeup, waiting = new_wakeup(self._driver)
+        self._waiting[wakeup] = None
+        try:
+            await waiting
+        finally:
+            self._waiting.pop(wakeup, None)
+
+    def _note_change(self) -> None:
+        for wakeup in self._waiting:
+            wake(wakeup)
+        self._waiting.clear()
+
     # Pulling
 
     async def _pull_all(self) -> None:
-        assert self._pulling_ended is not None
         try:
-            await self._driver.wait(self._pull_and_start(), self._pull)
+            await self._driver.wait(self._pull_and_start(), self._pulling)
         except BaseException as error:
             if not (self._is_stopping and isinstance(error, CancelledError)):
                 self._fail(error)
         finally:
+            del self._pulling  # It leads back here, and the stream's items are to go with it.
             self._pulling_ended.set()
             self._note_change()
 
     async def _pull_and_start(self) -> None:
-        is_async = isinstance(self._items, AsyncIterable)
-        source: Any = aiter(self._items) if is_async else iter(self._items)  # type: ignore[arg-type]
+        items = self._items
+        is_async = isinstance(items, AsyncIterable)
+        source: Any = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
         try:
             while not self._is_stopping and not (self._signal is not None and self._signal.aborted):
                 if not self._window.has_room:
@@ -257,23 +250,22 @@ class Stream(Generic[Item]):
                 elif self._driver.owes_turn():
                     await self._driver.give_turn()
                 else:
-                    item: Any = await anext(source, self) if is_async else next(source, self)
-                    if item is self:
+                    item = await anext(source, _END) if is_async else next(source, _END)
+                    if item is _END:
                         return
                     self._start(item)
         finally:
-            self._driver.shield(self._pull)  # Or stopping would cut the source's cleanup short.
+            self._driver.shield(self._pulling)  # Or stopping would cut the source's cleanup short.
             if isinstance(source, AsyncGenerator):
                 with anyio.CancelScope(shield=True):
                     await source.aclose()
 
     def _start(self, item: Item) -> None:
         run = LiveRun(self._build(item), self._opts, self._options)
-        bind(run, "start")
+        start(run)
         self._window.add(run)
         self._item_of[run] = item
         run.wake = partial(self._end, run)
-        open_on_loop(run, "start")
 
     def _end(self, run: LiveRun) -> None:
         run.wake = None
@@ -281,7 +273,6 @@ class Stream(Generic[Item]):
             self._fail(run.fatal)
         else:
             self._window.end(run)
-        if self._waiting:
             self._note_change()
 
     # Stopping
@@ -299,52 +290,32 @@ class Stream(Generic[Item]):
         call_from_any_thread(self._loop, self._stop_pulling)
 
     def _stop_pulling(self) -> None:
-        if not self._is_stopping:
-            self._is_stopping = True
-            if self._pulling_ended is not None and not self._pulling_ended.is_set():
-                self._driver.interrupt(self._pull)
+        if not self._is_stopping and not self._pulling_ended.is_set():
+            self._driver.interrupt(self._pulling)
+        self._is_stopping = True
         self._note_change()
 
     async def _close(self) -> None:
-        """Undo the runs that have not been handed over, however often this is cancelled."""
-        if self._undoing_ended is None:
-            self._undoing_ended = new_event(self._loop)
-            try:
-                cancelled = await self._stop_and_undo()
-            finally:
-                self._undoing_ended.set()
-        else:  # A reader in another task may still be at it.
-            cancelled = await outlast(self._undoing_ended)
-        if cancelled is not None:
+        """Wait until the unread runs are undone, however often this is cancelled."""
+        if not self._is_closed:
+            self._is_closed = True
+            self._stop_pulling()
+            if self._signal is not None:
+                self._signal._listeners.pop(self._hear_abort, None)
+            self._driver.start(Call(copy_context(), "stream", self._undo_unread))
+        if (cancelled := await outlast(self._undoing_ended)) is not None:
             raise cancelled
 
-    async def _stop_and_undo(self) -> BaseException | None:
-        assert self._pulling_ended is not None
-        self._is_closed = True
-        self._stop_pulling()
-        if self._signal is not None:
-            self._signal._listeners.pop(self._hear_abort, None)
-        cancelled = None
-        while self._item_of or not self._pulling_ended.is_set():
-            runs, self._item_of = self._window.drop_all(), {}
-            cancelled = await cancel_and_undo(runs) or cancelled
-            cancelled = await outlast(self._pulling_ended) or cancelled
-            if fatal := next((run.fatal for run in runs if run.fatal), None):
-                self._fail(fatal)
-        return cancelled
-
-    async def _next_change(self) -> None:
-        wakeup, waiting = new_wakeup(self._driver)
-        self._waiting[wakeup] = None
+    async def _undo_unread(self) -> None:
         try:
-            await waiting
+            while self._item_of or not self._pulling_ended.is_set():
+                runs, self._item_of = self._window.drop_all(), {}
+                await cancel_and_undo(runs)
+                await outlast(self._pulling_ended)
+                if fatal := next((run.fatal for run in runs if run.fatal), None):
+                    self._fail(fatal)
         finally:
-            self._waiting.pop(wakeup, None)
-
-    def _note_change(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for wakeup in waiting:
-            wake(wakeup)
+            self._undoing_ended.set()
 
 
 def _log_unraised(error: BaseException) -> None:

@@ -1,6 +1,6 @@
 """Checks of what users pass, so that misuse raises at the call."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, Final
 
@@ -46,6 +46,21 @@ def spend(units: Any, name: str = "spend", positive: bool = False) -> dict[str, 
     if not isinstance(units, (dict, Mapping)) or not all(isinstance(unit, str) for unit in units):
         raise TypeError(f"a {name} maps unit names to amounts, as {{'tokens': 900}}, not {units!r}")
     return {unit: amount(f"the {name} of {unit!r}", units[unit], positive) for unit in units}
+
+
+def function(name: str, value: object) -> None:
+    """Refuse what cannot be called."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r:.80}; pass it without calling it")
+
+
+def listed(rule: str, given: Any) -> tuple[Any, ...]:
+    """`given` as a tuple. The `rule` says what it should have been."""
+    if not isinstance(given, (tuple, list)) and (
+        not isinstance(given, Iterable) or isinstance(given, (str, Mapping))
+    ):
+        raise TypeError(f"{rule}, not {given!r:.80}")
+    return tuple(given)
 
 
 def refuse_text(items: object, taker: str) -> None:

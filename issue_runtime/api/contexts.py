@@ -3,11 +3,12 @@
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from issue_runtime.api import arguments
+from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
-from issue_runtime.drivers.tasks import defers_ctrl_c, new_event
+from issue_runtime.drivers.tasks import new_event
 from issue_runtime.errors import Aborted
 from issue_spec.limits import Spend
 
@@ -72,6 +73,7 @@ T_co = TypeVar("T_co", covariant=True)
 Item = TypeVar("Item")
 T = TypeVar("T")
 Done = TypeVar("Done")
+Part = Literal["work", "hook"]  # The part of an attempt that a context is for.
 
 # What a function gives, if it may be async. mypy infers T from an awaitable only if the alias is
 # recursive, and pyright from a coroutine that gives Any only if that is named apart.
@@ -94,7 +96,7 @@ else:
 class EffectContext(Generic[Opts_co]):
     """For a participant, an undo, and a buffer's flush.
 
-    `label` names the entry. `key` is like it, but the same in every attempt of the op.
+    `label` names the journal's entry. So does `key`, which is the same in every attempt of the op.
     """
 
     opts: Opts_co
@@ -126,42 +128,30 @@ class Participant(Protocol[Payload, Prepared, Committed, Needs]):
     ) -> object: ...
 
 
-class Preparation(Protocol):
-    """A prepare that the work has asked for on the spot."""
-
-    ended: Awaitable[object]
-
-    def result(self) -> Any: ...
-
-
 class AttemptView(Protocol):
-    """What a context needs of the engine's attempt. `user` is "work" or "hook"."""
+    """What a context reads and calls of the engine's attempt."""
 
-    @property
-    def opts(self) -> Any: ...
-    @property
-    def answers(self) -> Mapping[str, Any]: ...
-    @property
-    def signal(self) -> Signal: ...
-    @property
-    def label(self) -> str: ...
-    @property
-    def number(self) -> int: ...
-    @property
-    def index(self) -> int | None: ...
-    @property
-    def remaining(self) -> float | None: ...
-    def request(self, user: str, participant: Participant, payload: object) -> None: ...
-    def prepare(self, participant: Participant, payload: object) -> Preparation: ...
-    def ask_for_pause(self, reason: object) -> None: ...
-    def correct_charge(self, spend: Spend) -> None: ...
+    opts: Any
+    answers: Mapping[str, Any]
+    signal: Signal
+    label: str
+    number: int
+    index: int | None
+    remaining: float | None
+
+    def request(self, part: Part, participant: Participant, payload: object) -> None: ...
+    def prepare(
+        self, participant: Participant, payload: object
+    ) -> tuple[Awaitable[object], Callable[[], Any]]: ...
+    def pause(self, reason: object) -> None: ...
+    def spent(self, spend: Spend) -> None: ...
 
 
 class HookContext(Generic[Opts_co]):
     """For middleware."""
 
     __slots__ = ("_attempt",)
-    _user = "hook"
+    _part: Part = "hook"
 
     def __init__(self, attempt: AttemptView) -> None:
         self._attempt = attempt
@@ -199,14 +189,14 @@ class HookContext(Generic[Opts_co]):
 
     def request(self, participant: Participant[Item, T, Done, Opts_co], payload: Item) -> None:
         """Ask for an effect, to be prepared when the work or the hook returns (J2)."""
-        self._attempt.request(self._user, participant, payload)
+        self._attempt.request(self._part, participant, payload)
 
 
 class Context(HookContext[Opts_co]):
     """For work. All but `prepare` may be used from any thread, until the work returns."""
 
     __slots__ = ()
-    _user = "work"
+    _part = "work"
 
     @property
     def index(self) -> int | None:
@@ -216,15 +206,15 @@ class Context(HookContext[Opts_co]):
     @defers_ctrl_c
     async def prepare(self, participant: Participant[Item, T, Done, Opts_co], payload: Item) -> T:
         """Prepare an effect now, after any waiting requests, and return what that gives (L7)."""
-        preparation = self._attempt.prepare(participant, payload)
-        await preparation.ended
-        prepared: T = preparation.result()
+        ended, result = self._attempt.prepare(participant, payload)
+        await ended
+        prepared: T = result()
         return prepared
 
     def pause(self, reason: object = None) -> None:
         """Ask for the run to be suspended once this op has retired (P1)."""
-        self._attempt.ask_for_pause(reason)
+        self._attempt.pause(reason)
 
     def spent(self, **units: float) -> None:
         """Replace this attempt's charge with the true amounts (L2)."""
-        self._attempt.correct_charge(arguments.spend(units))
+        self._attempt.spent(arguments.spend(units))

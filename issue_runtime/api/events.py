@@ -6,24 +6,15 @@ clock's own.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from issue_runtime.api.settlements import Settled
+from issue_spec import Trace
 from issue_spec.limits import RunStatus
-
-if TYPE_CHECKING:
-    from issue_spec import Trace
-
-T = TypeVar("T")
 
 EffectState = Literal[
     "prepared", "prepare_failed", "committed", "commit_failed", "compensated", "compensate_failed"
 ]
-
-
-def _detail(default: T) -> T:
-    """A field that is given by name, and has no part in equality."""
-    return field(default=default, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -45,10 +36,10 @@ class OpIssued:
     label: str
     attempt: int
     run_id: int
-    port: str = _detail("")
-    key: str | None = _detail(None)
-    time: float = _detail(0.0)
-    waited: float = _detail(0.0)
+    port: str
+    key: str | None
+    time: float
+    waited: float
 
 
 @dataclass(frozen=True)
@@ -58,10 +49,10 @@ class OpSettled:
     label: str
     settlement: Settled[Any]
     run_id: int
-    port: str = _detail("")
-    key: str | None = _detail(None)
-    time: float = _detail(0.0)
-    deps: tuple[str, ...] = _detail(())
+    port: str
+    key: str | None
+    time: float
+    deps: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -72,9 +63,9 @@ class EffectChanged:
     state: EffectState
     label: str
     run_id: int
-    port: str = _detail("")
-    run_key: str | None = _detail(None)
-    time: float = _detail(0.0)
+    port: str
+    run_key: str | None
+    time: float
 
 
 @dataclass(frozen=True)
@@ -82,10 +73,10 @@ class RunEnded:
     """The run has ended. More events follow under its id if it is resumed, or recalled (M6)."""
 
     status: RunStatus
-    trace: "Trace" = field(repr=False)
+    trace: Trace = field(repr=False)
     run_id: int
-    key: str | None = _detail(None)
-    time: float = _detail(0.0)
+    key: str | None
+    time: float
 
 
 Event: TypeAlias = OpQueued | OpIssued | OpSettled | EffectChanged | RunEnded

@@ -13,11 +13,17 @@ from issue_runtime.api.contexts import Context
 from issue_runtime.drivers.loops import Clock
 from issue_spec.limits import BatchPolicy, RateLimit, RetryPolicy, UndoPolicy
 
+Item = TypeVar("Item")
+T = TypeVar("T")
+Opts = TypeVar("Opts")
+
 HOOKS = ("before", "after", "error", "cancel")
 
 Spend = Mapping[str, float] | Callable[..., Mapping[str, float]]
 Key = str | int | UUID | None
 ErrorKinds = type[BaseException] | tuple[type[BaseException], ...]
+
+_batch_serials = count(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +65,7 @@ class Retry:
         object.__setattr__(self, "_policy", policy)
 
     def _judge(self, error: BaseException, clock: Clock) -> tuple[bool, float]:
-        """Whether the error may be retried, and the chance that jitter needs."""
+        """Whether the error may be retried, and the random number that jitter needs."""
         return self._matches(error), clock.draw() if self.jitter else 0.0
 
     def _matches(self, error: BaseException) -> bool:
@@ -85,18 +91,9 @@ class Rate:
     unit: str | None = None
     reserve: float = 0.0
     burst: float | None = None
+    _policy: RateLimit = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self._for_spec()
-
-    def __eq__(self, other: object) -> bool:
-        """To the nanosecond, so that a rate with `per=1 / 3` finds its headroom."""
-        return isinstance(other, Rate) and self._for_spec() == other._for_spec()
-
-    def __hash__(self) -> int:
-        return hash(self._for_spec())
-
-    def _for_spec(self) -> RateLimit:
         if not isinstance(self.unit, str | None):
             raise TypeError(f"a rate's unit is a name such as 'tokens', not {self.unit!r}")
         limit = arguments.amount("a rate's limit", self.limit, positive=True)
@@ -108,16 +105,24 @@ class Rate:
         if arguments.amount("reserve", self.reserve) >= 1:
             raise ValueError(f"reserve is a share from 0 to below 1, not {self.reserve}")
         per_ns = arguments.nanoseconds("per", self.per, positive=True)
-        return RateLimit(limit, per_ns, self.unit, float(self.reserve), burst)
+        policy = RateLimit(limit, per_ns, self.unit, float(self.reserve), burst)
+        object.__setattr__(self, "_policy", policy)
+
+    def __eq__(self, other: object) -> bool:
+        """To the nanosecond, so that a rate with `per=1 / 3` finds its headroom."""
+        return isinstance(other, Rate) and self._policy == other._policy
+
+    def __hash__(self) -> int:
+        return hash(self._policy)
 
 
 def rate_limits(rates: Iterable[Rate]) -> tuple[RateLimit, ...]:
     """A port's rates in the spec's terms."""
-    listed = list(rates) if isinstance(rates, Iterable) else [None]
-    limits = tuple([rate._for_spec() for rate in listed if isinstance(rate, Rate)])
-    if len(limits) != len(listed):
-        raise TypeError(f"rates is a list such as [Rate(500, per=60)], not {rates!r}")
-    return limits
+    rule = "rates is a list such as [Rate(500, per=60)]"
+    listed = arguments.listed(rule, rates)
+    if not all(isinstance(rate, Rate) for rate in listed):
+        raise TypeError(f"{rule}, not {rates!r}")
+    return tuple(rate._policy for rate in listed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,12 +143,6 @@ class Undo:
         object.__setattr__(self, "_policy", policy)
 
 
-def check_observer(observer: object) -> None:
-    """Refuse what cannot be one."""
-    if not callable(observer):
-        raise TypeError(f"an observer is a function of one event, not {observer!r}")
-
-
 def policy_of(retry: object) -> RetryPolicy | None:
     """A `Retry` in the spec's terms."""
     if retry is not None and not isinstance(retry, Retry):
@@ -154,15 +153,6 @@ def policy_of(retry: object) -> RetryPolicy | None:
 def timeout_ns(timeout: object) -> int | None:
     """A timeout in the spec's terms."""
     return None if timeout is None else arguments.nanoseconds("timeout", timeout, positive=True)
-
-
-Item = TypeVar("Item")
-T = TypeVar("T")
-Opts = TypeVar("Opts")
-
-_serials = count(1)
-# Iterating over these would give keys or characters.
-_NO_RESULTS = (str, bytes, bytearray, Mapping)
 
 
 def work_name(work: object) -> str:
@@ -202,8 +192,7 @@ class Batch(Generic[Item, T, Opts]):
         max_wait: float,
         max_spend: Mapping[str, float] | None = None,
     ) -> None:
-        if not callable(work):
-            raise TypeError(f"work must be a function, not {work!r}; pass it without calling it")
+        arguments.function("work", work)
         self.__name__ = work_name(work)
         self._work = work
         caps = {} if max_spend is None else arguments.spend(max_spend, "max_spend", positive=True)
@@ -211,32 +200,40 @@ class Batch(Generic[Item, T, Opts]):
             self.__name__,
             arguments.whole_number("size", size),
             arguments.nanoseconds("max_wait", max_wait),
-            next(_serials),
+            next(_batch_serials),
             tuple(sorted(caps.items())),
         )
 
     async def __call__(self, ctx: Context[Opts], item: Item, /) -> T:
         """Called by other work, and not as an op's own, it serves this one item at once."""
-        given = self._work(ctx, [item])
-        (result,) = self._results(await given if isawaitable(given) else given, 1)
+        given = self._work(ctx, lent := [item])
+        (result,) = self._results(await given if isawaitable(given) else given, [item], lent)
         if isinstance(result, BaseException):
             raise result
         value: T = result
         return value
 
-    def _results(self, given: Any, wanted: int) -> list[Any]:
-        """What the work returned, as a list of the right length."""
+    def _results(self, given: Any, items: list[Item], lent: list[Item]) -> list[Any]:
+        """What the work has `given` for the `items`, of which it was `lent` a copy."""
+        name = f"batch {self.__name__!r}"
         is_unordered = isinstance(given, Set) and not isinstance(given, Sequence | MappingView)
-        if not isinstance(given, Iterable) or isinstance(given, _NO_RESULTS) or is_unordered:
+        is_misread = isinstance(given, str | bytes | bytearray | Mapping)  # As characters or keys.
+        if not isinstance(given, Iterable) or is_misread or is_unordered:
             raise TypeError(
-                f"batch {self.__name__!r} must return a list, in the order of its items, "
+                f"{name} must return a list, in the order of its items, "
                 f"not the {type(given).__name__} {given!r:.80}"
             )
-        results = list(islice(given, 1000 * wanted))
-        if len(results) != wanted:
+        results = list(islice(given, 1000 * len(items)))
+        if len(results) != len(items):
             raise ValueError(
-                f"batch {self.__name__!r} was given {wanted} items and returned {len(results)} "
-                "results; return one for each item, in order"
+                f"{name} was given {len(items)} items and returned {len(results)} results; "
+                "return one for each item, in order"
+            )
+        before, after = list(map(id, items)), list(map(id, lent))
+        if before != after and sorted(before) == sorted(after):
+            raise ValueError(
+                f"{name} reordered its list of items, so its results could go to the wrong ops; "
+                "reorder a copy, and return the results in the order of the list"
             )
         return results
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, NoReturn, TypeAlias, TypeVar
 
 from issue_runtime.errors import naming_op
-from issue_spec.timing import Timing
+from issue_spec import Timing
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -10,28 +10,19 @@ from typing import Any, Final
 
 from mypy_extensions import mypyc_attr
 
-from issue_runtime.drivers.loops import (
-    REAL_CLOCK,
-    Loop,
-    call_from_any_thread,
-    clock_of,
-    is_asyncio,
-    running_loop,
-)
+from issue_runtime.drivers import loops
+from issue_runtime.drivers.ctrl_c import defers_ctrl_c
+from issue_runtime.drivers.loops import Loop, clock_of, running_loop
 from issue_runtime.drivers.on_loop import driver_for
-from issue_runtime.drivers.tasks import defers_ctrl_c
 from issue_runtime.errors import Misuse
 from issue_spec.machine import Act, Scheduler
-from issue_spec.machine.states import ISSUE
 
 MOST_POSTED_PER_TURN: Final = 256
 
 
 @mypyc_attr(weakrefs=True)
 class Dispatched:
-    """What a dispatcher needs of the owner of a spec's run."""
-
-    is_following_up = False
+    """What a dispatcher needs of a run, which is the `owner` of its record in the spec."""
 
     def issue(self, op: int) -> None:
         """Start an attempt."""
@@ -42,7 +33,7 @@ class Dispatched:
         raise NotImplementedError
 
     def after_actions(self) -> None:
-        """All the actions of an input have been carried out, and it has asked to `follow_up`."""
+        """An input's actions have all been carried out. It is asked for by `follow_up`."""
         raise NotImplementedError
 
     def give_up(self, error: BaseException) -> None:
@@ -54,7 +45,6 @@ class Dispatched:
         raise NotImplementedError
 
 
-@mypyc_attr(weakrefs=True)
 class Dispatcher:
     """Lives while its loop has runs. Runs under `maybe` may have one with no loop yet.
 
@@ -69,7 +59,7 @@ class Dispatcher:
         self.scheduler = Scheduler(self.clock.now())
         self.runs: dict[Dispatched, None] = {}
         self.unattached: dict[Dispatched, None] = {}  # Begun under `maybe`, and wanting a loop.
-        self._following_up: list[Dispatched] = []
+        self._following_up: dict[Dispatched, None] = {}
         self.inbox: deque[Callable[[], None]] = deque()
         self.deciding = False
         self.driving = 0  # How many runs under `maybe` are on this thread's stack.
@@ -80,7 +70,7 @@ class Dispatcher:
     def _take_loop(self, loop: Loop) -> None:
         self.loop = loop
         self._now = self.clock.now
-        self._is_closed = loop.is_closed if is_asyncio(loop) else None
+        self._is_closed = loop.is_closed if loops.is_asyncio(loop) else None
         self.driver = None if loop is None else driver_for(loop, self.clock, self.crash)
         self._read_this_turn = 0
         self._next_turn_is_due = False
@@ -106,14 +96,13 @@ class Dispatcher:
             owner: object = spec.owner
             if not isinstance(owner, Dispatched):  # That of an autoscaler's timers.
                 spec.owner.carry_out(act, subject)
-            elif act is ISSUE:
+            elif act is Act.ISSUE:
                 owner.issue(subject)
             else:
                 owner.carry_out(act, subject)
         actions.clear()
         if self._following_up:
             for run in self._following_up:
-                run.is_following_up = False
                 run.after_actions()
             self._following_up.clear()
         self.deciding = False
@@ -122,9 +111,7 @@ class Dispatcher:
 
     def follow_up(self, run: Dispatched) -> None:
         """Call the run's `after_actions` at the end of this input."""
-        if not run.is_following_up:
-            run.is_following_up = True
-            self._following_up.append(run)
+        self._following_up[run] = None
 
     @defers_ctrl_c
     def post(self, give_input: Callable[[], None]) -> None:
@@ -143,7 +130,7 @@ class Dispatcher:
         """Have the inbox read in the loop's next turn."""
         if not self._next_turn_is_due:
             self._next_turn_is_due = True
-            call_from_any_thread(self.loop, self._take_next_turn)
+            loops.call_from_any_thread(self.loop, self._take_next_turn)
 
     def _take_next_turn(self) -> None:
         self._next_turn_is_due, self._read_this_turn = False, 0
@@ -172,15 +159,13 @@ class Dispatcher:
 
     def enter(self, run: Dispatched) -> None:
         """The run is under way here."""
-        if not self.runs:
-            _busy[self] = None
+        _busy[self] = None
         self.runs[run] = None
 
     def leave(self, run: Dispatched) -> None:
         """The run has nothing more to do here."""
         del self.runs[run]
-        if self.unattached:
-            self.unattached.pop(run, None)
+        self.unattached.pop(run, None)
         if not self.runs:
             _busy.pop(self, None)
         elif self.loop is not None and len(self.unattached) == len(self.runs):
@@ -218,7 +203,7 @@ def current_dispatcher() -> Dispatcher:
         dispatcher = latest
     else:
         dispatcher = _busy_dispatcher(loop) or latest or Dispatcher(loop)
-        _latest.dispatcher = dispatcher if dispatcher.clock is REAL_CLOCK else None
+        _latest.dispatcher = dispatcher if dispatcher.clock is loops.REAL_CLOCK else None
     if dispatcher.deciding:
         raise Misuse("a run cannot start while an option is computed or items are listed")
     return dispatcher

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import anyio
 
 from issue_spec.limits import RateLimit, Spend
-from issue_spec.machine.records import Obstacle
+from issue_spec.machine import Obstacle
 
 
 class LeaseRequest(NamedTuple):

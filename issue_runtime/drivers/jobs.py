@@ -1,4 +1,4 @@
-"""What a driver is handed: jobs to start in order, waits to cut short, and alarms."""
+"""What a driver is, and what it is handed: jobs and alarms."""
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import Context
@@ -12,32 +12,21 @@ Waits: TypeAlias = Iterator[Awaitable[Any]]
 
 
 @mypyc_attr(weakrefs=True)
-class Interruptible:
-    """Something that can be cancelled, but only inside a wait that its driver guards.
+class Job:
+    """Something that gets a task of its own, called `name`, and a copy of `context` (M5).
 
-    Jobs run in tasks that nobody else holds, so all other waits are shielded as they stand.
-    """
-
-    def __init__(self) -> None:
-        self.waiter: Any = None  # The task or cancel scope of the guarded wait, during one.
-        self.owed_cancel = False
-
-
-class Job(Interruptible):
-    """It gets a task of its own, called `name`, and its own copy of `context` (M5).
-
-    A job is a generator of waits, and not a coroutine. So it can be compiled, and yet tools can
-    follow its task straight into the user's code. After a wait, `value` is what that gave.
+    It is a generator of waits, and not a coroutine. So it can be compiled, and yet tools can follow
+    its task straight into the user's code. After a wait, `value` is what that gave.
     """
 
     def __init__(self, context: Context, name: str) -> None:
-        self.waiter = None
-        self.owed_cancel = False
         self.context = context
         self.name = name
         self.value: Any = None
-        self.serial = 0
+        self.serial = 0  # Its place in the order of starting.
         self.task: Any = None
+        self.waiter: Any = None  # The task or cancel scope of a wait that may be interrupted.
+        self.is_cancel_due = False
 
     def perform(self) -> Waits:
         """Do the job, yielding whatever has to be awaited. Raise nothing."""
@@ -51,14 +40,12 @@ class Job(Interruptible):
 class Call(Job):
     """A job that awaits a function."""
 
-    def __init__(
-        self, context: Context, name: str, function: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, context: Context, name: str, call: Callable[[], Awaitable[None]]) -> None:
         super().__init__(context, name)
-        self._function = function
+        self._call = call
 
     def perform(self) -> Waits:
-        yield self._function()
+        yield self._call()
 
 
 class Alarm:
@@ -83,7 +70,10 @@ class Alarm:
 
 
 class Driver:
-    """Runs jobs on one kind of loop, or on none. It decides nothing."""
+    """Runs jobs on one kind of loop, or on none. It decides nothing.
+
+    Nobody else holds a job's task, so only `interrupt` cancels it, in a wait that allows that.
+    """
 
     def start(self, job: Job) -> None:
         """Start the job after all those given before it, and not within this call."""
@@ -101,17 +91,17 @@ class Driver:
         """Ring the alarm when it is due."""
         raise NotImplementedError
 
-    def wait(self, awaitable: Awaitable[T], guard: Interruptible | None = None) -> Awaitable[T]:
-        """Wait for something of the user's. Interrupting `guard` raises `CancelledError` here."""
+    def wait(self, awaitable: Awaitable[T], job: Job | None = None) -> Awaitable[T]:
+        """Wait for something of the user's. Interrupting `job` raises `CancelledError` here."""
         raise NotImplementedError
 
-    def interrupt(self, guard: Interruptible) -> None:
-        """Cancel the guarded wait, or else the next one."""
-        raise NotImplementedError
+    def interrupt(self, job: Job) -> None:
+        """Cancel the job's wait or, if that may not be interrupted, the next one that may."""
+        job.is_cancel_due = True
 
-    def shield(self, guard: Interruptible) -> None:
-        """The guarded wait is over."""
-        guard.waiter = None
+    def shield(self, job: Job) -> None:
+        """The job's wait is over, and an interruption must not reach any later one."""
+        job.waiter = None
 
     def current_task(self) -> Any:
         """The task that is running, if any."""

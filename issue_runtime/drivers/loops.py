@@ -45,14 +45,13 @@ def call_from_any_thread(loop: Loop, callback: Callable[[], object]) -> None:
 
 
 class ClockReading(NamedTuple):
-    """What a clock read at a real time."""
+    """How far a clock was ahead of the real one, when it was read."""
 
     source: object
-    now: int
-    real_time: int
+    lead: int
 
 
-_REAL_READING = ClockReading(None, 0, 0)  # The real clock always reads the real time.
+_REAL_READING = ClockReading(None, 0)
 
 
 class Clock:
@@ -83,16 +82,14 @@ class Clock:
         return self.now() / NS_PER_SECOND if self.virtual else time.time()
 
     def reading(self) -> ClockReading:
-        """A note by which another clock can take up this one's time."""
+        """What `lead_over` needs to carry times from this clock over to another."""
         if self.source is None:
             return _REAL_READING
-        return ClockReading(self.source, self.now(), time.monotonic_ns())
+        return ClockReading(self.source, self.now() - time.monotonic_ns())
 
     def lead_over(self, other: ClockReading) -> int:
         """How far this clock is ahead of the other, had that one gone on in real time."""
-        if other.source is self.source:
-            return 0
-        return self.now() - (other.now + time.monotonic_ns() - other.real_time)
+        return 0 if other.source is self.source else self.reading().lead - other.lead
 
     def going_on_from(self, earlier: "Clock") -> "Clock":
         """This clock, set to carry on from where `earlier` stands."""

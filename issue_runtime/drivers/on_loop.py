@@ -9,82 +9,65 @@ from heapq import heapify, heappop, heappush
 from typing import Any, Final, TypeAlias, TypeVar
 
 from issue_runtime.drivers import tasks
-from issue_runtime.drivers.jobs import Alarm, Call, Driver, Interruptible, Job, Waits
+from issue_runtime.drivers.ctrl_c import protect_from_ctrl_c
+from issue_runtime.drivers.jobs import Alarm, Call, Driver, Job, Waits
 from issue_runtime.drivers.loops import Clock, Loop, is_asyncio
 from issue_spec.limits import NS_PER_SECOND
 
 T = TypeVar("T")
+Crash: TypeAlias = Callable[[BaseException], None]
 
-# The yield budget: what one turn of the loop may spend on beginning jobs, or on calls within one.
+# So that the loop stays responsive, each of its turns does only so much.
 LONGEST_TURN_NS: Final = 2_000_000
-FEWEST_PER_TURN: Final = 16
-MOST_PER_TURN: Final = 256
+MOST_JOBS_PER_TURN: Final = 24
+MOST_CALLS_PER_TURN: Final = 128
 SHORTEST_SNOOZE: Final = 0.001  # The tick of uvloop's timers.
 
 _carry: Final = tasks.carry
 
 
 class LoopDriver(Driver):
-    """Jobs begin in order, and only so many in a turn that the loop stays responsive.
+    """Jobs are started, then given a task, and then begin, always in the same order.
 
-    That bounds and reorders nothing: as one job begins, the next gets its task.
+    Only the next few have tasks. That bounds nothing: as one job begins, another gets its task.
     """
 
-    def __init__(self, now: Callable[[], int], crash: Callable[[BaseException], None]) -> None:
-        self._now = now
+    def __init__(self, clock: Clock, crash: Crash) -> None:
+        self._now = clock.now
         self._crash = crash
-        self._no_context = Context()
-        self._started = 0
-        self._begun = 0
+        self._started = self._created = self._begun = 0  # How many jobs have got so far.
         self._without_task: deque[Job] = deque()
-        self._per_turn = FEWEST_PER_TURN
-        self._most_per_turn = MOST_PER_TURN
-        self._latest_created = -1
-        self._last_of_turn = -1
+        self._first_of_next_turn = 0
         self._turn_began = 0
-        self._is_throttled = True  # Until a whole turn has kept to the budget.
         self._calls: deque[tuple[int, Callable[[], None]]] = deque()  # Each behind so many jobs.
         self._is_calling = False
         self._calls_in_turn = 0
         self._calls_began = 0
 
     def start(self, job: Job) -> None:
-        job.serial = serial = self._started
+        job.serial = self._started
         self._started += 1
-        if serial == self._latest_created + 1 < self._begun + self._per_turn and self._may_create():
-            self._latest_created = serial
-            self._create_task(job)
-        else:
-            self._without_task.append(job)
+        self._without_task.append(job)
+        self._create_tasks()
 
-    def _may_create(self) -> bool:
-        return True
+    def _create_tasks(self) -> None:
+        while self._created < min(self._started, self._begun + MOST_JOBS_PER_TURN):
+            self._created += 1
+            self._create_task(self._without_task.popleft())
 
     def _create_task(self, job: Job) -> None:
         raise NotImplementedError
 
     def begin(self, job: Job) -> bool:
-        if job.serial > self._begun or not self._has_time_for(job):
+        if job.serial > self._begun:
+            return False
+        if job.serial >= self._first_of_next_turn:
+            self._first_of_next_turn, self._turn_began = self._created, self._now()
+        elif self._now() - self._turn_began > LONGEST_TURN_NS:
+            self._first_of_next_turn = job.serial
             return False
         self._begun += 1
-        if self._latest_created + 1 < self._started and self._may_create():
-            while self._latest_created + 1 < min(self._started, self._begun + self._per_turn):
-                self._latest_created += 1
-                self._create_task(self._without_task.popleft())
-        return True
-
-    def _has_time_for(self, job: Job) -> bool:
-        if job.serial > self._last_of_turn:
-            self._last_of_turn = self._latest_created
-            if self._last_of_turn > job.serial:
-                self._turn_began = self._now()
-            if self._latest_created + 1 < self._started and not self._is_throttled:
-                self._per_turn = min(2 * self._per_turn, self._most_per_turn)
-            self._is_throttled = False
-        elif self._now() - self._turn_began > LONGEST_TURN_NS:
-            self._last_of_turn, self._is_throttled = -1, True
-            self._per_turn = max(self._per_turn // 2, FEWEST_PER_TURN)
-            return False
+        self._create_tasks()
         return True
 
     def call_soon(self, call: Callable[[], None]) -> None:
@@ -107,14 +90,15 @@ class LoopDriver(Driver):
     def owes_turn(self) -> bool:
         if not self._calls_in_turn:
             self._calls_began = self._now()
-        self._calls_in_turn += 1
         is_late = self._now() - self._calls_began > LONGEST_TURN_NS
-        return is_late or self._calls_in_turn > self._most_per_turn
+        is_owed = is_late or self._calls_in_turn == MOST_CALLS_PER_TURN
+        self._calls_in_turn = 0 if is_owed else self._calls_in_turn + 1
+        return is_owed
 
 
 class _Calling(Job):
     def __init__(self, driver: LoopDriver) -> None:
-        super().__init__(driver._no_context, "issue")
+        super().__init__(Context(), "issue")
         self._driver = driver
 
     def perform(self) -> Waits:
@@ -125,17 +109,16 @@ class _Calling(Job):
 class AsyncioDriver(LoopDriver):
     """Its tasks come from the loop's factory."""
 
-    def __init__(
-        self, loop: Loop, now: Callable[[], int], crash: Callable[[BaseException], None]
-    ) -> None:
-        super().__init__(now, crash)
+    def __init__(self, loop: Loop, clock: Clock, crash: Crash) -> None:
+        super().__init__(clock, crash)
         self._loop = loop
         self._on_early_end = self._replace_task
+        self._no_context = Context()
         self._with_task: dict[Job, None] = {}  # The loop itself holds tasks only weakly.
         self._is_creating = False
 
     def has_backlog(self) -> bool:
-        return self._latest_created + 1 < self._started
+        return self._created < self._started
 
     def _create_task(self, job: Job) -> None:
         self._is_creating = True
@@ -171,53 +154,41 @@ class AsyncioDriver(LoopDriver):
         self._with_task.pop(job, None)
         job.task = None
 
-    def owes_turn(self) -> bool:
-        if not self._calls_in_turn:
-            self._loop.call_soon(self._forget_calls, context=self._no_context)
-        return super().owes_turn()
-
     def current_task(self) -> Any:
         return asyncio.current_task(self._loop)
-
-    def _forget_calls(self) -> None:
-        self._calls_in_turn = 0
 
     def give_turn(self) -> Awaitable[None]:
         return tasks.give_asyncio_a_turn()
 
-    def arm(self, alarm: Alarm) -> None:
-        self._ring_after(alarm, 0.0)
-
-    def _ring_after(self, alarm: Alarm, shortest: float) -> None:
+    def arm(self, alarm: Alarm, shortest: float = 0.0) -> None:
         delay = max((alarm.due - self._now()) / NS_PER_SECOND, shortest)
         alarm.handle = self._loop.call_later(delay, self._ring, alarm, context=Context())
 
     def _ring(self, alarm: Alarm) -> None:
         if self._now() < alarm.due:
-            self._ring_after(alarm, SHORTEST_SNOOZE)
+            self.arm(alarm, SHORTEST_SNOOZE)
         else:
             alarm.go_off()
 
-    def wait(self, awaitable: Awaitable[T], guard: Interruptible | None = None) -> Awaitable[T]:
-        if guard is not None:
-            task = guard.task if isinstance(guard, Job) else None
-            guard.waiter = self.current_task() if task is None else task
-            if guard.owed_cancel:
-                self.interrupt(guard)
+    def wait(self, awaitable: Awaitable[T], job: Job | None = None) -> Awaitable[T]:
+        if job is not None:
+            job.waiter = self.current_task() if job.task is None else job.task
+            if job.is_cancel_due:
+                self.interrupt(job)
         return awaitable
 
-    def interrupt(self, guard: Interruptible) -> None:
+    def interrupt(self, job: Job) -> None:
         """See `Driver`. It waits a turn: a task that cancels itself could hit a later wait."""
-        guard.owed_cancel = True
-        self._loop.call_soon(self._cancel, guard)
+        job.is_cancel_due = True
+        self._loop.call_soon(self._cancel, job)
 
-    def _cancel(self, guard: Interruptible) -> None:
-        if guard.owed_cancel and guard.waiter is not None:
-            guard.owed_cancel = False
-            guard.waiter.cancel()
+    def _cancel(self, job: Job) -> None:
+        if job.is_cancel_due and job.waiter is not None:
+            job.is_cancel_due = False
+            job.waiter.cancel()
 
-    def shield(self, guard: Interruptible) -> None:
-        task, guard.waiter = guard.waiter, None
+    def shield(self, job: Job) -> None:
+        task, job.waiter = job.waiter, None
         while task is not None and task.uncancel():
             pass
 
@@ -229,19 +200,19 @@ class TrioDriver(LoopDriver):
     in the next turn. No more are made meanwhile, as a mixed order would take many tries.
     """
 
-    def __init__(self, now: Callable[[], int], crash: Callable[[BaseException], None]) -> None:
-        super().__init__(now, crash)
-        self._most_per_turn //= 2  # A task may be first in one turn, and last in the next.
+    def __init__(self, clock: Clock, crash: Crash) -> None:
+        super().__init__(clock, crash)
         self._trio: Any = sys.modules["trio"]
         self._spawn = self._trio.lowlevel.spawn_system_task
-        self._alarms = _TrioAlarms(now)
-        tasks.protect_from_ctrl_c()
+        self._alarms = _TrioAlarms(clock.now)
+        protect_from_ctrl_c()
 
     def has_backlog(self) -> bool:
         return self._begun < self._started
 
-    def _may_create(self) -> bool:
-        return self._begun > self._latest_created
+    def _create_tasks(self) -> None:
+        if self._begun == self._created:
+            super()._create_tasks()
 
     def _create_task(self, job: Job) -> None:
         # Other jobs wait only through `wait` and `give_turn`, which have shields of their own.
@@ -256,7 +227,6 @@ class TrioDriver(LoopDriver):
         return self._trio.lowlevel.current_task()
 
     def give_turn(self) -> Awaitable[None]:
-        self._calls_in_turn = 0
         turn: Awaitable[None] = self._trio.lowlevel.cancel_shielded_checkpoint()
         return turn
 
@@ -264,13 +234,13 @@ class TrioDriver(LoopDriver):
         if self._alarms.add(alarm):
             self._spawn(tasks.ring_on_trio, self._alarms.ring_due, name="issue")
 
-    def wait(self, awaitable: Awaitable[T], guard: Interruptible | None = None) -> Awaitable[T]:
-        return tasks.wait_on_trio(awaitable, guard)
+    def wait(self, awaitable: Awaitable[T], job: Job | None = None) -> Awaitable[T]:
+        return tasks.wait_on_trio(awaitable, job)
 
-    def interrupt(self, guard: Interruptible) -> None:
-        guard.owed_cancel = True
-        if guard.waiter is not None:
-            guard.waiter.cancel()
+    def interrupt(self, job: Job) -> None:
+        job.is_cancel_due = True
+        if job.waiter is not None:
+            job.waiter.cancel()
 
 
 class _TrioAlarms:
@@ -296,7 +266,7 @@ class _TrioAlarms:
         return not had_task
 
     def cancel(self) -> None:
-        """One has been cancelled."""
+        """Each alarm has this object as its `handle`, and calls this when it is cancelled."""
         self._live -= 1
         if 2 * self._live < len(self._heap):
             self._heap[:] = [entry for entry in self._heap if entry[2].ring is not None]
@@ -307,7 +277,7 @@ class _TrioAlarms:
     def ring_due(self, sleep: Any) -> float | None:
         """Return the seconds that the task is to sleep in this scope, or None if it is to end."""
         self._sleep, heap, now = sleep, self._heap, self._now()
-        for _ in range(FEWEST_PER_TURN):
+        for _ in range(MOST_CALLS_PER_TURN):
             while heap and heap[0][2].ring is None:
                 heappop(heap)
             if not heap:
@@ -322,11 +292,9 @@ class _TrioAlarms:
         return 0.0
 
 
-def driver_for(loop: Loop, clock: Clock, crash: Callable[[BaseException], None]) -> Driver:
+def driver_for(loop: Loop, clock: Clock, crash: Crash) -> Driver:
     """`crash` is told if a job raises, which none is meant to."""
-    if is_asyncio(loop):
-        return AsyncioDriver(loop, clock.now, crash)
-    return TrioDriver(clock.now, crash)
+    return AsyncioDriver(loop, clock, crash) if is_asyncio(loop) else TrioDriver(clock, crash)
 
 
 # What ends one task's one wait: a future, or else a function. An event would cost far more.

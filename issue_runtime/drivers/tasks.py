@@ -1,29 +1,20 @@
-"""The coroutines of tasks and waits. They are never compiled, as tools and Trio go by frames.
-
-With no loop, Ctrl-C may come at any line. In our own code it must wait for a safe one (M6).
-"""
+"""The coroutines of tasks and waits. They are never compiled, as tools and Trio go by frames."""
 
 import asyncio
-import os
-import signal
 import sys
-import threading
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextvars import Context
-from types import FrameType, FunctionType, coroutine
-from typing import Any, Protocol, Self, TypeVar, cast
+from types import coroutine
+from typing import Any, Protocol, TypeVar
 
 import anyio
 
-import issue_spec
-from issue_runtime.drivers.jobs import Driver, Interruptible, Job
+from issue_runtime.drivers.ctrl_c import allowing_ctrl_c
+from issue_runtime.drivers.jobs import Driver, Job
 from issue_runtime.drivers.loops import Loop, is_asyncio
 
 T = TypeVar("T")
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_to_protect: list[Callable[..., Any]] = []
 
 
 async def carry(driver: Driver, job: Job) -> None:
@@ -99,16 +90,16 @@ async def await_call(function: Callable[..., Awaitable[T]], *args: object) -> T:
 
 
 async def wait_for_a_loop(
-    successor: Callable[[], Driver | None], awaitable: Awaitable[T], guard: Interruptible | None
+    successor: Callable[[], Driver | None], awaitable: Awaitable[T], job: Job | None
 ) -> T:
-    """Give way once. If the job is then carried on, and not given up, it has a loop's driver."""
+    """Stop the job. When it goes on, it either has a loop's driver or is being given up."""
     await _give_way()
     driver = successor()
     if driver is None:
         if isinstance(awaitable, Coroutine):
             awaitable.close()
         raise CancelledError("the run was never awaited")
-    return await driver.wait(awaitable, guard)
+    return await driver.wait(awaitable, job)
 
 
 @coroutine
@@ -158,20 +149,15 @@ async def carry_shielded(driver: Driver, job: Job) -> None:
         await carry(driver, job)
 
 
-async def wait_on_trio(awaitable: Awaitable[T], guard: Interruptible | None) -> T:
+async def wait_on_trio(awaitable: Awaitable[T], job: Job | None) -> T:
     """See `Driver.wait`."""
     with sys.modules["trio"].CancelScope(shield=True) as scope:
-        if guard is not None:
-            guard.waiter = scope
-            if guard.owed_cancel:
+        if job is not None:
+            job.waiter = scope
+            if job.is_cancel_due:
                 scope.cancel()
-        return await await_on_trio(awaitable)
+        return await allowing_ctrl_c(awaitable)
     raise CancelledError
-
-
-async def await_on_trio(awaitable: Awaitable[T]) -> T:
-    """Ctrl-C may break in here, as it may in any other async code of the user's."""
-    return await awaitable
 
 
 async def ring_on_trio(ring_due: Callable[[Any], float | None]) -> None:
@@ -180,75 +166,3 @@ async def ring_on_trio(ring_due: Callable[[Any], float | None]) -> None:
     while (seconds := ring_due(scope := trio.CancelScope(shield=True))) is not None:
         with scope:
             await trio.sleep(seconds)
-
-
-def defers_ctrl_c(function: Function) -> Function:
-    """Trio raises Ctrl-C at any line of a user's task. In this function, it waits for an await."""
-
-    def in_a_frame(*args: Any) -> Any:
-        return function(*args)
-
-    # Trio goes by frames, and compiled code has none.
-    protected: Any = function if isinstance(function, FunctionType) else in_a_frame
-    _to_protect.append(protected)
-    return cast(Function, protected)
-
-
-def protect_from_ctrl_c() -> None:
-    """Tell Trio of the functions that defer Ctrl-C. Its system tasks do so as they stand."""
-    lowlevel = sys.modules["trio"].lowlevel
-    while _to_protect:
-        lowlevel.enable_ki_protection(_to_protect.pop())
-        lowlevel.disable_ki_protection(await_on_trio)
-
-
-_RUNTIME = os.path.dirname(os.path.dirname(__file__))
-_OURS = (
-    os.path.dirname(issue_spec.__file__) + os.sep,
-    *[os.path.join(_RUNTIME, part, "") for part in ("api", "dispatch", "drivers", "engine")],
-)
-
-_deferring: list["DeferredCtrlC"] = []
-
-
-def invoke(function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-    """A frame by which a Ctrl-C can tell that it has come in the user's code, which may raise."""
-    return function(*args, **named)
-
-
-class DeferredCtrlC:
-    """Within it, a first Ctrl-C is raised in the user's code, and otherwise only noted."""
-
-    is_pressed = False
-    _is_active = _has_installed = False
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            handler = signal.getsignal(signal.SIGINT)
-            self._has_installed = handler is signal.default_int_handler
-            self._is_active = self._has_installed or handler is _on_ctrl_c
-        if self._is_active:
-            _deferring.append(self)
-        if self._has_installed:
-            signal.signal(signal.SIGINT, _on_ctrl_c)
-        return self
-
-    def __exit__(self, *raised: object) -> None:
-        # The user's work may have installed a handler of its own, which stays.
-        if self._has_installed and signal.getsignal(signal.SIGINT) is _on_ctrl_c:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._is_active:
-            _deferring.remove(self)
-
-
-def _on_ctrl_c(number: int, frame: FrameType | None) -> None:
-    if not _deferring or _deferring[-1].is_pressed or _is_in_users_code(frame):
-        raise KeyboardInterrupt
-    _deferring[-1].is_pressed = True
-
-
-def _is_in_users_code(innermost: FrameType | None) -> bool:
-    frame = innermost
-    while frame is not None and not frame.f_code.co_filename.startswith(_OURS):
-        frame = frame.f_back
-    return frame is None or (frame is not innermost and frame.f_code is invoke.__code__)

@@ -1,17 +1,21 @@
-"""One attempt of one op, as its context sees it, and the inputs that end it."""
+"""One attempt of one op: what its context may ask, its work inside its middleware, and its end."""
 
+import warnings
 from asyncio import CancelledError
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import partial
 from logging import DEBUG
+from types import AsyncGeneratorType
 from typing import Any, Final
-from weakref import ref
 
-from issue_runtime.api.contexts import Signal
-from issue_runtime.engine.cancellation import catch_up, post
-from issue_runtime.engine.effects import Effect, Preparation, Requests
-from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.state import RunState
+from issue_runtime.api.contexts import Context, HookContext, Part, Signal
+from issue_runtime.api.nodes import NO_OPTIONS
+from issue_runtime.api.options import Uncancellable
+from issue_runtime.drivers.jobs import Waits
+from issue_runtime.engine import nesting
+from issue_runtime.engine.effects import Effect, Requests
+from issue_runtime.engine.results import take_named
+from issue_runtime.engine.state import RunState, Slot
 from issue_runtime.engine.user_code import RunJob, judge
 from issue_runtime.errors import Misuse, log
 from issue_spec.limits import NS_PER_SECOND, Spend
@@ -20,25 +24,22 @@ _new: Final[Any] = object.__new__
 
 
 class Attempt(RunJob):
-    """An `AttemptView`. `turn` says whose context may act now: the work's, a hook's or nobody's.
+    """An `AttemptView`. `part` says whose context may act now: the work's, a hook's or nobody's.
 
-    Subclasses are jobs. This itself stands for an op of a batch, or for a slot's block.
+    Only its subclasses get a task. This itself stands for an op of a batch, or for a slot's block.
     """
 
-    def __init__(self, run: RunState, op: int) -> None:
-        super().__init__(run, run.context, "")
+    def __init__(self, run: RunState, op: int, name: str = "") -> None:
+        super().__init__(run, run.context, name)
         self.op = op
         self.options = run.layout.nodes[op].options
-        self.number = run.spec.attempt(op) if run.spec.failed_attempts else 1
-        self.turn: str | None = None
+        self.number = run.spec.attempt(op)
+        self.part: Part | None = None
         self.requests: Requests | None = None
-        self.pause: tuple[object] | None = None
-        self.refusal: str | None = None  # What it is, if it can have no effects or pauses.
+        self._pause: tuple[object] | None = None
 
-    def begin(self) -> None:
-        """From here on, this task's code is part of the op (L9)."""
-        enclosing_op.set((ref(self.run), self.op))
-        self.run.begin_attempt(self.op)
+    def slot(self) -> Slot | None:
+        return Slot(self.run, self.run.spec, self.op)
 
     def new_context(self, kind: type) -> Any:
         """`kind(self)`, without the cost of a call of interpreted code."""
@@ -46,84 +47,10 @@ class Attempt(RunJob):
         ctx._attempt = self
         return ctx
 
-    # The end of the attempt
-
-    def end_work(self, has_returned: bool) -> None:
-        """Tell the spec that the work is over. If it has returned, it gave `value`."""
-        run, dispatcher = self.run, self.run.dispatcher
-        self.turn = None
-        if self.requests is not None:
-            self.requests.tell_spec()
-        entry = dispatcher.scheduler.work_ended(run.spec, self.op, dispatcher.begin(), has_returned)
-        if entry is not None:
-            assert self.options is not None
-            run.add_effect(entry, Effect(self.options.undo, self.value))
-        dispatcher.act()
-
-    def timeout_error(self) -> TimeoutError | None:
-        """L5: the error of work that has ended, if that was too late."""
-        if self.options is None or self.op not in self.run.spec.timed_out:
-            return None
-        return TimeoutError(f"{self.label!r} timed out after {self.options.timeout} s")
-
-    def is_cancelled(self) -> bool:
-        """Whether the run has cancelled its work, this attempt's included."""
-        return self.run.spec.cancelled_at is not None and not self.run.spec.terms[self.op].always
-
-    def is_ended_by_stop(self, error: BaseException) -> bool:
-        """Whether the attempt raised the abort's reason, or was cancelled with the run (S7)."""
-        is_cancellation = self.is_cancelled() and isinstance(error, CancelledError)
-        return is_cancellation or self.run.is_abort_reason(error)
-
-    def retire(self, value: Any) -> None:
-        """The attempt's last input, if all went well."""
-        run, op, dispatcher = self.run, self.op, self.run.dispatcher
-        if dispatcher.inbox:
-            catch_up(run)
-        del run.guards[op]
-        spec, results = run.spec, run.results
-        results.values[op] = value
-        if results.errors:  # M7: the traceback of an earlier attempt's error holds deps' values.
-            results.errors.pop(op, None)
-        if self.pause is not None:
-            if results.pause_reasons is None:
-                results.pause_reasons = {}
-            results.pause_reasons[op] = self.pause[0]
-        dispatcher.scheduler.finish(spec, op, dispatcher.begin(), self.pause is not None)
-        if results.readers is not None and not spec.observed and not spec.graph.branches:
-            results.release(op)
-        dispatcher.act()
-
-    def fail(self, error: BaseException, further: list[BaseException] | None = None) -> None:
-        """Its last input otherwise. `further` are the errors of hooks that failed behind it."""
-        run, op, dispatcher = self.run, self.op, self.run.dispatcher
-        catch_up(run)
-        retry = self.options.retry if self.options is not None and run.spec.may_retry(op) else None
-        retryable, draw = judge(run, retry, error)
-        if log.isEnabledFor(DEBUG):
-            fate = "is retried" if retryable else "faults"
-            log.debug("op %r raised %r in attempt %d, and %s", self.label, error, self.number, fate)
-        if further and not retryable:
-            for hook_error in further:
-                self.blame(hook_error)
-        by_stop, stopped = self.is_ended_by_stop(error), run.spec.stopped
-        if by_stop and stopped and isinstance(error, CancelledError) and not run.is_cancelled:
-            error = run.results.cause(stopped)  # Unwrapping it must not cancel the caller.
-        del run.guards[op]
-        run.results.errors[op], self.error = error, None  # Its traceback leads back here.
-        dispatcher.scheduler.fail(run.spec, op, dispatcher.begin(), by_stop, retryable, draw)
-        dispatcher.act()
-
-    def blame(self, error: BaseException) -> None:
-        """M2: a hook raised."""
-        failure = self.run.dispatcher.scheduler.blame(self.run.spec, self.op)
-        self.run.results.errors[failure] = error
-
-    # What contexts ask for
+    # What a context gives. `Context` explains each.
 
     @property
     def opts(self) -> Any:
-        """See `Context`, as for all that follows."""
         return self.run.opts
 
     @property
@@ -140,51 +67,249 @@ class Attempt(RunJob):
 
     @property
     def index(self) -> int | None:
-        return self.run.index_of(self.op)
+        spec = self.run.spec
+        if self.op in spec.parents:
+            return self.op - spec.children[spec.parents[self.op]].start
+        return self.op if self.run.under_all else None
 
     @property
     def remaining(self) -> float | None:
         left = self.run.spec.time_left(self.run.dispatcher.clock.now())
         return None if left is None else left / NS_PER_SECOND
 
-    def request(self, user: str, participant: Any, payload: object) -> None:
-        self._requests_for(user, "request").add(participant, payload)
+    def request(self, part: Part, participant: Any, payload: object) -> None:
+        self._requests_for(part, "request").add(participant, payload)
 
-    def prepare(self, participant: Any, payload: object) -> Preparation:
-        return self._requests_for("work", "prepare").prepare_now(participant, payload)
+    def prepare(self, participant: Any, payload: object) -> tuple[Awaitable[object], Any]:
+        requests = self._requests_for("work", "prepare")
+        effect = requests.add(participant, payload)
+        return requests.prepare_aside(effect), partial(requests.result, effect)
 
-    def ask_for_pause(self, reason: object) -> None:
-        self._allow("work", "pause", needs_outcome=True)
-        self.pause = (reason,)
-
-    def correct_charge(self, spend: Spend) -> None:
-        self._allow("work", "spent", needs_outcome=False)
-        declared = self.run.spec.spends.get(self.op, {})
-        if not declared.keys() >= spend.keys():
-            self.run.layout.nodes[self.op].check_units(spend)
-        post(self.run, partial(self.tell_spent, spend))
-
-    def tell_spent(self, spend: Spend) -> None:
-        """L2, unless the attempt is over by now."""
-        run, dispatcher = self.run, self.run.dispatcher
-        if run.guards.get(self.op) is self:
-            holding = run.spec.holding_of(self.op)
-            if holding is not None and holding.lease is not None:
-                holding.lease.handle.correct(spend)
-            dispatcher.scheduler.spent(run.spec, self.op, spend, dispatcher.begin())
-            dispatcher.act()
-
-    def _requests_for(self, user: str, call: str) -> Requests:
-        self._allow(user, call, needs_outcome=True)
+    def _requests_for(self, part: Part, call: str) -> Requests:
+        self._allow(part, call)
         if self.requests is None:
             self.requests = Requests(self.run, self.op)
         return self.requests
 
-    def _allow(self, user: str, call: str, needs_outcome: bool) -> None:
-        if self.turn != user:
-            when = "before the work returns" if user == "work" else "in a before or after hook"
+    def pause(self, reason: object) -> None:
+        self._allow("work", "pause")
+        self._pause = (reason,)
+
+    def spent(self, spend: Spend) -> None:
+        self._allow("work", "spent")
+        if not self.run.spec.spends.get(self.op, {}).keys() >= spend.keys():
+            self.run.layout.nodes[self.op].check_units(spend)
+        self.run.post(partial(self.tell_spent, spend))
+
+    def tell_spent(self, spend: Spend) -> None:
+        """L2, unless the attempt is over by now."""
+        run, dispatcher = self.run, self.run.dispatcher
+        if run.jobs.get(self.op) is self:
+            if (lease := run.spec.lease_of(self.op)) is not None:
+                lease.handle.correct(spend)
+            dispatcher.scheduler.spent(run.spec, self.op, spend, dispatcher.begin())
+            dispatcher.act()
+
+    def _allow(self, part: Part, call: str) -> None:
+        if self.part != part:
+            when = "before the work returns" if part == "work" else "in a before or after hook"
             raise Misuse(f"ctx.{call} came too late for {self.label!r}; call it {when}")
-        if needs_outcome and self.run.under_all:
+        if call != "spent" and self.run.under_all:
             raise Misuse(f"all() has no outcome to report ctx.{call} on; use retire with fan_out")
-        if needs_outcome and self.refusal is not None:
-            raise Misuse(f"ctx.{call} is not for {self.refusal}; use it in an op of its own")
+        if call != "spent" and not isinstance(self, WorkAttempt):
+            raise Misuse(f"ctx.{call} is not for a batch or a slot's block; use an op of its own")
+
+    # The end of the attempt
+
+    def timeout_error(self, cause: BaseException | None) -> BaseException | None:
+        """L5: the error of work that has ended with this one, or with none."""
+        timeout_ns = self.options.terms.timeout_ns
+        if timeout_ns is None or not self.run.spec.has_timed_out(self.op):
+            return cause
+        late = TimeoutError(f"{self.label!r} timed out after {timeout_ns / NS_PER_SECOND:g} s")
+        late.__cause__ = cause
+        return late
+
+    def is_cancelled(self) -> bool:
+        """Whether the run has cancelled its work, this attempt's included."""
+        return self.run.spec.cancelled_at is not None and not self.options.terms.always
+
+    def is_ended_by_stop(self, error: BaseException) -> bool:
+        """Whether the attempt raised the abort's reason, or was cancelled with the run (S7)."""
+        is_cancellation = self.is_cancelled() and isinstance(error, CancelledError)
+        return is_cancellation or self.run.is_abort_reason(error)
+
+    def retire(self, value: Any) -> None:
+        """The attempt's last input, if all went well."""
+        run, op, dispatcher = self.run, self.op, self.run.dispatcher
+        run.catch_up()
+        del run.jobs[op]
+        spec, results = run.spec, run.results
+        results.keep(op, value)
+        if results.errors:  # M7: the traceback of an earlier attempt's error holds deps' values.
+            results.errors.pop(op, None)
+        if self._pause is not None:
+            results.pause_reasons[op] = self._pause[0]
+        dispatcher.scheduler.finish(spec, op, dispatcher.begin(), self._pause is not None)
+        if not spec.observed and not spec.graph.branches:  # Otherwise `Act.SETTLED` follows.
+            results.release(op)
+        dispatcher.act()
+
+    def fail(self, error: BaseException, further: list[BaseException] | None = None) -> None:
+        """Its last input otherwise. `further` are the errors of hooks that failed behind it."""
+        run, op, dispatcher = self.run, self.op, self.run.dispatcher
+        run.catch_up()
+        retryable, draw = judge(run, self.options.retry if run.spec.may_retry(op) else None, error)
+        if log.isEnabledFor(DEBUG):
+            fate = "is retried" if retryable else "faults"
+            log.debug("op %r raised %r in attempt %d, and %s", self.label, error, self.number, fate)
+        for hook_error in further if further and not retryable else []:
+            self.blame(hook_error)
+        by_stop, stopped = self.is_ended_by_stop(error), run.spec.stopped
+        if by_stop and stopped and isinstance(error, CancelledError) and not run.is_cancelled:
+            error = run.results.cause(stopped)  # Unwrapping it must not cancel the caller.
+        del run.jobs[op]
+        run.results.errors[op], self.error = error, None  # Its traceback leads back here.
+        dispatcher.scheduler.fail(run.spec, op, dispatcher.begin(), by_stop, retryable, draw)
+        dispatcher.act()
+
+    def blame(self, error: BaseException) -> None:
+        """M2: a hook raised."""
+        failure = self.run.dispatcher.scheduler.blame(self.run.spec, self.op)
+        self.run.results.errors[failure] = error
+
+
+class WorkAttempt(Attempt):
+    """Calls one op's work inside its middleware (M1, M2). `error` is its failure so far."""
+
+    def __init__(self, run: RunState, op: int) -> None:
+        super().__init__(run, op, run.results.labels[op])
+        self._entered = 0  # How many layers of middleware are to be unwound.
+        self._further: list[BaseException] | None = None  # Of hooks that failed behind its error.
+        self._late_values: list[object] | None = None
+
+    def perform(self) -> Waits:
+        run, layers = self.run, self.options.middleware
+        nesting.enter(self)
+        run.begin_attempt(self.op)
+        if layers:
+            yield from self._enter(layers)
+        has_returned = False
+        if not self.has_failed() and not run.spec.has_timed_out(self.op):
+            if self._call_work():
+                yield self.wait(can_be_interrupted=True)
+            has_returned = not self.has_failed()
+        value, self.part = self.value, None
+        if has_returned and self._ends_with_work():
+            self.waiter = None
+        else:
+            self._end_work(has_returned)
+            if self.requests is not None:
+                yield from self.requests.prepare_all(self)
+            if self._entered:
+                yield from self._leave(layers[: self._entered][::-1], value)
+        if self.error is None:
+            self.retire(value)
+        else:
+            self.fail(self.error, self._further)
+
+    def _call_work(self) -> bool:
+        work = self.run.layout.nodes[self.op].work
+        values = self.run.results.arguments(self.op)
+        named = take_named(values, self.options.names)
+        args = [self.new_context(Context), *values]
+        if self.options.undo is not None and isinstance(work, Uncancellable):
+            self._late_values = []  # U1: if it returns, it has acted all the same.
+            work, args = work.perform, [self._late_values.append, *args]
+        self.part = "work"
+        if self.call(work, args, named):
+            return True
+        if type(self.value) is AsyncGeneratorType:
+            self.call(_warn_of_generator, [self.name, self.value])
+        return False
+
+    def _ends_with_work(self) -> bool:
+        """Whether nothing is left to do or to go wrong, so that the spec needs no `work_ended`."""
+        options = self.options
+        return self.requests is None and (
+            options is NO_OPTIONS
+            or not (options.middleware or options.undo or options.terms.timeout_ns is not None)
+        )
+
+    def _end_work(self, has_returned: bool) -> None:
+        run, dispatcher = self.run, self.run.dispatcher
+        run.driver.shield(self)
+        if self._late_values and not has_returned:
+            has_returned, self.value = True, self._late_values[0]
+        if self.requests is not None:
+            self.requests.tell_spec()
+        entry = dispatcher.scheduler.work_ended(run.spec, self.op, dispatcher.begin(), has_returned)
+        if entry is not None:
+            run.add_effect(entry, Effect(self.options.undo, self.value))
+        dispatcher.act()
+        self.error = self.timeout_error(self.error)
+        run.catch_up()
+
+    # Middleware
+
+    def _call_hook(self, layer: object, kind: str, args: list[Any]) -> bool:
+        """Like `call`. A layer need not have the hook."""
+        self.error, hook = None, getattr(layer, kind, None)
+        return hook is not None and self.call(hook, [self.new_context(HookContext), *args])
+
+    def _enter(self, layers: tuple[Any, ...]) -> Waits:
+        run = self.run
+        for layer in layers:
+            self.part = "hook"
+            if self._call_hook(layer, "before", []):
+                yield self.wait(can_be_interrupted=True)
+                run.driver.shield(self)
+            self.part = None
+            self.is_cancel_due |= self.is_cancelled()  # The hook may have swallowed it.
+            self._entered += not self.has_failed()
+            run.catch_up()
+            if self.requests is not None:
+                yield from self.requests.prepare_all(self)
+            if self.has_failed() or run.spec.has_timed_out(self.op):
+                return
+
+    def _leave(self, layers: tuple[Any, ...], value: Any) -> Waits:
+        reason, error = self._reason_to_cancel(), self.error
+        for layer in layers if reason is None and error is None else ():
+            self.part = "hook"
+            if self._call_hook(layer, "after", [value]):
+                yield self.wait()
+            self.part = None
+            if error is not None:
+                if self.error is not None:
+                    self._further = [*(self._further or []), self.error]
+                self.error = error
+            if self.requests is not None:
+                yield from self.requests.prepare_all(self)
+            error = self.error
+        kind, news = ("error", error) if reason is None else ("cancel", reason)
+        for layer in layers if news is not None else ():
+            if self._call_hook(layer, kind, [news]):
+                yield self.wait()
+            if self.error is not None:
+                self.blame(self.error)
+        self.error = error
+
+    def _reason_to_cancel(self) -> BaseException | None:
+        """What the `cancel` hooks are given, if the layers are to unwind by those."""
+        stopped, results = self.run.spec.stopped, self.run.results
+        if self.error is None:
+            return None if self.options.terms.always else results.abort_reason
+        if stopped is None or not self.is_ended_by_stop(self.error):
+            return None
+        return results.cause(stopped) if results.abort_reason is None else results.abort_reason
+
+
+def _warn_of_generator(label: str, generator: object) -> object:
+    warnings.warn(
+        f"the work of {label!r} is an async generator, so its body would run outside the op's slot "
+        "and timeout; return a list, or read it inside `async with port.slot()`",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return generator

@@ -7,11 +7,10 @@ from typing import Any
 
 from issue_runtime.api.contexts import Context
 from issue_runtime.drivers.on_loop import wake
+from issue_runtime.engine import nesting
 from issue_runtime.engine.attempt import Attempt
-from issue_runtime.engine.cancellation import cancel
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.nesting import InBlock, enclosing_op, present_place
-from issue_runtime.engine.opening import bind, open_on_loop
+from issue_runtime.engine.opening import start
 from issue_spec.machine import Phase
 
 
@@ -19,14 +18,12 @@ class BlockRun(LiveRun):
     """It has an `attempt` for as long as the block holds its slot."""
 
     attempt: Attempt | None = None
-    _inside: InBlock | None = None
     _exits: list[Callable[[], object]] | None = None
 
     def ask(self) -> bool:
         """Join the port. Return whether the caller has to wait until it is woken."""
         self.layout.nodes[0].claimed = self.spec.phase is not Phase.NEW  # Blocks may share it.
-        bind(self, "start")
-        open_on_loop(self, "start")
+        start(self)
         return self.attempt is None
 
     def issue(self, op: int) -> None:
@@ -34,8 +31,7 @@ class BlockRun(LiveRun):
         if self.observers is not None:
             self.observers.note_issue(self, op)
         self.attempt = attempt = Attempt(self, op)
-        self.add_guard(op, attempt)
-        attempt.refusal = "a slot's block"
+        self.add_job(op, attempt)
         wake(self.wake)
 
     def enter(self) -> Any:
@@ -43,33 +39,27 @@ class BlockRun(LiveRun):
         attempt = self.attempt
         if attempt is None:
             return self.results.settlement(0).unwrap()
-        attempt.turn, attempt.value = "work", self.driver.current_task()
-        self._inside = InBlock(self)
-        enclosing_op.set(self._inside)
+        attempt.part, attempt.value = "work", self.driver.current_task()
+        nesting.enter_block(attempt)
         if self.observers is not None:
             self._exits = self.observers.enter(self, 0)
         return attempt.new_context(Context)
 
     def leave(self, error: BaseException | None) -> None:
-        """The block is left."""
-        # A generator that streams in the block may be closed from another context.
-        while self._exits and present_place() is self._inside:
-            self._exits.pop()()
-        assert self._inside is not None
-        self._inside.run = None
-        self.end(error)
-
-    def end(self, error: BaseException | None) -> None:
         """The block has been left, or was never entered."""
+        # A generator that streams in the block may be closed from another context.
+        if self._exits and (slot := nesting.present_slot()) is not None and slot.run is self:
+            while self._exits:
+                self._exits.pop()()
         if self.dispatcher.is_dead:
             return
         self.wake = _nobody_waits
         if error is not None and (self.attempt is None or _is_cancellation(error)):
-            cancel(self)
+            self.cancel()
             error = CancelledError()
         attempt, self.attempt = self.attempt, None
         if attempt is not None:
-            attempt.turn = attempt.value = None
+            attempt.part = attempt.value = None
             if error is None:
                 attempt.retire(None)
             else:

@@ -4,15 +4,13 @@ from asyncio import CancelledError
 from collections.abc import Awaitable
 from contextvars import copy_context
 from typing import Any, Final
-from weakref import ref
 
 from issue_runtime.api.contexts import EffectContext, Receipt
 from issue_runtime.api.options import Uncancellable
 from issue_runtime.drivers.jobs import Waits
 from issue_runtime.drivers.on_loop import Wakeup, new_wakeup, wake
-from issue_runtime.engine.cancellation import catch_up
-from issue_runtime.engine.nesting import enclosing_op
-from issue_runtime.engine.state import Enclosing, RunState
+from issue_runtime.engine import nesting
+from issue_runtime.engine.state import RunState, Slot
 from issue_runtime.engine.user_code import RunJob, judge
 from issue_runtime.errors import log
 from issue_spec.machine import Entry, EntryState
@@ -30,19 +28,19 @@ class Effect:
     def __init__(self, participant: Any, payload: object) -> None:
         self.participant = participant
         self.held: Any = payload
-        self.prepared = False
+        self.is_prepared = False
         self.receipt: Receipt[Any] | None = None
-        self.ctx: EffectContext[Any] | None = None
         self.wake: Wakeup | None = None  # That of work that waits for the prepare.
         self.unseen_error: BaseException | None = None  # A prepare's, until somebody is given it.
+        self._ctx: EffectContext[Any] | None = None
 
-    def context(self, run: RunState, entry: Entry) -> EffectContext[Any]:
-        """What each of its calls is given."""
-        if self.ctx is None:
+    def arguments(self, run: RunState, entry: Entry) -> list[Any]:
+        """The first two of each call."""
+        if self._ctx is None:
             labels = run.results.labels
-            key, lasting_key = labels.key(entry), labels.idempotency_key(entry)
-            self.ctx = EffectContext(run.opts, run.signal, key, lasting_key)
-        return self.ctx
+            label, key = labels.key(entry), labels.idempotency_key(entry)
+            self._ctx = EffectContext(run.opts, run.signal, label, key)
+        return [self._ctx, self.held]
 
 
 class Commit(RunJob):
@@ -55,9 +53,9 @@ class Commit(RunJob):
     def perform(self) -> Waits:
         run, entry = self.run, self._entry
         effect: Effect = run.effects[entry]
-        if self.call(effect.participant.commit, (effect.context(run, entry), effect.held), None):
+        if self.call(effect.participant.commit, effect.arguments(run, entry)):
             yield self.wait()
-        del run.guards[entry]
+        del run.jobs[entry]
         if self.error is None:
             effect.receipt = Receipt(self.value)
         else:
@@ -71,36 +69,34 @@ class Compensation(RunJob):
     def __init__(self, run: RunState, entry: Entry) -> None:
         super().__init__(run, run.context, f"compensate {run.results.labels.key(entry)}")
         self._entry = entry
-        self._enclosing: Enclosing | None = None
-        self._late_values: list[object] = []
+
+    def slot(self) -> Slot | None:
+        """A failed attempt is undone in its op's slot. Otherwise this has its own (U3)."""
+        run, entry = self.run, self._entry
+        if entry.stage == "undo":
+            return Slot(run, run.spec, entry.op)
+        return None if entry.compensation is None else Slot(run, *entry.compensation)
 
     def perform(self) -> Waits:
         run, entry = self.run, self._entry
-        if entry.stage == "undo":  # That is done in the op's slot, so L9 applies.
-            enclosing_op.set((ref(run), entry.op))
-        else:  # It has a slot of its own under U3, and no outer deadline may cut it short (B6).
-            assert entry.compensation is not None
-            self._enclosing = Enclosing(run, entry.compensation[0], entry.compensation[1])
-            enclosing_op.set(ref(self._enclosing))
-        if self._call_participant(run.effects[entry]):
+        nesting.enter(self)
+        effect: Effect = run.effects[entry]
+        function, args = effect.participant, effect.arguments(run, entry)
+        late_values: list[object] = []
+        if not entry.is_undo:
+            function, args = function.compensate, [*args, effect.receipt]
+        elif isinstance(function, Uncancellable):  # U2: returning is success, even after a timeout.
+            function, args = function.perform, [late_values.append, *args]
+        if self.call(function, args):
             yield self.wait(can_be_interrupted=True)
-        run.driver.shield(self)
-        del run.guards[entry]
-        # U2: a blocking call that returns has succeeded, even after its timeout.
-        if self.error is None or self._late_values:
+            run.driver.shield(self)
+        del run.jobs[entry]
+        if self.error is None or late_values:
             del run.effects[entry]
             run.results.errors.pop((entry, "compensate"), None)
             _report(run, entry, True)
         else:
             self._fail(self.error)
-
-    def _call_participant(self, effect: Effect) -> bool:
-        callee, ctx = effect.participant, effect.context(self.run, self._entry)
-        if not self._entry.is_undo:
-            return self.call(callee.compensate, (ctx, effect.held, effect.receipt), None)
-        if isinstance(callee, Uncancellable):
-            return self.call(callee.perform, (self._late_values.append, ctx, effect.held), None)
-        return self.call(callee, (ctx, effect.held), None)
 
     def _fail(self, error: BaseException) -> None:
         run, entry, undo = self.run, self._entry, self.run.options.undo
@@ -122,14 +118,18 @@ def _report(
     draw: float = 0.0,
     by_stop: bool = False,
 ) -> None:
-    catch_up(run)
+    run.catch_up()
     dispatcher = run.dispatcher
     dispatcher.scheduler.called(run.spec, entry, dispatcher.begin(), ok, retryable, draw, by_stop)
     dispatcher.act()
 
 
 class Requests:
-    """One attempt's requests. `to_prepare` is the entry that the spec wants prepared now."""
+    """One attempt's requests. `to_prepare` is the entry that the spec wants prepared now.
+
+    The attempt's own job prepares them when its work or a hook has returned. Those that the work
+    waits for are prepared *aside*, in another job, so that cancelling the work spares them (L7).
+    """
 
     def __init__(self, run: RunState, op: int) -> None:
         self._run = run
@@ -137,9 +137,7 @@ class Requests:
         self.to_prepare: Entry | None = None
         self._untold: list[Effect] = []  # Work in a thread may add, but not tell the spec.
         self._has_waiting = False
-        self._awaited: list[Effect] = []
-        self._is_aside = False
-        self._after_aside: Wakeup | None = None
+        self._after_aside: list[Wakeup] = []  # It is empty unless a job is preparing aside.
         self._failed: Entry | None = None
 
     def add(self, participant: Any, payload: object) -> Effect:
@@ -158,28 +156,23 @@ class Requests:
             run.add_effect(run.dispatcher.scheduler.request(run.spec, self._op), effect)
             self._has_waiting = True
 
-    def prepare_now(self, participant: Any, payload: object) -> "Preparation":
-        """L7. The prepare is a job aside, so that cancelling the work cannot cut it short."""
-        effect, run = self.add(participant, payload), self._run
+    def prepare_aside(self, effect: Effect) -> Awaitable[object]:
+        """Return the wait for the end of this effect's prepare."""
         self.tell_spec()
-        effect.wake, waiting = new_wakeup(run.driver)
-        self._awaited.append(effect)
-        if not self._is_aside:
-            self._is_aside = True
-            run.driver.start(_PreparingAside(run, self._op, self))
-        return Preparation(self, effect, waiting)
+        if not self._after_aside:
+            self._run.driver.start(_PreparingAside(self))
+        effect.wake, waiting = new_wakeup(self._run.driver)
+        self._after_aside.append(effect.wake)
+        return waiting
 
-    def end_aside(self) -> None:
-        """The job aside has prepared all that it may."""
-        self._is_aside = False
-        wake(self._after_aside)
-        for effect in self._awaited:
-            wake(effect.wake)
-        self._awaited.clear()
-
-    def is_pending(self) -> bool:
-        """Whether `prepare_all` has anything to do."""
-        return bool(self._untold) or self._has_waiting or self._is_aside or self._failed is not None
+    def result(self, effect: Effect) -> Any:
+        """What that prepare gave. It raises if that failed, or was never made."""
+        if effect.is_prepared:
+            return effect.held
+        if (error := self._take_error()) is not None:
+            raise error
+        self._run.signal.raise_if_aborted()
+        raise CancelledError("the attempt has failed already")
 
     def prepare_all(self, job: RunJob) -> Waits:
         """J2: the work or a hook has ended with `job.error`, which a failed prepare may become."""
@@ -187,28 +180,27 @@ class Requests:
         self.tell_spec()
         if error is not None:
             run.dispatcher.scheduler.drop_requests(run.spec, self._op)
-        while self._is_aside:  # A cancellation here was meant for the work, or will end both.
-            self._after_aside, waiting = new_wakeup(run.driver)
+        while self._after_aside:  # A cancellation here was meant for the work, or will end both.
+            wakeup, waiting = new_wakeup(run.driver)
+            self._after_aside.append(wakeup)
             yield run.driver.wait(waiting)
-        yield from self.prepare_as_asked(job)
-        job.error = self.take_error() if error is None else error
+        if self._has_waiting:
+            yield from self._prepare_as_asked(job)
+        job.error = self._take_error() if error is None else error
 
-    def prepare_as_asked(self, job: RunJob) -> Waits:
-        """Make the prepares that the spec asks for, one by one."""
+    def _prepare_as_asked(self, job: RunJob) -> Waits:
         run, dispatcher = self._run, self._run.dispatcher
-        catch_up(run)
+        run.catch_up()
         dispatcher.scheduler.prepare(run.spec, self._op, dispatcher.begin())
         dispatcher.act()
         while (entry := self.to_prepare) is not None:
             effect: Effect = run.effects[entry]
-            if job.call(
-                effect.participant.prepare, (effect.context(run, entry), effect.held), None
-            ):
+            if job.call(effect.participant.prepare, effect.arguments(run, entry)):
                 yield job.wait()
-            effect.held, effect.prepared, error = job.value, job.error is None, job.error
+            effect.held, effect.is_prepared, error = job.value, job.error is None, job.error
             by_stop = False
             if error is not None:
-                catch_up(run)
+                run.catch_up()
                 by_stop = run.is_abort_reason(error)
                 self._failed, run.results.errors[entry, "prepare"] = entry, error
                 effect.unseen_error = None if by_stop else error
@@ -218,7 +210,7 @@ class Requests:
             wake(effect.wake)
         self._has_waiting = False
 
-    def take_error(self) -> BaseException | None:
+    def _take_error(self) -> BaseException | None:
         """That of the prepare that failed, if one did, to be given to the work or the attempt."""
         if self._failed is None:
             return None
@@ -227,30 +219,16 @@ class Requests:
 
 
 class _PreparingAside(RunJob):
-    def __init__(self, run: RunState, op: int, requests: Requests) -> None:
-        super().__init__(run, copy_context(), f"prepare {run.results.labels[op]}")
+    def __init__(self, requests: Requests) -> None:
+        run = requests._run
+        super().__init__(run, copy_context(), f"prepare {run.results.labels[requests._op]}")
         self._requests = requests
 
     def perform(self) -> Waits:
-        yield from self._requests.prepare_as_asked(self)
-        self._requests.end_aside()
-
-
-class Preparation:
-    """What `ctx.prepare` waits for."""
-
-    def __init__(self, requests: Requests, effect: Effect, ended: Awaitable[object]) -> None:
-        self._requests, self._effect = requests, effect
-        self.ended = ended
-
-    def result(self) -> Any:
-        """What the prepare gave. It raises if that failed, or was never made."""
-        if self._effect.prepared:
-            return self._effect.held
-        if (error := self._requests.take_error()) is not None:
-            raise error
-        self._requests._run.signal.raise_if_aborted()
-        raise CancelledError("the attempt has failed already")
+        yield from self._requests._prepare_as_asked(self)
+        for wakeup in self._requests._after_aside:
+            wake(wakeup)
+        self._requests._after_aside.clear()
 
 
 def not_undone(run: RunState) -> list[Entry]:

@@ -1,10 +1,10 @@
 """A user's graph, checked and laid out by ordinal (G2 to G5)."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, Final
 
-from issue_runtime.api.nodes import Node, as_node, deps_of
+from issue_runtime.api.nodes import NO_OPTIONS, Node, as_node, deps_of
 from issue_runtime.api.options import work_name
 from issue_runtime.errors import NotAnOp, OpReused
 from issue_spec.limits import PLAIN, Terms
@@ -20,46 +20,25 @@ class Shape:
     `named` has the ordinal of each of the graph's entries.
     """
 
-    def __init__(
-        self, deps: list[tuple[int, ...]], terms: list[Terms] | None, named: list[int]
-    ) -> None:
+    def __init__(self, deps: list[tuple[int, ...]], terms: list[Terms], named: list[int]) -> None:
         self.graph = graph = Graph(deps, terms)
         self.deps = [tuple(own) for own in graph.deps] if graph.fallbacks else deps
         self.terms = terms  # Held, as the shape is looked up by their `id`s.
         self.named = named
-        self._last_names: tuple[Any, ...] = ()
-        self.is_named = [False] * len(deps)
-        for op in named:
-            self.is_named[op] = True
-        # The ops whose values fan-outs list.
-        self.sources = {
-            deps[op][0] for op, own in enumerate(terms or []) if own.fan_out and deps[op]
-        }
-        self.has_sources = bool(self.sources)
-        # M7: how many want each value. The outcome wants those of named ops for good.
-        self.readers: list[int] | None = None
-        if not all(self.is_named) or any(own.fan_out for own in terms or []):
-            self.readers = [len(own) + self.is_named[op] for op, own in enumerate(graph.dependents)]
-            for fallback in graph.stands_in_for:
-                self.readers[fallback] += 1
-
-    def shared_names(self, names: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The keys of a graph. Those of the last run serve again if they are the same."""
-        last = self._last_names
-        if len(last) == len(names) and all(last[at] is names[at] for at in range(len(last))):
-            return last
-        self._last_names = names
-        return names
+        # M7: how many want each op's value. The outcome wants those of named ops for good.
+        self.readers = [len(own) for own in graph.dependents]
+        for op in [*named, *graph.stands_in_for]:
+            self.readers[op] += 1
 
 
 _shapes: Final[dict[object, Shape]] = {}
-_LONE: Final = Shape([()], None, [0])
+_LONE: Final = Shape([()], [PLAIN], [0])
 
 
-def _shape_of(deps: list[tuple[int, ...]], terms: list[Terms] | None, named: list[int]) -> Shape:
+def _shape_of(deps: list[tuple[int, ...]], terms: list[Terms], named: list[int]) -> Shape:
     if len(deps) > SMALL or len(named) > SMALL or sum([len(own) for own in deps]) > SMALL * SMALL:
         return Shape(deps, terms, named)
-    key = tuple(deps), tuple(named), None if terms is None else tuple([id(own) for own in terms])
+    key = tuple(deps), tuple(named), tuple([id(own) for own in terms])
     shape = _shapes.get(key)
     if shape is None:
         if len(_shapes) >= MOST_SHAPES:
@@ -69,9 +48,9 @@ def _shape_of(deps: list[tuple[int, ...]], terms: list[Terms] | None, named: lis
 
 
 class Layout:
-    """`ops` are the user's own objects, `nodes` the runtime's form of them and of children.
+    """`names` are the graph's keys, and `ops` the user's own objects, by ordinal.
 
-    `names` are the graph's keys.
+    `nodes` are the runtime's form of those, followed by one for each child of a fan-out.
     """
 
     def __init__(self, graph: Any) -> None:
@@ -79,39 +58,23 @@ class Layout:
             raise NotAnOp(f"a graph maps names to ops, as {{'name': op}}; this is {graph!r:.80}")
         entries: dict[Any, Any] = graph if type(graph) is dict else dict(graph)
         self.names: tuple[Any, ...] = tuple(entries)
-        self._by_id: dict[int, int] | None = None
-        self._by_name: dict[Any, int] | None = None
         self.ops: list[Any] = list(entries.values())
         self.nodes: list[Node] = self.ops
         self.shape = _LONE
-        if len(self.ops) != 1 or not _is_plain(self.ops[0]) or self.nodes[0].deps:
+        self._index: dict[object, int] | None = None
+        first = self.ops[0] if len(self.ops) == 1 else None
+        if not isinstance(first, Node) or first.deps or first.options is not NO_OPTIONS:
             self._lay_out(entries)
-        self.names = self.shape.shared_names(self.names)
 
     def _lay_out(self, entries: dict[Any, Any]) -> None:
         named = self.ops
         self.ops, deps = canonical_order(named, deps_of, partial(_label_in, entries, {}))
-        self.nodes, terms = self.ops, None
-        if not all(_is_plain(op) for op in self.ops):
-            self.nodes = [as_node(op) for op in self.ops]
-            terms = [PLAIN if node.options is None else node.options.terms for node in self.nodes]
-        ordinals: list[int] = []
-        for op in named:  # Most graphs name one op, or every op after its deps.
-            at = len(self.ops) - len(named) + len(ordinals)
-            ordinals.append(at if at >= 0 and self.ops[at] is op else self._ordinal_of(op))
-        self.shape = _shape_of(deps, terms, ordinals)
-        if self.shape.graph.fallbacks:
-            self._check_fallbacks()
-
-    @property
-    def graph(self) -> Graph:
-        """The spec's form of it."""
-        return self.shape.graph
-
-    def _check_fallbacks(self) -> None:
-        """B3."""
+        self.nodes = [as_node(op) for op in self.ops]
+        ordinals = {id(op): at for at, op in enumerate(self.ops)}
+        terms = [node.options.terms for node in self.nodes]
+        self.shape = _shape_of(deps, terms, [ordinals[id(op)] for op in named])
         graph = self.graph
-        for op, fallback in graph.fallbacks.items():
+        for op, fallback in graph.fallbacks.items():  # B3.
             if graph.dependents[fallback] or graph.stands_in_for[fallback] != op:
                 raise ValueError(
                     f"{self.wanted_labels()[fallback]!r} is a fallback, so it may not run and no "
@@ -121,6 +84,11 @@ class Layout:
                 label = self.wanted_labels()[fallback]
                 raise ValueError(f"{label!r} is a fallback, so it cannot run always")
 
+    @property
+    def graph(self) -> Graph:
+        """The spec's form of it."""
+        return self.shape.graph
+
     def refuse_if_claimed(self) -> None:
         """G4: an op belongs to one run."""
         for at, op in enumerate(self.ops):
@@ -128,38 +96,19 @@ class Layout:
                 label = self.wanted_labels()[at]
                 raise OpReused(f"op {label!r} has been in a run; build the graph anew for each run")
 
-    def claim(self) -> None:
-        """G4: these ops are this run's."""
-        for op in self.ops:
-            op.claimed = True
-
-    def find(self, key: Any) -> int:
-        """The ordinal of an op that the graph names, given the op or its name. Otherwise -1."""
-        if type(key) is not str and (op := self._ordinal_of(key)) >= 0:
-            return op if self.shape.is_named[op] else -1
-        if type(key) is str and len(self.names) <= SMALL:
-            for at, name in enumerate(self.names):
-                if name == key:
-                    return self.shape.named[at]
-            return -1
-        if self._by_name is None:
-            self._by_name = dict(zip(self.names, self.shape.named, strict=True))
-        return -1 if type(key).__hash__ is None else self._by_name.get(key, -1)
-
-    def _ordinal_of(self, op: object) -> int:
-        if len(self.ops) <= SMALL:
-            for at, other in enumerate(self.ops):
-                if other is op:
-                    return at
-            return -1
-        if self._by_id is None:
-            self._by_id = {id(other): at for at, other in enumerate(self.ops)}
-        return self._by_id.get(id(op), -1)
-
-    def lone_label(self) -> str:
-        """That of a graph's only op."""
-        label = self.nodes[0].label
-        return str(self.names[0]) if label is None else label
+    def find(self, key: Any) -> int | None:
+        """The ordinal of an op that the graph names, given the op or its name."""
+        named = self.shape.named
+        if len(named) <= SMALL:
+            for at, op in enumerate(named):
+                if self.ops[op] is key or (type(key) is not Node and self.names[at] == key):
+                    return op
+            return None
+        if self._index is None:  # An op made by hand may not be hashable, so it goes by its `id`.
+            self._index = dict(zip(self.names, named, strict=True))
+            self._index.update({(Node, id(self.ops[op])): op for op in named})
+        found = self._index.get((Node, id(key)))
+        return self._index.get(key) if found is None and isinstance(key, Hashable) else found
 
     def wanted_labels(self) -> list[str]:
         """G5, by ordinal: the op's own label, else its first key, else its function's name."""
@@ -171,10 +120,6 @@ class Layout:
             if label is None:
                 labels[op] = work_name(self.nodes[op].work)
         return labels
-
-
-def _is_plain(op: object) -> bool:
-    return isinstance(op, Node) and op.options is None
 
 
 def _label_in(entries: dict[Any, Any], keys: dict[int, object], op: Any) -> str:

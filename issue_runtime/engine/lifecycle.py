@@ -8,20 +8,12 @@ from functools import partial
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
+from issue_runtime.drivers.ctrl_c import DeferredCtrlC, defers_ctrl_c
 from issue_runtime.drivers.inline import InlineDriver
 from issue_runtime.drivers.loops import running_loop
-from issue_runtime.drivers.tasks import DeferredCtrlC, defers_ctrl_c, new_event, outlast
-from issue_runtime.engine import cancellation
-from issue_runtime.engine.cancellation import cancel
+from issue_runtime.drivers.tasks import new_event, outlast
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.opening import (
-    Opening,
-    attach_with_neighbours,
-    bind_to_undo,
-    open_on_loop,
-    open_run,
-    woken,
-)
+from issue_runtime.engine.opening import Opening, bind_to_undo, open_on_loop, open_run, woken
 from issue_runtime.errors import Misuse
 
 T = TypeVar("T")
@@ -55,11 +47,11 @@ async def cancel_and_undo(runs: list[LiveRun]) -> BaseException | None:
     for run in runs:
         run.wake = None
         if not run.done:
-            cancellation.post_cancel(run)
+            run.post_cancel()
     cancelled = None
     for run in runs:
         cancelled = await _outlast(run) or cancelled
-        if not run.dispatcher.crashed and (undoing := bind_to_undo(run)) is not None:
+        if (undoing := bind_to_undo(run)) is not None:
             open_on_loop(run, undoing)
     for run in runs:
         cancelled = await _outlast(run) or cancelled
@@ -84,7 +76,7 @@ async def _outlast(run: LiveRun) -> BaseException | None:
 def run_inline(
     bound_run: Callable[[], LiveRun], opening: Opening, conclude: Callable[[LiveRun], T]
 ) -> T | Coroutine[Any, Any, T]:
-    """Run until the end or the first real wait."""
+    """Run until the end or the first real wait. Give `conclude(run)`, or an awaitable of it."""
     with DeferredCtrlC() as ctrl_c:
         run = bound_run()
         open_run(run, opening, InlineDriver())
@@ -99,7 +91,7 @@ def run_inline(
         return conclude(run)
     run.dispatcher.unattached[run] = None
     if run.dispatcher.driver is not None:  # It may hold slots that others need, so let it go on.
-        attach_with_neighbours(run)
+        open_on_loop(run, None)
     return _await_rest(_Unawaited(run), conclude)
 
 
@@ -109,7 +101,7 @@ def _drive(run: LiveRun, ctrl_c: DeferredCtrlC | None = None, give_up: bool = Fa
     def between_jobs() -> None:
         if ctrl_c is not None and ctrl_c.is_pressed and run.fatal is None:
             run.fatal = KeyboardInterrupt()
-            cancel(run)
+            run.cancel()
         dispatcher.read_inbox()
         deadline = run.spec.deadline_timer  # With no loop, no alarm rings.
         if deadline is not None and deadline.is_set and deadline.due <= dispatcher.clock.now():
@@ -159,12 +151,12 @@ async def _await_rest(unawaited: _Unawaited, conclude: Callable[[LiveRun], T]) -
 def _drop(run: LiveRun) -> None:
     """Nobody will wait for this run: cancel it, and undo what can be undone."""
     run.wake = None
-    cancel(run)
+    run.cancel()
     if isinstance(run.driver, InlineDriver) and not run.done:
         _drive(run, give_up=True)
     if not run.done:
         run.wake = partial(run.dispatcher.post, partial(_drop, run))
-    elif not run.dispatcher.crashed and (opening := bind_to_undo(run)) is not None:
+    elif (opening := bind_to_undo(run)) is not None:
         was_inline = isinstance(run.driver, InlineDriver)
         open_run(run, opening, (not was_inline and run.dispatcher.driver) or InlineDriver())
         _drop(run)

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from issue_runtime.api.contexts import Context, EffectContext
-from issue_runtime.api.nodes import Node, Options
+from issue_runtime.api.nodes import NO_OPTIONS, Node, Options
 from issue_runtime.api.options import Batch, Retry, Undo
 from issue_runtime.dispatch.binding import PortBinding
 from issue_runtime.dispatch.dispatcher import current_dispatcher
@@ -79,14 +79,15 @@ def op(
     def work(ctx: Context[None], *values: Any) -> Awaitable[object]:
         return calls.work(ctx, values[0] if terms.fan_out else items[0])
 
-    options = None
+    options = NO_OPTIONS
     if terms != PLAIN or len(ports) > 1:
         batch = None
         if terms.batch is not None:
             batch = Batch(calls.batch, size=terms.batch.size, max_wait=0)
         options = Options(
-            other_ports=tuple(ports[1:]),
-            batch=batch,
+            None,
+            batch,
+            tuple(ports[1:]),
             spend=of_item(lambda item: item.spend),
             when=of_item(lambda item: item.wanted),
             retry=_AS_SCRIPTED,
@@ -94,8 +95,6 @@ def op(
         )
         options.terms, options.items = terms, items
         options.slots = of_item(lambda item: item.slots)
-        options.timeout = _seconds(terms.timeout_ns)
-        options.ends_with_work = terms.timeout_ns is None and not terms.undo
     return Node(work, tuple(deps), ports[0], None, options)
 
 

@@ -14,7 +14,6 @@ from typing import Any
 from issue_runtime.api.contexts import Context, EffectContext, HookContext, Signal
 from issue_runtime.api.nodes import Node, RunOptions
 from issue_runtime.api.options import HOOKS, Uncancellable
-from issue_runtime.engine.cancellation import post_cancel
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import run_to_end
 from issue_runtime.engine.opening import bind
@@ -53,7 +52,7 @@ class InterceptedRun:
         loop: SteppedLoop,
         fault: Callable[[str], Exception],
     ) -> None:
-        self._run = run = LiveRun(graph, opts, RunOptions("explore", settings))
+        self._run = run = LiveRun(graph, opts, RunOptions(**settings))
         self._schedule, self._note, self._fault = loop.schedule, loop.note, fault
         self._signal, self._is_stopped = Signal(), False
         self.labels = run.results.labels.all()
@@ -80,9 +79,7 @@ class InterceptedRun:
             self._signal.abort("aborted by explore")
         elif under_way and self._schedule.injects(f"cancel {when}"):
             self._note("the run is cancelled", chosen=True)
-            post_cancel(
-                self._run
-            )  # As cancelling its caller would (M6), but leaving the caller be.
+            self._run.post_cancel()  # As cancelling its caller would (M6), but leaving the caller be.
         else:
             return False
         self._is_stopped = True

@@ -51,7 +51,7 @@ MISUSES = {
     "None for no window) must be 1 or more": lambda: retire(window=0),
     "signal must be a Signal": lambda: retire(signal=True),
     "observers is a list": lambda: retire(observers=print),
-    "an observer is a function": lambda: retire(observers=[None]),
+    "an observer must be a function": lambda: retire(observers=[None]),
     "the .suspension of a suspended outcome": lambda: issue.maybe.resume(retire()),
 }
 

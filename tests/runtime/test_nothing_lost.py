@@ -1,5 +1,6 @@
 """No item, error or limit is lost in silence, and errors say whose they are."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Set
@@ -73,6 +74,22 @@ async def test_a_batch_that_returns_results_in_no_order_is_refused(kind):
         assert type(outcome["a"].error) is TypeError
 
 
+@on_a_clock
+async def test_a_batch_may_use_its_list_up_but_not_reorder_it():
+    def sorts(ctx, items):
+        items.sort()
+        return [-item for item in items]
+
+    def uses_up(ctx, items):
+        return [-items.pop(0) for _ in range(len(items))]
+
+    async def through(work):
+        return await issue.all([3, 1, 2], issue.Batch(work, size=3, max_wait=0), port=issue.Port(1))
+
+    assert ["reordered" in str(one.error) for one in await through(sorts)] == [True] * 3
+    assert [one.value for one in await through(uses_up)] == [-3, -1, -2]
+
+
 # Generators and text
 
 
@@ -97,11 +114,48 @@ async def test_every_reader_of_a_fan_outs_generator_gets_every_item(source):
     assert [outcome.value(name) for name in graph] == [[1, 2, 3]] * 4
 
 
+def lists(ctx, items):
+    return list(items)
+
+
+@on("virtual", "asyncio")
+async def test_every_dependent_of_a_generator_gets_every_item():
+    def fails_once(ctx, items):
+        return list(items) if ctx.attempt == 2 else next(items) / 0
+
+    shared, named, sent = op(numbers), op(numbers), op(numbers)
+    graph = {
+        "first": op(lists, shared),
+        "second": op(issue.in_thread(list), shared),
+        "retried": op(fails_once, op(numbers), retry=issue.Retry(2)),
+        "tested": op(lists, op(numbers), when=any),
+        "named": named,
+        "of named": op(lists, named),
+        "children": issue.fan_out(
+            lambda ctx, n, items: [*items][n], op(gives(range(3))), sent, port=issue.OPEN
+        ),
+    }
+    outcome = await issue.retire(graph)
+    assert {name: list(outcome.value(name)) for name in graph} == {
+        name: [1, 2, 3] for name in graph
+    }
+
+
+@on_a_clock
+async def test_a_shared_generator_is_read_only_as_far_as_needed_and_a_lone_one_is_left_alone():
+    endless, lone = op(lambda ctx: (n for n in itertools.count())), numbers(None)
+    source = op(gives(lone))
+    graph = {name: op(lambda ctx, items: next(items), endless) for name in "ab"}
+    graph |= {"c": op(lambda ctx, items: items is lone, source), "d": op(nothing, after=[source])}
+    outcome = await issue.retire(graph)
+    assert [outcome.value(name) for name in "abc"] == [0, 0, True]
+
+
 @on_a_clock
 async def test_a_generator_that_raises_or_is_used_up_is_not_taken_for_a_shorter_one():
     made = op(lambda ctx: numbers(ctx, Boom()))
-    outcome = await issue.retire({"a": each(made), "b": each(made)})
-    assert [type(failure.error) for failure in outcome.failures] == [Boom, Boom]
+    outcome = await issue.retire({"a": each(made), "b": each(made), "c": op(lists, made)})
+    assert [type(failure.error) for failure in outcome.failures] == [Boom] * 3
     once = gives(numbers(None))
     first, second = [await issue.retire({"a": each(op(once))}) for _ in range(2)]
     assert (first.value("a"), "used up" in str(second.primary.error)) == ([1, 2, 3], True)

@@ -64,8 +64,9 @@ def test_a_second_signal_says_what_is_waited_for_and_a_third_lists_what_is_left(
             if len(said) < 2:
                 child.stdout.readline()
             child.send_signal(number)
-            said.append(child.stderr.readline())
-    assert said[1].startswith("Waiting for the undo of 'vm#0'.")
+            lines = 3 if said else 1
+            said.append("".join(child.stderr.readline() for _ in range(lines)))
+    assert "'vm#0' on 'open': undoing" in said[1]
     assert (said[2].startswith("Not undone: 'net#0', 'vm#0'."), child.returncode) == (True, 130)
 
 

@@ -142,5 +142,5 @@ def test_any_number_of_steps():
 def test_misuse_says_what_to_do():
     with pytest.raises(TypeError, match=r"write Step\(do, undo\)"):
         run([print])
-    with pytest.raises(TypeError, match="without calling them"):
+    with pytest.raises(TypeError, match="without calling it"):
         Step(print, undo=3)
