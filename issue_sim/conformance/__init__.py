@@ -26,6 +26,7 @@ from issue_sim.conformance.reference.steps import (
     RatePlan,
     Resize,
     Resume,
+    Rules,
     SetHeadroom,
     SetRates,
     Start,
@@ -33,7 +34,6 @@ from issue_sim.conformance.reference.steps import (
     Together,
     UndoPlan,
 )
-from issue_sim.conformance.rules import Rules
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.simulator_backend import SimulatorBackend
 from issue_spec.lazy import on_first_use

@@ -12,7 +12,7 @@ import issue_sim
 from issue_sim.conformance.cases import play_case
 from issue_sim.conformance.choices import Keys, model_keys
 from issue_sim.conformance.lockstep import Divergence, Lockstep
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.reference.steps import Rules
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.shrinking import kind_of, simpler
 from issue_sim.conformance.simulator_backend import SimulatorBackend

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 from issue_sim.conformance.async_backend import CannotJudge
 from issue_sim.conformance.choices import SOMETIMES, Chooser
-from issue_sim.conformance.lockstep import Lockstep
-from issue_sim.conformance.preconditions import enclosing_ops
+from issue_sim.conformance.lockstep import Lockstep, enclosing_ops
 from issue_sim.conformance.reference import steps
-from issue_sim.conformance.reference.safety import SafetyJudge
+from issue_sim.conformance.reference.judge import SafetyJudge
 from issue_sim.conformance.reference.state import Op
-from issue_sim.conformance.reference.steps import OPEN, Step
-from issue_sim.conformance.rules import ANY_ORDER, TIMED, Rules
+from issue_sim.conformance.reference.steps import ANY_ORDER, OPEN, TIMED, Rules, Step
 from issue_sim.conformance.shrinking import smallest
 from issue_spec.atomic_write import atomic_write
 

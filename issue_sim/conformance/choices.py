@@ -10,8 +10,7 @@ from random import Random
 from typing import Any, Literal, TypeVar
 
 from issue_sim.conformance.reference import steps
-from issue_sim.conformance.reference.steps import OPEN, AddPort, BatchPlan, OpPlan, RatePlan
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.reference.steps import OPEN, AddPort, BatchPlan, OpPlan, RatePlan, Rules
 
 T = TypeVar("T")
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import MISSING, fields, replace
 from typing import Any, NamedTuple
 
-from issue_sim.conformance.lockstep import Divergence, Lockstep
-from issue_sim.conformance.preconditions import Impossible
+from issue_sim.conformance.lockstep import Divergence, Impossible, Lockstep
 from issue_sim.conformance.reference.steps import AddPort, OpPlan, Printable, Start, Step, Together
 
 Case = tuple[Step, ...]

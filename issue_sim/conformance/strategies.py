@@ -9,8 +9,7 @@ from issue_sim.conformance.async_backend import CannotJudge
 from issue_sim.conformance.cases import Player
 from issue_sim.conformance.choices import Chooser, ModelChooser
 from issue_sim.conformance.lockstep import Backend, Lockstep
-from issue_sim.conformance.reference.steps import OPEN, AddPort, OpPlan, Start
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.reference.steps import OPEN, AddPort, OpPlan, Rules, Start
 from issue_sim.conformance.shrinking import Case, kind_of, replay, smallest
 from issue_sim.model import Model, from_dict
 

@@ -8,7 +8,7 @@ from issue_sim.backends.rehearsal import rehearse_script
 from issue_sim.backends.simulator import play
 from issue_sim.conformance.campaign import assert_equal, assert_lawful, rules_of_case
 from issue_sim.conformance.choices import Chooser
-from issue_sim.conformance.rules import Rules
+from issue_sim.conformance.reference.steps import Rules
 from issue_sim.conformance.simulator_backend import graph_of, nanoseconds, rate_limits, undo_policy
 from issue_sim.model import Effect, PortModel, RunScript, Script, Try, Work, Workload
 from issue_spec.limits import NS_PER_SECOND as SECOND
@@ -24,19 +24,10 @@ from tests.conformance.timed import (
     TimedWork,
 )
 
-# Plain graphs take short cuts in the spec and in both back ends, so they get their share.
-MIXES = (
-    Rules.ALL,
-    Rules.ALL,
-    Rules.ALL & ~Rules.CLAIMS & ~Rules.WINDOWS,
-    Rules.HALT | Rules.ABORT | Rules.EFFECTS | Rules.PAUSES,
-    Rules.BASIC,
-)
 
-
-def random_scenario(seed, most_runs=3, rules=None):
+def random_scenario(seed, most_runs=3):
     random = Random(seed)
-    chooser = Chooser(random, random.choice(MIXES) if rules is None else rules, may_crowd=True)
+    chooser = Chooser(random, rules_of_case(seed), may_crowd=True)
     scenario = Scenario(chooser.ports())
     arrival = 0
     for number in range(random.randint(1, most_runs)):
@@ -160,7 +151,7 @@ def _op_script(work, plan):
 
 def timed_case(seed, most_runs=3):
     """A script full of ties, on the simulator, the runtime and the judge."""
-    scenario = random_scenario(seed, most_runs, rules_of_case(seed))
+    scenario = random_scenario(seed, most_runs)
     script = script_of(scenario)
     traces = play(script)
     reached = assert_as_judged(scenario, traces)

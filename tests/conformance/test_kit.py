@@ -108,18 +108,20 @@ def test_a_slot_that_leaks_at_the_very_end_is_found_from_outside():
             lockstep.finish()
 
 
-def test_a_back_end_that_raises_is_closed_and_its_error_carries_the_steps():
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt], ids=["raises", "hangs"])
+def test_a_back_end_that_does_not_return_is_closed_and_named_with_the_steps(error):
     closed = []
 
     class Broken:
         def take(self, step):
-            raise KeyError("oops")
+            raise error
 
         def close(self):
             closed.append(self)
 
-    with pytest.raises(KeyError) as caught, Lockstep(Broken) as lockstep:
+    with pytest.raises(error) as caught, Lockstep(Broken) as lockstep:
         lockstep.take(AddPort("p", 1))
+    assert "Broken did not return" in caught.value.__notes__[0]
     assert "1. AddPort('p', 1)" in caught.value.__notes__[0]
     assert len(closed) == 1
 

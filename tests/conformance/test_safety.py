@@ -27,7 +27,7 @@ from issue_sim.conformance import (
     Together,
     write_cases,
 )
-from issue_sim.conformance.reference import safety
+from issue_sim.conformance.reference import judge
 from tests.conformance import other_schedulers as others
 from tests.conformance.other_schedulers import (
     SOUND,
@@ -43,18 +43,18 @@ NO_ASYNC_DAG = "async-dag needs Python 3.12 or later"
 
 # Each with the rule that it breaks, and the ops that are left after shrinking.
 BUGS = {
-    "the bound is off by one": (safety.WITHIN_SIZE, 2),
-    "each run has its own bound": (safety.WITHIN_SIZE, 2),
-    "a fault leaks its slot": (safety.ALL_RUN, 2),
-    "a fault counts as done": (safety.NOT_AFTER_FAULT, 2),
-    "it stops at the first fault": (safety.ALL_RUN, 2),
-    "a repeated dep is awaited twice": (safety.ALL_RUN, 2),
-    "a repeated dep is counted off twice": (safety.AFTER_DEPS, 3),
-    "only one end is seen in a tick": (safety.ALL_RUN, 3),
-    "a join is started by each dep that ends in a tick": (safety.ONCE, 3),
-    "the last op to end decides the status": (safety.STATUS, 2),
-    "a skipped op is the only sign of failure": (safety.STATUS, 1),
-    "it returns once the last op has started": (safety.ALL_RUN, 1),
+    "the bound is off by one": (judge.WITHIN_SIZE, 2),
+    "each run has its own bound": (judge.WITHIN_SIZE, 2),
+    "a fault leaks its slot": (judge.ALL_RUN, 2),
+    "a fault counts as done": (judge.NOT_AFTER_FAULT, 2),
+    "it stops at the first fault": (judge.ALL_RUN, 2),
+    "a repeated dep is awaited twice": (judge.ALL_RUN, 2),
+    "a repeated dep is counted off twice": (judge.AFTER_DEPS, 3),
+    "only one end is seen in a tick": (judge.ALL_RUN, 3),
+    "a join is started by each dep that ends in a tick": (judge.ONCE, 3),
+    "the last op to end decides the status": (judge.STATUS, 2),
+    "a skipped op is the only sign of failure": (judge.STATUS, 1),
+    "it returns once the last op has started": (judge.ALL_RUN, 1),
 }
 
 
@@ -114,11 +114,11 @@ def test_a_scheduler_that_polls_without_sleeping_passes():
 @pytest.mark.parametrize(
     ("semaphore", "rule", "ops"),
     [
-        (others.KeepsItsSlotWhenCancelled, safety.ALL_RUN, 2),
-        (others.DropsASlotHandedToACancelledWaiter, safety.ALL_RUN, 3),
-        (others.FreesASlotThatItNeverHad, safety.WITHIN_SIZE, 3),
-        (others.WakesOnlyTheFirstWaiter, safety.ALL_RUN, 3),
-        (others.LosesAWakeUp, safety.ALL_RUN, 3),
+        (others.KeepsItsSlotWhenCancelled, judge.ALL_RUN, 2),
+        (others.DropsASlotHandedToACancelledWaiter, judge.ALL_RUN, 3),
+        (others.FreesASlotThatItNeverHad, judge.WITHIN_SIZE, 3),
+        (others.WakesOnlyTheFirstWaiter, judge.ALL_RUN, 3),
+        (others.LosesAWakeUp, judge.ALL_RUN, 3),
     ],
 )
 def test_a_semaphore_that_is_unsafe_to_cancel_is_caught(scheduler, semaphore, rule, ops):
@@ -129,11 +129,11 @@ def test_a_semaphore_that_is_unsafe_to_cancel_is_caught(scheduler, semaphore, ru
 @pytest.mark.parametrize(
     ("backend", "rules", "rule", "ops"),
     [
-        (others.FreesTheSlotOfShieldedWork, None, safety.WITHIN_SIZE, 2),
-        (others.CountsOnATaskToStart, None, safety.ALL_RUN, 3),
-        (others.SwallowsTheCancellation, Rules.FAIL_FAST, safety.STATUS, 1),
-        (others.OneQueueForAllPorts, Rules.NO_IDLE_SLOT, safety.NO_IDLE_SLOT, 3),
-        (others.LevelByLevel, Rules.NO_IDLE_SLOT, safety.NO_IDLE_SLOT, 3),
+        (others.FreesTheSlotOfShieldedWork, None, judge.WITHIN_SIZE, 2),
+        (others.CountsOnATaskToStart, None, judge.ALL_RUN, 3),
+        (others.SwallowsTheCancellation, Rules.FAIL_FAST, judge.STATUS, 1),
+        (others.OneQueueForAllPorts, Rules.NO_IDLE_SLOT, judge.NO_IDLE_SLOT, 3),
+        (others.LevelByLevel, Rules.NO_IDLE_SLOT, judge.NO_IDLE_SLOT, 3),
     ],
 )
 def test_other_bugs_of_cancellation_and_idle_slots_are_caught(backend, rules, rule, ops):
@@ -243,12 +243,12 @@ def test_a_planted_bug_is_caught_under_its_rule_and_shrunk(bug):
 
 
 def test_stopping_at_a_fault_needs_fail_fast():
-    assert divergence(TaskGroup).rule == safety.ALL_RUN
+    assert divergence(TaskGroup).rule == judge.ALL_RUN
 
 
 def test_fail_fast_excuses_nothing_in_a_run_without_a_fault():
     found = divergence(with_bug("a repeated dep is awaited twice"), Rules.FAIL_FAST)
-    assert found.rule == safety.ALL_RUN
+    assert found.rule == judge.ALL_RUN
 
 
 def test_fail_fast_excuses_no_leaked_slot():

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from issue_sim.conformance.reference.ports import Claim
-from issue_sim.conformance.reference.queues import Queues
+from issue_sim.conformance.reference.ports import Claim, Queues
 from issue_sim.conformance.reference.state import Flow, Op
 from issue_sim.conformance.reference.steps import Stage, UndoPlan
 

@@ -3,8 +3,7 @@
 from functools import partial
 
 from issue_sim.conformance.reference.journal import Entry, Journal
-from issue_sim.conformance.reference.ports import Claim, Issue
-from issue_sim.conformance.reference.queues import Queues
+from issue_sim.conformance.reference.ports import Claim, Issue, Queues
 from issue_sim.conformance.reference.state import ADMITTED, SETTLED, Flow, Op, canonical_order
 from issue_sim.conformance.reference.steps import Finish, Start, UndoPlan, entries
 
