@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from issue_runtime.testing.exploring import Exploration, explore
     from issue_runtime.testing.stand_ins import InjectedFault
 else:
-    __getattr__, __dir__ = on_first_use(__name__)
+    __getattr__, __dir__ = on_first_use(
+        __name__, {"exploring": ["Exploration", "explore"], "stand_ins": ["InjectedFault"]}
+    )
 
 __all__ = ["Exploration", "InjectedFault", "explore", "run", "sleep"]

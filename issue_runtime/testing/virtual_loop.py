@@ -102,8 +102,10 @@ class VirtualLoop(SteeredLoop):
             return ready
         if (timer := self.next_timer()) is None:
             return select(None)
-        jump = (timer.due_ns - self.now_ns) / NS_PER_SECOND
-        if not (self.awaits_blocking_work() and (ready := select(min(jump, _LONGEST_SELECT)))):
+        if self.awaits_blocking_work():
+            jump = (timer.due_ns - self.now_ns) / NS_PER_SECOND
+            ready = select(min(jump, _LONGEST_SELECT))
+        if not ready:
             self.fire(heappop(self._timers))
         return ready
 

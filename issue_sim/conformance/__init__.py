@@ -41,7 +41,9 @@ from issue_spec.lazy import on_first_use
 if TYPE_CHECKING:
     from issue_sim.conformance.strategies import ConformanceMachine, graphs, models, ports, starts
 else:
-    __getattr__, __dir__ = on_first_use(__name__)
+    __getattr__, __dir__ = on_first_use(
+        __name__, {"strategies": ["ConformanceMachine", "graphs", "models", "ports", "starts"]}
+    )
 
 __all__ = [
     "Abandon",

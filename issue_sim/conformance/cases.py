@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain
 from random import Random
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ def play_case(lockstep: Lockstep, seed: int, moves: int = 40) -> None:
     try:
         player = Player(lockstep, seed)
         player.open()
-        for _ in range(player.random.randint(1, moves)):
+        for _ in range(0 if player.tests_hand_overs else player.random.randint(1, moves)):
             player.move()
         lockstep.finish()
     except CannotJudge:
@@ -67,7 +69,7 @@ def _case(seed: int, rules: Rules) -> dict[str, Any]:
 
 
 class _Move(NamedTuple):
-    """A step that can come next, for a back end that follows any of `needs`."""
+    """A step that can come next, for a back end that follows the rule that it `needs`."""
 
     weight: int
     step: Step
@@ -78,16 +80,19 @@ class Player:
     """Takes the random steps of one seed."""
 
     def __init__(self, lockstep: Lockstep, seed: int) -> None:
-        self.lockstep, self.judge, self.seed = lockstep, lockstep.judge, seed
+        self.lockstep, self.judge, self.rules = lockstep, lockstep.judge, lockstep.rules
         self.safety = self.judge if isinstance(self.judge, SafetyJudge) else None
+        cancels = self.safety is not None and self.safety.cancels
+        self.tests_hand_overs = cancels and (seed + 1) % _HAND_OVERS_EVERY == 0
         self.random = Random(seed)
         self.chooser = Chooser(self.random, lockstep.rules, may_crowd=True)
         self.pick, self.under = self.random.choice, self.chooser.under
 
     def open(self) -> None:
         """Add the ports. A crowded case also starts its runs, and makes all their ops ready."""
-        if self.safety and self.safety.cancels and (self.seed + 1) % _HAND_OVERS_EVERY == 0:
+        if self.safety and self.tests_hand_overs:
             self._cancel_at_hand_overs(self.safety)
+            return
         for port in self.chooser.ports():
             self.lockstep.take(port)
         for run in range(_MOST_LIVE_RUNS if self.chooser.crowded else 0):
@@ -97,8 +102,10 @@ class Player:
 
     def move(self) -> None:
         """Take one step. Some step is always possible: with no live run, a start."""
-        moves = [*self._of_runs(), *self._of_work(), *self._of_ports(), *self._in_one_tick()]
-        moves = [move for move in moves if not move.needs or move.needs & self.lockstep.rules]
+        others = self._in_one_tick(self.safety) if self.safety else self._of_ports()
+        moves = [
+            m for m in chain(self._of_runs(), self._of_work(), others) if m.needs in self.rules
+        ]
         step = self.random.choices(moves, [move.weight for move in moves])[0].step
         if isinstance(step, steps.Start):  # A graph takes long to draw, so this one is empty.
             step = replace(self.chooser.start(step.run, list(self.judge.ports)), inside=step.inside)
@@ -126,11 +133,11 @@ class Player:
         pick, under = self.pick, self.under
         if ops := self.judge.at_work():
             op, effects = pick(ops), under(Rules.EFFECTS, (0, 0, 1, 1, 2))
-            finish = steps.Finish(op.run, op.label, effects=effects)
-            yield _Move(12, finish)
-            yield _Move(3, replace(finish, pauses=True), Rules.PAUSES)
-            ending, pauses = pick(self._ways_to_fail(op)), under(Rules.PAUSES, SOMETIMES)
-            yield _Move(5, replace(finish, ending=ending, pauses=pauses))
+            finish = partial(steps.Finish, op.run, op.label)
+            yield _Move(12, finish("returns", effects))
+            yield _Move(3, finish("returns", effects, pauses=True), Rules.PAUSES)
+            ending = pick(self._ways_to_fail(op))
+            yield _Move(5, finish(ending, effects, under(Rules.PAUSES, SOMETIMES)))
             prepare = steps.PrepareNow(op.run, op.label, pick((0, 0, 1)), pick(SOMETIMES))
             yield _Move(4, prepare, Rules.ON_THE_SPOT)
             if self._counts_tokens(op):
@@ -158,35 +165,35 @@ class Player:
         """The runtime takes a correction of any other unit for a misspelling."""
         rates = self.judge.ports[op.plan.port].rates
         is_counted = bool(op.plan.spend) or any(rate.plan.unit for rate in rates)
-        return is_counted and Rules.RATES in self.lockstep.rules
+        return is_counted and Rules.RATES in self.rules
 
     def _of_ports(self) -> Iterator[_Move]:
         if not self.judge.live():
             return
         pick, ports = self.pick, self.judge.ports
         port = pick([name for name in ports if name != OPEN])
-        yield _Move(4, steps.Advance(pick((1, 1, 2, 3))), TIMED)
+        if self.rules & TIMED:
+            yield _Move(4, steps.Advance(pick((1, 1, 2, 3))))
         yield _Move(1, steps.Resize(port, pick((1, 1, 2, 3, 4))), Rules.RESIZE)
         yield _Move(1, steps.Hold(port, pick((1, 2, 3))), Rules.HOLDS)
-        yield _Move(1, steps.SetRates(port, self.chooser.rates()), Rules.NEW_RATES)
+        if Rules.NEW_RATES in self.rules:
+            yield _Move(1, steps.SetRates(port, self.chooser.rates()))
         if limited := [(name, rate.plan.unit) for name in ports for rate in ports[name].rates]:
             port, unit = pick(limited)
             yield _Move(1, steps.SetHeadroom(port, pick((0, 0, 1, 3)), unit), Rules.HEADROOM)
 
-    def _in_one_tick(self) -> Iterator[_Move]:
-        ops, pick = self.judge.at_work(), self.pick
-        if self.safety and self.safety.same_tick and len(ops) > 1:
+    def _in_one_tick(self, judge: SafetyJudge) -> Iterator[_Move]:
+        ops, pick = judge.at_work(), self.pick
+        if judge.same_tick and len(ops) > 1:
             finishes = [
                 steps.Finish(op.run, op.label, "fails" if pick(SOMETIMES) else "returns")
                 for op in self.random.sample(ops, self.random.randint(2, len(ops)))
             ]
             yield _Move(12, steps.Together(tuple(finishes)))
-        if self.safety and (runs := self.safety.cancellable()):
+        if runs := judge.cancellable():
             cancel = steps.Cancel(pick(runs))
             is_alone = not ops or pick(SOMETIMES)
-            yield _Move(
-                2, cancel if is_alone else _near_end(cancel, pick(ops), *pick(_NEAR_AN_END))
-            )
+            yield _Move(2, cancel if is_alone else _near_end(cancel, pick(ops), pick(_NEAR_AN_END)))
 
     def _cancel_at_hand_overs(self, judge: SafetyJudge) -> None:
         """Runs queue for one slot, and one is cancelled at each instant of the hand-over in turn.
@@ -200,10 +207,10 @@ class Player:
             for run in range(first, first + 3):
                 self.lockstep.take(steps.Start(run, tuple(steps.OpPlan(n, "slot") for n in labels)))
             if (ops := judge.at_work()) and first + place in judge.cancellable():
-                self.lockstep.take(_near_end(steps.Cancel(first + place), ops[0], *timing))
+                self.lockstep.take(_near_end(steps.Cancel(first + place), ops[0], timing))
             self.lockstep.end_runs()
 
 
-def _near_end(cancel: steps.Cancel, op: Op, cancel_first: bool, turns: int) -> Step:
-    finish = steps.Finish(op.run, op.label)
+def _near_end(cancel: steps.Cancel, op: Op, timing: tuple[bool, int]) -> Step:
+    finish, (cancel_first, turns) = steps.Finish(op.run, op.label), timing
     return steps.Together((cancel, finish) if cancel_first else (finish, cancel), turns)

@@ -72,9 +72,8 @@ class Chooser:
 
     def among(self, options: dict[Rules, Sequence[T]]) -> T:
         """Any option whose rules the back end follows."""
-        return self.pick(
-            [one for rules in options if rules in self.rules for one in options[rules]]
-        )
+        allowed = [one for rules in options if rules in self.rules for one in options[rules]]
+        return self.pick(allowed)
 
     def rates(self) -> tuple[RatePlan, ...]:
         return self.among(_RATES)

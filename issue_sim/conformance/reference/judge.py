@@ -257,15 +257,13 @@ class SafetyJudge(Judge):
                 yield from self.issued(run, run.op(event.name))
             elif event.kind != "retired":
                 yield from self.stopped(run, run.op(event.name), event.kind)
+        running = self.those("running")
         for name, port in self.ports.items():
-            holders = self.holders(name, "running")
+            holders = [op for op in running if op.plan.port == name]
             if port.slots is not None and len(holders) > port.slots:
                 listed = ", ".join(map(str, holders))
                 yield Violation(WITHIN_SIZE, f"{name!r} has {port.slots}, and runs {listed}")
             self.world.reach(WITHIN_SIZE, "full port", len(holders) == port.slots)
-
-    def holders(self, port: str, *states: str) -> list[Op]:
-        return [op for op in self.those(*states) if op.plan.port == port]
 
     def cancellable(self) -> list[int]:
         return [run.number for run in self.live() if self.cancels and run not in self.cancelled]
@@ -340,7 +338,7 @@ class SafetyJudge(Judge):
                     STATUS, f"nothing is at work, and run {live[0].number} does not end"
                 )
         for op in owed if self.no_idle_slot else ():
-            port = op.plan.port
-            slots = self.ports[port].slots
-            if slots is None or len(self.holders(port, "running", "left")) < slots:
+            port, slots = op.plan.port, self.ports[op.plan.port].slots
+            held = sum(other.plan.port == port for other in self.those("running", "left"))
+            if slots is None or held < slots:
                 yield Violation(NO_IDLE_SLOT, f"{port!r} has room, and {op} does not start")
