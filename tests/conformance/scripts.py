@@ -24,10 +24,19 @@ from tests.conformance.timed import (
     TimedWork,
 )
 
+# Plain graphs take short cuts in the spec and in both back ends, so they get their share.
+MIXES = (
+    Rules.ALL,
+    Rules.ALL,
+    Rules.ALL & ~Rules.CLAIMS & ~Rules.WINDOWS,
+    Rules.HALT | Rules.ABORT | Rules.EFFECTS | Rules.PAUSES,
+    Rules.BASIC,
+)
 
-def random_scenario(seed, most_runs=3):
+
+def random_scenario(seed, most_runs=3, rules=None):
     random = Random(seed)
-    chooser = Chooser(random, rules_of_case(seed), may_crowd=True)
+    chooser = Chooser(random, random.choice(MIXES) if rules is None else rules, may_crowd=True)
     scenario = Scenario(chooser.ports())
     arrival = 0
     for number in range(random.randint(1, most_runs)):
@@ -151,7 +160,7 @@ def _op_script(work, plan):
 
 def timed_case(seed, most_runs=3):
     """A script full of ties, on the simulator, the runtime and the judge."""
-    scenario = random_scenario(seed, most_runs)
+    scenario = random_scenario(seed, most_runs, rules_of_case(seed))
     script = script_of(scenario)
     traces = play(script)
     reached = assert_as_judged(scenario, traces)
