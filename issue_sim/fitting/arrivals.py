@@ -1,8 +1,7 @@
-"""The keys that say when a workload's runs arrive. Times are sorted arrays of nanoseconds."""
+"""The keys that say when the runs of each workload arrive. Times are nanoseconds, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,28 +12,48 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import Table, about, exactly, figure, three_figures
-from issue_sim.history.records import FIRST_DATE_NS
-from issue_sim.model import Floats, Ints
-from issue_sim.model.arrivals import is_stream
+from issue_sim.fitting.document import Noted, Table, about, exactly, figure, stated
+from issue_sim.history.records import FIRST_DATE_NS, outermost
+from issue_sim.history.replay import Replay
+from issue_sim.model import Floats, Ints, is_stream
 from issue_sim.model.files import UNITS
 
 _HOUR, _DAY = UNITS["h"], UNITS["d"]
 _MOST_LISTED = 200
-_MOST_TURNS = 20
+_IN_BURSTS = "runs arrive in bursts"
 
 
-class Arrivals(NamedTuple):
-    """A workload's keys, and others to put over them so that as many runs arrive as did.
+def take_turns(replay: Replay) -> bool:
+    """Whether each run had the ports to itself. A quota is shared even by runs that never meet."""
+    has_quota = any(port.rates for port in replay.ports.values()) and not replay.work.alone
+    loop = replay.loops.get(None)
+    return replay.runs_played == 1 or bool(loop and loop.clients == 1 and not has_quota)
 
-    `pattern` completes the sentence "Runs ...", unless they are steady and independent.
-    `gap_ns` is the mean gap between the runs of a stream.
-    """
 
-    keys: Table
-    as_long: Table
-    pattern: str = ""
-    gap_ns: float | None = None
+def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
+    """For the runs of each workload. Raises `NoFormula` also if they are not independent."""
+    jobs, runs = replay.work.jobs, replay.work.runs
+    owners = outermost(replay.work)[jobs.run]
+    serial_ns = np.bincount(owners, jobs.duration + jobs.startup, len(runs))
+    work_ns = np.bincount(owners, jobs.duration * jobs.claim.astype(float), len(runs))
+    walls = np.where(runs.wall > 0, runs.wall, serial_ns)
+    if take_turns(replay):
+        turn_ns = round(float(f"{3 * (walls + serial_ns).max():.0e}")) or UNITS["s"]
+        for turns in pairwise(accumulate(map(len, workloads), initial=0)):
+            yield {"at": [exactly(n * turn_ns) for n in range(*turns)]} if workloads[1:] else {}
+        return
+    # The runs in one batch share its time, which is no spell.
+    batched = any(each.batch_size for each in replay.work.details.values())
+    for own in workloads:
+        name, shared = runs.workload.at(own[0]), replay.loops.get(None)
+        if loop := shared or replay.loops.get(name):
+            if len(own) < np.sum(runs.outer < 0 if shared else runs.workload.equal(name)):
+                raise NoFormula("the clients of a closed loop run several graphs")
+            yield stated(concurrent=loop.clients, think=loop.think_ns and about(loop.think_ns))
+        else:
+            yield _at_times(runs.start[own], runs.start[0], np.median(walls[own]))
+        if not batched and come_in_spells(work_ns[own]):
+            raise NoFormula("long runs come in spells")
 
 
 def written_rate(gap_ns: float) -> str:
@@ -43,56 +62,24 @@ def written_rate(gap_ns: float) -> str:
     return f"{figure(UNITS[unit] / gap_ns)}/{unit}"
 
 
-def in_turns(counts: Sequence[int], longest_ns: float) -> list[Arrivals]:
-    """For workloads of so many runs that never met, and that take at most `longest_ns`."""
-    if len(counts) == 1:
-        return [Arrivals({}, {"concurrent": 1, "runs": counts[0], "warmup": 0})]
-    turn_ns = round(float(f"{3 * longest_ns:.0e}")) or UNITS["s"]
-
-    def turns(counts: Sequence[int]) -> list[Table]:
-        spans = pairwise(accumulate(counts, initial=0))
-        return [{"at": [exactly(n * turn_ns) for n in range(*span)]} for span in spans]
-
-    # Fewer turns will do if they keep each workload's share of the runs.
-    unit = max(np.gcd.reduce(counts), sum(counts) / _MOST_TURNS)
-    few = turns([max(1, round(count / unit)) for count in counts])
-    return list(map(Arrivals, few, turns(counts)))
-
-
-def in_a_loop(clients: int, think_ns: float, runs: int) -> Arrivals:
-    """For clients that each start a run `think_ns` after their last has ended."""
-    keys = {"concurrent": clients, **({"think": about(think_ns)} if think_ns else {})}
-    return Arrivals(keys, {"runs": max(runs, clients), "warmup": 0})
-
-
-def at_times(starts: Ints, first_ns: int, wall_ns: float) -> Arrivals:
-    """For runs that take about `wall_ns`, in a history that begins at `first_ns`.
-
-    Raises `NoFormula`.
-    """
+def _at_times(starts: Ints, first_ns: int, wall_ns: float) -> Table:
+    """For runs that take about `wall_ns`, in a history that begins at `first_ns`."""
     offsets = starts - first_ns
     if not is_stream(len(starts), int(np.ptp(starts)), round(wall_ns)):
         if len(starts) <= _MOST_LISTED:
-            return Arrivals({"at": list(map(exactly, offsets.tolist()))}, {})
+            return {"at": list(map(exactly, offsets.tolist()))}
         if np.ptp(starts):
             raise NoFormula("the runs are one burst")
-        return Arrivals({"every": 0, "first": exactly(offsets[0]), "runs": len(starts)}, {})
+        return {"every": 0, "first": exactly(offsets[0]), "runs": len(starts)}
     times, sizes = _groups(offsets.astype(np.float64), wall_ns)
     # Unix time begins on a Thursday, and a model's week on a Monday.
     since_monday = (first_ns + (3 * _DAY if first_ns >= FIRST_DATE_NS else 0)) % (7 * _DAY)
-    found = _periodic(times + since_monday) or _steady(times)
-    found = found._replace(as_long={"runs": len(starts), "warmup": 0})
+    keys = _periodic(times + since_monday) or _steady(times)
     if sizes.max() == 1:
-        return found
-    hours = (times // _HOUR % 24).astype(np.int64)
-    if come_in_spells(sizes) or differ_by(hours, np.log(sizes)):
-        raise NoFormula("runs arrive in bursts")
-    patterns = (f"come in groups of {sizes.mean():.3g} on average", found.pattern)
-    return found._replace(
-        keys={**found.keys, "together": distribution_of_counts(sizes).written(round)},
-        pattern="; they ".join(filter(None, patterns)),
-        gap_ns=found.gap_ns and found.gap_ns / float(sizes.mean()),
-    )
+        return keys
+    if come_in_spells(sizes) or differ_by((times // _HOUR % 24).astype(np.int64), np.log(sizes)):
+        raise NoFormula(_IN_BURSTS)
+    return keys | {"together": Noted(distribution_of_counts(sizes), "runs come in groups")}
 
 
 def _groups(starts: Floats, wall_ns: float) -> tuple[Floats, Ints]:
@@ -110,25 +97,22 @@ def _groups(starts: Floats, wall_ns: float) -> tuple[Floats, Ints]:
     return starts[firsts], np.diff(firsts, append=len(starts))
 
 
-def _steady(times: Floats) -> Arrivals:
+def _steady(times: Floats) -> Table:
     gaps = np.diff(times)
     if not is_stream(len(times), gaps.sum()) or come_in_spells(gaps):
-        raise NoFormula("runs arrive in bursts")
-    gap_ns = float(gaps.mean())
+        raise NoFormula(_IN_BURSTS)
     if _is_poisson(gaps):
-        return Arrivals({"rate": written_rate(gap_ns)}, {}, gap_ns=gap_ns)
-    if gaps.std() > gap_ns:
-        raise NoFormula("runs arrive in bursts")
-    keys = {"every": distribution_of(gaps).written(about)}
-    if phase_ns := times[0] % gap_ns:
-        keys["first"] = about(phase_ns)
-    return Arrivals(keys, {}, gap_ns=gap_ns)
+        return {"rate": written_rate(float(gaps.mean()))}
+    if gaps.std() > gaps.mean():
+        raise NoFormula(_IN_BURSTS)
+    phase_ns = times[0] % gaps.mean()
+    return stated(every=distribution_of(gaps), first=phase_ns and about(phase_ns))
 
 
-def _periodic(times: Floats) -> Arrivals | None:
+def _periodic(times: Floats) -> Table | None:
     """Hourly rates over a day or a week, if they differ. Times count from a Monday's midnight."""
     first, last = int(times[0] // _HOUR), int(times[-1] // _HOUR)
-    if last - first < 44 or not _is_irregular(np.diff(times)):
+    if last - first < 44 or _is_schedule(np.diff(times)):
         return None
     hours = np.arange(first, last + 1)
     counts = np.bincount((times // _HOUR).astype(np.int64) - first).astype(np.float64)
@@ -149,23 +133,16 @@ def _periodic(times: Floats) -> Arrivals | None:
     expected = np.cumsum([0, *rates[hours % len(rates)]])
     gaps = np.diff(np.interp(times / _HOUR, np.arange(first, last + 2), expected))
     if not _is_poisson(gaps) or come_in_spells(gaps):
-        raise NoFormula("runs arrive in bursts")
-    written = [f"{three_figures(rate):g}/h" if rate else 0 for rate in rates]
-    return Arrivals(
-        {"rate": written, "period": "7d" if weekly else "1d"},
-        {},
-        f"vary over the {'week' if weekly else 'day'}, and the busiest hour has"
-        f" {rates.max() / rates.mean():.1f} times the mean rate",
-        _HOUR / float(rates.mean()),
-    )
+        raise NoFormula(_IN_BURSTS)
+    period = Noted("7d", "from Monday") if weekly else Noted("1d", "from midnight")
+    return {"rate": [f"{figure(rate, 3)}/h" if rate else 0 for rate in rates], "period": period}
 
 
-def _is_irregular(gaps: Floats) -> bool:
-    """Whether these are not the gaps of a schedule."""
-    return bool(gaps.std() > gaps.mean() / 3)
+def _is_schedule(gaps: Floats) -> bool:
+    return bool(gaps.std() <= gaps.mean() / 3)
 
 
 def _is_poisson(gaps: Floats) -> bool:
     """The gaps of a Poisson process deviate by as much as their mean."""
     reach = max(0.05, 3.5 / len(gaps) ** 0.5)
-    return _is_irregular(gaps) and bool(abs(gaps.std() / gaps.mean() - 1) < reach)
+    return not _is_schedule(gaps) and bool(abs(gaps.std() / gaps.mean() - 1) < reach)

@@ -14,7 +14,7 @@ import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import MAX_DURATION_NS, InputError
-from issue_sim.fitting.document import Table, exactly, three_figures
+from issue_sim.fitting.document import Table, exactly, figure
 from issue_sim.fitting.results import Backtest, Prediction
 from issue_sim.formatting import counted, listed, some_of
 from issue_sim.history.demand import about_unfinished, as_it_went, completed
@@ -160,7 +160,7 @@ class Calibrator:
         return walls
 
     def _rounded(self, terms: Floats) -> Overheads:
-        return self._overheads(*(min(round(three_figures(ns)), MAX_DURATION_NS) for ns in terms))
+        return self._overheads(*(min(round(figure(ns, 3)), MAX_DURATION_NS) for ns in terms))
 
     def _overheads(self, overhead_ns: int, staging_ns: int) -> Overheads:
         pools = [pool for pool in self._pools if overhead_ns and pool != OPEN]
@@ -247,7 +247,7 @@ def _measured(history: History, pools: Mapping[str, PoolTimes], runs: Ints) -> O
     for name, times in pools.items():
         startup = times.startup[(chosen & jobs.pool.equal(name))[times.rows]]
         if startup.any():
-            means[name] = round(three_figures(startup.mean()))
+            means[name] = round(figure(startup.mean(), 3))
     return Overheads(tuple(means.items()))
 
 

@@ -1,26 +1,25 @@
 """Whether a model gives the answers that the replay gives, at every size that is worth asking.
 
 A history is one sample, so even the true model differs from it. A difference is let pass if chance
-explains it and it is too small to move a plan by more than a slot.
+explains it and it is less than a slot makes up for.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from copy import deepcopy
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from issue_sim.fitting.arrivals import take_turns
 from issue_sim.fitting.distributions import NoFormula
-from issue_sim.fitting.document import Table
-from issue_sim.fitting.formulas import Formulas
 from issue_sim.fitting.results import Check, relative_error
 from issue_sim.formatting import duration, percent, shortened, sizes
 from issue_sim.history.replay import Replay
-from issue_sim.measure import Steps, Tables, tabulate
+from issue_sim.measure import Tables, tabulate
 from issue_sim.measure.tables import STATUSES
-from issue_sim.model import Floats, Ints, Model, from_dict
+from issue_sim.model import Arrivals, Floats, Ints, Model
 from issue_sim.results import Slots
 from issue_spec.limits import NS_PER_SECOND
 
@@ -28,23 +27,22 @@ CLOSE = 0.15  # Of the differences that pass, a larger one is pointed out.
 
 _SAME = 0.01  # Figures that differ by less need no explaining.
 _SAME_SHARE = 0.002  # of the runs
-_MOST_REPLAYED, _FEWEST_REPLAYED = 10_000, 200  # ops and runs, at every size
-_SHORT_RECORD = 500  # runs
-_KNEE = 1.25  # times the mean with no bounds
-_SUCCEEDED = STATUSES.index("succeeded")
-_EFFORT = 100_000  # ops of the model, at all sizes together
+_NO_WAIT = 0.001  # of the mean run time
+_LONG_RECORD = 500  # runs
+_EFFORT = 20_000  # ops of the model, at each size
 _ENOUGH_RUNS, _ENOUGH_REPLICATIONS = 100, 12
-_FEWEST_PARTS = 10  # to estimate a standard error from
+_PARTS = 10  # to estimate a standard error from
 _BEYOND_CHANCE, _USUAL_CHANCE = 4, 2.5  # standard errors
-_MOST_BY_CHANCE = 0.04
+_MOST_BY_CHANCE, _MOST_TOO_LOW = 0.04, 0.025  # of a figure of a long record
 _FEWEST_FOR = {0.95: 2, 0.5: 20, 0.99: 500}  # values, by quantile
 
 
-class Series(NamedTuple):
-    """What is measured: the times, waits or misses `of` all runs, a workload, tenant or port."""
+class Figure(NamedTuple):
+    """A `quantile`, or else the mean, `of` all runs or of one workload, tenant or port."""
 
     kind: Literal["time", "tenant", "wait", "missed", "failed"]
     of: str = ""
+    quantile: float | None = None
 
     @property
     def is_share(self) -> bool:
@@ -52,261 +50,228 @@ class Series(NamedTuple):
         return self.kind in ("missed", "failed")
 
 
-ALL = Series("time")
+MEAN, P50, P95 = (Figure("time", "", quantile) for quantile in (None, 0.5, 0.95))
+
+
+def statistic(values: Floats, quantile: float | None = None) -> float:
+    """A quantile, by rank as every command gives it, or else the mean."""
+    if quantile is None:
+        return round(float(values.mean()), 9)
+    return float(np.quantile(values, quantile, method="inverted_cdf"))
 
 
 class Playing:
-    """Some replications at one choice of sizes: in each, every series in order of time."""
+    """Some replications at one choice of sizes. A replay's workloads have their runs' `tags`.
 
-    def __init__(self) -> None:
-        self.series: dict[Series, list[Floats]] = defaultdict(list)
-        self.busy: dict[str, float] = {}
-        self.peaks: dict[str, int] = {}
+    `values` are in order of time, under the figure that is their mean.
+    """
 
-    def add(self, tables: Tables, workloads: Mapping[str, Ints] | None = None) -> "Playing":
-        """A replay's runs are of the `workloads` that have their tags."""
-        runs, visits = tables.runs, tables.visits
-        counts = runs.counted
-        groups = {"": counts}
-        for name, tags in (workloads or {}).items():
-            groups[name] = counts & np.isin(runs.tag, tags)
-        for code, workload in enumerate(() if workloads else tables.workloads):
-            groups[workload or ""] = counts & (runs.workload == code)
-        for name, own in groups.items():
-            self._keep(Series("time", name), runs.wall_ns[own] / NS_PER_SECOND)
-            self._keep(Series("missed", name), (~runs.succeeded[own]).astype(float))
-            self._keep(Series("failed", name), (runs.status[own] != _SUCCEEDED).astype(float))
-        for code in np.flatnonzero(np.bincount(runs.tenant + 1)[1:] >= len(counts) / 100).tolist():
-            own = counts & (runs.tenant == code)
-            self._keep(Series("tenant", tables.tenants[code]), runs.wall_ns[own] / NS_PER_SECOND)
-        span_ns = max(1.0, np.ptp(runs.arrival_ns[counts]))
-        for code, port in enumerate(tables.ports):
-            own = visits.port == code
-            issued, ended, slots = visits.issued_ns[own], visits.freed_ns[own], visits.slots[own]
-            self._keep(Series("wait", port), (issued - visits.queued_ns[own]) / NS_PER_SECOND)
-            if workloads and own.any():
-                self.busy[port] = float((ended - issued) @ slots / span_ns)
-                self.peaks[port] = Steps.of_spans(issued, ended, slots).peak
-        return self
+    def __init__(self, played: Iterable[Tables], tags: Mapping[str, Ints] | None = None) -> None:
+        parts = defaultdict(list)
+        for tables in played:
+            for mean, values in _series(tables, tags):
+                if len(values):
+                    parts[mean].append(values)
+        self.values = {mean: np.concatenate(each, dtype=float) for mean, each in parts.items()}
 
-    def _keep(self, series: Series, values: Floats) -> None:
-        if len(values):
-            self.series[series].append(values)
+    def figures(self) -> Iterator[Figure]:
+        """All that a target can name."""
+        for mean, values in self.values.items():
+            yield mean
+            for quantile, fewest in _FEWEST_FOR.items():
+                if not mean.is_share and len(values) >= fewest:
+                    yield mean._replace(quantile=quantile)
 
-    def figure(self, series: Series, share: float | None = None) -> float:
-        """A quantile, or else the mean."""
-        return statistic(np.concatenate(self.series.get(series, [np.zeros(1)])), share)
+    def _values_of(self, figure: Figure) -> Floats:
+        return self.values.get(figure._replace(quantile=None), np.zeros(0))
 
-    def deviation(self, series: Series, share: float | None, unit: float) -> float:
-        """The standard error of the log of one replication's figure, with `unit` added to it."""
-        replications = self.series[series]
-        count = min(math.ceil(_FEWEST_PARTS / len(replications)), *map(len, replications))
-        parts = (part for values in replications for part in np.array_split(values, count))
-        logs = np.log([statistic(part, share) + unit for part in parts])
-        return float(np.std(logs, ddof=1) / math.sqrt(count)) if len(logs) > 1 else 0.0
+    def count(self, figure: Figure) -> int:
+        """How many values it rests on."""
+        return len(self._values_of(figure))
 
-    def error(self, series: Series, share: float | None, unit: float) -> float:
-        """The same for the figure of all replications together."""
-        return self.deviation(series, share, unit) / math.sqrt(len(self.series[series]))
+    def __getitem__(self, figure: Figure) -> float:
+        return statistic(self._values_of(figure), figure.quantile) if self.count(figure) else 0
+
+    def error(self, figure: Figure, unit: float, count: int | None = None) -> float:
+        """The relative standard error of the figure plus `unit`, by the method of batch means.
+
+        With a `count`, it is that of a sample of so many values.
+        """
+        if len(values := self._values_of(figure)) < 2:
+            return 0
+        parts = np.array_split(values, min(_PARTS, len(values)))
+        logs = np.log([statistic(part, figure.quantile) + unit for part in parts])
+        variance = logs.var() / (len(parts) - 1)
+        return math.sqrt(variance * len(values) / (count or len(values)))
 
 
-def statistic(values: Floats, share: float | None = None) -> float:
-    """A quantile, by rank as every command gives it, or else the mean."""
-    if share is None:
-        return round(float(values.mean()), 9)
-    return float(np.quantile(values, share, method="inverted_cdf"))
-
-
-class _Replays:
-    """Plays a replay, each choice of sizes once. `workloads` has the runs of each, by name."""
-
-    def __init__(self, replay: Replay, workloads: Mapping[str, Ints]) -> None:
-        self.replay, self.workloads = replay, workloads
-        self._played: dict[tuple[int | None, ...], Playing] = {}
-
-    def at(self, slots: Slots) -> Playing:
-        if (key := tuple(slots.values())) not in self._played:
-            tables = tabulate(self.replay.with_slots(slots).script())
-            self._played[key] = Playing().add(tables, self.workloads)
-        return self._played[key]
-
-    def first(self, span_ns: int) -> "_Replays":
-        """Of the runs that arrive within this time of the first."""
-        part = self.replay.between(0, span_ns)
-        ours, theirs = (np.flatnonzero(each.work.runs.outer < 0) for each in (self.replay, part))
-        places = {name: np.searchsorted(ours, runs) for name, runs in self.workloads.items()}
-        return _Replays(
-            part, {name: theirs[own[own < len(theirs)]] for name, own in places.items()}
-        )
-
-    def neighbours(self, slots: Slots) -> Iterator[Playing | None]:
-        """With a slot more, and one fewer, on each bounded port. None if that is too few."""
-        for step in (1, -1):
-            moved = {port: size and size + step for port, size in slots.items()}
-            fits = (n is None or n >= self.replay.widest_claim(port) for port, n in moved.items())
-            yield self.at(moved) if all(fits) else None
+def _series(tables: Tables, tags: Mapping[str, Ints] | None) -> Iterator[tuple[Figure, Any]]:
+    runs, visits = tables.runs, tables.visits
+    groups = {name or "": runs.workload == code for code, name in enumerate(tables.workloads)}
+    if tags:
+        groups = {name: np.isin(runs.tag, own) for name, own in tags.items()}
+    seconds, failed = runs.wall_ns / NS_PER_SECOND, runs.status != STATUSES.index("succeeded")
+    for name, own in (groups | {"": runs.counted}).items():
+        yield Figure("time", name), seconds[own & runs.counted]
+        yield Figure("missed", name), ~runs.succeeded[own & runs.counted]
+        yield Figure("failed", name), failed[own & runs.counted]
+    for code in np.flatnonzero(np.bincount(runs.tenant + 1)[1:] >= len(seconds) / 100).tolist():
+        yield Figure("tenant", tables.tenants[code]), seconds[runs.counted & (runs.tenant == code)]
+    waits = (visits.issued_ns - visits.queued_ns) / NS_PER_SECOND
+    for code, port in enumerate(tables.ports):
+        yield Figure("wait", port), waits[visits.port == code]
 
 
 class Checker:
-    """Compares models with the replay of the history whose runs the `formulas` describe.
+    """Compares a model with a replay. `workloads` has the recorded runs of each, by name."""
 
-    Of a long stream, the first part is compared at every size, and the whole where queues begin.
-    """
+    def __init__(self, replay: Replay, workloads: Mapping[str, Ints]) -> None:
+        self._replay, self._workloads = replay, workloads
+        self.recorded = {n: p.slots for n, p in replay.ports.items() if p.price and not p.built_in}
+        self._replayed: dict[tuple[int | None, ...], Playing] = {}
 
-    def __init__(self, replay: Replay, formulas: Formulas) -> None:
-        ports = replay.ports.items()
-        self.recorded = {n: port.slots for n, port in ports if port.price and not port.built_in}
-        self._unbounded: Slots = dict.fromkeys(self.recorded)
-        self._whole = self._part = _Replays(replay, formulas.runs)
-        share = max(_MOST_REPLAYED / replay.ops_played, _FEWEST_REPLAYED / replay.runs_played)
-        if share < 1 / 2 and all("runs" in each for each in formulas.as_long.values()):
-            span_ns, period_ns = share * np.ptp(replay.starts), formulas.period_ns or 1
-            self._part = self._whole.first(math.ceil((span_ns + 1) / period_ns) * period_ns)
-        self._as_long = {
-            name: keys
-            | ({"runs": max(1, len(self._part.workloads[name]))} if "runs" in keys else {})
-            for name, keys in formulas.as_long.items()
-        }
-        self._sizes = list(self._sizes_to_try(formulas.keep_coming))
-
-    def as_long(self, keys: Table) -> Model:
-        """The model of these keys, with replications of as many runs as are replayed."""
-        keys = deepcopy(keys)
-        for name, arrivals in self._as_long.items():
-            workload = keys["workloads"][name] if "workloads" in keys else keys
-            workload["arrivals"] = workload.get("arrivals", {}) | arrivals
-        return from_dict(keys)
+    def replayed(self, slots: Slots) -> Playing:
+        """Each choice of sizes is played once."""
+        if (key := tuple(slots.values())) not in self._replayed:
+            tables = tabulate(self._replay.with_slots(slots).script())
+            self._replayed[key] = Playing([tables], self._workloads)
+        return self._replayed[key]
 
     def played(
         self, model: Model, slots: Slots, seed: int = 0, replications: int | None = None
     ) -> Playing:
-        """By default, for as many replications as take a moment."""
-        replay = self._part.replay
-        affordable = int(_EFFORT / replay.ops_played / len(self._sizes))
+        """Replications that are as long as the record, or as there is time for."""
+        replay, workloads = self._replay, []
+        share = max(_EFFORT / replay.ops_played, _LONG_RECORD / replay.runs_played)
+        for each in model.workloads:
+            runs = math.ceil(min(share, 1) * len(self._workloads[each.name or ""]))
+            if each.arrivals.derived:
+                arrivals = each.arrivals.lasting(max(runs, each.arrivals.concurrent or 1), 0)
+            else:  # The one run of a model with no arrivals is played again and again.
+                arrivals = each.arrivals if each.arrivals.runs > 1 else Arrivals(runs, concurrent=1)
+            workloads.append(replace(each, arrivals=arrivals) if runs > 1 else each)
+        sized = replace(model.with_slots(slots), workloads=tuple(workloads))
         enough = max(_ENOUGH_REPLICATIONS, _ENOUGH_RUNS // replay.runs_played)
-        count = replications or max(1, min(affordable, enough))
-        sized, playing = model.with_slots(slots), Playing()
-        for replication in range(count if model.is_random else 1):
-            playing.add(tabulate(sized.script(seed, replication)))
-        return playing
+        count = replications or min(math.ceil(_EFFORT / replay.ops_played), enough)
+        numbers = range(count if model.is_random else 1)
+        return Playing(tabulate(sized.script(seed, number)) for number in numbers)
 
     def check(self, slots: Slots, playing: Playing) -> Check:
         """The figures that are shown."""
-        replayed = self._part.at(slots)
-        theirs = replayed.figure(ALL), replayed.figure(ALL, 0.95)
-        ours = playing.figure(ALL), playing.figure(ALL, 0.95)
+        replayed = self.replayed(slots)
+        theirs, ours = (replayed[MEAN], replayed[P95]), (playing[MEAN], playing[P95])
         close = all(abs(error) <= CLOSE for error in map(relative_error, ours, theirs))
-        runs, as_recorded = len(replayed.series[ALL][0]), slots == self.recorded
+        runs, as_recorded = self._replay.runs_played, slots == self.recorded
         return Check(slots, as_recorded, runs, *theirs, *ours, "agree" if close else "unsure")
 
-    def compared(self, model: Model, *, patterned: bool) -> list[tuple[Slots, Playing]]:
-        """The model's playing at each size. Raises `NoFormula` if it would change an answer.
-
-        Steady, independent runs may stray by a slot. A pattern that was estimated from the history
-        may stray half as far, and less the longer that is. A burst is one event, and may not stray.
-        """
+    def compared(self, model: Model) -> list[tuple[Slots, Playing]]:
+        """The model's playing at each size. Raises `NoFormula` if it would change an answer."""
         for port in self.recorded:
-            if model.widest_claim(port) != self._whole.replay.widest_claim(port):
+            if model.widest_claim(port) != self._replay.widest_claim(port):
                 raise NoFormula(f"formulas would lose the widest job on {shortened(port)}")
-        leeway = float(model.is_random and any(self._as_long.values()))
-        if patterned:
-            leeway *= min(0.5, math.sqrt(_SHORT_RECORD / self._whole.replay.runs_played) / 2)
-        floor, playings = self.played(model, self._unbounded), []
-        for slots in self._sizes:
-            playing = floor if slots == self._unbounded else self.played(model, slots)
-            _compare(self._part, slots, playing, floor, leeway)
-            playings.append((slots, playing))
-        playings = playings[1:] + playings[:1]
-        if self._part is not self._whole:
-            knee = _KNEE * floor.figure(ALL)
-            near = [(slots, playing) for slots, playing in playings if playing.figure(ALL) <= knee]
-            first_by_port = {tuple(map(bool, each[0].values())): each for each in reversed(near)}
-            for slots, playing in first_by_port.values():
-                if slots != self._unbounded or len(first_by_port) == 1:
-                    _compare(self._whole, slots, playing, floor, leeway)
-        return playings
+        leeway, playings = self._leeway(model), list[tuple[Slots, Playing]]()
+        for slots in self._sizes(model):
+            playings.append((slots, playing := self.played(model, slots)))
+            for figure in (replayed := self.replayed(slots)).figures():
+                if not self._agrees(slots, figure, playing, playings[0][1], leeway):
+                    raise NoFormula(_in_words(slots, figure, playing[figure], replayed[figure]))
+        return playings[1:] + playings[:1]
 
-    def _sizes_to_try(self, keep_coming: bool) -> Iterator[Slots]:
-        """No bounds, and then each port from the least size that keeps up until nothing waits."""
-        unbounded, steps = self._unbounded, []
-        for port, recorded in self.recorded.items():
-            busy = self._part.at(self.recorded).busy.get(port, 0) if keep_coming else 0
-            least = max(self._whole.replay.widest_claim(port), math.floor(busy) + 1)
-            sizes = {recorded} if recorded and len(self.recorded) == 1 else set()
+    def _leeway(self, model: Model) -> float:
+        """By how many slots the model may stray.
+
+        A burst is one event, and may not. A pattern that was estimated from the history may stray
+        half as far as steady and independent runs, and less the longer the history is.
+        """
+        is_burst = not any(each.arrivals.derived for each in model.workloads)
+        if not model.is_random or (is_burst and not take_turns(self._replay)):
+            return 0
+        patterns: list[object] = [port.slowdown for port in model.ports.values()]
+        for each in model.workloads:
+            patterns += [each.settings.scale, each.arrivals.period_ns, each.arrivals.group > 1]
+        return (
+            min(1, math.sqrt(_LONG_RECORD / self._replay.runs_played)) / 2 if any(patterns) else 1
+        )
+
+    def _sizes(self, model: Model) -> Iterator[Slots]:
+        """No bounds, each port from the least that keeps up until none wait, and as recorded."""
+        replay, unbounded = self._replay, dict.fromkeys(self.recorded)
+        yield unbounded
+        tried, floor, jobs = [unbounded], self.replayed(unbounded), replay.work.jobs
+        keep_coming = any(each.arrivals.per_second for each in model.workloads)
+        work_ns = (jobs.duration + jobs.startup) * jobs.claim.astype(float)
+        work_ns[replay.work.detailed(lambda detail: not detail.leads)] = 0
+        is_large = replay.ops_played > _EFFORT  # It gets fewer sizes.
+        for port in self.recorded:
+            busy = (
+                work_ns[replay.work.users_of(port)].sum() / np.ptp(replay.starts)
+                if keep_coming
+                else 0
+            )
+            least = max(replay.widest_claim(port), math.floor(busy) + 1)
             # Waits fall off over a range of sizes that grows with the root of the load.
-            step, spare = max(1, round(math.sqrt(busy) / 2)), 0
-            while least + spare < self._part.at(unbounded).peaks.get(port, 0):
-                sizes.add(least + spare)
-                spare += max(step, spare * 2 // 3)
-            steps += [{**unbounded, port: size} for size in sorted(sizes)]
-        yield from (unbounded, *steps)
-        if self.recorded not in [unbounded, *steps]:
+            step, wait = max(1, round(math.sqrt(busy) / 2)), Figure("wait", port)
+            spare, ample = 2 * step if is_large else 0, floor[wait] + _NO_WAIT * floor[MEAN]
+            while self.replayed(slots := unbounded | {port: least + spare})[wait] > ample:
+                tried.append(slots)
+                yield slots
+                spare += 2 * spare if is_large else max(step, spare * 2 // 3)
+        if self.recorded not in tried:
             yield self.recorded
 
+    def _agrees(
+        self, slots: Slots, figure: Figure, playing: Playing, floor: Playing, leeway: float
+    ) -> bool:
+        """Whether the figure is the replay's, within `leeway` slots.
 
-def _compare(
-    replays: _Replays, slots: Slots, playing: Playing, floor: Playing, leeway: float
-) -> None:
-    """Raise `NoFormula` unless each figure is the replay's at these sizes, within `leeway` slots.
+        `floor` is the model with no bounds. Its noise is one that no number of slots takes away.
+        """
+        replayed = self.replayed(slots)
+        ours, theirs, count = playing[figure], replayed[figure], replayed.count(figure)
+        unit = _SAME_SHARE if figure.is_share else _SAME * replayed[MEAN] + 1e-9
+        slack = _SAME * theirs * (5 if figure.quantile == 0.99 else 1)
+        slack = max(slack, unit if figure.is_share or figure.kind == "wait" else 1e-9)
+        if abs(ours - theirs) <= slack or not playing.count(figure):
+            return True
+        error = playing.error(figure, unit)
+        # Only a mean time can rule chance out: a quantile jumps, so few parts hide its spread.
+        if not (figure.quantile or figure.is_share):
+            spread = math.hypot(error, playing.error(figure, unit, count))
+            if abs(math.log((ours + unit) / (theirs + unit))) > _BEYOND_CHANCE * spread:
+                return False
+        own = MEAN._replace(quantile=figure.quantile) if figure.kind == "wait" else figure
+        of_floor = floor.error(own, unit, replayed.count(own)) * (floor[own] + unit)
+        chance = _USUAL_CHANCE * leeway * max(of_floor, error * (ours + unit))
+        if figure in (MEAN, P50, P95) and count >= _LONG_RECORD:
+            # Where a slot gains little, a few percent in a figure is worth several slots.
+            chance = min(chance, _MOST_BY_CHANCE * theirs)
+            if ours < theirs:  # A slot too few costs more than a slot too many.
+                chance, leeway = min(chance, _MOST_TOO_LOW * theirs), min(leeway, 0.5)
+        beyond = abs(ours - theirs) - max(slack, chance)
+        return beyond <= 0 or bool(
+            leeway and beyond <= leeway * self._slot(slots, figure, ours < theirs)
+        )
 
-    `floor` is the model with no bounds. Its noise is one that no number of slots takes away.
-    """
-    replayed = replays.at(slots)
-    for series, share in _figures(replayed, playing):
-        ours, theirs = playing.figure(series, share), replayed.figure(series, share)
-        unit = _SAME_SHARE if series.is_share else _SAME * replayed.figure(ALL) + 1e-9
-        slack = _SAME * theirs * (5 if share == 0.99 else 1)
-        slack = max(slack, unit if series.is_share or series.kind == "wait" else 1e-9)
-        if abs(ours - theirs) <= slack:
-            continue
-        if leeway and _by_chance(playing, series, share, theirs, unit):
-            own = series if series in floor.series and series.kind != "wait" else ALL
-            of_floor = floor.deviation(own, share, unit) * (floor.figure(own, share) + unit)
-            of_ours = playing.error(series, share, unit) * (ours + unit)
-            chance = _USUAL_CHANCE * leeway * max(of_floor, of_ours)
-            if series == ALL and share != 0.99 and replays.replay.runs_played >= _SHORT_RECORD:
-                # Where a slot gains little, a few percent in a figure is worth several slots.
-                chance = min(chance, _MOST_BY_CHANCE * theirs)
-            slack = max(slack, chance)
-            if abs(ours - theirs) <= slack:
-                continue
-            near = (n.figure(series, share) if n else math.inf for n in replays.neighbours(slots))
-            ends = (theirs + leeway * (each - theirs) for each in near)
-            if any(min(end, theirs) - slack <= ours <= max(end, theirs) + slack for end in ends):
-                continue
-        raise NoFormula(_in_words(slots, series, share, ours, theirs))
+    def _slot(self, slots: Slots, figure: Figure, more: bool) -> float:
+        """What a slot `more` on each bounded port takes off the figure, or a slot fewer adds."""
+        moved = {port: size and size + (1 if more else -1) for port, size in slots.items()}
+        if any(n is not None and n < self._replay.widest_claim(port) for port, n in moved.items()):
+            return math.inf
+        change = self.replayed(moved)[figure] - self.replayed(slots)[figure]
+        return -change if more else change
 
 
-def _by_chance(
-    playing: Playing, series: Series, share: float | None, theirs: float, unit: float
-) -> bool:
-    """Only a mean time can say no: a quantile jumps, so a few parts cannot show its spread."""
-    if share is not None or series.is_share:
-        return True
-    error = math.hypot(playing.deviation(series, None, unit), playing.error(series, None, unit))
-    return (
-        abs(math.log((playing.figure(series) + unit) / (theirs + unit))) <= _BEYOND_CHANCE * error
+def _in_words(slots: Slots, figure: Figure, ours: float, theirs: float) -> str:
+    what = f"p{figure.quantile * 100:.0f}" if figure.quantile else "mean"
+    what = (
+        f"share of {figure.kind} runs"
+        if figure.is_share
+        else f"{what} wait"
+        if figure.kind == "wait"
+        else what
     )
-
-
-def _figures(replayed: Playing, playing: Playing) -> Iterator[tuple[Series, float | None]]:
-    """All that a target can name, of the series that both have."""
-    for series, [values] in replayed.series.items():
-        if series in playing.series:
-            yield series, None
-            for share, fewest in _FEWEST_FOR.items():
-                if not series.is_share and len(values) >= fewest:
-                    yield series, share
-
-
-def _in_words(slots: Slots, series: Series, share: float | None, ours: float, theirs: float) -> str:
-    what = "mean" if share is None else f"p{share * 100:.0f}"
-    if series.is_share:
-        what = f"share of {series.kind} runs"
-    elif series.kind == "wait":
-        what += " wait"
-    whose = f" for {shortened(series.of)}" if series.of else ""
-    write = percent if series.is_share else duration
+    whose = f" for {shortened(figure.of)}" if figure.of else ""
+    write = percent if figure.is_share else duration
     bounded = {port: size for port, size in slots.items() if size}
     return (
         f"with {sizes(bounded) if bounded else 'slots for all'}, formulas give a {what} of"

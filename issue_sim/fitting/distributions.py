@@ -1,19 +1,18 @@
 """From recorded values to a distribution that a model can state, and tests for patterns in them."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri
 
+from issue_sim.fitting.document import Table, about
 from issue_sim.history.records import means_by
 from issue_sim.model import Floats, Ints
 
-BY_CHANCE = 0.0001  # A pattern that chance makes more often than this is not believed.
-
+_BY_CHANCE = 0.0001  # A pattern that chance makes more often than this is not believed.
 _FEWEST_FOR_A_CURVE = 13
 _SAMPLE_COUNTS = (10, 20, 50, 100, 200)
 _NEGLIGIBLE = 0.02  # of a value
@@ -25,73 +24,49 @@ class NoFormula(Exception):
     """Why no formula describes some runs, as a clause that can follow "since"."""
 
 
-class Fitted(NamedTuple):
-    """A distribution by its name and parameters or, with no name, one `value`."""
-
-    dist: str | None
-    parameters: dict[str, Any]
-
-    def written(self, write: Callable[[float], Any]) -> Any:
-        """What stands in the model, with each number as `write` gives it."""
-        keys = {
-            key: list(map(write, value)) if isinstance(value, list) else write(value)
-            for key, value in self.parameters.items()
-        }
-        return {"dist": self.dist, **keys} if self.dist else keys["value"]
-
-
-def distribution_of(values: ArrayLike, below: float = math.inf) -> Fitted:
-    """A fixed value, a curve or some samples, with the mean of `values`.
+def distribution_of(
+    values: ArrayLike, write: Callable[[float], Any] = about, below: float = math.inf
+) -> Any:
+    """A fixed value, a curve or some samples, with the mean of `values` and as `write` spells it.
 
     A curve is not taken if, in a hundred such records, it would once reach `below`.
     """
     ordered = np.sort(np.asarray(values, np.float64))
-    if ordered[0] == ordered[-1] or np.ptp(ordered) <= _NEGLIGIBLE * ordered.mean():
-        return Fitted(None, {"value": float(ordered.mean())})
-    if len(ordered) < _FEWEST_FOR_A_CURVE:
-        return Fitted("empirical", {"samples": ordered.tolist()})
-    if curves := [each for each in _curves(ordered, below) if _fits(each[1], ordered)]:
-        return min(curves, key=lambda each: np.linalg.norm(each[1] - ordered))[0]
-    for count in _SAMPLE_COUNTS:
-        means = _slice_means(ordered, min(count, len(ordered)))
-        if _fits(_spread_over(means, len(ordered)), ordered, errors=1):
-            break
-    return Fitted("empirical", {"samples": means.tolist()})
+    if np.ptp(ordered) <= _NEGLIGIBLE * ordered.mean():
+        return write(float(ordered.mean()))
+    curves = [curve for curve in _curves(ordered, below) if _fits(curve[2], ordered)]
+    if curves and len(ordered) >= _FEWEST_FOR_A_CURVE:
+        dist, parameters, _ = min(curves, key=lambda curve: np.linalg.norm(curve[2] - ordered))
+        return {"dist": dist} | {key: write(value) for key, value in parameters.items()}
+    return {"dist": "empirical", "samples": list(map(write, _samples(ordered, _slice_means)))}
 
 
-def distribution_of_counts(counts: ArrayLike) -> Fitted:
+def distribution_of_counts(counts: ArrayLike) -> int | Table:
     """As `distribution_of`, in whole numbers that all lie within the recorded ones."""
     ordered = np.sort(np.asarray(counts, np.float64))
-    least, most = ordered[0], ordered[-1]
+    least, most = int(ordered[0]), int(ordered[-1])
     if least == most:
-        return Fitted(None, {"value": least})
+        return least
     even = np.floor(least + _midpoints(len(ordered)) * (most - least + 1))
     convincing = len(ordered) >= _FEWEST_FOR_A_CURVE and most > least + 1
     error = ordered.std() / math.sqrt(len(ordered))
     if convincing and abs(even.mean() - ordered.mean()) <= 3 * error and _fits(even, ordered, 3):
-        return Fitted("uniform", {"min": least, "max": most})
-    for count in _SAMPLE_COUNTS:
-        picks = _spread_over(ordered, min(count, len(ordered)))
-        same_mean = abs(picks.mean() - ordered.mean()) <= _NEGLIGIBLE * ordered.mean()
-        if same_mean and _fits(_spread_over(picks, len(ordered)), ordered, errors=1):
-            break
-    tally = Counter(picks.tolist())
-    common = math.gcd(*tally.values())
-    return Fitted("empirical", {"samples": [n for n in tally for _ in range(tally[n] // common)]})
+        return {"dist": "uniform", "min": least, "max": most}
+    return {"dist": "empirical", "samples": list(map(round, _samples(ordered, _spread_over)))}
 
 
-def censored_lognormal(whole: Floats, timeout: float, timed_out: int) -> Fitted | None:
-    """The lognormal, if there is one, that explains both the sorted values and the timeouts."""
-    if len(whole) < _FEWEST_FOR_A_CURVE or not 0 < whole[0] < whole[-1]:
+def censored_lognormal(whole: Floats, timeout: float, timed_out: int) -> Table | None:
+    """The lognormal, if there is one, that explains both the whole durations and the timeouts."""
+    ordered, attempts = np.sort(whole), len(whole) + timed_out
+    if len(ordered) < _FEWEST_FOR_A_CURVE or not 0 < ordered[0] < ordered[-1]:
         return None
-    attempts = len(whole) + timed_out
-    share = timed_out / attempts
-    scores = ndtri(_midpoints(len(whole)) * (1 - share))
-    sigma, mu = np.polyfit(scores, np.log(whole), 1)
-    expected = ndtr((mu - math.log(timeout)) / sigma)
-    if abs(expected - share) > 2.5 * math.sqrt(expected * (1 - expected) / attempts):
-        return None
-    return _lognormal(mu, sigma) if _fits(np.exp(mu + sigma * scores), whole) else None
+    scores = ndtri(_midpoints(len(ordered)) * len(ordered) / attempts)
+    sigma, mu = np.polyfit(scores, np.log(ordered), 1)
+    late = ndtr((mu - math.log(timeout)) / sigma)
+    is_likely = abs(late * attempts - timed_out) <= 2.5 * math.sqrt(late * (1 - late) * attempts)
+    if is_likely and _fits(np.exp(mu + sigma * scores), ordered):
+        return {"dist": "lognormal"} | {key: about(ns) for key, ns in _lognormal(mu, sigma).items()}
+    return None
 
 
 def differ_by(classes: Ints, values: Floats) -> bool:
@@ -102,7 +77,7 @@ def differ_by(classes: Ints, values: Floats) -> bool:
         return False
     within = np.sum((values - means) ** 2) / (len(values) - count)
     between = np.sum((means - values.mean()) ** 2) / (count - 1)
-    return bool(fdtrc(count - 1, len(values) - count, between / max(within, 1e-12)) < BY_CHANCE)
+    return bool(fdtrc(count - 1, len(values) - count, between / max(within, 1e-12)) < _BY_CHANCE)
 
 
 def come_in_spells(values: Floats | Ints) -> bool:
@@ -116,30 +91,39 @@ def come_in_spells(values: Floats | Ints) -> bool:
     while (blocks := len(ranks) // length) >= _FEWEST_BLOCKS and np.ptp(ranks):
         means = ranks[: blocks * length].reshape(blocks, length).mean(axis=1)
         ratio = means.var(ddof=1) * length / ranks.var()
-        if ratio > 1.2 and chdtrc(blocks - 1, (blocks - 1) * ratio) < BY_CHANCE:
+        if ratio > 1.2 and chdtrc(blocks - 1, (blocks - 1) * ratio) < _BY_CHANCE:
             return True
         length *= 4
     return False
 
 
-def _curves(ordered: Floats, below: float) -> Iterator[tuple[Fitted, Floats]]:
-    """Each with the quantile that it expects in the place of each value."""
-    shares, mean = _midpoints(len(ordered)), float(ordered.mean())
-    rare = 0.01 / len(ordered)
+def _curves(ordered: Floats, below: float) -> Iterator[tuple[str, dict[str, float], Floats]]:
+    """Each one's name, its parameters, and the quantile that it expects in each value's place."""
+    shares, mean, rare = _midpoints(len(ordered)), float(ordered.mean()), 0.01 / len(ordered)
     least = max(mean - math.sqrt(3) * float(ordered.std()), 0)
     if (most := 2 * mean - least) < below:
-        yield Fitted("uniform", {"min": least, "max": most}), least + shares * (most - least)
+        yield "uniform", {"min": least, "max": most}, least + shares * (most - least)
     if -mean * math.log(rare) < below:
-        yield Fitted("exponential", {"mean": mean}), -mean * np.log1p(-shares)
+        yield "exponential", {"mean": mean}, -mean * np.log1p(-shares)
     if ordered[0] > 0:
         sigma = float(np.log(ordered).std())
         mu = math.log(mean) - sigma**2 / 2
         if sigma < 5 and math.exp(mu - sigma * ndtri(rare)) < below:
-            yield _lognormal(mu, sigma), np.exp(mu + sigma * ndtri(shares))
+            yield "lognormal", _lognormal(mu, sigma), np.exp(mu + sigma * ndtri(shares))
 
 
-def _lognormal(mu: float, sigma: float) -> Fitted:
-    return Fitted("lognormal", {"p50": math.exp(mu), "p95": math.exp(mu + ndtri(0.95) * sigma)})
+def _lognormal(mu: float, sigma: float) -> dict[str, float]:
+    return {"p50": math.exp(mu), "p95": math.exp(mu + ndtri(0.95) * sigma)}
+
+
+def _samples(ordered: Floats, summary: Callable[[Floats, int], Floats]) -> list[float]:
+    """The shortest summary that has the mean and the quantiles of the values."""
+    for count in _SAMPLE_COUNTS:
+        samples = summary(ordered, len(ordered) if len(ordered) < 1.3 * count else count)
+        same_mean = abs(samples.mean() - ordered.mean()) <= _NEGLIGIBLE * ordered.mean()
+        if same_mean and _fits(_spread_over(samples, len(ordered)), ordered, errors=1):
+            break
+    return list(samples.tolist())
 
 
 def _fits(expected: Floats, ordered: Floats, errors: float = 2) -> bool:

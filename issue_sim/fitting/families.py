@@ -5,11 +5,11 @@ plain op, a fan-out or an op with copies.
 """
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Literal, NamedTuple
+from itertools import chain, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,16 +20,15 @@ from issue_sim.model import Ints
 from issue_spec.errors import CycleError
 from issue_spec.machine.graph import Labeller, canonical_order
 
-# Ops are merged if they have like names, if they stand at the same level, or only if they must be.
-Merging = Literal["by name", "by level", "none"]
-
-MOST_UNMERGED = 20  # In a graph of up to so many ops, each keeps its own name.
 NO_DETAIL = Detail()
 
+_MOST_UNMERGED = 20  # In a graph of up to so many ops, each keeps its own name.
+_MOST_MERGED_BY_NAME = 200  # Beyond so many ops in the model, names are ignored.
+_MOST_LISTED = 5_000  # ops, unless every op is asked for
 _MOST_WORKLOADS = 20
 _RARE = 0.05  # of the runs
-_MOST_RARE_NAMES = 5  # Beyond that, they are all called...
-_VARIOUS = "various"
+_MOST_RARE_NAMES = 5
+_LINKS = ("deps", "after", "paired_deps", "fallback")
 
 
 @dataclass(eq=False)
@@ -37,24 +36,18 @@ class Family:
     """`ops` are the rows of its members, and `widths` their number in each run that has any.
 
     `rows` also has their children and further attempts. Each of those has a place in its run: that
-    of its member in the family, or that of a child in its fan-out.
+    of its member in the family, or that of a child in its fan-out. It is `absent` from so many
+    runs. `links` has the families that it needs, by the key that names them.
     """
 
     ops: Ints
     widths: Ints
     rows: Ints
     places: Ints
+    absent: int = 0
     label: str = ""
-    deps: list["Family"] = field(default_factory=list)
-    after: list["Family"] = field(default_factory=list)
-    paired_deps: list["Family"] = field(default_factory=list)
-    fallback: "Family | None" = None
     needs_copies: bool = False
-
-    @property
-    def needs(self) -> list["Family"]:
-        """All that must be listed before it."""
-        return [*self.deps, *self.after, *self.paired_deps, *filter(None, [self.fallback])]
+    links: dict[str, list["Family"]] = field(default_factory=lambda: {key: [] for key in _LINKS})
 
 
 class Cohort(NamedTuple):
@@ -81,8 +74,9 @@ def grouped(classes: Ints) -> list[Ints]:
 class Graphs:
     """The ops of a history's runs. A further attempt or a child is no op, but a part of one."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, staged: bool) -> None:
+        """If input is `staged`, each op's is brought in on its own."""
+        self._history, self._staged = history, staged
         jobs = history.jobs
         rows = np.arange(len(jobs))
         self._first_attempt = rows.copy()
@@ -95,43 +89,68 @@ class Graphs:
         self._is_op = self._op == rows
         deps = self._op[history.deps]
         self._deps = deps[:, self._is_op[history.deps[0]] & (deps[0] != deps[1])]
-        self._stems = self._steady_stems()
-        others = np.zeros(len(jobs), np.int64)
-        numbers: dict[tuple[str, ...], int] = {}
-        for row, pools in history.other_pools.items():
-            others[row] = numbers.setdefault(pools, len(numbers) + 1)
-        self._pools = classes_of(jobs.pool.codes, others)
+        self._stems = _stems(history)
+        self._pools = classes_of(jobs.pool.codes, _numbered(history.other_pools, len(jobs)))
+        self._roles = _numbered(self._special_roles(), len(jobs))
 
-    @property
-    def most_ops(self) -> int:
-        """In any one run."""
-        return int(np.bincount(self._history.jobs.run[self._is_op]).max())
+    def _special_roles(self) -> dict[int, Hashable]:
+        """What keeps ops from being merged. An op and its fallback are merged with no other."""
+        terms = {row: detail.terms for row, detail in self._history.details.items()}
+        last_deps = dict(self._deps.T.tolist()) if terms else {}
+        roles: dict[int, Hashable] = {
+            row: (own.fan_out, own.always)
+            for row, own in terms.items()
+            if own.fan_out or own.always
+        }
+        for op in (row for row, own in terms.items() if own.fallback and row in last_deps):
+            roles |= {row: self._history.jobs.name.at(row) for row in (op, last_deps[op])}
+        return roles
 
     def cohorts(self) -> list[Cohort]:
-        """A graph that runs inside itself is another cohort at each depth."""
+        """The outermost first. A run joins the commonest graph that has most of the same ops."""
         jobs, runs = self._history.jobs, self._history.runs
-        depths, outer = np.zeros(len(runs), np.int64), runs.outer
-        while (outer >= 0).any():
-            depths += outer >= 0
-            outer = np.where(outer >= 0, runs.outer[jobs.run[outer]], -1)
         ops = np.flatnonzero(self._is_op)
         kinds = classes_of(self._stems.codes[ops], self._pools[ops]).tolist()
         cuts = np.searchsorted(jobs.run[ops], np.arange(len(runs) + 1)).tolist()
         cohorts: list[Cohort] = []
-        for named in grouped(classes_of(depths, runs.workload.ranks())):
-            graphs = _by_graph([frozenset(kinds[cuts[n] : cuts[n + 1]]) for n in named.tolist()])
+        for named in grouped(classes_of((runs.outer >= 0).astype(int), runs.workload.ranks())):
+            shapes = [frozenset(kinds[cuts[n] : cuts[n + 1]]) for n in named.tolist()]
+            graphs: list[frozenset[int]] = []
+            numbers = {}
+            for own, _ in Counter(shapes).most_common():
+                near = (n for n, each in enumerate(graphs) if 2 * len(own & each) > len(own | each))
+                numbers[own] = next(near, len(graphs))
+                if numbers[own] == len(graphs):
+                    graphs.append(own)
+                if len(cohorts) + len(graphs) > _MOST_WORKLOADS:
+                    raise NoFormula("the runs are of too many different graphs")
             name = runs.workload.at(named[0]) if len(graphs) == 1 else ""
-            cohorts += (Cohort(name, named[each], bool(depths[named[0]])) for each in graphs)
-            _refuse_too_many(len(cohorts))
+            for own_runs in grouped(np.array([numbers[shape] for shape in shapes])):
+                cohorts.append(Cohort(name, named[own_runs], runs.outer[named[0]] >= 0))
         return cohorts
 
-    def families(self, cohort: Cohort, merging: Merging, *, staged: bool) -> list[Family]:
-        """Each after its deps. If input is `staged`, each op's is brought in on its own."""
+    def outlines(self, cohorts: Sequence[Cohort], every_op: bool) -> Iterator[list[list[Family]]]:
+        """The families of each cohort, ever less merged."""
+        most_ops = np.bincount(self._history.jobs.run[self._is_op]).max()
+        size = 0
+        if most_ops > _MOST_UNMERGED and not every_op:
+            by_name = [self._families(each, self._stems.codes) for each in cohorts]
+            if (size := sum(map(len, by_name))) > _MOST_MERGED_BY_NAME:
+                yield [self._families(each, np.zeros_like(self._op)) for each in cohorts]
+            if size <= _MOST_LISTED:
+                yield by_name
+        if most_ops <= _MOST_LISTED or every_op:
+            apart = [self._families(each, self._stems.codes, apart=True) for each in cohorts]
+            if sum(map(len, apart)) > size:
+                yield apart
+
+    def _families(self, cohort: Cohort, stems: Ints, apart: bool = False) -> list[Family]:
+        """Each after its deps. Ops that are kept `apart` are merged only if their number varies."""
         history, jobs = self._history, self._history.jobs
         rows = np.flatnonzero(np.isin(jobs.run, cohort.runs))
         ops = rows[self._is_op[rows]]
         deps = np.searchsorted(ops, self._deps[:, np.isin(self._deps[0], ops)])
-        numbers, places = self._merged(ops, deps, merging)
+        numbers, places = self._merged(ops, deps, stems[ops], apart)
         in_run = classes_of(numbers, jobs.run[ops])
         widths = np.bincount(in_run)[in_run]
         owners = np.searchsorted(ops, self._op[rows])
@@ -148,45 +167,33 @@ class Graphs:
         usual = np.bincount(numbers, _places(jobs.run[ops])) / np.bincount(numbers)
         try:
             listed = [families[number] for number in np.argsort(usual, kind="stable")]
-            ordered, _ = canonical_order(listed, lambda family: family.needs, lambda _: "")
+            ordered, _ = canonical_order(
+                listed, lambda f: [*chain(*f.links.values())], lambda _: ""
+            )
         except CycleError:
             raise NoFormula("runs differ in the order of their ops") from None
         ordered, labeller = list(self._without_joins(ordered)), Labeller()
         for family in ordered:
             family.label = labeller.take(as_name(self._label(family)))
+            family.absent = len(cohort.runs) - len(family.widths)
             terms = history.details.get(family.ops[0], NO_DETAIL).terms
             # None of these can be said of a fan-out's children.
-            own = terms.fan_out or terms.always or terms.fallback
-            if family.widths.max() > 1 and (own or (staged and jobs.input_bytes[family.ops].any())):
-                family.needs_copies = True
-            steady = len(family.widths) == len(cohort.runs) and not np.ptp(family.widths)
-            if not steady and (family.needs_copies or terms.always or terms.fallback):
+            is_own = terms.fan_out or terms.always or terms.fallback
+            is_staged = self._staged and jobs.input_bytes[family.ops].any()
+            family.needs_copies |= bool(family.widths.max() > 1 and (is_own or is_staged))
+            varies = family.absent or np.ptp(family.widths)
+            if varies and (family.needs_copies or terms.always or terms.fallback):
                 raise NoFormula("runs differ in the shape of their graph")
         return ordered
 
-    def _steady_stems(self) -> Words:
-        """Each row's stem. A job may be named after its input, so rare ones become one."""
-        jobs, runs = self._history.jobs, self._history.runs
-        of_kinds = Words.of(list(map(stem, jobs.kind.texts)), len(jobs.kind.texts))
-        codes = of_kinds.codes[jobs.kind.codes]
-        workloads = runs.workload.codes[jobs.run]
-        named = classes_of(workloads, codes)
-        runs_with = np.bincount(named, _places(classes_of(named, jobs.run)) == 0)[named]
-        total = np.bincount(runs.workload.codes)[workloads]
-        rare = (runs_with < np.maximum(2, _RARE * total)) & (total > _MOST_RARE_NAMES)
-        if len(np.unique(codes[rare])) > _MOST_RARE_NAMES:
-            codes[rare] = len(of_kinds.texts)
-        return Words(codes, [*of_kinds.texts, _VARIOUS])
-
-    def _merged(self, ops: Ints, deps: Ints, merging: Merging) -> tuple[Ints, Ints]:
+    def _merged(self, ops: Ints, deps: Ints, stems: Ints, apart: bool) -> tuple[Ints, Ints]:
         """The number of each op's family, and its place among the members in its run.
 
         Ops are similar if they share a stem and their pools, and stand equally deep among such.
         """
         jobs = self._history.jobs
         runs, names = jobs.run[ops], jobs.name.codes[ops]
-        stems = self._stems.codes[ops] * (merging != "by level")
-        kinds = classes_of(stems, self._pools[ops], self._roles(ops))
+        kinds = classes_of(stems, self._pools[ops], self._roles[ops])
         depths = [0] * len(ops)
         for op, dep in deps.T.tolist():
             depths[op] = max(depths[op], depths[dep] + 1)
@@ -199,24 +206,12 @@ class Graphs:
         order = np.lexsort((first_seen[seen], -jobs.priority[ops]))
         places = np.empty(len(ops), np.int64)
         places[order] = _places(levels[order])
-        if merging == "none" or np.bincount(runs).max() <= MOST_UNMERGED:
+        if apart or np.bincount(runs).max() <= _MOST_UNMERGED:
             widths = np.bincount(levels)[levels]
             shapes = np.unique(classes_of(numbers, widths), return_index=True)[1]
             steady = (np.bincount(numbers[shapes]) == 1)[numbers]
             return classes_of(numbers, places * steady), places * ~steady
         return numbers, places
-
-    def _roles(self, ops: Ints) -> Ints:
-        """Each op's part in its graph. An op and its fallback are merged with no other."""
-        details, names = self._history.details, self._history.jobs.name
-        if not details:
-            return np.zeros(len(ops), np.int64)
-        last_deps = dict(self._deps.T.tolist())
-        terms = {op: details.get(op, NO_DETAIL).terms for op in ops.tolist()}
-        paired = {row for op in terms if terms[op].fallback for row in (op, last_deps.get(op))}
-        numbers: dict[object, int] = {}
-        roles = ((t.fan_out, t.always, op in paired and names.at(op)) for op, t in terms.items())
-        return np.array([numbers.setdefault(role, len(numbers)) for role in roles], np.int64)
 
     def _link(
         self, families: Sequence[Family], ops: Ints, deps: Ints, numbers: Ints, widths: Ints
@@ -235,23 +230,20 @@ class Graphs:
         for edge in np.sort(np.unique(pairs, return_index=True)[1]).tolist():
             family, dep = (families[number] for number in numbers[deps[:, edge]])
             terms = self._history.details.get(ops[deps[0, edge]], NO_DETAIL).terms
+            key = "after" if from_last[edge] < terms.fallback + terms.after else "deps"
             if terms.fallback and not from_last[edge]:
-                family.fallback = dep
+                key = "fallback"
             elif is_paired[pairs[edge]]:
-                family.paired_deps.append(dep)
-                family.needs_copies = dep.needs_copies = True
-            elif from_last[edge] < terms.fallback + terms.after:
-                family.after.append(dep)
-            else:
-                family.deps.append(dep)
+                key, family.needs_copies, dep.needs_copies = "paired_deps", True, True
+            family.links[key].append(dep)
 
     def _without_joins(self, families: Sequence[Family]) -> Iterator[Family]:
         """A table's row that only joins deps passes them on, since a family needs no such thing."""
         history = self._history
         joins: set[Family] = set()
         for family in families:
-            deps = (each for dep in family.deps for each in (dep.deps if dep in joins else [dep]))
-            family.deps = list(dict.fromkeys(deps))
+            deps = (dep.links["deps"] if dep in joins else [dep] for dep in family.links["deps"])
+            family.links["deps"] = list(dict.fromkeys(chain(*deps)))
             idle = (history.jobs.ending[family.rows] == Ending.NO_WORK).all()
             if idle and family.ops[0] not in history.details and not family.needs_copies:
                 joins.add(family)
@@ -268,29 +260,27 @@ class Graphs:
         if len(stems) > 1:
             return f"{usual} and others".strip()
         kinds = {re.sub(r"~\d+$", "", kind) for kind in jobs.kind[family.ops].used()}
-        if len(kinds) == 1:
-            return kinds.pop()
         same = takewhile(lambda letters: len(set(letters)) == 1, zip(*kinds, strict=False))
-        shared = re.sub(r"[\W\d_]+$", "", "".join(letters[0] for letters in same))
+        shared = "".join(letters[0] for letters in same)
+        shared = re.sub(r"[\W\d_]+$", "", shared) if len(kinds) > 1 else shared
         return (shared if stem(shared) == usual else usual) or "job"
 
 
-def _by_graph(kinds: Sequence[frozenset[int]]) -> list[list[int]]:
-    """Runs by the kinds of op in each. One joins the commonest graph that has most of the same."""
-    graphs: list[frozenset[int]] = []
-    owners = {}
-    for own, _ in Counter(kinds).most_common():
-        near = (graph for graph in graphs if 2 * len(own & graph) > len(own | graph))
-        owners[own] = next(near, own)
-        if owners[own] is own:
-            graphs.append(own)
-            _refuse_too_many(len(graphs))
-    runs = defaultdict(list)
-    for run, own in enumerate(kinds):
-        runs[owners[own]].append(run)
-    return list(runs.values())
+def _numbered(values: Mapping[int, Hashable], rows: int) -> Ints:
+    """A number for each row, the same for equal values, and 0 for a row with none."""
+    numbers = {value: n for n, value in enumerate(dict.fromkeys(values.values()), 1)}
+    column = np.zeros(rows, np.int64)
+    column[list(values)] = [numbers[value] for value in values.values()]
+    return column
 
 
-def _refuse_too_many(workloads: int) -> None:
-    if workloads > _MOST_WORKLOADS:
-        raise NoFormula("the runs are of too many different graphs")
+def _stems(history: History) -> Words:
+    """Each row's stem. A job may be named after its input, so rare ones all become `various`."""
+    jobs, workloads = history.jobs, history.runs.workload.codes
+    of_kinds = Words.of(list(map(stem, jobs.kind.texts)), len(jobs.kind.texts))
+    stems = of_kinds[jobs.kind.codes]
+    named = classes_of(workloads[jobs.run], stems.codes)
+    runs_with = np.bincount(named, _places(classes_of(named, jobs.run)) == 0)[named]
+    total = np.bincount(workloads)[workloads[jobs.run]]
+    rare = (runs_with < np.maximum(2, _RARE * total)) & (total > _MOST_RARE_NAMES)
+    return stems.where(rare, "various") if len(stems[rare].used()) > _MOST_RARE_NAMES else stems

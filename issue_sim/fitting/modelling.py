@@ -3,17 +3,27 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError
+from issue_sim.fitting.arrivals import written_rate
 from issue_sim.fitting.backtesting import Calibrator, TaskTimes, lacks_starts
-from issue_sim.fitting.checking import CLOSE, Checker, Playing, Series, statistic
+from issue_sim.fitting.checking import CLOSE, Checker, Figure, Playing, statistic
 from issue_sim.fitting.distributions import NoFormula
-from issue_sim.fitting.document import Noted, Table, about, as_name, as_toml, exactly, figure, plain
-from issue_sim.fitting.families import grouped
+from issue_sim.fitting.document import (
+    Noted,
+    Table,
+    about,
+    as_name,
+    as_toml,
+    exactly,
+    figure,
+    plain,
+    stated,
+)
 from issue_sim.fitting.formulas import Formulas, formulas_for
 from issue_sim.fitting.results import Agreement, Check, Fit
 from issue_sim.formatting import counted, duration, some_of
@@ -26,11 +36,11 @@ from issue_sim.model import OPEN, STAGING, Ints, Model, PortModel, ReadOptions, 
 from issue_spec.limits import NS_PER_SECOND
 
 _FEWEST_TO_TRUST = 3  # runs
+_WARNS = "a prediction outside this gets a warning"
 _ABOUT_PORT_KEYS = {
     "overhead": "for which each attempt holds its slot before its work begins",
     "price": "it only limits tasks that run elsewhere",
-    "recorded_slots": "other sizes get a warning",
-    "recorded_use": "more gets a warning",
+    "recorded_slots": _WARNS,
     "slowdown": "by slots in use",
 }
 
@@ -73,7 +83,8 @@ def fit(
     except NoFormula as reason:
         draft = _as_recorded(played, str(reason))
     agreement = tuple(_agreement(played, draft))
-    notes = [*draft.notes, *played.findings.notes(), *notes, *_doubts(played, agreement)]
+    notes = [*draft.notes, *played.findings.notes(), *notes]
+    notes += _doubts(played, agreement, draft.checks)
     heading = [
         f"Made by `issue-sim fit` from {counted(played.runs_played, 'recorded run')}.",
         *map(_in_words, agreement),
@@ -119,82 +130,81 @@ def _by_formulas(played: Replay, every_op: bool, seed: int, replications: int | 
         raise NoFormula(f"no formula explains the waits at {some_of(sorted(ports))}")
     checker, reason = None, "the graph is too large to list"
     for formulas in formulas_for(played, every_op=every_op):
-        document = _document(played, formulas)
+        checker = checker or Checker(played, formulas.runs)
         try:
-            model, checker = from_dict(plain(document)), checker or Checker(played, formulas)
-            as_long = checker.as_long(plain(document))
-            playings = checker.compared(as_long, patterned=bool(formulas.patterns))
+            model, document = _model(played, formulas)
+            playings = checker.compared(model)
         except InputError as error:
             reason = f"formulas for them would be refused ({error})"
         except NoFormula as difference:
             reason = str(difference)
         else:
             if seed or replications:
-                playings = [
-                    (n, checker.played(as_long, n, seed, replications)) for n, _ in playings
-                ]
+                playings = [(n, checker.played(model, n, seed, replications)) for n, _ in playings]
             checks = [checker.check(*each) for each in playings]
             own = next(playing for slots, playing in playings if slots == checker.recorded)
-            notes = [*formulas.patterns, *_about_checks(checks)]
-            return _Draft(model, document, formulas.runs, own, notes, checks)
+            return _Draft(model, document, formulas.runs, own, [], checks)
     raise NoFormula(reason)
 
 
 def _as_recorded(played: Replay, reason: str) -> _Draft:
     runs = played.work.runs
-    outermost = np.flatnonzero(runs.outer < 0)
-    names = np.unique(runs.workload.ranks()[outermost], return_inverse=True)[1]
-    by_name = {runs.workload.at(outermost[own[0]]): outermost[own] for own in grouped(names)}
-    playing = Playing().add(tabulate(played.script(), visits=False), by_name)
-    document = to_keys(played)
-    document["recorded"] = Noted(document["recorded"], "The runs. Add any other keys above this.")
+    by_name = {
+        name: np.flatnonzero((runs.outer < 0) & runs.workload.equal(name))
+        for name in runs.workload[runs.outer < 0].used()
+    }
+    playing = Playing([tabulate(played.script(), visits=False)], by_name)
     note = (
         f"The model keeps the recorded runs, since {reason}. It gives the same answers as the"
         " history, and still takes --set ops.NAME.KEY and --traffic."
     )
-    return _Draft(played, document, by_name, playing, [note])
+    return _Draft(played, to_keys(played), by_name, playing, [note])
 
 
-def _document(played: Replay, formulas: Formulas) -> Table:
-    workloads = formulas.workloads
+def _model(played: Replay, formulas: Formulas) -> tuple[Model, Table]:
+    """The model with these workloads and the replay's ports, and its keys."""
+    workloads, staging_ns = dict(formulas.workloads), played.staging_ns_per_gb
     name = next(iter(formulas.runs)) if len(formulas.runs) == 1 else as_name(played.history.name)
-    document: Table = {"name": name}
-    if staging_ns := played.staging_ns_per_gb:
-        comment = "the engine's time to bring in `input_bytes`, one task at a time"
-        document["staging_per_gb"] = Noted(about(staging_ns), comment)
     ports = {
-        name: _port_keys(port, formulas.keep_coming)
+        name: _port_keys(port)
         for name, port in played.ports.items()
         if name != OPEN and not (name == STAGING and port.built_in)
     }
-    if ports:
-        document["ports"] = ports
-    return document | (workloads[name] if len(workloads) == 1 else {"workloads": workloads})
+    top = stated(name=name, staging_per_gb=staging_ns and about(staging_ns), ports=ports)
+
+    def document() -> Table:
+        return top | (workloads[name] if len(workloads) == 1 else {"workloads": workloads})
+
+    model = from_dict(plain(document()))
+    if not (
+        rates := {w.name or "": rate for w in model.workloads if (rate := w.arrivals.per_second)}
+    ):
+        return model, document()
+    for own, rate in rates.items():
+        written = written_rate(NS_PER_SECOND / rate)
+        workloads[own] = workloads[own] | {"recorded_rate": Noted([written] * 2, _WARNS)}
+    for own, keys in ports.items():
+        keys |= stated(recorded_use=played.ports[own].recorded_use)
+    return from_dict(plain(document())), document()
 
 
-def _port_keys(port: PortModel, use_can_grow: bool) -> Table:
+def _port_keys(port: PortModel) -> Table:
     """Those of the replay, as a person would write them."""
-    keys: dict[str, Any] = port_keys(port) | {
+    keys = port_keys(port) | {
         "overhead": port.overhead_ns and about(port.overhead.mean),
         "rates": [
-            {"limit": _whole(rate.limit), "per": exactly(rate.per_ns)}
-            | ({"unit": as_name(rate.unit)} if rate.unit is not None else {})
-            | ({"reserve": rate.reserve} if rate.reserve else {})
-            | ({"burst": _whole(rate.burst)} if rate.burst else {})
-            for rate in port.rates
+            stated(limit=r.limit, per=exactly(r.per_ns), reserve=r.reserve, burst=r.burst)
+            | stated(unit=r.unit is not None and as_name(r.unit))
+            for r in port.rates
         ],
         "slowdown": {str(n): figure(f) for n, f in zip(*port.slowdown or (), strict=True)},
-        "recorded_use": use_can_grow and port.recorded_use,
+        "recorded_use": None,
     }
     return {
-        key: Noted(value, _ABOUT_PORT_KEYS.get(key, ""))
+        key: Noted(value, _ABOUT_PORT_KEYS[key]) if key in _ABOUT_PORT_KEYS else value
         for key, value in keys.items()
         if value or key in ("price", "max_pending")
     }
-
-
-def _whole(amount: float) -> float:
-    return round(amount) if amount == round(amount) else amount
 
 
 def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
@@ -211,11 +221,11 @@ def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
     for name, played_rows in draft.runs.items():
         runs = rows[played_rows]
         own = runs[timed[runs] & alike[runs]] if (timed & alike)[runs].any() else runs[timed[runs]]
-        if len(own) and (times := Series("time", name)) in draft.playing.series:
+        if len(own) and (mean := Figure("time", name)) in draft.playing.values:
             seconds = walls[own] / NS_PER_SECOND
             recorded = statistic(seconds), statistic(seconds, 0.95), 1 - float(failed[own].mean())
-            simulated = draft.playing.figure(times), draft.playing.figure(times, 0.95)
-            succeeded = 1 - draft.playing.figure(Series("failed", name))
+            simulated = draft.playing[mean], draft.playing[mean._replace(quantile=0.95)]
+            succeeded = 1 - draft.playing[Figure("failed", name)]
             left = int(gave_up[runs].sum())
             yield Agreement(name, len(own), *recorded, *simulated, succeeded, left)
 
@@ -237,7 +247,9 @@ def _had_the_sizes(history: History, played: Replay) -> Flags:
     return ~np.bincount(jobs.run, (jobs.pool_size > 0) & (jobs.pool_size != slots)).astype(bool)
 
 
-def _doubts(played: Replay, agreement: Sequence[Agreement]) -> Iterator[str]:
+def _doubts(
+    played: Replay, agreement: Sequence[Agreement], checks: Sequence[Check]
+) -> Iterator[str]:
     if played.runs_played < _FEWEST_TO_TRUST:
         yield f"{counted(played.runs_played, 'run')} cannot show how much runs vary; record more."
     if failed := int(_failed(played.history)[played.history.runs.outer < 0].sum()):
@@ -249,9 +261,6 @@ def _doubts(played: Replay, agreement: Sequence[Agreement]) -> Iterator[str]:
     off = [each.workload for each in agreement if abs(each.error) > CLOSE]
     if off and not any(each.gave_up for each in agreement):
         yield f"The model does not reproduce the recorded mean of {some_of(off)}; check it."
-
-
-def _about_checks(checks: Sequence[Check]) -> Iterator[str]:
     if unsure := [check for check in checks if check.verdict == "unsure"]:
         yield (
             f"At {counted(len(unsure), 'size')} the model and the replay differ, by no more than"

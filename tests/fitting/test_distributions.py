@@ -27,7 +27,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("dist", "values"), SHAPES)
 def test_the_shape_is_found_and_the_mean_and_the_tail_are_kept(dist, values):
-    written = distribution_of(values).written(float)
+    written = distribution_of(values, float)
     assert written["dist"] == dist
     [trace] = simulated({"a": op(written, count=5_000)}, slots=None)
     again = [each.settled_ns / S for each in trace.ops.values() if each.parent]
@@ -37,11 +37,11 @@ def test_the_shape_is_found_and_the_mean_and_the_tail_are_kept(dist, values):
 
 def test_no_curve_reaches_past_a_limit_that_the_values_kept():
     values = draws("lognormal", 1, 0.6).clip(0, 9)
-    assert max(distribution_of(values, below=9.1).parameters["samples"]) <= 9
+    assert max(distribution_of(values, float, below=9.1)["samples"]) <= 9
 
 
 def test_a_rare_count_is_not_rounded_away():
-    assert distribution_of_counts([0] * 98 + [1] * 2).parameters == {"samples": [0] * 49 + [1]}
+    assert distribution_of_counts([0] * 98 + [1] * 2)["samples"] == [0] * 49 + [1]
 
 
 @pytest.mark.parametrize("ns", [0, 1, 999, 10**6, 60 * 10**9, 61 * 10**9, 10**12 + 1, 10**18 + 7])

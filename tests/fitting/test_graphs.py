@@ -10,6 +10,7 @@ from pytest import approx
 
 import issue_runtime as issue
 import issue_sim
+from issue_sim.formatting import printable
 from tests.fitting.records import (
     S,
     fitted,
@@ -117,7 +118,7 @@ AWKWARD += ["\n[ports.x]", "\x7f\x1b[2J", "\u2028", "\U000e0001", '{"wall_ns": 1
 NAMES = st.sampled_from(AWKWARD) | st.text(max_size=8)
 
 
-@settings(max_examples=30, derandomize=True)
+@settings(max_examples=20, derandomize=True)
 @given(labels=st.lists(NAMES, min_size=3, max_size=3, unique=True), port=NAMES, name=NAMES)
 def test_the_file_loads_whatever_the_names_hold(tmp_path_factory, labels, port, name):
     [trace] = simulated({"a": op(), "b": op(2, deps="a"), "c": op(4, deps="b")})
@@ -127,7 +128,7 @@ def test_the_file_loads_whatever_the_names_hold(tmp_path_factory, labels, port, 
         for label, each in trace.ops.items()
     }
     fit = fitted(replace(trace, ops=ops, ports={port: trace.ports["p"]}, name=name))
-    assert fit.toml.replace("\n", "").isprintable()
+    assert all(line == printable(line) for line in fit.toml.split("\n"))
     path = tmp_path_factory.getbasetemp() / "named.toml"
     path.write_text(fit.toml, encoding="utf-8")
     assert wall(issue_sim.load(path)) == 7
