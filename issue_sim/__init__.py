@@ -30,9 +30,9 @@ from issue_spec.lazy import on_first_use
 
 if TYPE_CHECKING:
     from issue_sim.backends.playing import rehearse, simulate
-    from issue_sim.fitting.backtesting import backtest
-    from issue_sim.fitting.modelling import fit
-    from issue_sim.fitting.results import Agreement, Backtest, Check, Fit, Prediction
+    from issue_sim.fitting.backtesting import Backtest, Prediction, backtest
+    from issue_sim.fitting.checking import Check
+    from issue_sim.fitting.modelling import Agreement, Fit, fit
     from issue_sim.inputs.loading import from_dict, load
     from issue_sim.model import Model
     from issue_sim.planning import compare, headroom, plan, report, run, sweep, tradeoff
@@ -43,9 +43,9 @@ else:
         __name__,
         {
             "backends.playing": ["rehearse", "simulate"],
-            "fitting.backtesting": ["backtest"],
-            "fitting.modelling": ["fit"],
-            "fitting.results": ["Agreement", "Backtest", "Check", "Fit", "Prediction"],
+            "fitting.backtesting": ["Backtest", "Prediction", "backtest"],
+            "fitting.modelling": ["Agreement", "Fit", "fit"],
+            "fitting.checking": ["Check"],
             "inputs.loading": ["from_dict", "load"],
             "model": ["Model"],
             "planning": ["compare", "headroom", "plan", "report", "run", "sweep", "tradeoff"],

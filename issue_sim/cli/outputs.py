@@ -18,7 +18,8 @@ from issue_sim.formatting import counted, duration, percent, printable
 if TYPE_CHECKING:
     from rich.console import Console, JustifyMethod
 
-    from issue_sim.fitting.results import Backtest, Fit
+    from issue_sim.fitting.backtesting import Backtest
+    from issue_sim.fitting.modelling import Fit
     from issue_sim.reporting.outline import Result
 
 MOST_SHOWN = 50

@@ -12,10 +12,11 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import Noted, Table, about, exactly, figure, stated
+from issue_sim.fitting.document import Noted, Table, about, exactly, figure, plain, stated
 from issue_sim.history.records import FIRST_DATE_NS, outermost
 from issue_sim.history.replay import Replay
-from issue_sim.model import Floats, Ints, is_stream
+from issue_sim.model import Floats, Ints, is_stream, schema, validate
+from issue_sim.model.arrivals import arrivals_from
 from issue_sim.model.files import UNITS
 
 _HOUR, _DAY = UNITS["h"], UNITS["d"]
@@ -40,7 +41,8 @@ def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
     if take_turns(replay):
         turn_ns = round(float(f"{3 * (walls + serial_ns).max():.0e}")) or UNITS["s"]
         for turns in pairwise(accumulate(map(len, workloads), initial=0)):
-            yield {"at": [exactly(n * turn_ns) for n in range(*turns)]} if workloads[1:] else {}
+            times = [exactly(n * turn_ns) for n in range(*turns)]
+            yield {"arrivals": {"at": times}} if workloads[1:] else {}
         return
     # The runs in one batch share its time, which is no spell.
     batched = any(each.batch_size for each in replay.work.details.values())
@@ -49,14 +51,16 @@ def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
         if loop := shared or replay.loops.get(name):
             if len(own) < np.sum(runs.outer < 0 if shared else runs.workload.equal(name)):
                 raise NoFormula("the clients of a closed loop run several graphs")
-            yield stated(concurrent=loop.clients, think=loop.think_ns and about(loop.think_ns))
+            keys = stated(concurrent=loop.clients, think=loop.think_ns and about(loop.think_ns))
         else:
-            yield _at_times(runs.start[own], runs.start[0], np.median(walls[own]))
+            keys = _at_times(runs.start[own], runs.start[0], np.median(walls[own]))
         if not batched and come_in_spells(work_ns[own]):
             raise NoFormula("long runs come in spells")
+        rate = arrivals_from(validate(plain(keys), schema.Arrivals)).per_second
+        yield stated(arrivals=keys, recorded_rate=rate and [_rate(UNITS["s"] / rate)] * 2)
 
 
-def written_rate(gap_ns: float) -> str:
+def _rate(gap_ns: float) -> str:
     """The rate of things that are so far apart."""
     unit = next((unit for unit in ("s", "min", "h") if UNITS[unit] >= gap_ns), "d")
     return f"{figure(UNITS[unit] / gap_ns)}/{unit}"
@@ -102,7 +106,7 @@ def _steady(times: Floats) -> Table:
     if not is_stream(len(times), gaps.sum()) or come_in_spells(gaps):
         raise NoFormula(_IN_BURSTS)
     if _is_poisson(gaps):
-        return {"rate": written_rate(float(gaps.mean()))}
+        return {"rate": _rate(float(gaps.mean()))}
     if gaps.std() > gaps.mean():
         raise NoFormula(_IN_BURSTS)
     phase_ns = times[0] % gaps.mean()

@@ -4,18 +4,19 @@ There are two terms: a time for each task, which holds the slot, and a time for 
 paid by one task at a time.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from math import ceil, inf, log2
 from os import PathLike
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import MAX_DURATION_NS, InputError
 from issue_sim.fitting.document import Table, exactly, figure
-from issue_sim.fitting.results import Backtest, Prediction
 from issue_sim.formatting import counted, listed, some_of
 from issue_sim.history.demand import about_unfinished, as_it_went, completed
 from issue_sim.history.pools import PoolTimes, by_sizes, times_by_pool
@@ -27,6 +28,8 @@ from issue_spec.limits import NS_PER_SECOND
 
 _MIXES = np.linspace(0, 1, 33)
 _NEGLIGIBLE = 1e-4
+# Every calibration is followed by a replay of all runs, since they may have shared their ports.
+_MOST_LEFT_OUT_SINGLY, _FOLDS = 100, 10
 
 
 class Overheads(NamedTuple):
@@ -125,7 +128,7 @@ class Calibrator:
 
     def _alone(self, axis: Floats, ceilings: Floats, runs: Ints) -> Floats:
         """One term at its best without the other. At its ceiling it would fill a run by itself."""
-        size = 2.0 ** math.ceil(math.log2(min(max(np.median(ceilings), 1), MAX_DURATION_NS)))
+        size = 2.0 ** ceil(log2(min(max(np.median(ceilings), 1), MAX_DURATION_NS)))
         while size > 1 and np.median(self._errors(self._between(axis * size / 2), runs)) > 0:
             size /= 2
         return self._along(axis * size, runs)[0]
@@ -176,9 +179,65 @@ def _neighbours(ns: float) -> list[tuple[int, float]]:
     return [(below, 1 - beyond), (2 * below, beyond)] if beyond else [(below, 1.0)]
 
 
-# Every calibration is followed by a replay of all runs, since they may have shared their ports.
-_MOST_LEFT_OUT_SINGLY = 100
-_FOLDS = 10
+def relative_error(predicted: float, recorded: float) -> float:
+    """By what share of the recorded time a prediction is too long or, if negative, too short."""
+    return (predicted - recorded) / max(recorded, 1 / NS_PER_SECOND)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One run. `replay` plays its task times alone; `predicted` adds the terms of the other runs.
+
+    `overhead` goes by port. `outside` names the ports whose size lies outside those runs' range.
+    """
+
+    name: str
+    recorded: float
+    predicted: float
+    replay: float
+    overhead: Mapping[str, float]
+    staging_per_gb: float
+    outside: tuple[str, ...]
+
+    @property
+    def error(self) -> float:
+        """Of the prediction."""
+        return relative_error(self.predicted, self.recorded)
+
+    @property
+    def replay_error(self) -> float:
+        """Of the uncalibrated replay."""
+        return relative_error(self.replay, self.recorded)
+
+
+@dataclass(frozen=True)
+class Backtest:
+    """Each recorded run predicted from the others, in the order given.
+
+    `scope` says which sizes that has tested, and so what the errors do not show.
+    """
+
+    runs: tuple[Prediction, ...]
+    notes: tuple[str, ...]
+    scope: str = ""
+
+    @property
+    def median_error(self) -> float:
+        """The median size of the predictions' errors."""
+        return median(abs(run.error) for run in self.runs)
+
+    @property
+    def replay_median_error(self) -> float:
+        """The same for the uncalibrated replays."""
+        return median(abs(run.replay_error) for run in self.runs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        runs = [
+            vars(run) | {"error": run.error, "replay_error": run.replay_error} for run in self.runs
+        ]
+        errors = {key: getattr(self, key) for key in ("median_error", "replay_median_error")}
+        return {"runs": runs, **errors, "scope": self.scope, "notes": list(self.notes)}
 
 
 @collected_rarely()
@@ -216,8 +275,6 @@ def backtest(
         notes.append(f"The size of {listed(inferred)} was inferred from all the runs.")
     if folds < len(runs):
         notes.append(f"Each run was left out together with every {folds}th other one.")
-    elif len(runs) == 2:
-        notes.append("Each prediction rests on one run, which cannot show how much runs vary.")
     if outside := [run for run in runs if run.outside]:
         ports = listed(dict.fromkeys(port for run in outside for port in run.outside))
         notes.append(
@@ -230,12 +287,11 @@ def backtest(
 def _timed_runs(history: History) -> Ints:
     outermost = history.runs.outer < 0
     timed = np.flatnonzero(outermost & (history.runs.wall >= (1 if lacks_starts(history) else 0)))
-    if len(timed) == outermost.sum() == 1:
-        raise InputError("a backtest predicts each run from the others, so it needs two or more")
     if len(timed) < 2:
         raise InputError(
-            f"{'only one' if len(timed) else 'no'} run says how long it took, and a backtest needs"
-            " two; a task table needs start or end times, and a WfFormat instance its makespan"
+            "a backtest predicts each run from the others, so it needs two or more, and"
+            f" {'only one' if len(timed) else 'no'} run says how long it took; a task table needs"
+            " start or end times, and a WfFormat instance its makespan"
         )
     return timed
 
@@ -257,15 +313,14 @@ def _predictions(
     runs, by_pool = times.history.runs, dict(overheads.by_pool)
     walls = np.array([runs.wall, times.walls(overheads), times.walls(Overheads())]) / NS_PER_SECOND
     staging = overheads.staging_ns_per_gb / NS_PER_SECOND
-    ranges = _ranges(each for each in times.stretches if np.isin(each.runs, others).any())
+    seen = _sizes_seen(each for each in times.stretches if np.isin(each.runs, others).any())
     predictions = {}
     for stretch, sizes, _ in times.stretches:
         overhead = {pool: by_pool.get(pool, 0) / NS_PER_SECOND for pool in sorted(sizes)}
         outside = tuple(
             pool
             for pool in overhead
-            if pool not in ranges
-            or not ranges[pool][0] <= (sizes[pool] or math.inf) <= ranges[pool][1]
+            if not (pool in seen and min(seen[pool]) <= (sizes[pool] or inf) <= max(seen[pool]))
         )
         own = np.intersect1d(held_out, stretch, assume_unique=True)
         rows = zip(own.tolist(), runs.title[own].tolist(), *walls[:, own].tolist(), strict=True)
@@ -275,17 +330,16 @@ def _predictions(
     return predictions
 
 
-def _ranges(stretches: Iterable[Stretch]) -> dict[str, tuple[float, float]]:
-    """The least and the greatest size of each pool."""
-    seen: dict[str, list[float]] = {}
+def _sizes_seen(stretches: Iterable[Stretch]) -> dict[str, set[float]]:
+    seen: dict[str, set[float]] = {}
     for stretch in stretches:
         for pool, slots in stretch.sizes.items():
-            seen.setdefault(pool, []).append(slots or math.inf)
-    return {pool: (min(seen[pool]), max(seen[pool])) for pool in sorted(seen)}
+            seen.setdefault(pool, set()).add(slots or inf)
+    return seen
 
 
 def _scope(stretches: Iterable[Stretch]) -> str:
-    if varied := [pool for pool, (least, most) in _ranges(stretches).items() if least < most]:
+    if varied := sorted(pool for pool, sizes in _sizes_seen(stretches).items() if len(sizes) > 1):
         return (
             f"This tests the recorded sizes of {some_of(varied)}, with each run's own task times."
             " It does not test whether tasks take longer at another size."

@@ -7,14 +7,14 @@ explains it and it is less than a slot makes up for.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from issue_sim.fitting.arrivals import take_turns
+from issue_sim.fitting.backtesting import relative_error
 from issue_sim.fitting.distributions import NoFormula
-from issue_sim.fitting.results import Check, relative_error
 from issue_sim.formatting import duration, percent, shortened, sizes
 from issue_sim.history.replay import Replay
 from issue_sim.measure import Tables, tabulate
@@ -35,6 +35,24 @@ _PARTS = 10  # to estimate a standard error from
 _BEYOND_CHANCE, _USUAL_CHANCE = 4, 2.5  # standard errors
 _MOST_BY_CHANCE, _MOST_TOO_LOW = 0.04, 0.025  # of a figure of a long record
 _FEWEST_FOR = {0.95: 2, 0.5: 20, 0.99: 500}  # values, by quantile
+
+
+@dataclass(frozen=True)
+class Check:
+    """The model beside a replay of so many `runs` of the history, with these `slots`.
+
+    They "agree" if their means and their p95s are close. They are further apart only where chance
+    explains that, and the verdict is then "unsure".
+    """
+
+    slots: Mapping[str, int | None]
+    as_recorded: bool
+    runs: int
+    replay_mean: float
+    replay_p95: float
+    model_mean: float
+    model_p95: float
+    verdict: Literal["agree", "unsure"]
 
 
 class Figure(NamedTuple):

@@ -15,6 +15,7 @@ Table = dict[str, Any]
 
 _WIDTH = 100
 _MOST_IN_ROWS = 200  # A longer list is not for reading, and stays on one line.
+_LITERAL = re.compile(r"[\n -&(-~]*")
 _TABLES_OF_NAMES = ("ports", "workloads", "ops")
 _SECTIONS = (*_TABLES_OF_NAMES, "arrivals", "recorded")
 
@@ -95,6 +96,8 @@ def _value(value: Any) -> str:
     """Text, numbers and truth values are written as in JSON. A long list is laid out in rows."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'{_key(key)} = {_value(each)}' for key, each in value.items())}}}"
+    if isinstance(value, str) and len(value) > _WIDTH and _LITERAL.fullmatch(value):
+        return f"'''\n{value}'''"  # The recorded runs, which are far quicker to read so.
     if not isinstance(value, list):
         return _escaped(json.dumps(value, ensure_ascii=False))
     items = list(map(_value, value))

@@ -1,8 +1,8 @@
-"""The workloads of a model that describes a replay by formulas."""
+"""The keys of a model that describes a replay by formulas."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from math import inf
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, fi
 from issue_sim.fitting.families import Cohort, Family, Graphs
 from issue_sim.fitting.ops import InnerRuns, OpKeys, commonest, retry_keys
 from issue_sim.history.records import Ending, History, Settings, means_by
-from issue_sim.history.replay import Replay
-from issue_sim.model import OPEN, Ints
+from issue_sim.history.replay import Replay, port_keys
+from issue_sim.model import OPEN, STAGING, Ints, PortModel
 from issue_sim.model.schema import DEFAULT_RESUMES
 from issue_spec.machine.graph import Labeller
 
@@ -26,9 +26,9 @@ _A_FEW = 3
 
 
 class Formulas(NamedTuple):
-    """The keys of each workload and, for those that arrive, their `runs` in the history."""
+    """A model file's keys, and the `runs` in the history of each workload that arrives."""
 
-    workloads: dict[str, Table]
+    document: Table
     runs: dict[str, Ints]
 
 
@@ -42,7 +42,7 @@ def formulas_for(replay: Replay, *, every_op: bool) -> Iterator[Formulas]:
     graphs = Graphs(history, staged)
     cohorts = graphs.cohorts()  # Those that arrive come first.
     arriving = [each.runs for each in cohorts if not each.is_inner]
-    arrivals, tenants = list(arrivals_of(replay, arriving)), list(_tenants(history, arriving))
+    traffic = list(map(or_, arrivals_of(replay, arriving), _tenants(history, arriving)))
     for outlines in graphs.outlines(cohorts, every_op):
         names = _names(history, cohorts, outlines)
         inner, tried = _inner_runs(history, cohorts, names), None
@@ -53,10 +53,41 @@ def formulas_for(replay: Replay, *, every_op: bool) -> Iterator[Formulas]:
                 unscaled, scale = _scale(history, families)
                 ops = {f.label: OpKeys(unscaled, f, inner).all(staged, curves) for f in families}
                 workloads[name] = _run_settings(history, cohort) | stated(scale=scale, ops=ops)
-            for name, own_tenants, own_arrivals in zip(names, tenants, arrivals, strict=False):
-                workloads[name] |= stated(tenants=own_tenants, arrivals=own_arrivals)
+            for name, keys in zip(names, traffic, strict=False):
+                workloads[name] |= keys
             if workloads != tried:
-                yield Formulas(tried := workloads, dict(zip(names, arriving, strict=False)))
+                runs, tried = dict(zip(names, arriving, strict=False)), workloads
+                yield Formulas(_document(replay, workloads), runs)
+
+
+def _document(replay: Replay, workloads: dict[str, Table]) -> Table:
+    use_can_grow = any("recorded_rate" in keys for keys in workloads.values())
+    ports = {
+        name: _port_keys(port, use_can_grow)
+        for name, port in replay.ports.items()
+        if name != OPEN and not (name == STAGING and port.built_in)
+    }
+    staging_ns = replay.staging_ns_per_gb
+    top = stated(staging_per_gb=staging_ns and about(staging_ns), ports=ports)
+    if len(workloads) > 1:
+        return {"name": as_name(replay.history.name), **top, "workloads": workloads}
+    [(name, keys)] = workloads.items()
+    return {"name": name, **top, **keys}
+
+
+def _port_keys(port: PortModel, use_can_grow: bool) -> Table:
+    """Those of the replay, as a person would write them."""
+    written = {
+        "overhead": port.overhead_ns and Noted(about(port.overhead.mean), "start-up, in a slot"),
+        "rates": [
+            stated(limit=r.limit, per=exactly(r.per_ns), reserve=r.reserve, burst=r.burst)
+            | stated(unit=r.unit is not None and as_name(r.unit))
+            for r in port.rates
+        ],
+        "slowdown": {str(n): figure(f) for n, f in zip(*port.slowdown or (), strict=True)},
+        "recorded_use": use_can_grow and port.recorded_use,
+    }
+    return port_keys(port, {key: value or None for key, value in written.items()})
 
 
 def _names(
@@ -113,7 +144,7 @@ def _run_settings(history: History, cohort: Cohort) -> Table:
     """What only our own traces have. Where runs differ, the commonest setting wins."""
     if not history.settings:
         return {}
-    runs = [history.settings.get(run, Settings()) for run in cohort.runs.tolist()]
+    jobs, runs = history.jobs, [history.settings.get(n, Settings()) for n in cohort.runs.tolist()]
     on_fault, undo = commonest(run.on_fault for run in runs), commonest(run.undo for run in runs)
     # Those of inner runs vary if they are inherited, which the model does too.
     deadline_ns, count = Counter(run.deadline_ns for run in runs).most_common(1)[0]
@@ -122,7 +153,6 @@ def _run_settings(history: History, cohort: Cohort) -> Table:
         on_fault=on_fault != "squash" and on_fault,
         window=commonest(run.window for run in runs),
         deadline=deadline_ns is not None and 2 * count > len(runs) and exactly(deadline_ns),
-        abort_at=_abort(runs, history.runs.wall[cohort.runs]),
         pause_for=paused and distribution_of([run.pause_for_ns for run in paused]),
         on_pause=paused and commonest(run.on_pause for run in paused) == "abandon" and "abandon",
     )
@@ -133,28 +163,17 @@ def _run_settings(history: History, cohort: Cohort) -> Table:
         given_up = [run.stalls for run in runs if run.on_fault == on_fault and not run.succeeded]
         most = commonest(given_up or [max(DEFAULT_RESUMES, *(run.stalls for run in runs))])
         keys["max_resumes"] = min(most, MAX_ATTEMPTS)
-    if not cohort.is_inner and _some_work_failed(history, cohort, runs):
+    aborts = [run.abort_at_ns for run in runs if run.abort_at_ns is not None]
+    others = history.runs.wall[cohort.runs][[run.abort_at_ns is None for run in runs]]
+    if aborts and max([*aborts, *others]) <= 1.1 * min(aborts):  # All came at one time.
+        keys["abort_at"] = about(float(np.median(aborts)))
+    # Runs that were shed or ran out of time stay misses.
+    cut_short = set(jobs.run[np.isin(jobs.ending, [Ending.TIMED_OUT, Ending.GAVE_UP])].tolist())
+    failed = (n for n, run in zip(cohort.runs.tolist(), runs, strict=True) if not run.succeeded)
+    walls, deadline = history.runs.wall, deadline_ns or np.inf
+    if not cohort.is_inner and any(n not in cut_short and walls[n] < deadline for n in failed):
         keys["as_recorded"] = Noted(True, "a run whose work fails takes its time, and is no miss")
     return keys
-
-
-def _some_work_failed(history: History, cohort: Cohort, runs: Sequence[Settings]) -> bool:
-    """Whether some run failed although nothing was shed or ran out of time."""
-    jobs = history.jobs
-    excused = set(jobs.run[np.isin(jobs.ending, [Ending.TIMED_OUT, Ending.GAVE_UP])].tolist())
-    return any(
-        not (own.succeeded or run in excused or history.runs.wall[run] >= (own.deadline_ns or inf))
-        for run, own in zip(cohort.runs.tolist(), runs, strict=True)
-    )
-
-
-def _abort(runs: Sequence[Settings], walls: Ints) -> str | None:
-    """The time of aborts that all came at one time, which no other run outlasted."""
-    aborts = [run.abort_at_ns for run in runs if run.abort_at_ns is not None]
-    others = walls[[run.abort_at_ns is None for run in runs]]
-    if not aborts or max([*aborts, *others]) > 1.1 * min(aborts):
-        return None
-    return about(float(np.median(aborts)))
 
 
 def _tenants(history: History, workloads: Sequence[Ints]) -> Iterator[Table]:
@@ -173,4 +192,4 @@ def _tenants(history: History, workloads: Sequence[Ints]) -> Iterator[Table]:
         tenants: Table = {as_name(key): figure(count / len(runs)) for key, count in named}
         if small := [count for key, count in tally.items() if key not in large]:
             tenants["other keys"] = {"share": figure(sum(small) / len(runs)), "keys": len(small)}
-        yield {} if tally.keys() == {""} else tenants
+        yield {} if tally.keys() == {""} else {"tenants": tenants}

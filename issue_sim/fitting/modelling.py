@@ -1,48 +1,79 @@
 """From recorded runs to a model file: formulas if they give the replay's answers, else the runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError
-from issue_sim.fitting.arrivals import written_rate
-from issue_sim.fitting.backtesting import Calibrator, TaskTimes, lacks_starts
-from issue_sim.fitting.checking import CLOSE, Checker, Figure, Playing, statistic
+from issue_sim.fitting.backtesting import Calibrator, TaskTimes, lacks_starts, relative_error
+from issue_sim.fitting.checking import CLOSE, Check, Checker, Figure, Playing, statistic
 from issue_sim.fitting.distributions import NoFormula
-from issue_sim.fitting.document import (
-    Noted,
-    Table,
-    about,
-    as_name,
-    as_toml,
-    exactly,
-    figure,
-    plain,
-    stated,
-)
-from issue_sim.fitting.formulas import Formulas, formulas_for
-from issue_sim.fitting.results import Agreement, Check, Fit
-from issue_sim.formatting import counted, duration, some_of
+from issue_sim.fitting.document import Noted, Table, as_name, as_toml, plain
+from issue_sim.fitting.formulas import formulas_for
+from issue_sim.formatting import counted, some_of
 from issue_sim.history.keys import to_keys
 from issue_sim.history.records import Ending, Flags, History, in_exact_pools
-from issue_sim.history.replay import Replay, port_keys, replay
+from issue_sim.history.replay import Replay, replay
 from issue_sim.inputs.loading import Source, read_history
 from issue_sim.measure import tabulate
-from issue_sim.model import OPEN, STAGING, Ints, Model, PortModel, ReadOptions, from_dict
+from issue_sim.model import Ints, Model, PortModel, ReadOptions, from_dict
 from issue_spec.limits import NS_PER_SECOND
 
 _FEWEST_TO_TRUST = 3  # runs
-_WARNS = "a prediction outside this gets a warning"
-_ABOUT_PORT_KEYS = {
-    "overhead": "for which each attempt holds its slot before its work begins",
-    "price": "it only limits tasks that run elsewhere",
-    "recorded_slots": _WARNS,
-    "slowdown": "by slots in use",
-}
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A workload's simulated runs, beside the recorded `runs` that it stands for.
+
+    `recorded_succeeded` and `simulated_succeeded` are shares of the runs. If some runs `gave_up`
+    waiting, the recorded figures are of the others only, while the model plays them all.
+    """
+
+    workload: str
+    runs: int
+    recorded_mean: float
+    recorded_p95: float
+    recorded_succeeded: float
+    simulated_mean: float
+    simulated_p95: float
+    simulated_succeeded: float
+    gave_up: int = 0
+
+    @property
+    def error(self) -> float:
+        """Of the mean."""
+        return relative_error(self.simulated_mean, self.recorded_mean)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A fitted model: ready to simulate, as a commented file, and as that file's plain data.
+
+    `notes` say what was left out or assumed.
+    """
+
+    model: Model
+    toml: str = field(repr=False)
+    keys: Mapping[str, Any] = field(repr=False)
+    runs: int
+    agreement: tuple[Agreement, ...]
+    notes: tuple[str, ...]
+    checks: tuple[Check, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "runs": self.runs,
+            "agreement": [{**asdict(each), "error": each.error} for each in self.agreement],
+            "checks": list(map(asdict, self.checks)),
+            "notes": list(self.notes),
+            "model": self.keys,
+        }
 
 
 class _Draft(NamedTuple):
@@ -85,12 +116,8 @@ def fit(
     agreement = tuple(_agreement(played, draft))
     notes = [*draft.notes, *played.findings.notes(), *notes]
     notes += _doubts(played, agreement, draft.checks)
-    heading = [
-        f"Made by `issue-sim fit` from {counted(played.runs_played, 'recorded run')}.",
-        *map(_in_words, agreement),
-        *(f"- {note}" for note in notes),
-    ]
-    toml, keys = as_toml(heading, draft.document), plain(draft.document)
+    title = f"Made by `issue-sim fit` from {counted(played.runs_played, 'recorded run')}."
+    toml, keys = as_toml([title, *notes], draft.document), plain(draft.document)
     return Fit(draft.model, toml, keys, played.runs_played, agreement, (*notes,), (*draft.checks,))
 
 
@@ -132,7 +159,7 @@ def _by_formulas(played: Replay, every_op: bool, seed: int, replications: int | 
     for formulas in formulas_for(played, every_op=every_op):
         checker = checker or Checker(played, formulas.runs)
         try:
-            model, document = _model(played, formulas)
+            model = from_dict(plain(formulas.document))
             playings = checker.compared(model)
         except InputError as error:
             reason = f"formulas for them would be refused ({error})"
@@ -143,7 +170,7 @@ def _by_formulas(played: Replay, every_op: bool, seed: int, replications: int | 
                 playings = [(n, checker.played(model, n, seed, replications)) for n, _ in playings]
             checks = [checker.check(*each) for each in playings]
             own = next(playing for slots, playing in playings if slots == checker.recorded)
-            return _Draft(model, document, formulas.runs, own, [], checks)
+            return _Draft(model, formulas.document, formulas.runs, own, [], checks)
     raise NoFormula(reason)
 
 
@@ -158,53 +185,9 @@ def _as_recorded(played: Replay, reason: str) -> _Draft:
         f"The model keeps the recorded runs, since {reason}. It gives the same answers as the"
         " history, and still takes --set ops.NAME.KEY and --traffic."
     )
-    return _Draft(played, to_keys(played), by_name, playing, [note])
-
-
-def _model(played: Replay, formulas: Formulas) -> tuple[Model, Table]:
-    """The model with these workloads and the replay's ports, and its keys."""
-    workloads, staging_ns = dict(formulas.workloads), played.staging_ns_per_gb
-    name = next(iter(formulas.runs)) if len(formulas.runs) == 1 else as_name(played.history.name)
-    ports = {
-        name: _port_keys(port)
-        for name, port in played.ports.items()
-        if name != OPEN and not (name == STAGING and port.built_in)
-    }
-    top = stated(name=name, staging_per_gb=staging_ns and about(staging_ns), ports=ports)
-
-    def document() -> Table:
-        return top | (workloads[name] if len(workloads) == 1 else {"workloads": workloads})
-
-    model = from_dict(plain(document()))
-    if not (
-        rates := {w.name or "": rate for w in model.workloads if (rate := w.arrivals.per_second)}
-    ):
-        return model, document()
-    for own, rate in rates.items():
-        written = written_rate(NS_PER_SECOND / rate)
-        workloads[own] = workloads[own] | {"recorded_rate": Noted([written] * 2, _WARNS)}
-    for own, keys in ports.items():
-        keys |= stated(recorded_use=played.ports[own].recorded_use)
-    return from_dict(plain(document())), document()
-
-
-def _port_keys(port: PortModel) -> Table:
-    """Those of the replay, as a person would write them."""
-    keys = port_keys(port) | {
-        "overhead": port.overhead_ns and about(port.overhead.mean),
-        "rates": [
-            stated(limit=r.limit, per=exactly(r.per_ns), reserve=r.reserve, burst=r.burst)
-            | stated(unit=r.unit is not None and as_name(r.unit))
-            for r in port.rates
-        ],
-        "slowdown": {str(n): figure(f) for n, f in zip(*port.slowdown or (), strict=True)},
-        "recorded_use": None,
-    }
-    return {
-        key: Noted(value, _ABOUT_PORT_KEYS[key]) if key in _ABOUT_PORT_KEYS else value
-        for key, value in keys.items()
-        if value or key in ("price", "max_pending")
-    }
+    document = to_keys(played)
+    document["recorded"]["runs"] = Noted(document["recorded"]["runs"], "put keys above this table")
+    return _Draft(played, document, by_name, playing, [note])
 
 
 def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
@@ -266,13 +249,3 @@ def _doubts(
             f"At {counted(len(unsure), 'size')} the model and the replay differ, by no more than"
             " chance explains. A longer record would tell which is nearer the truth."
         )
-
-
-def _in_words(each: Agreement) -> str:
-    """For the top of the file."""
-    return (
-        f"{each.workload}: as fitted, a run takes {duration(each.simulated_mean)} on average"
-        f" (p95 {duration(each.simulated_p95)}); as recorded,"
-        f" {duration(each.recorded_mean)} (p95 {duration(each.recorded_p95)})"
-        + (f", not counting the {each.gave_up:,} that gave up." if each.gave_up else ".")
-    )

@@ -2,7 +2,7 @@
 
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals, is_stream
 from issue_sim.model.building import BYTES_PER_GB
-from issue_sim.model.distributions import Floats, Ints, Stream
+from issue_sim.model.distributions import Duration, Floats, Ints, Stream
 from issue_sim.model.files import ReadOptions, parse_duration
 from issue_sim.model.model import Model, check_traffic, from_dict, model_file
 from issue_sim.model.ports import (
@@ -14,7 +14,6 @@ from issue_sim.model.ports import (
     ports_from,
     with_built_in_ports,
 )
-from issue_sim.model.quantities import Duration
 from issue_sim.model.schema import Stage
 from issue_sim.model.script import (
     Effect,

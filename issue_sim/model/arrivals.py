@@ -12,9 +12,16 @@ from numpy.typing import NDArray
 
 from issue_sim.errors import InputError, quoted
 from issue_sim.model import schema
-from issue_sim.model.distributions import Empirical, Exponential, Ints, Stream
+from issue_sim.model.distributions import (
+    Duration,
+    Empirical,
+    Exponential,
+    Group,
+    Ints,
+    Stream,
+    Time,
+)
 from issue_sim.model.files import parse_rate
-from issue_sim.model.quantities import Duration, Group, Time
 from issue_sim.model.traffic import check_count, fuller_periods, more_arrivals
 from issue_sim.model.validation import read_at
 from issue_spec.limits import NS_PER_SECOND

@@ -20,9 +20,9 @@ from issue_sim.errors import (
 )
 from issue_sim.model import schema
 from issue_sim.model.arrivals import Arrivals, arrivals_from
+from issue_sim.model.distributions import Duration
 from issue_sim.model.files import parse_duration, parse_rate
 from issue_sim.model.ports import OPEN, STAGING, PortModel
-from issue_sim.model.quantities import Duration
 from issue_sim.model.script import Workload
 from issue_sim.model.validation import each_entry, place_of, read_at
 from issue_sim.model.workloads import OpModel, WorkloadModel

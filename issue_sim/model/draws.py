@@ -14,9 +14,8 @@ import numpy as np
 
 from issue_sim.errors import MAX_DURATION_NS
 from issue_sim.model import schema
-from issue_sim.model.distributions import Floats, Ints, Stream
+from issue_sim.model.distributions import Amount, Count, Duration, Floats, Ints, Stream
 from issue_sim.model.ports import PortModel
-from issue_sim.model.quantities import Amount, Count, Duration
 from issue_sim.model.script import Effect, InnerRuns, OpScript, RunScript, Try, Work, from_columns
 from issue_sim.model.workloads import OpModel, WorkloadModel
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from issue_sim.errors import MAX_SLOTS, InputError
 from issue_sim.model import schema
-from issue_sim.model.distributions import Distribution
-from issue_sim.model.quantities import Duration
+from issue_sim.model.distributions import Distribution, Duration
 from issue_sim.model.validation import each_entry
 from issue_spec.limits import RateLimit
 from issue_spec.machine import Autoscale

@@ -18,17 +18,18 @@ from issue_sim.errors import (
     MAX_STEPS_IN_A_PERIOD,
     InputError,
 )
-from issue_sim.model.distributions import Distribution, Value
-from issue_sim.model.quantities import (
+from issue_sim.model.distributions import (
     Amount,
     Claim,
     Count,
+    Distribution,
     Duration,
     Group,
     PositiveTime,
     Quantity,
     Scale,
     Time,
+    Value,
 )
 from issue_spec.limits import OnFault, RetryPolicy, UndoPolicy
 

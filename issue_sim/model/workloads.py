@@ -7,7 +7,7 @@ from functools import cached_property
 
 from issue_sim.model import schema
 from issue_sim.model.arrivals import Arrivals
-from issue_sim.model.quantities import Duration, Quantity
+from issue_sim.model.distributions import Duration, Quantity
 from issue_sim.model.script import Workload
 from issue_spec.limits import PLAIN, Terms
 

@@ -47,13 +47,19 @@ def bursts(count, seed=0):
 
 @pytest.mark.parametrize(("count", "per_second"), [(200, 1), (2_000, 3)])
 def test_a_poisson_stream_gives_a_short_model_with_its_arrivals(tmp_path, count, per_second):
-    rows = requests(*poisson(count, per_second))
+    rows = requests(*poisson(count, per_second, seed=1))
     fit = fitted(rows)
     assert fit.keys["arrivals"].keys() == {"rate"}
     assert len(fit.toml.splitlines()) < 30
     right = size(issue_sim.load(rows), "p95<=3.2s")
     assert size(saved(fit, tmp_path), "p95<=3.2s") == right
     assert right["gpu"] > per_second
+
+
+def test_formulas_that_would_plan_a_slot_too_few_are_not_written(tmp_path):
+    """By chance this stream has a long queue on four slots, which its own formulas seldom have."""
+    rows = requests(*poisson(2_000, 3))
+    assert size(saved(fitted(rows), tmp_path), "p95<=5s") == {"gpu": 5}
 
 
 @pytest.mark.parametrize("with_starts", [False, True])

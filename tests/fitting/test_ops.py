@@ -39,7 +39,8 @@ def test_waiting_is_no_part_of_a_duration():
     assert fitted(simulated({"a": op(count=30)}, slots=1)).keys["ops"]["a"]["duration"] == "1s"
 
 
-def test_widths_and_rates_of_failure_are_recovered():
+def test_widths_and_rates_of_failure_are_recovered(monkeypatch):
+    monkeypatch.undo()  # A brief check is too noisy for this.
     count = {"dist": "uniform", "min": 10, "max": 30}
     truth = op(lognormal(4, 9), count=count, fails=0.2, retry={"attempts": 9})
     fit = fitted(repeated({"a": truth}, 100))
@@ -127,7 +128,7 @@ def test_a_run_that_is_slow_throughout_has_a_scale():
 
 def test_a_slowdown_is_the_ports_and_no_part_of_the_durations(tmp_path, monkeypatch):
     monkeypatch.undo()  # A brief check is too noisy for this.
-    keys = fitted(history(tmp_path / "ci.csv", slowdown=0.1, days=1.5)).keys
+    keys = fitted(history(tmp_path / "ci.csv", 1, slowdown=0.1, days=1.5)).keys
     assert "scale" not in keys
     (least, _), *_, (most, factor) = keys["ports"]["linux"]["slowdown"].items()
     assert factor == approx((9 + int(most)) / (9 + int(least)), rel=0.15)
