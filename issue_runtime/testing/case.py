@@ -62,9 +62,7 @@ class Options:
         skip = self.skip
         names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
         if not all(isinstance(name, str) for name in names):
-            raise TypeError(
-                f"skip is a pattern such as 'cancel *', or a list of them, not {skip!r}"
-            )
+            raise TypeError(f"skip is a pattern such as 'cancel *', or a list, not {skip!r}")
         # Only `*` is special, since labels have brackets.
         escaped = (re.escape(name).replace(r"\*", ".*") for name in [*names, *self._hopeless()])
         self.is_skipped = re.compile("|".join(escaped), re.DOTALL).fullmatch
@@ -90,7 +88,7 @@ class Case:
 
     def __init__(
         self, options: Options, picks: Picks, random: Random | None = None, fixed: int = 0
-    ):
+    ) -> None:
         self.options = options
         self.schedule = Schedule(picks, options.injections, options.is_skipped, random, fixed)
         self.loop = SteppedLoop(options.seed, self.schedule)
@@ -191,11 +189,14 @@ class Case:
         """Cancel the run first, so that it frees its slots and compensates, and then the rest."""
         self.schedule.on, self.loop.real_wait = False, 0
         with closing(self.loop):
-            for turn in range(1 + _CANCELLATIONS):
-                tasks = asyncio.all_tasks(self.loop)
-                if tasks := tasks if turn else tasks & {main}:
-                    for task in tasks:
-                        task.cancel()
-                    self.loop.run_until_hung(asyncio.gather(*tasks, return_exceptions=True))
+            self._cancel(set() if main.done() else {main})
+            for _ in range(_CANCELLATIONS):
+                self._cancel(asyncio.all_tasks(self.loop))
             if main.done() and not main.cancelled():
                 main.exception()  # It is on its way to the caller, so asyncio need not log it.
+
+    def _cancel(self, tasks: "set[asyncio.Task[Any]]") -> None:
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            self.loop.run_until_hung(asyncio.gather(*tasks, return_exceptions=True))

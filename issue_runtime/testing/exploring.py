@@ -153,9 +153,8 @@ def _shrunk(case: Case) -> Case:
         case, start = (other, start) if _is_shorter(other, case) else (case, start + length)
     again = Case(case.options, case.schedule.picks).play()
     if again.failure is None or again.schedule.steps != case.schedule.steps:
-        raise _not_deterministic(
-            f"did not repeat this failure\n\n{case.schedule}"
-        ) from case.failure
+        how = f"did not repeat this failure\n\n{case.schedule}"
+        raise _not_deterministic(how) from case.failure
     return again
 
 

@@ -81,9 +81,7 @@ def op(
 
     options = NO_OPTIONS
     if terms != PLAIN or len(ports) > 1:
-        batch = None
-        if terms.batch is not None:
-            batch = Batch(calls.batch, size=terms.batch.size, max_wait=0)
+        batch = Batch(calls.batch, size=terms.batch.size, max_wait=0) if terms.batch else None
         options = Options(
             None,
             batch,
@@ -107,13 +105,10 @@ def port(spec: machine.Port) -> Port:
 
 def undo(policy: UndoPolicy) -> Undo:
     """The option that stands for this policy."""
-    made = Undo(retry=_AS_SCRIPTED, timeout=_seconds(policy.timeout_ns))
+    timeout = None if policy.timeout_ns is None else policy.timeout_ns / NS_PER_SECOND
+    made = Undo(retry=_AS_SCRIPTED, timeout=timeout)
     object.__setattr__(made, "_policy", policy)
     return made
-
-
-def _seconds(duration_ns: int | None) -> float | None:
-    return None if duration_ns is None else duration_ns / NS_PER_SECOND
 
 
 def judged(error: BaseException, retryable: bool, jitter: float) -> BaseException:

@@ -52,9 +52,9 @@ class InterceptedRun:
         loop: SteppedLoop,
         fault: Callable[[str], Exception],
     ) -> None:
-        self._run = run = LiveRun(graph, opts, RunOptions(**settings))
-        self._schedule, self._note, self._fault = loop.schedule, loop.note, fault
         self._signal, self._is_stopped = Signal(), False
+        self._run = run = LiveRun(graph, opts, RunOptions(signal=self._signal, **settings))
+        self._schedule, self._note, self._fault = loop.schedule, loop.note, fault
         self.labels = run.results.labels.all()
         self.holds_to_try: dict[str, int] = {}
         self.under_way: dict[Call, None] = {}
@@ -65,7 +65,6 @@ class InterceptedRun:
 
     async def retire(self) -> Outcome:
         """As `retire`. Go on from a suspension with `resume` or `abandon`."""
-        self._run.callers_signal = self._signal
         bind(self._run, "start")
         await run_to_end(self._run, "start")
         return Outcome(self._run)

@@ -151,7 +151,8 @@ current_call: ContextVar[Call] = ContextVar("current_call")
 class _Wait(NamedTuple):
     """What a timer is for. Only if it is `free` may others pass it.
 
-    It may cut short what it `limits`: an op's label or a batch's name, or "" for anything.
+    It may cut short what it `limits`: an op's label or a batch's name, or "" for anything. If it
+    ends a sleep, `sleeper` is the label of the op that sleeps.
     """
 
     description: str
@@ -222,9 +223,8 @@ class SteppedLoop(VirtualLoop):
         if timer.callback is not wake and name != "_set_result_unless_cancelled":
             return _Wait(f"a timer that {call.name} set fires", call.op, free=free)
         call.slept |= free
-        return _Wait(
-            f"{call.name} {'begins' if call.held else 'wakes'}", free=free, sleeper=call.op
-        )
+        does = "begins" if call.held else "wakes"
+        return _Wait(f"{call.name} {does}", free=free, sleeper=call.op)
 
     def run_in_executor(  # type: ignore[override]
         self, executor: Executor | None, func: Callable[..., T], *args: Any

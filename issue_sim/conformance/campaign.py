@@ -70,13 +70,12 @@ class OurLockstep(Lockstep):
     def finish(self) -> None:
         super().finish()
         simulated, real = [
-            [_without_ids(backend.traces[run]) for run in sorted(backend.traces)]
+            [backend.traces[run] for run in sorted(backend.traces)]
             for backend in cast(list[SimulatorBackend | RuntimeBackend], self.backends)
         ]
         try:
-            assert_equal(simulated, real)
-            traces = cast(SimulatorBackend, self.backends[0]).traces
-            assert_lawful([traces[run] for run in sorted(traces)])
+            assert_equal(list(map(_without_ids, simulated)), list(map(_without_ids, real)))
+            assert_lawful(simulated)
         except Divergence as divergence:
             divergence.add_note(self.steps_so_far())
             raise

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from random import Random
 from typing import Any, NamedTuple
 
@@ -103,9 +102,8 @@ class Player:
     def move(self) -> None:
         """Take one step. Some step is always possible: with no live run, a start."""
         others = self._in_one_tick(self.safety) if self.safety else self._of_ports()
-        moves = [
-            m for m in chain(self._of_runs(), self._of_work(), others) if m.needs in self.rules
-        ]
+        moves = [*self._of_runs(), *self._of_work(), *others]
+        moves = [move for move in moves if move.needs in self.rules]
         step = self.random.choices(moves, [move.weight for move in moves])[0].step
         if isinstance(step, steps.Start):  # A graph takes long to draw, so this one is empty.
             step = replace(self.chooser.start(step.run, list(self.judge.ports)), inside=step.inside)

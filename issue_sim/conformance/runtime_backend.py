@@ -83,7 +83,7 @@ class RuntimeBackend:
     def close(self) -> None:
         """From now on, work and calls fail at once."""
         self.closing = True
-        for gate in self.gates.values():
+        for gate in [gate for gate in self.gates.values() if not gate.done()]:
             gate.set_exception(_LastingFault())
         for run in self.runs.values():
             self.loop.call_soon(run.signal.abort)
@@ -259,10 +259,9 @@ class _UserRun:
         self.backend.record(self.number, kind, ctx.label)
         while True:
             step = await self.backend.next_step((self.number, ctx.label))
-            for _ in range(
-                step.effects if isinstance(step, steps.Finish | steps.PrepareNow) else 0
-            ):
-                ctx.request(self, None)
+            if isinstance(step, steps.Finish | steps.PrepareNow):
+                for _ in range(step.effects):
+                    ctx.request(self, None)
             match step:
                 case steps.Correct():
                     ctx.spent(**step.spend)

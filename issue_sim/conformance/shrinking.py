@@ -111,9 +111,8 @@ def _graphs(ops: tuple[OpPlan, ...]) -> Iterator[tuple[OpPlan, ...]]:
 def _without(op: OpPlan, label: str, instead: tuple[str, ...] = ()) -> OpPlan:
     deps = tuple(each for dep in op.deps for each in (instead if dep == label else [dep]))
     after = tuple(each for each in op.after if each != label)
-    return replace(
-        op, deps=deps, after=after, fallback=None if op.fallback == label else op.fallback
-    )
+    fallback = None if op.fallback == label else op.fallback
+    return replace(op, deps=deps, after=after, fallback=fallback)
 
 
 def simpler(value: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from issue_sim.backends.simulator import SimpyBackend
+from issue_sim.backends.timers import CANCELLED
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, OpPlan, RatePlan, Step, UndoPlan
 from issue_spec import Trace, limits, machine
@@ -142,9 +143,8 @@ class Work:
             return
         scheduler.work_ended(run, op, now, returned=step.ending == "returns")
         if is_preparing:
-            if step.ending != "returns":
-                scheduler.drop_requests(run, op)
-        elif step.effects and step.ending == "returns":
+            return
+        if step.effects and step.ending == "returns":
             scheduler.prepare(run, op, now)
         else:
             self.go_on(now)
@@ -187,28 +187,29 @@ class SimulatorBackend(SimpyBackend):
         self.owners: dict[int, Owner] = {}
         # The groups at work, each with the ops that it issued with.
         self.batches: dict[Group, list[tuple[Run, int]]] = {}
-        self.next_inputs: list[Callable[[int], None]] = []
         self.observed: list[Event] = []
         self.traces: dict[int, Trace] = {}
 
     def take(self, step: Step) -> list[Event]:
         self.observed = []
-        until = self.now
-        if isinstance(step, steps.Advance):
-            until += step.seconds * NS_PER_SECOND
-            self.set_alarm(until - self.now, lambda alarm: None, None)
-        self._apply(step, self.now)
-        self.act()
-        while self.next_inputs or self.env.peek() <= until:
-            if self.next_inputs:
-                self.next_inputs.pop(0)(self.now)
-                self.act()
-            else:
-                self.env.step()
+        delay_ns = step.seconds * NS_PER_SECOND if isinstance(step, steps.Advance) else 0
+        until = self.now + delay_ns
+        self._next_input(partial(self._apply, step), delay_ns)
+        while self.env.peek() <= until:
+            self.env.step()
         return self.observed
 
     def close(self) -> None:
         """Nothing here outlives its last reference."""
+
+    def _next_input(self, give: Callable[[int], None], delay_ns: int = 0) -> None:
+        """Have an input given in an event of its own, ahead of the timers of its instant."""
+
+        def handle() -> None:
+            give(self.now)
+            self.act()
+
+        self.call_after(CANCELLED, delay_ns, handle)
 
     # Steps
 
@@ -323,20 +324,20 @@ class SimulatorBackend(SimpyBackend):
         elif act is Act.PREPARE:
             self._call(owner, "prepare", subject)
         elif act is Act.PREPARED:
-            self.next_inputs.append(owner.work[owner.labels[subject]].go_on)
+            self._next_input(owner.work[owner.labels[subject]].go_on)
         elif act is Act.CANCEL:
             for op in subject:
                 self._cancel(owner, op)
         elif act is Act.CANCEL_CALL:
-            self.next_inputs.append(partial(self._answer, owner, owner.labels.key(subject), False))
+            self._next_input(partial(self._answer, owner, owner.labels.key(subject), False))
         else:
             super().carry_out(act, run, subject)
 
     def _cancel(self, owner: Owner, op: int) -> None:
         if (group := owner.run.group_of(op)) is None:
-            self.next_inputs.append(owner.work[owner.labels[op]].cancel)
+            self._next_input(owner.work[owner.labels[op]].cancel)
         elif self.batches.pop(group, None):
-            self.next_inputs.append(partial(self._end_cancelled_batch, group))
+            self._next_input(partial(self._end_cancelled_batch, group))
 
     def _end_cancelled_batch(self, group: Group, now: int) -> None:
         for run, op in self.scheduler.end_group(group, now, returned=False):

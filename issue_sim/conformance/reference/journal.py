@@ -24,9 +24,9 @@ class Entry:
 
     def is_undone_before(self, other: "Entry") -> bool:
         """U3."""
-        return (
-            self.request > other.request if self.op is other.op else other.op in self.op.upstream()
-        )
+        if self.op is other.op:
+            return self.request > other.request
+        return other.op in self.op.upstream()
 
 
 def _in_order(entries: list[Entry]) -> list[Entry]:

@@ -334,9 +334,8 @@ class SafetyJudge(Judge):
             elif owed:
                 yield Violation(ALL_RUN, f"nothing is at work, and {owed[0]} does not start")
             else:
-                yield Violation(
-                    STATUS, f"nothing is at work, and run {live[0].number} does not end"
-                )
+                name = f"run {live[0].number}"
+                yield Violation(STATUS, f"nothing is at work, and {name} does not end")
         for op in owed if self.no_idle_slot else ():
             port, slots = op.plan.port, self.ports[op.plan.port].slots
             held = sum(other.plan.port == port for other in self.those("running", "left"))

@@ -484,9 +484,8 @@ class Queues:
         reach, shares = self.world.reach, port.shares_at(head.priority)
         for other in [other for other in port.queue if other.joined < head.joined]:
             reach("L3", "higher priority passes", other.priority < head.priority)
-            reach(
-                "K1", "turn of a later key", other.order() < head.order() and other.key != head.key
-            )
+            is_rival = other.priority >= head.priority and other.key != head.key
+            reach("K1", "turn of a later key", is_rival)
         if own := port.shares.get(head.share):
             for share in [s for s in shares[: shares.index(own)] if s.service() > own.service()]:
                 by_rate = share.rate_time > share.slot_time
