@@ -6,7 +6,7 @@ GitHub does not publish its order of service. It is taken to be first come, firs
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import cache, partial
 from glob import escape
@@ -78,6 +78,12 @@ class _Node(NamedTuple):
     @property
     def needs(self) -> list["_Node"]:
         return [self._replace(id=need) for need in self.workflow.needs[self.id]]
+
+    @property
+    def limit(self) -> int:
+        """How many legs may run at once, or 0 if the file gives no number."""
+        text = self.definition.strategy.max_parallel
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
 
 
 class _Match(NamedTuple):
@@ -175,7 +181,7 @@ def _matrix_values(matrix: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _parse_yaml(text: str) -> Any:
-    import yaml  # It is slow to load, and this module is loaded for any JSON file.
+    import yaml  # It is slow to load, and most commands do without it.
 
     # Both build only text, lists and tables. The first allows tabs where YAML and GitHub do.
     loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
@@ -220,6 +226,10 @@ class _Job(Struct):
     runner_group_name: str | None = None
     steps: list[Any] | None = None
 
+    @property
+    def attempt(self) -> tuple[int, int]:
+        return self.run_id, self.run_attempt
+
 
 class Page(Struct):
     """Some jobs of a run that has so many."""
@@ -228,94 +238,105 @@ class Page(Struct):
     total_count: int = 0
 
 
-def is_github(item: object) -> bool:
-    """Whether this JSON object is a job as the API gives it, or one of GitHub's lists."""
-    keys, job_keys = _keys(item)
-    is_list = "workflow_runs" in keys or keys >= {"total_count", "jobs"}
-    return is_list or job_keys >= {"run_id", "labels", "completed_at"} or "databaseId" in job_keys
-
-
-def _keys(item: object) -> tuple[set[str], set[str]]:
-    """Its own keys, and those of the first of its jobs or else its own again."""
-    own = item if isinstance(item, dict) else {}
-    jobs = own.get("jobs")
-    job = jobs[0] if isinstance(jobs, list) and jobs and isinstance(jobs[0], dict) else own
-    return set(own), set(job)
+def is_github(item: Any) -> bool:
+    """Whether this JSON value is a job of GitHub's, or a page of them."""
+    keys = set(item) if isinstance(item, dict) else set()
+    if "jobs" in keys:
+        jobs = item["jobs"] if isinstance(item["jobs"], list) else []
+        return "total_count" in keys or any(map(is_github, jobs[:1]))
+    return keys >= {"run_id", "labels", "completed_at"} or "databaseId" in keys
 
 
 def pages_in(items: Iterable[Any]) -> Iterator[Page]:
     """`--paginate` writes page after page, `--slurp` a list of them, and `--jq` bare jobs."""
     for number, item in enumerate(items, 1):
-        keys, job_keys = _keys(item)
-        if "workflow_runs" in keys or "databaseId" in job_keys:
-            raise InputError(
-                "this is not the API's list of a run's jobs; use"
-                " gh api --paginate 'repos/OWNER/REPO/actions/runs/RUN/jobs?filter=all'"
-            )
-        if "message" in keys:
-            raise InputError("an error from GitHub stands where jobs should; save them again")
         try:
-            yield validate(item, Page) if "jobs" in keys else Page([validate(item, _Job)])
+            is_page = isinstance(item, dict) and "jobs" in item
+            yield validate(item, Page) if is_page else Page([validate(item, _Job)])
         except InputError as error:
-            place = ", ".join(filter(None, (f"object {number}", error.place)))
-            raise InputError(error.cause, place) from None
+            raise InputError(
+                f"this is not the API's list of a run's jobs ({error}); use"
+                " gh api --paginate 'repos/OWNER/REPO/actions/runs/RUN/jobs?filter=all'",
+                f"object {number}",
+            ) from None
 
 
 def read_github(pages: list[Page], path: Path, encoding: str | None) -> History:
     """The runs of the jobs on these pages, whose workflow is at `path`."""
-    workflow = _Workflow(path, encoding)
+    workflow, remarks = _Workflow(path, encoding), defaultdict[str, list[str]](list)
     match, name = cache(workflow.match), workflow.file.name or path.stem
-    jobs, notes = _usable_jobs(pages)
+    jobs = list(_usable_jobs(pages, remarks))
     known: dict[tuple[int, int], list[bool]] = defaultdict(list)  # by attempt of a run
     for job in jobs:
-        known[job.run_id, job.run_attempt].append(match(job.name).is_known)
+        known[job.attempt].append(match(job.name).is_known)
+        for doubt in _doubts(job, match(job.name)):
+            remarks[doubt].append(job.name)
+    for run, attempt in known:
+        if attempt > 1:
+            remarks["Reruns, each played as a run of its own"].append(str(run))
+        if (run, 1) not in known:
+            remarks["Reruns saved without their first attempt (use ?filter=all)"].append(str(run))
+    notes = [note for what, names in remarks.items() for note in note_on(what, names)]
+    if not jobs:
+        raise InputError(" ".join(["no job ran to its end.", *notes]))
     if not any(map(all, known.values())):
         unmatched = next(job.name for job in jobs if not match(job.name).is_known)
         cause = f"it has no job {quoted(unmatched)}, so it is not the workflow of these runs"
         raise InputError(cause, file=path)
-    ours = {attempt for attempt, each in known.items() if 2 * sum(each) > len(each)}
-    rows = (_row(job, name if (job.run_id, job.run_attempt) in ours else None) for job in jobs)
-    sheet = objects_sheet(rows, {})
-    sheet.lines, sheet.counted = np.array([job.id or 0 for job in jobs]), "job"
-    history = read_table(sheet, name, link=partial(_link, match))
-    reruns = [f"{run} (attempt {attempt})" for run, attempt in known if attempt > 1]
-    notes += note_on("Reruns, each played as a run of its own", reruns)
-    if {run for run, _ in known} > {run for run, attempt in known if attempt == 1}:
-        notes.append("Some runs lack their first attempt; save them with ?filter=all.")
     if workflow.file.concurrency and len(known) > 1:
         notes.append("The workflow's `concurrency` is not played: no run waits for another.")
-    notes += _about_jobs(jobs, match)
-    return with_graph_checked(history.with_notes(notes), path.name, _CLOCK_ERROR_NS)
+    ours = {attempt for attempt, each in known.items() if 2 * sum(each) > len(each)}
+    sheet = objects_sheet((_row(job, name if job.attempt in ours else None) for job in jobs), {})
+    sheet.lines, sheet.counted = np.array([job.id or 0 for job in jobs]), "job"
+    history = read_table(sheet, name, link=partial(_link, match))
+    history = history.with_notes([*notes, *_about_shared_runners(jobs)])
+    return with_graph_checked(history, path.name, _CLOCK_ERROR_NS)
 
 
-def _usable_jobs(pages: list[Page]) -> tuple[list[_Job], list[str]]:
-    """Each job that asked for a runner in a run that ended, once, and notes on the others."""
+def _usable_jobs(pages: list[Page], remarks: dict[str, list[str]]) -> Iterator[_Job]:
+    """Each job that asked for a runner in a run that ended, once. The others get `remarks`."""
     # A run that was saved twice may have been under way the first time.
-    listed = sorted((job for page in pages for job in page.jobs), key=_has_ended)
+    listed = [job for page in pages for job in page.jobs]
+    listed.sort(key=lambda job: job.status == "completed")
     jobs = {job.id or repr(job): job for job in listed}.values()
     found = Counter(job.run_id for job in jobs)
     stated = {page.jobs[0].run_id: page.total_count for page in pages if page.jobs}
     what = "Runs that lack some of their jobs, and so seem too light (save them with --paginate)"
-    notes = list(note_on(what, [str(run) for run in stated if found[run] < stated[run]]))
-    under_way = {(job.run_id, job.run_attempt) for job in jobs if not _has_ended(job)}
-    usable, others = [], defaultdict(list)
+    remarks[what] = [str(run) for run in stated if found[run] < stated[run]]
+    under_way = {job.attempt for job in jobs if job.status != "completed"}
     for job in jobs:
-        if (job.run_id, job.run_attempt) in under_way:
-            others["Jobs left out as their run was still under way"].append(job.name)
+        if job.attempt in under_way:
+            remarks["Jobs left out as their run was still under way"].append(job.name)
         elif job.conclusion == "skipped":
-            others["Skipped jobs"].append(job.name)
+            remarks["Skipped jobs"].append(job.name)
         elif not (job.labels or job.runner_group_name):
-            others["Jobs left out as they asked for no runner"].append(job.name)
+            remarks["Jobs left out as they asked for no runner"].append(job.name)
         else:
-            usable.append(job)
-    notes += (note for what, names in others.items() for note in note_on(what, names))
-    if not usable:
-        raise InputError(" ".join(["no job ran to its end.", *notes]))
-    return usable, notes
+            yield job
 
 
-def _has_ended(job: _Job) -> bool:
-    return job.status == "completed"
+def _doubts(job: _Job, match: _Match) -> Iterator[str]:
+    """How the replay may take a job differently from how it was."""
+    if job.created_at and job.started_at and job.created_at > job.started_at:
+        yield "Jobs with reversed timestamps, taken as created at their start"
+    if not match.end:
+        yield (
+            "Jobs that no workflow file at hand has, or that several of its jobs could be, which"
+            " wait for those that had ended at their creation"
+        )
+    if any(node.definition.environment or node.definition.concurrency for node in match.legs):
+        yield "Jobs with an `environment` or `concurrency`, whose waits for those are not played"
+    if any(node.definition.strategy.max_parallel and not node.limit for node in match.legs):
+        yield "Jobs whose `max-parallel` is no plain number, and is ignored"
+
+
+def _about_shared_runners(jobs: Iterable[_Job]) -> Iterator[str]:
+    served = defaultdict(set)
+    for job in jobs:
+        if job.runner_name and job.runner_name != _NOT_SAVED and "self-hosted" in job.labels:
+            served[job.runner_name].add(frozenset(map(str.casefold, job.labels)))
+    what = "Each set of labels is sized as if it had its own runners. Runners that served several"
+    return note_on(what, [runner for runner in served if len(served[runner]) > 1])
 
 
 def _row(job: _Job, workflow: str | None) -> dict[str, Any]:
@@ -360,14 +381,8 @@ def _link(match: Callable[[str], _Match], links: Links) -> None:
             for need in needs:  # Needs pass through a job that did not run.
                 needs += [] if need in legs else [n for n in need.needs if n not in needs]
             links.wait(members[node], [row for need in needs for row in members.get(need, ())])
-            for later, earlier in _successions(legs[node].values(), _max_parallel(node), rows):
+            for later, earlier in _successions(legs[node].values(), node.limit, rows):
                 links.wait(later, earlier)
-
-
-def _max_parallel(node: _Node) -> int:
-    """How many legs may run at once, or 0 if the file gives no number."""
-    limit = node.definition.strategy.max_parallel
-    return int(limit) if re.fullmatch("[0-9]{1,9}", limit) else 0
 
 
 def _successions(
@@ -382,37 +397,3 @@ def _successions(
         if len(places) == limit:
             yield leg, heapq.heappop(places)[1]
         heapq.heappush(places, (rows.end[leg].max(), leg))
-
-
-def _about_jobs(jobs: Sequence[_Job], match: Callable[[str], _Match]) -> Iterator[str]:
-    """What the replay takes differently from how it was."""
-    yield from note_on(
-        "Jobs with reversed timestamps, taken as created at their start",
-        [job.name for job in jobs if (job.created_at or "") > (job.started_at or "~")],
-    )
-    yield from note_on(
-        "Jobs that no workflow file at hand has, or that several of its jobs could be, which wait"
-        " for those that had ended at their creation",
-        [job.name for job in jobs if not match(job.name).end],
-    )
-    nodes = [(job.name, node) for job in jobs for node in match(job.name).legs]
-    yield from note_on(
-        "Jobs with an `environment` or `concurrency`, whose waits for those are not played",
-        [
-            name
-            for name, node in nodes
-            if node.definition.environment or node.definition.concurrency
-        ],
-    )
-    yield from note_on(
-        "Jobs whose `max-parallel` is no plain number, and is ignored",
-        [name for name, n in nodes if n.definition.strategy.max_parallel and not _max_parallel(n)],
-    )
-    served = defaultdict(set)
-    for job in jobs:
-        if job.runner_name not in (None, "", _NOT_SAVED) and "self-hosted" in job.labels:
-            served[job.runner_name].add(frozenset(map(str.casefold, job.labels)))
-    yield from note_on(
-        "Each set of labels is sized as if it had runners of its own. Runners that served several",
-        [str(runner) for runner in served if len(served[runner]) > 1],
-    )

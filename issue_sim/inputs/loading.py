@@ -1,23 +1,30 @@
-"""Any input, to a model or to a history.
-
-A reader is imported when it is chosen, so that the command starts fast.
-"""
+"""Any input, to a model or to a history: which reader takes which file."""
 
 import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from issue_sim.errors import InputError, naming, quoted
 from issue_sim.history.keys import from_keys
-from issue_sim.history.records import History, joined
+from issue_sim.history.records import FIRST_DATE_NS, History, joined
 from issue_sim.history.replay import replay
 from issue_sim.inputs import note_on
+from issue_sim.inputs.dbt import read_dbt
+from issue_sim.inputs.github import is_github, pages_in, read_github
+from issue_sim.inputs.ninja import read_ninja
+from issue_sim.inputs.tables import read_table
+from issue_sim.inputs.tables import sheet as sheets
+from issue_sim.inputs.trace_history import history_of_traces
+from issue_sim.inputs.traces import as_recordings, read_recordings
+from issue_sim.inputs.wfformat import read_wfformat
 from issue_sim.model import OPEN, Model
 from issue_sim.model import from_dict as model_of_keys
 from issue_sim.model.files import ReadOptions, json_items, mark_read, parse_toml, read_text
@@ -97,9 +104,7 @@ def _on_cores(history: History, cores: int | None) -> History:
 
 def _read(source: Source, options: ReadOptions) -> History | tuple[Path, _Keys]:
     if hasattr(type(source), "columns") and hasattr(type(source), "dtypes"):  # a frame
-        from issue_sim.inputs.tables import frame_sheet, read_table
-
-        return read_table(frame_sheet(source, options.columns), _UNNAMED, options.date_order)
+        return read_table(sheets.frame_sheet(source, options.columns), _UNNAMED, options.date_order)
     if isinstance(source, str | os.PathLike | Trace):
         source = [source]
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
@@ -117,7 +122,7 @@ def _read(source: Source, options: ReadOptions) -> History | tuple[Path, _Keys]:
     listed = [file for path in paths for file in _files_in(path, options)]
     files = list({os.path.realpath(file): file for file in listed}.values())
     name = paths[0].resolve().stem if len(paths) == 1 else _UNNAMED
-    with naming(paths[0]) if len(paths) == 1 else nullcontext():
+    with naming(paths[0] if len(paths) == 1 else None):
         if traces or any(map(_holds_traces, files)):
             content: History | tuple[Path, _Keys] = _read_traces(traces, files, name, options)
         else:
@@ -152,9 +157,6 @@ def _holds_traces(path: Path) -> bool:
 def _read_traces(
     traces: Sequence[Trace], files: Sequence[Path], name: str, options: ReadOptions
 ) -> History:
-    from issue_sim.inputs.trace_history import history_of_traces
-    from issue_sim.inputs.traces import as_recordings, read_recordings
-
     recordings, notes = list(as_recordings(traces)), []
     for file in files:
         # Beside traces, all JSON Lines should be traces.
@@ -181,31 +183,39 @@ def _read_files(
     for file in files:
         with naming(file):
             content = _read_file(file, options)
-            if isinstance(content, dict):
-                if file in named and "workflow_runs" in content:  # GitHub's reader says why not.
-                    _read_objects({file: iter([content])}, name, options)
-                if file in named and files[1:]:
-                    raise InputError(_NO_HISTORY)
-                if file in named:
-                    return file, content
-                passed_over.append(file.name)
-            elif isinstance(content, History):
-                histories.append(_noted_as(file, content) if files[1:] else content)
-            else:
-                pages[file] = content
+        if isinstance(content, History):
+            placed = re.compile(r"\b(?:line|row)s? [0-9]").search  # Say of which file.
+            notes = (f"{file.name}: {x}" if files[1:] and placed(x) else x for x in content.notes)
+            histories.append(replace(content, notes=tuple(notes)))
+        elif isinstance(content, Iterator):
+            pages[file] = content
+        elif file not in named:
+            passed_over.append(file.name)
+        elif files[1:]:
+            raise InputError(_NO_HISTORY, file=file)
+        else:
+            return file, content
     if pages:  # The jobs of one run may lie on several of an API's pages.
         histories.append(_read_objects(pages, name, options))
     if not histories:
         raise InputError(_NO_HISTORY)
-    notes = note_on("Files that hold no jobs, and were passed over", passed_over)
-    return joined(histories, name).with_notes(notes)
+    history = _each_run_once(histories, name) if histories[1:] else histories[0]
+    return history.with_notes(note_on("Files that hold no jobs, and were passed over", passed_over))
 
 
-def _noted_as(file: Path, history: History) -> History:
-    """Notes that point to a line say of which file."""
-    placed = re.compile(r"\b(?:line|row)s? [0-9]").search
-    notes = (f"{file.name}: {note}" if placed(note) else note for note in history.notes)
-    return replace(history, notes=tuple(notes))
+def _each_run_once(histories: Sequence[History], name: str) -> History:
+    """Exports may overlap. A run is listed again if it has the same id, date and work."""
+    parts, seen, again = [], set[object](), list[str]()
+    for history in histories:
+        titles, starts = history.runs.title.tolist(), history.runs.start.tolist()
+        work = np.bincount(history.jobs.run, history.jobs.duration).tolist()
+        marks = list(zip(titles, starts, work, strict=True))
+        if starts[0] >= FIRST_DATE_NS and all(titles) and len(set(titles)) == len(titles):
+            again += (mark[0] for mark in marks if mark in seen)
+            history = history.taken(np.flatnonzero([mark not in seen for mark in marks]))
+            seen.update(marks)
+        parts += [history] if len(history.runs) else []
+    return joined(parts, name).with_notes(note_on("Runs in two files, which count once", again))
 
 
 def _read_file(path: Path, options: ReadOptions) -> History | Iterator[Any] | _Keys:
@@ -216,8 +226,6 @@ def _read_file(path: Path, options: ReadOptions) -> History | Iterator[Any] | _K
             raise InputError(cause)
     text = read_text(path, options.encoding)
     if re.match(r"\s*# ninja log v", text) or path.name.endswith(".ninja_log"):
-        from issue_sim.inputs.ninja import read_ninja
-
         return read_ninja(text, path, options)
     if suffix in _JSON or (suffix != ".toml" and re.match(r"\s*(\[\s*)?\{", text)):
         content = _read_json(text, path, options)
@@ -226,9 +234,7 @@ def _read_file(path: Path, options: ReadOptions) -> History | Iterator[Any] | _K
             return _read_objects({path: content}, path.stem, options)
         return content
     if suffix in (".csv", ".tsv", ".txt", ".swf"):
-        from issue_sim.inputs.tables import csv_sheet, read_table, swf_sheet
-
-        sheet = (swf_sheet if suffix == ".swf" else csv_sheet)(text, options.columns)
+        sheet = (sheets.swf_sheet if suffix == ".swf" else sheets.csv_sheet)(text, options.columns)
         del text  # which may be large
         return read_table(sheet, path.stem, options.date_order)
     if suffix not in (".toml", ""):
@@ -237,22 +243,19 @@ def _read_file(path: Path, options: ReadOptions) -> History | Iterator[Any] | _K
 
 
 def _read_json(text: str, path: Path, options: ReadOptions) -> History | Iterator[Any] | _Keys:
-    from issue_sim.inputs import dbt, github, wfformat
-    from issue_sim.inputs.tables import check_rows
-
-    check_rows(text.count("\n{"))  # JSON Lines show their number at once.
+    sheets.check_rows(text.count("\n{"))  # JSON Lines show their number at once.
     head = list(islice(items := json_items(text), 2))
     if len(head) != 1 or not re.match(r"\s*\{", text):
         return chain(head, items)
     whole: _Keys = head[0]
     if whole.keys() >= {"results", "elapsed_time"} or "dbt_schema_version" in text[:_HEAD_BYTES]:
-        return dbt.read_dbt(whole, path, options.encoding)
-    if whole.keys() & {"ops", "workloads", "ports", "recorded", "workflow_runs"}:
+        return read_dbt(whole, path, options.encoding)
+    if whole.keys() & {"ops", "workloads", "ports", "recorded"}:
         return whole
-    if "jobs" in whole or github.is_github(whole) or path.suffix.lower() in _JSON[1:]:
+    if "jobs" in whole or is_github(whole) or path.suffix.lower() in _JSON[1:]:
         return iter(head)
     if whole.keys() & {"workflow", "schemaVersion"}:
-        return wfformat.read_wfformat(whole, path.name)
+        return read_wfformat(whole, path.name)
     # Many an API wraps its list, as in {"builds": [...], "total": 9}.
     lists = [x for x in whole.values() if isinstance(x, list) and x and isinstance(x[0], dict)]
     return iter(lists[0]) if len(lists) == 1 else whole
@@ -260,20 +263,19 @@ def _read_json(text: str, path: Path, options: ReadOptions) -> History | Iterato
 
 def _read_objects(pages: Mapping[Any, Iterator[Any]], name: str, options: ReadOptions) -> History:
     """One history of JSON objects or mappings, by their file or None."""
-    from issue_sim.inputs import github
-    from issue_sim.inputs.tables import objects_sheet, read_table
 
     def every_item() -> Iterator[Any]:
         for file, items in pages.items():
             with naming(file):
-                yield from github.pages_in(items) if options.workflow else items
+                yield from pages_in(items) if options.workflow else items
 
     if options.workflow:
-        return github.read_github(list(every_item()), options.workflow, options.encoding)
+        return read_github(list(every_item()), options.workflow, options.encoding)
     head = list(islice(items := every_item(), 1))
-    if head and github.is_github(head[0]) and not ("needs" in head[0] or options.columns):
+    if head and is_github(head[0]) and not ("needs" in head[0] or options.columns):
         raise InputError(
             "GitHub's jobs do not say what each needs; name their workflow file, as in --workflow"
             " .github/workflows/ci.yml, or add --column deps= if none waits for another"
         )
-    return read_table(objects_sheet(chain(head, items), options.columns), name, options.date_order)
+    sheet = sheets.objects_sheet(chain(head, items), options.columns)
+    return read_table(sheet, name, options.date_order)

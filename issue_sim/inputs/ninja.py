@@ -254,10 +254,8 @@ def _set_size(jobs: Sequence[Job]) -> None:
     starts, ends, claims = np.array([(job.started, job.ended, 1) for job in jobs]).T
     ready = [job.started if job.other_pools else max(0, job.deps_ended) for job in jobs]
     since, use = np.minimum(ready, starts), Steps.of_spans(starts, ends, claims)
-    if (
-        time_without_room(use, use.peak, since, starts, claims)
-        > _CONVINCING_SHARE * (starts - since).sum()
-    ):
+    at_peak = time_without_room(use, use.peak, since, starts, claims)
+    if at_peak > _CONVINCING_SHARE * (starts - since).sum():
         for job in jobs:
             job.pool_size = use.peak if job.pool == POOL else 0
 

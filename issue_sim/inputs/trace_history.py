@@ -118,10 +118,8 @@ def _sets_of_ports(nests: list[_Nest]) -> list[list[_Nest]]:
             sets.append(users := [])
         users.append(nest)
         users_of |= dict.fromkeys(keys, users)
-    in_service = (np.array([*each.values()]).T for each in spans.values() if len(each) > 1)
-    at_once = any(
-        Steps.of_spans(a, b, np.ones_like(a)).share_above(1) > SLACK for a, b in in_service
-    )
+    in_service = (np.array([(*x, 1) for x in each.values()]).T for each in spans.values())
+    at_once = any(Steps.of_spans(*each).share_above(1) > SLACK for each in in_service)
     return sets if at_once else [nests]
 
 

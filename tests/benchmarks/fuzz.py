@@ -19,7 +19,8 @@ import atheris
 with atheris.instrument_imports(include=["issue_sim", "dateutil"]):
     from issue_sim.errors import MAX_DURATION_NS, InputError
     from issue_sim.history.replay import replay
-    from issue_sim.inputs.tables import csv_sheet, objects_sheet, read_table, swf_sheet
+    from issue_sim.inputs.tables import read_table
+    from issue_sim.inputs.tables.sheet import csv_sheet, objects_sheet, swf_sheet
     from issue_sim.model.files import json_items, parse_duration, parse_rate
     from issue_sim.planning.targets import parse_target
 

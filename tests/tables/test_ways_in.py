@@ -241,3 +241,16 @@ def test_several_files_are_one_history(save):
     assert records.runs[1].start - records.runs[0].start == 9 * MINUTE
     assert noted(records, "9.csv: 1 row left out") and noted(records, "given twice")
     assert "A model cannot" in refusal([days[0], save("[ops.a]\nduration = 1", name="m.toml")])
+
+
+def test_a_job_in_two_exports_that_overlap_counts_once(save):
+    def export(name, *ids):
+        return save(table(("id", "submitted", "seconds"), *((n, at(n), n) for n in ids)), name=name)
+
+    records = records_of([export("may.csv", 1, 2), export("june.csv", 2, 3), export("x.csv", 3)])
+    assert seconds(records) == [1, 2, 3]
+    assert noted(records, "Runs in two files, which count once: 2")
+
+
+def test_a_file_counts_once_beside_its_folder(save, tmp_path):
+    assert seconds(records_of([tmp_path, save("seconds\n5\n")])) == [5]

@@ -28,14 +28,7 @@ from issue_sim.history.records import (
 from issue_sim.inputs.tables.headers import Column, slot_of
 from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in
 from issue_sim.inputs.tables.rows import Rows, groups_of, mapped
-from issue_sim.inputs.tables.sheet import (
-    Sheet,
-    check_rows,
-    csv_sheet,
-    frame_sheet,
-    objects_sheet,
-    swf_sheet,
-)
+from issue_sim.inputs.tables.sheet import Sheet, check_rows
 from issue_sim.inputs.tables.values import DAY, NS_PER_US, has_dates
 from issue_sim.model import OPEN, Floats, Ints
 from issue_sim.model.files import DateOrder
@@ -48,8 +41,9 @@ def read_table(
     sheet: Sheet, name: str, date_order: DateOrder | None = None, link: _Linker | None = None
 ) -> History:
     """The runs in a table. `name` stands in for missing names, and `link` for a deps column."""
-    # In two steps, so that the rows' values are freed before the history sorts its own.
-    return history_of(name, **_parts(Rows(sheet, date_order), name, link))
+    parts = _parts(Rows(sheet, date_order), name, link)
+    sheet.cells.clear()  # Cells and rows are freed before the history sorts its own columns.
+    return history_of(name, **parts)
 
 
 def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:

@@ -38,7 +38,7 @@ BLANKS = frozenset(case(word) for word in _BLANK_WORDS for case in (str, str.upp
 _NO_VALUE = BLANKS | {"Unknown"}  # Slurm's word for a time that has not come
 DATED = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]|1[0-9]{9}(?:[0-9]{3})*(?![0-9])")
 
-_BLOCK_ROWS = 2_000  # Rows are taken so many at a time, and only their text is kept.
+_BLOCK_ROWS = 500  # Rows are taken so many at a time, and only their text is kept.
 _MOST_FIELDS = 10_000
 
 _Block = tuple[Sequence[int], Iterable[tuple[str, Sequence[Any]]]]  # some lines, and their columns
@@ -86,7 +86,7 @@ class Sheet:
 
     def texts(self, header: str, blanks: frozenset[str] = _NO_VALUE) -> list[str]:
         """A column's cells without their padding, and with "" for each way of writing nothing."""
-        cells = list(map(str.strip, self.cells[header].split("\0")[:-1]))
+        cells = map(str.strip, self.cells[header][:-1].split("\0"))
         return ["" if cell in blanks else cell for cell in cells]
 
     def has(self, role: str, pattern: str) -> bool:

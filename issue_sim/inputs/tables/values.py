@@ -1,11 +1,13 @@
 """From a column's cells to numbers, durations and times, as any locale or tool writes them."""
 
 import re
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
 from functools import cached_property, lru_cache, partial
 from math import nan
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -128,26 +130,28 @@ class Values:
     def _read(
         self, column: Column, quick: _Parser, thorough: _Parser, cells: list[str] | None = None
     ) -> Floats:
-        """Each cell as `quick` reads it or, if that raises `ValueError`, as `thorough` does."""
+        """Each cell as `quick` reads it or, if that fails, as `thorough` does."""
+        remembered = lru_cache(2**17)(lambda cell: thorough(_as_typed(cell)))
 
-        @lru_cache(2**17)
         def slowly(cell: str) -> float:
-            if len(cell) > _LONGEST_CELL:
-                raise InputError(f"{quoted(cell)} is too long for a number or a time")
-            return thorough(_as_typed(cell))
-
-        values = np.full(len(self._sheet), nan)
-        for row, cell in enumerate(cells or self._sheet.texts(column.header)):
             try:
-                try:
-                    values[row] = quick(cell) if cell else nan
-                except (ValueError, OverflowError):
-                    values[row] = slowly(cell)
+                if len(cell) > _LONGEST_CELL:
+                    raise InputError(f"{quoted(cell)} is too long for a number or a time")
+                return remembered(cell)
             except _Ambiguous as error:
-                raise InputError(error.cause, self._sheet.place(row, column)) from None
+                raise InputError(error.cause, self._sheet.place(len(values), column)) from None
             except InputError as error:
-                self.unreadable.setdefault(column.header, (error.cause, []))[1].append(row)
-        return self.refuse(column, values, np.isinf(values), "is no finite number")
+                self.unreadable.setdefault(column.header, (error.cause, []))[1].append(len(values))
+                return nan
+
+        values = array("d")
+        for cell in cells or self._sheet.texts(column.header):
+            try:
+                values.append(quick(cell) if cell else nan)
+            except (ValueError, TypeError, OverflowError):
+                values.append(slowly(cell))
+        numbers = np.array(values)
+        return self.refuse(column, numbers, np.isinf(numbers), "is no finite number")
 
     def _number(self, cell: str, unclear: str = ",") -> float:
         try:
@@ -269,14 +273,12 @@ class _Dates:
     def __init__(self, sheet: Sheet, order: DateOrder | None) -> None:
         self._sheet, self._given_order = sheet, order
         self._first: tuple[str, str] | None = None  # the first date's kind of zone, and its cell
-        self._epoch: datetime | None = None
+        self._epoch: Any = None  # of that kind, once it is known
 
     def iso(self, cell: str) -> float:
-        """A quick way with most dates. Raises `ValueError` for those that `read` must look at."""
-        moment, epoch = datetime.fromisoformat(cell), self._epoch
-        if not epoch or (moment.tzinfo is None) != (epoch.tzinfo is None):
-            raise ValueError
-        return (moment - epoch).total_seconds()
+        """A quick way with most dates. It fails for the first, and for another kind of zone."""
+        since: timedelta = datetime.fromisoformat(cell) - self._epoch
+        return since.total_seconds()
 
     def read(self, cell: str) -> float:
         """A date in any spelling, with or without a time."""
