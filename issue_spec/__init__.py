@@ -25,7 +25,13 @@ if TYPE_CHECKING:
     from issue_spec.laws import Violation, check_traces
     from issue_spec.trace_file import TornTraceWarning, read_traces, write_traces
 else:
-    __getattr__, __dir__ = on_first_use(__name__)
+    __getattr__, __dir__ = on_first_use(
+        __name__,
+        {
+            "laws": ["Violation", "check_traces"],
+            "trace_file": ["TornTraceWarning", "read_traces", "write_traces"],
+        },
+    )
 
 __all__ = [
     "Attempt",

@@ -34,22 +34,21 @@ _BOUNDS: Final[dict[object, tuple[float | int, float | int]]] = {
 
 def to_plain(value: Any) -> Any:
     """A dataclass's fields, but for those at their default. Other types are the user's own."""
-    defaults = _defaults(value.__class__)
-    if not defaults:
+    if not (defaults := _defaults(value.__class__)):
         return dict(value) if isinstance(value, Mapping) else float(value)
-    return {
-        name: item
-        for name, default in defaults
-        if (item := getattr(value, name)) is not default and item != default
-    }
+    return {name: item for name, item in _fields(value).items() if item != defaults[name]}
 
 
 encoder: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=to_plain)
 
 
 @cache
-def _defaults(kind: Any) -> list[tuple[str, object]]:
-    return [(field.name, field.default) for field in fields(kind)] if is_dataclass(kind) else []
+def _defaults(kind: Any) -> dict[str, object]:
+    return {field.name: field.default for field in fields(kind)} if is_dataclass(kind) else {}
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return getattr(value, "__dict__", None) or {it: getattr(value, it) for it in value.__slots__}
 
 
 def from_plain(data: Any, kind: Any, item_kinds: dict[str, Any]) -> Any:
@@ -62,8 +61,7 @@ def from_plain(data: Any, kind: Any, item_kinds: dict[str, Any]) -> Any:
 
 def out_of_bounds(holder: Any, field: str | None = None) -> str | None:
     """The place of the first such number and its fault. `field` is that of a tuple or a dict."""
-    if field is None:
-        holder = getattr(holder, "__dict__", None) or to_plain(holder)
+    holder = _fields(holder) if field is None else holder
     for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
         if isinstance(item, (int, float)):
             least, most = _BOUNDS.get(field or key, _ANY_NUMBER)

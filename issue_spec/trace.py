@@ -2,6 +2,7 @@
 
 All times but `Trace.started_ns` count from the run's start. None is a stage never reached.
 Never change a part of a trace. They are not frozen only because that triples the time to make one.
+They have no `__slots__`, so a field at its default need not be set, and then takes no room.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,7 +32,7 @@ RULES = 2  # The edition of the rules that new traces follow.
 Spend = Mapping[str, float | int]  # A whole number stays one.
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Correction:
     """At `at_ns` the work replaced its charge for these units with the true amounts."""
 
@@ -39,7 +40,7 @@ class Correction:
     spend: Spend
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class GroupTrace:
     """The port's `number`th batch, of `size` ops. It was served for the op that `leads` it."""
 
@@ -48,7 +49,7 @@ class GroupTrace:
     leads: bool = False
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Attempt:
     """One visit to a port: from joining its queue to leaving the queue or freeing the slot.
 
@@ -67,7 +68,7 @@ class Attempt:
     group: GroupTrace | None = None
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Cause:
     """Why an op was squashed. `label` is the op whose failure led to it, if one did."""
 
@@ -75,7 +76,7 @@ class Cause:
     label: str | None = None
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class OpTrace:
     """One op.
 
@@ -120,7 +121,7 @@ class OpTrace:
     stalled_ns: tuple[int, ...] = ()
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Call:
     """One call of a participant."""
 
@@ -129,7 +130,7 @@ class Call:
     ok: bool
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class EffectTrace:
     """One request whose prepare began. `undone` is compensation in the op's own slot (L7, L8).
 
@@ -147,7 +148,7 @@ class EffectTrace:
     undo_attempts: tuple[Attempt, ...] = ()
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class PortChange:
     """From `at_ns` on the port has this size, and issues nothing before `held_until_ns`.
 
@@ -162,7 +163,7 @@ class PortChange:
     unit: str | None = None
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class PortTrace:
     """A port as the run found it, and how it changed until the run ended.
 
@@ -185,7 +186,7 @@ class PortTrace:
     unlisted: bool = False
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Pause:
     """A pause took hold, the run was suspended, and it was resumed or abandoned."""
 
@@ -194,7 +195,7 @@ class Pause:
     ended_ns: int | None = None
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class FailureTrace:
     """One failure, and the label of the op that it is charged to."""
 

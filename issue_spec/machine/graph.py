@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from issue_spec.errors import CycleError
 from issue_spec.limits import PLAIN, Terms
 
 Node = TypeVar("Node")
+_ON_PATH: Final = -1
 
 
 class Graph:
@@ -15,7 +16,7 @@ class Graph:
 
     def __init__(self, deps: Sequence[Sequence[int]], terms: Sequence[Terms] | None = None) -> None:
         """`deps[op]` lists lower ordinals. An op with no special terms has `PLAIN`."""
-        self.deps = deps
+        self.deps = self._given_deps = deps
         self.terms = [PLAIN] * len(deps)
         self.child_terms: dict[int, Terms] = {}
         self.zeros: list[Any] = [0] * len(deps)  # A run's times, until one is not zero.
@@ -24,7 +25,6 @@ class Graph:
         self.dep_counts = [len(needs) for needs in deps]
         self.fallbacks: dict[int, int] = {}
         self.stands_in_for: dict[int, int] = {}
-        self.has_priorities = False
         self.branches = False  # Whether any op waits for more than its deps' retiring.
         if terms is not None and not self.plain:
             self._take_terms(terms)
@@ -44,10 +44,7 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Models go to worker processes, and a compiled class cannot be pickled by itself."""
-        deps = list(self.deps)
-        for op, fallback in self.fallbacks.items():
-            deps[op] = (*deps[op], fallback)
-        return Graph, (deps, self.terms)
+        return Graph, (self._given_deps, self.terms)
 
     def _take_terms(self, terms: Sequence[Terms]) -> None:
         """B3: a fallback is listed as a dep, but it is the fallback that waits for its op."""
@@ -56,7 +53,6 @@ class Graph:
             if own is PLAIN:
                 continue
             self.slots[op] = own.slots
-            self.has_priorities |= own.priority != 0
             self.branches |= own.always or own.fallback
             if own.fan_out:
                 self.child_terms[op] = replace(own, fan_out=None)
@@ -83,43 +79,37 @@ def canonical_order(
     nodes: list[Node] = []
     deps: list[tuple[int, ...]] = []
     ordinals: dict[int, int] = {}
-    path: dict[int, Node] = {}
-    suspended: list[tuple[Node, Iterator[Node], list[int]]] = []
-    for node in entries:
-        if id(node) in ordinals:
-            continue
-        unseen = iter(deps_of(node))
-        numbered: list[int] = []
-        while True:
+    for entry in entries:
+        # Each node on the way down, its deps yet to be looked at, and the ordinals of the others.
+        path: list[tuple[Node, Iterator[Node], list[int]]] = []
+        if id(entry) not in ordinals:
+            path.append((entry, iter(deps_of(entry)), []))
+        while path:
+            node, unseen, numbered = path[-1]
+            ordinals[id(node)] = _ON_PATH
             for dep in unseen:
-                ordinal = ordinals.get(id(dep))
-                if ordinal is not None:
-                    numbered.append(ordinal)
-                    continue
-                path[id(node)] = node
-                if id(dep) in path:
-                    ring = list(path.values())[list(path).index(id(dep)) :]
-                    raise CycleError([label_of(member) for member in ring])
-                suspended.append((node, unseen, numbered))
-                node, unseen, numbered = dep, iter(deps_of(dep)), []
-                break
+                if (ordinal := ordinals.get(id(dep))) is None:
+                    path.append((dep, iter(deps_of(dep)), []))
+                    break
+                if ordinal == _ON_PATH:
+                    first = [id(step[0]) for step in path].index(id(dep))
+                    raise CycleError([label_of(step[0]) for step in path[first:]])
+                numbered.append(ordinal)
             else:
-                ordinal = ordinals[id(node)] = len(nodes)
+                path.pop()
+                if path:
+                    path[-1][2].append(len(nodes))
+                ordinals[id(node)] = len(nodes)
                 nodes.append(node)
                 deps.append(tuple(numbered))
-                if not suspended:
-                    break
-                node, unseen, numbered = suspended.pop()
-                del path[id(node)]
-                numbered.append(ordinal)
     return nodes, deps
 
 
 class Labeller:
     """Hands out unique labels: one that is already taken gets `~2`, `~3` and so on."""
 
-    def __init__(self) -> None:
-        self._last_suffix: dict[str, int] = {}
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._last_suffix = dict.fromkeys(taken, 1)
 
     def take(self, wanted: str) -> str:
         """`wanted` itself if it is free, else its first free variant."""

@@ -2,8 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from fractions import Fraction
-from math import ceil
 from typing import Final
 
 from issue_spec.limits import RateLimit, Spend
@@ -19,10 +17,11 @@ def scaled(amount: float | int) -> Amount:
     """`amount` as it was written, in parts of which `ONE` make 1."""
     if isinstance(amount, int):
         return amount * ONE
-    whole, _, decimals = str(amount).partition(".")
-    if decimals.isdigit():
-        return int(whole + decimals[:DECIMALS].ljust(DECIMALS, "0"))
-    return ceil(Fraction(str(amount)) * ONE)
+    digits, _, exponent = str(amount).partition("e")
+    whole, _, decimals = digits.partition(".")
+    shift = DECIMALS + int(exponent or 0) - len(decimals)
+    parts: int = int(whole + decimals) * 10 ** max(shift, 0)
+    return parts if shift >= 0 else int(-(-parts // 10**-shift))
 
 
 def unscaled(amount: Amount) -> float:
@@ -52,6 +51,8 @@ class Charge:
 class Meter:
     """One rate, as a sliding window: it counts the charges of the last `per_ns`."""
 
+    used_at = 0  # Only a bucket has this date.
+
     def __init__(self, rate: RateLimit) -> None:
         self.rate = rate
         self.unit = rate.unit
@@ -62,7 +63,7 @@ class Meter:
         self.charges: deque[Charge] = deque()
         self.total: Amount = 0
         # A blocked head asks again at every input, and the answer takes a walk to find.
-        self._last_answer: tuple[Amount, int] | None = None
+        self._last_answer: tuple[Amount, Charge] | None = None
 
     def cost(self, amounts: Amounts) -> Amount:
         """What an issue that spends so much costs here."""
@@ -72,7 +73,7 @@ class Meter:
         return charge.lowered or self.cost(charge.amounts)
 
     def limit_for(self, priority: int) -> Amount:
-        """K6."""
+        """K6: an op of negative priority may not use the reserve."""
         return self.low_limit if priority < 0 else self.limit
 
     def time_for(self, amount: Amount) -> int:
@@ -93,14 +94,13 @@ class Meter:
         if excess <= 0 or not cost:
             return now
         if self._last_answer is None or self._last_answer[0] != excess:
-            left, due = excess, now
+            left = excess
             for charge in self.charges:
                 left -= self._size(charge)
                 if left <= 0:
-                    due = charge.at + self.per_ns
                     break
-            self._last_answer = (excess, due)
-        return self._last_answer[1]
+            self._last_answer = (excess, charge)
+        return self._last_answer[1].at + self.per_ns
 
     def add(self, charge: Charge) -> None:
         """Count an issue."""
@@ -114,7 +114,7 @@ class Meter:
             self._last_answer = None
 
     def lower(self, headroom: Amount, next_serial: int, now: int) -> None:
-        """L11."""
+        """L11: charge the difference, if more than `headroom` is left."""
         self.expire(now)
         if (excess := self.limit - self.total - headroom) > 0:
             self.add(Charge(next_serial, now, {}, excess))
@@ -128,15 +128,11 @@ class Meter:
             left += self._size(charge)
         return unscaled(min(max(left, 0), self.limit))
 
-    def take_over(self, issues: list[Charge], predecessor: "Meter | None") -> None:
-        """K7."""
+    def take_over(self, issues: list[Charge], predecessor: "Meter | None", now: int) -> None:
+        """K7: count what the rates that this one replaces did."""
         lowerings = [it for it in predecessor.charges if it.lowered] if predecessor else []
         for charge in sorted(lowerings + issues, key=lambda charge: charge.serial):
             self.add(charge)
-
-    def shift(self, by: int) -> None:
-        """The charges have moved to a clock that is `by` ahead."""
-        self._last_answer = None
 
 
 class Bucket(Meter):
@@ -145,13 +141,10 @@ class Bucket(Meter):
     `used` is as of `used_at`, and is multiplied by `per_ns` so that refilling takes no division.
     """
 
-    def __init__(self, rate: RateLimit) -> None:
-        super().__init__(rate)
-        self.used: Amount = 0
-        self.used_at = 0
+    used: Amount = 0
 
     def _used(self, now: int) -> Amount:
-        return max(self.used - (now - self.used_at) * self.pace, 0) if self.used else 0
+        return max(self.used - max(now - self.used_at, 0) * self.pace, 0)
 
     def _set_used(self, used: Amount, now: int) -> None:
         self.used_at, self.used = now, max(used, 0)
@@ -175,21 +168,12 @@ class Bucket(Meter):
         self._set_used(max(self._used(now), (self.limit - headroom) * self.per_ns), now)
 
     def headroom(self, now: int) -> float:
-        used = self._used(max(now, self.used_at))
-        return unscaled(max(self.limit - used // self.per_ns, 0))
+        return unscaled(max(self.limit - self._used(now) // self.per_ns, 0))
 
-    def take_over(self, issues: list[Charge], predecessor: Meter | None) -> None:
-        super().take_over(issues, predecessor)
+    def take_over(self, issues: list[Charge], predecessor: Meter | None, now: int) -> None:
+        super().take_over(issues, predecessor, now)
         if isinstance(predecessor, Bucket):
-            used = -(-predecessor.used * self.per_ns // predecessor.per_ns)
-            self._set_used(used, predecessor.used_at)
-
-    def expire(self, now: int) -> None:
-        super().expire(now)
-        self._set_used(self._used(now), now)
-
-    def shift(self, by: int) -> None:
-        self.used_at += by
+            self._set_used(-(-predecessor._used(now) * self.per_ns // predecessor.per_ns), now)
 
 
 def exceeded_meter(meters: list[Meter], amounts: Amounts, priority: int) -> Meter | None:
@@ -211,5 +195,5 @@ def meters_for(rates: Sequence[RateLimit], old: Sequence[Meter] = (), now: int =
     for meter in meters:
         alike = [it for it in old if type(it) is type(meter) and it.unit == meter.unit]
         alike = [it for it in alike if it.per_ns == meter.per_ns] or alike
-        meter.take_over(issues, alike[0] if alike else None)
+        meter.take_over(issues, alike[0] if alike else None, now)
     return meters

@@ -49,16 +49,11 @@ class Labels:
             labels += self._wanted()
             if len(set(labels)) < len(labels):
                 labels[:] = map(Labeller().take, labels[:])
-        if len(labels) == len(run.states):
-            return labels
-        if self._labeller is None:
-            self._labeller = Labeller()
-            for label in labels:
-                self._labeller.take(label)
-        take = self._labeller.take
         for child in range(len(labels), len(run.states)):
+            self._labeller = self._labeller or Labeller(labels)
             parent = run.parents[child]
-            labels.append(take(f"{labels[parent]}[{child - run.children[parent].start}]"))
+            index = child - run.children[parent].start
+            labels.append(self._labeller.take(f"{labels[parent]}[{index}]"))
         return labels
 
     def __getitem__(self, op: int) -> str:
@@ -169,11 +164,12 @@ def _keys(run: Run, labels: Labels, stages: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _op(run: Run, op: int, names: list[str], port_names: dict[Port, str], pauses: bool) -> OpTrace:
-    status, visits = _STATUSES.get(run.states[op], "pending"), visits_of(run, op)
-    deps = tuple([names[dep] for dep in run.deps_of(op)])
-    issued = next((visit.issued_ns for visit in visits if visit.issued_ns is not None), None)
-    settled = None if status == "pending" else run.settled_at[op]
-    made = OpTrace(status, port_names[run.ports[op]], deps, run.ready_at[op], issued, settled)
+    made = OpTrace.__new__(OpTrace)  # Its `__init__` would set thirty fields.
+    made.status, made.port = _STATUSES.get(run.states[op], "pending"), port_names[run.ports[op]]
+    made.deps, visits = tuple([names[dep] for dep in run.deps_of(op)]), visits_of(run, op)
+    made.ready_ns = run.ready_at[op]
+    made.issued_ns = next((it.issued_ns for it in visits if it.issued_ns is not None), None)
+    made.settled_ns = None if made.status == "pending" else run.settled_at[op]
     made.attempts, made.pauses, made.launch_ns = visits, pauses, run.launches.get(op)
     made.skipped, made.stalled_ns = run.skipped.get(op, False), run.stalled_at.get(op, ())
     if run.terms[op] is not PLAIN:

@@ -92,14 +92,12 @@ class Autoscaler:
         self.exist -= slots
 
     def _set_idle(self, count: int, now: int) -> None:
+        since = now
         while self._idle_count > count:
             since, slots = self._idle.pop()
             self._idle_count -= slots
-            if self._idle_count < count:
-                self._idle.append((since, count - self._idle_count))
-                self._idle_count = count
         if self._idle_count < count:
-            self._idle.append((now, count - self._idle_count))
+            self._idle.append((since, count - self._idle_count))
             self._idle_count = count
 
 
@@ -166,7 +164,7 @@ class Port:
         self.shared = shared
         # Whether it is nothing but a number of slots.
         self.plain = not (self.rates or adopted or shared or per_key or max_pending is not None)
-        self.as_found = [PortRecord(self, 0)]  # What the `port_log` of a new run begins as.
+        self.latest = PortRecord(self, 0)
         self.vacate()
 
     def vacate(self) -> None:
@@ -218,7 +216,7 @@ class Claim(Waiter):
         self.visited: tuple[Port, ...] = self.ports  # and those in which it ever has.
         if not run.plain:
             self.ports, self.slots = run.ports_of(op), run.slots[op]
-            self.rank = run.rank_in_queue(op)
+            self.rank = -run.terms[op].priority
             self.amounts = amounts_of(run.spends[op]) if op in run.spends else NO_DICT
 
     @property
@@ -486,7 +484,9 @@ class Run:
         self.phase: Phase = Phase.NEW
         self.ports = ports
         self.other_ports: dict[int, tuple[Port, ...]] = other_ports or NO_DICT
-        self.used_ports = ports if size < 2 and not other_ports else _distinct(ports, other_ports)
+        if other_ports:
+            ports = ports + [port for own in other_ports.values() for port in own]
+        self.used_ports = ports if len(ports) < 2 else list(dict.fromkeys(ports))
         # Runs share these with their graph, until one has to change them.
         self.slots = graph.slots
         self.terms = graph.terms
@@ -553,21 +553,6 @@ class Run:
         """Whether the op's present attempt has (L5)."""
         return (claim := self.claims[op]) is not None and claim.timed_out
 
-    @property
-    def groups(self) -> _Groups:
-        return _Groups(self)
-
-    @property
-    def timed_out(self) -> _TimedOut:
-        return _TimedOut(self)
-
-    def holding_of(self, op: int) -> Claim | None:
-        return self.claim_of(op).holder
-
-    def rank_in_queue(self, op: int) -> int:
-        """Minus the op's priority, so that the least goes first."""
-        return -self.terms[op].priority if self.graph.has_priorities else 0
-
     def is_tolerated(self, op: int) -> bool:
         """Whether the op is a child of a tolerant fan-out."""
         return op in self.parents and self.terms[self.parents[op]].fan_out == "tolerant"
@@ -614,13 +599,6 @@ class Run:
         return self.rank(op), depth, failure.kind != "op"
 
 
-def _distinct(ports: list[Port], other_ports: dict[int, tuple[Port, ...]] | None) -> list[Port]:
-    found = dict.fromkeys(ports)
-    if other_ports:
-        found.update({port: None for own in other_ports.values() for port in own})
-    return list(found)
-
-
 class Step:
     """The input being handled: its time, what it has left to look at, and its actions so far."""
 
@@ -665,32 +643,3 @@ class Step:
         if timer is not None and timer.is_set:
             timer.is_set = False
             self.actions.append((Act.CLEAR_TIMER, timer.run, timer))
-
-
-# Until the back ends have moved to `group_of`, `has_timed_out` and `Attempt`.
-
-AttemptRecord = Attempt
-
-
-class _Groups:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def get(self, op: int) -> Group | None:
-        return self.run.group_of(op)
-
-    def __contains__(self, op: int) -> bool:
-        return self.get(op) is not None
-
-    def __getitem__(self, op: int) -> Group:
-        group = self.get(op)
-        assert group is not None
-        return group
-
-
-class _TimedOut:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def __contains__(self, op: int) -> bool:
-        return self.run.has_timed_out(op)

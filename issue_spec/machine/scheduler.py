@@ -32,12 +32,7 @@ from issue_spec.machine.rules import (
     settling,
     waiting,
 )
-from issue_spec.machine.states import (
-    Act,
-    Phase,
-    State,
-    TimerKind,
-)
+from issue_spec.machine.states import Act, Phase, State, TimerKind
 from issue_spec.trace import Correction
 
 
@@ -79,7 +74,7 @@ class Scheduler(Step):
         self._go_live(run)
 
     def abort(self, run: Run, now: int, cancel: bool = False) -> None:
-        """S5, J7, and with `cancel` M6. A new or suspended run is aborted as it goes live (P4)."""
+        """S5, M6: abort the run, and perhaps `cancel` its work. If it is not live, that waits."""
         self._accept(now, run.phase is not Phase.ENDED, "the run has ended")
         if run.phase is Phase.NEW or run.phase is Phase.SUSPENDED:
             run.abort_due = True
@@ -318,7 +313,7 @@ class Scheduler(Step):
         self._follow_new_limits(port, shrinks and has_wide_claims)
 
     def set_rates(self, port: Port, rates: Iterable[RateLimit], now: int) -> None:
-        """K7."""
+        """K7: the port has these rates from now on."""
         self._accept(now, not port.adopted, "an adopted port has no rates")
         new_rates = tuple(rates)
         is_change = new_rates != port.rates

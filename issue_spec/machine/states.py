@@ -22,16 +22,13 @@ class State(Enum):
 
 
 class EntryState(Enum):
-    """A request for an effect."""
+    """A request for an effect, by the last call of its participant that has ended."""
 
-    WAITING = auto()  # -> PREPARING, or dropped
-    PREPARING = auto()  # -> PREPARED, PREPARE_FAILED
-    PREPARED = auto()  # In the journal. -> COMMITTING, COMPENSATING
+    WAITING = auto()  # -> PREPARED, PREPARE_FAILED, or dropped
+    PREPARED = auto()  # In the journal. -> any below but the next
     PREPARE_FAILED = auto()
-    COMMITTING = auto()  # -> COMMITTED, COMMIT_FAILED
-    COMMITTED = auto()  # -> COMPENSATING
-    COMMIT_FAILED = auto()  # -> COMPENSATING
-    COMPENSATING = auto()  # -> COMPENSATED, COMPENSATE_FAILED
+    COMMITTED = auto()  # -> COMPENSATED, COMPENSATE_FAILED
+    COMMIT_FAILED = auto()  # -> likewise
     COMPENSATED = auto()
     COMPENSATE_FAILED = auto()
 
@@ -87,6 +84,3 @@ class TimerKind(Enum):
     DEADLINE = auto()  # K5
     BATCH = auto()  # A group's wait for more ops (B4).
     AUTOSCALE = auto()  # An autoscaler's wait. It is to fire after all else of its instant.
-
-
-ISSUE: Final = Act.ISSUE

@@ -197,5 +197,5 @@ class Replay:
             for claim in filter(None, run.claims):
                 group = claim.group and (claim.group.due, len(claim.group.claims))
                 state += [(claim.op, group, claim.insists, claim.at[0].name)]
-            state += [[(entry.op, entry.state.value) for entry, _ in run.calls]]
+            state += [[(entry.op, entry.state.value, entry.stage) for entry, _ in run.calls]]
         return str(state)

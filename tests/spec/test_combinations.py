@@ -1,7 +1,7 @@
 """Transcripts in which rules meet, or one applies for a second and third time."""
 
 from issue_spec.limits import RateLimit, RetryPolicy
-from issue_spec.machine import Act, EntryState, Graph, Phase, Port, Run, Scheduler
+from issue_spec.machine import Act, Graph, Phase, Port, Run, Scheduler
 from issue_spec.trace import Correction
 from tests.spec.desk import Desk
 
@@ -25,7 +25,7 @@ def test_a_run_that_fails_in_a_drain_compensates_and_is_not_suspended():
     desk = Desk().add("a b")
     desk.play("0 start, 1 effect a, 1 pause a")
     desk.follow("2 fail b | b faulted, compensate a#0")
-    assert desk.entries["a#0"][1].state is EntryState.COMPENSATING
+    assert desk.entries["a#0"][1].stage == "compensate"
     desk.follow("3 done a#0 | run failed")
     assert desk.runs["run"].phase is Phase.ENDED
 

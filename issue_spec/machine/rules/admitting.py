@@ -8,9 +8,7 @@ from issue_spec.machine.records import NO_LIST, OP_BITS, OP_MASK, Claim, Refusal
 from issue_spec.machine.rules.capacity import claim_error
 from issue_spec.machine.rules.settling import follow_fallbacks, refuse, retire
 from issue_spec.machine.rules.waiting import join
-from issue_spec.machine.states import (
-    State,
-)
+from issue_spec.machine.states import State
 
 
 def admit(step: Step, run: Run) -> None:
@@ -86,7 +84,7 @@ def _hold(run: Run, op: int) -> None:
     if run.held is NO_LIST:
         run.held = []
     # Priority, fan-out and op in one number, which compares far faster than a tuple.
-    order = (run.rank_in_queue(op) << OP_BITS) + run.parents.get(op, op)
+    order = (-run.terms[op].priority << OP_BITS) + run.parents.get(op, op)
     heappush(run.held, (order << OP_BITS) + op)
 
 

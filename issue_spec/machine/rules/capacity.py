@@ -111,14 +111,14 @@ def _rate_time(port: Port, amounts: Amounts) -> int:
 
 
 def resize(step: Step, port: Port, slots: int) -> None:
-    """L4."""
+    """L4: give the port another size."""
     port.queue.advance_clock(step.now)
     port.slots, port.queue.has_size = slots, True
     _record_change(step, port, len(port.runs))
 
 
 def set_rates(step: Step, port: Port, rates: tuple[RateLimit, ...]) -> None:
-    """K7."""
+    """K7: new meters take over what the old ones count."""
     port.revision += 1
     port.plain = False
     port.rates, port.meters = rates, meters_for(rates, port.meters, step.now)
@@ -126,14 +126,14 @@ def set_rates(step: Step, port: Port, rates: tuple[RateLimit, ...]) -> None:
 
 
 def hold(step: Step, port: Port, duration_ns: int) -> None:
-    """L4."""
+    """L4: a hold counts only if it ends later than any before it."""
     if duration_ns and (port.held_until is None or port.held_until < step.now + duration_ns):
         port.held_until, port.plain = step.now + duration_ns, False
         _record_change(step, port, MOST_RUNS_TOLD)
 
 
 def set_headroom(step: Step, port: Port, amount: float | int, unit: str | None) -> None:
-    """L11."""
+    """L11: lower what each rate of the unit has left."""
     for meter in port.meters:
         if meter.unit == unit:
             meter.lower(scaled(amount), port.charged + 1, step.now)
@@ -147,12 +147,12 @@ def shift(port: Port, by: int) -> None:
     for charge in {charge for meter in port.meters for charge in meter.charges}:
         charge.at += by
     for meter in port.meters:
-        meter.shift(by)
+        meter.used_at += by
     if port.held_until is not None:
         port.held_until += by
     if port.unlisted_until is not None:
         port.unlisted_until += by
-    port.as_found = [PortRecord(port, 0)]
+    port.latest = PortRecord(port, 0)
 
 
 # Autoscaling
@@ -184,22 +184,17 @@ def autoscale(step: Step, port: Port, autoscaler: Autoscaler) -> None:
 
 def enter_ports(run: Run, now: int) -> None:
     """The run starts, or goes on, and notes how it finds its ports."""
+    is_new = not run.port_log
     for port in run.used_ports:
         port.runs[run] = None
-    if run.port_log:
-        run.port_log = run.port_log + [PortRecord(port, now) for port in run.used_ports]
-    elif len(run.used_ports) == 1:
-        run.port_log = run.used_ports[0].as_found
-    else:
-        run.port_log = [port.as_found[0] for port in run.used_ports]
+        run.port_log = plus(run.port_log, port.latest if is_new else PortRecord(port, now))
 
 
 def leave_port(run: Run, port: Port) -> None:
     """The run has ended, or is suspended."""
-    if run in port.runs:  # Or the port has been vacated.
-        del port.runs[run]
+    port.runs.pop(run, None)  # The port may have been vacated.
     if port.history:
-        _tell(run, port.history[-1])
+        run.port_log = plus(run.port_log, port.latest)
     if port.unlisted_until is not None and port.unlisted_until >= run.origin:
         run.unlisted = plus(run.unlisted, port)
 
@@ -211,22 +206,15 @@ def note_unlisted(port: Port, until: int) -> None:
 
 
 def _record_change(step: Step, port: Port, most_told: int) -> PortRecord:
+    """Put the change on the record of the port's newest runs, or in its own history."""
     step.look_at(port)
-    change = PortRecord(port, step.now)
-    port.as_found = [change]
+    change = port.latest = PortRecord(port, step.now)
     if port.largest is not None:
         change.serial += 1
         port.history = plus(port.history, change)
     else:
         for run in islice(reversed(port.runs), most_told):
-            _tell(run, change)
+            run.port_log = plus(run.port_log, change)
         if len(port.runs) > most_told:
             note_unlisted(port, step.now)
     return change
-
-
-def _tell(run: Run, change: PortRecord) -> None:
-    if len(run.port_log) > 1:
-        run.port_log.append(change)
-    else:  # That list is shared with other runs.
-        run.port_log = [*run.port_log, change]

@@ -3,12 +3,7 @@
 from issue_spec.machine.records import Claim, Compensation, Failure, Reason, Run, Step, plus, put
 from issue_spec.machine.rules import capacity, journal, nesting, settling
 from issue_spec.machine.rules.waiting import withdraw
-from issue_spec.machine.states import (
-    Act,
-    Phase,
-    State,
-    TimerKind,
-)
+from issue_spec.machine.states import Act, Phase, State, TimerKind
 from issue_spec.trace import Pause
 
 # An attempt retires, times out or is cancelled, and is undone and retried (L5 to L7, K5, B5)
@@ -34,7 +29,7 @@ def end_work(step: Step, claim: Claim) -> None:
 
 
 def time_out(step: Step, claim: Claim) -> None:
-    """L5, B5, U2."""
+    """L5, U2: cancel the work or the call. A group times out as one (B5)."""
     for late in [claim] if claim.group is None else claim.group.claims:
         late.timed_out = True
         step.clear_timer(late.timer)
@@ -131,7 +126,7 @@ def is_idle(run: Run) -> bool:
 
 
 def close(step: Step, run: Run) -> None:
-    """The run is idle."""
+    """An idle run commits, is suspended or, if a drain has stopped it, goes on."""
     if run.compensation is not None:
         _end_compensation(step, run, run.compensation)
     elif not run.pausers and not run.stalled:
@@ -161,7 +156,7 @@ def call_next(step: Step, run: Run) -> None:
 
 
 def compensate(step: Step, run: Run) -> None:
-    """J5."""
+    """J5: commit no more, and undo the whole journal."""
     run.phase = Phase.COMPENSATING
     run.agenda.clear()
     nesting.watch(step, journal.undo_journal(step, run))

@@ -21,12 +21,12 @@ from issue_spec.machine.records import (
 from issue_spec.machine.states import Act, EntryState, Phase
 from issue_spec.trace import Call
 
-# An entry's state while each call is under way, after it succeeded, and after it failed.
-_STATES: dict[Stage, tuple[EntryState, EntryState, EntryState]] = {
-    "prepare": (EntryState.PREPARING, EntryState.PREPARED, EntryState.PREPARE_FAILED),
-    "commit": (EntryState.COMMITTING, EntryState.COMMITTED, EntryState.COMMIT_FAILED),
-    "compensate": (EntryState.COMPENSATING, EntryState.COMPENSATED, EntryState.COMPENSATE_FAILED),
-    "undo": (EntryState.COMPENSATING, EntryState.COMPENSATED, EntryState.COMPENSATE_FAILED),
+# An entry's state after each call has succeeded, and after it has failed.
+_STATES: dict[Stage, tuple[EntryState, EntryState]] = {
+    "prepare": (EntryState.PREPARED, EntryState.PREPARE_FAILED),
+    "commit": (EntryState.COMMITTED, EntryState.COMMIT_FAILED),
+    "compensate": (EntryState.COMPENSATED, EntryState.COMPENSATE_FAILED),
+    "undo": (EntryState.COMPENSATED, EntryState.COMPENSATE_FAILED),
 }
 
 
@@ -90,7 +90,6 @@ def begin_call(step: Step, run: Run, entry: Entry, stage: Stage) -> None:
     """Note that a participant is called. A retried compensation began with its first call."""
     at = step.now - run.origin
     entry.stage = stage
-    entry.state = _STATES[stage][0]
     if (entry, stage) not in run.calls:
         run.calls = put(run.calls, (entry, stage), Call(at, at, ok=False))
 
@@ -98,7 +97,7 @@ def begin_call(step: Step, run: Run, entry: Entry, stage: Stage) -> None:
 def end_call(step: Step, run: Run, entry: Entry, stage: Stage, ok: bool) -> None:
     """Note how a participant's call ended."""
     entry.stage = None
-    entry.state = _STATES[stage][1 if ok else 2]
+    entry.state = _STATES[stage][0 if ok else 1]
     call = Call(run.calls[entry, stage].began_ns, step.now - run.origin, ok)
     if stage == "prepare":
         del run.calls[entry, stage]  # Prepares are on record in the order in which they ended.
@@ -130,7 +129,7 @@ def undo_attempt(step: Step, claim: Claim) -> Run:
 
 
 def undo_journal(step: Step, run: Run) -> Run:
-    """J5, U3."""
+    """J5, U3: compensate every entry, one by one in reverse or along the graph."""
     plan = _Plan(run)
     if run.undo is not None and run.undo.parallel:
         _follow_the_graph_back(plan, run)

@@ -8,10 +8,7 @@ from issue_spec.machine.records import Claim, Port, Refusal, Run, Step
 from issue_spec.machine.rules.capacity import obstacle
 from issue_spec.machine.rules.settling import refuse
 from issue_spec.machine.rules.waiting import move
-from issue_spec.machine.states import (
-    IN_SLOT,
-    State,
-)
+from issue_spec.machine.states import IN_SLOT, State
 
 
 def inherit(run: Run, outer: Run, op: int, now: int) -> None:

@@ -3,11 +3,7 @@
 from issue_spec.machine.records import OP_MASK, Failure, Reason, Refusal, Run, Step, plus, put
 from issue_spec.machine.rules import journal
 from issue_spec.machine.rules.waiting import withdraw
-from issue_spec.machine.states import (
-    UNISSUED,
-    Act,
-    State,
-)
+from issue_spec.machine.states import UNISSUED, Act, State
 
 
 def settle(
