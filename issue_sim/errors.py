@@ -67,6 +67,15 @@ def naming(file: str | PathLike[str] | None) -> Iterator[None]:
         raise error.in_file(file) from None
 
 
+@contextmanager
+def placing(place: str) -> Iterator[None]:
+    """Make an `InputError` point at `place`, such as a flag and its value."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error.cause, place) from None
+
+
 def quoted(value: object) -> str:
     """A user's value as a message shows it: short, on one line, with no control characters."""
     if isinstance(value, dict | list | tuple):

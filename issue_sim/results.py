@@ -212,7 +212,7 @@ class Result:
     `unsupported` says why the runs played are too few to show the steady state, if they are.
     """
 
-    name: str
+    name: str = ""
     conclusion: str = ""
     notes: tuple[str, ...] = ()
     record: Record | None = None
@@ -348,9 +348,9 @@ class Choices(Result):
     """A result that judges several `points`. Unless some port is `priced`, a cost counts slots."""
 
     points: tuple[Point, ...]
-    targets: tuple[Target, ...]
-    seed: int
     priced: bool
+    targets: tuple[Target, ...] = ()
+    seed: int = 0
 
     def rows(self) -> list[Row]:
         """A flat row per point, fit for `pandas.DataFrame`."""

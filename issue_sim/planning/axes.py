@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from issue_sim import formatting
-from issue_sim.errors import MAX_SLOTS, InputError, quoted
+from issue_sim.errors import MAX_SLOTS, InputError, placing, quoted
 from issue_sim.model import Model, parse_settings, schema
 from issue_sim.results import Settings, Slots
 
@@ -61,11 +61,6 @@ class Axis:
             return cls("quota", name, quota[2], rate=int(quota[3] or quota[4]))
         is_key = name.split(".")[0] in schema.ModelFile.__struct_fields__
         return cls("key", name) if is_key else cls.of_port(name, "size")
-
-    @property
-    def least(self) -> int:
-        """The least whole number that it may take."""
-        return 0 if self.name.endswith((".min", ".spare")) else 1
 
     @property
     def top(self) -> int:
@@ -138,27 +133,26 @@ def axes_in(model: Model, vary: Vary, fixed: Slots) -> list[Axis]:
     axes: dict[str, Axis] = {}
     for name, given in vary.items():
         axis = Axis.named(model, name)
-        if axis.kind == "size" and axis.port in fixed:
-            raise InputError(f"the port {quoted(axis.port)} cannot both be given a size and vary")
-        try:
+        with placing(f"--vary {quoted(name)}"):
+            if axis.kind == "size" and axis.port in fixed:
+                raise InputError("a port cannot both be given a size and vary")
             if axis.name in axes:
                 raise InputError(f"{quoted(axis.name)} is given twice")
             axes[axis.name] = replace(axis, values=_values(model, axis, given))
-        except InputError as error:
-            raise InputError(error.cause, f"--vary {quoted(name)}") from None
     return list(axes.values())
 
 
 def _values(model: Model, axis: Axis, given: Iterable[Any]) -> Sequence[Any]:
-    is_long = axis.kind == "quota" and isinstance(given, range) and given.step > 0
-    values = given if is_long and isinstance(given, range) else list(islice(given, MAX_SIZES + 1))
-    if not values or (len(values) > MAX_SIZES and not is_long):
+    values: Sequence[Any] = list(islice(given, MAX_SIZES + 1))
+    if axis.kind == "quota" and isinstance(given, range) and given and given.step > 0:
+        values = given  # It is bisected, so it may be long.
+    elif not 1 <= len(values) <= MAX_SIZES:
         raise InputError(f"give from 1 to {MAX_SIZES:,} sizes to try")
-    if axis.kind == "key":
+    elif axis.kind == "key":
         if not all(isinstance(value, int | float | str) for value in values):
             raise InputError("give numbers, or text such as '50ms'")
-        return list(dict.fromkeys(values))
-    if not is_long:
+        values = list(dict.fromkeys(values))
+    else:
         numbers = {_number(axis, value) for value in values}
         values = sorted(numbers, key=lambda number: inf if number is None else number)
     if axis.kind == "size":
@@ -173,16 +167,14 @@ def _values(model: Model, axis: Axis, given: Iterable[Any]) -> Sequence[Any]:
 
 
 def _number(axis: Axis, value: Any) -> float | None:
-    if axis.kind == "quota":
-        if not isinstance(value, Real):
-            raise InputError(f"give numbers, not {quoted(value)}")
-        return int(value) if isinstance(value, Integral) else float(value)
+    least = 0 if axis.kind in ("min", "spare") else 1
+    if isinstance(value, Integral) and (axis.kind == "quota" or least <= int(value) <= MAX_SLOTS):
+        return int(value)
+    if isinstance(value, Real) and axis.kind == "quota":
+        return float(value)
     if value is None and axis.kind == "size":
         return None
-    if not (isinstance(value, Integral) and axis.least <= int(value) <= MAX_SLOTS):
-        cause = f"give whole numbers from {axis.least} to {MAX_SLOTS:,}, not {quoted(value)}"
-        raise InputError(cause)
-    return int(value)
+    raise InputError(f"give whole numbers from {least} to {MAX_SLOTS:,}, not {quoted(value)}")
 
 
 def combinations(model: Model, axes: Sequence[Axis]) -> list[tuple[Model, Settings]]:
@@ -206,11 +198,11 @@ def parse_slots(texts: Iterable[str]) -> dict[str, int | None]:
     """`PORT=N` or `PORT=open` for each port."""
     slots: dict[str, int | None] = {}
     for text in texts:
-        place = f"--slots {quoted(text)}"
-        port, written = _name_and_values(text, slots, place, example="llm=8")
-        slots[port], *others = _sizes(written, place, least=1)
-        if others:
-            raise InputError(f"give {quoted(port)} one size; --vary takes several", "--slots")
+        with placing(f"--slots {quoted(text)}"):
+            port, written = _name_and_values(text, slots, example="llm=8")
+            slots[port], *others = _sizes(written)
+            if others or slots[port] == 0:
+                raise InputError("give one size of 1 or more; --vary takes several")
     return slots
 
 
@@ -221,49 +213,43 @@ def parse_vary(model: Model, texts: Iterable[str]) -> dict[str, Sequence[Any]]:
     """
     vary: dict[str, Sequence[Any]] = {}
     for text in texts:
-        place = f"--vary {quoted(text)}"
-        name, written = _name_and_values(text, vary, place, example="llm=1..64")
-        axis = Axis.named(model, name)
-        if axis.kind not in ("key", "quota"):
-            vary[name] = _sizes(written, place, axis.least)
-        elif axis.kind == "quota" and ".." in written and "," not in written:
-            vary[name] = _span(written, place, axis.least)  # It is bisected, so it may be long.
-        else:
-            vary[name] = values = []
-            for part in written.split(","):
-                if ".." in part:
-                    values += _sizes(part, place, axis.least)
-                else:
-                    values += parse_settings([f"{name}={part}"]).values()
+        with placing(f"--vary {quoted(text)}"):
+            name, written = _name_and_values(text, vary, example="llm=1..64")
+            if (kind := Axis.named(model, name).kind) not in ("key", "quota"):
+                vary[name] = _sizes(written)
+            elif kind == "quota" and ".." in written and "," not in written:
+                vary[name] = _span(written)
+            else:
+                vary[name] = [each for part in written.split(",") for each in _settings(name, part)]
     return vary
 
 
-def _name_and_values(text: str, seen: Iterable[str], place: str, example: str) -> tuple[str, str]:
+def _name_and_values(text: str, seen: Iterable[str], example: str) -> tuple[str, str]:
     name, _, written = (part.strip() for part in text.rpartition("="))
     if not name:
-        raise InputError(f"name a port and its slots, as in {example}", place)
+        raise InputError(f"name a port and its slots, as in {example}")
     if name in seen:
-        raise InputError(f"{quoted(name)} is given twice", place)
+        raise InputError(f"{quoted(name)} is given twice")
     return name, written
 
 
-def _sizes(written: str, place: str, least: int) -> list[int | None]:
+def _settings(key: str, written: str) -> Iterable[Any]:
+    return _sizes(written) if ".." in written else parse_settings([f"{key}={written}"]).values()
+
+
+def _sizes(written: str) -> list[int | None]:
     sizes: list[int | None] = []
     for part in written.split(","):
-        is_open = part.strip().casefold() == "open"
-        sizes += [None] if is_open else _span(part, place, least)[: MAX_SIZES + 1]
+        sizes += [None] if part.strip().casefold() == "open" else _span(part)[: MAX_SIZES + 1]
         if len(sizes) > MAX_SIZES:
-            raise InputError(f"more than {MAX_SIZES:,} sizes; take steps, as in 8..64:8", place)
+            raise InputError(f"more than {MAX_SIZES:,} sizes; take steps, as in 8..64:8")
     return sizes
 
 
-def _span(text: str, place: str, least: int) -> range:
+def _span(text: str) -> range:
     if not (match := _RANGE.fullmatch(text.strip())):
-        cause = f"{quoted(text.strip())} is no whole number of slots, range or 'open'"
-        raise InputError(cause, place)
+        raise InputError(f"{quoted(text.strip())} is no whole number of slots, range or 'open'")
     low, high, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-    if low < least or not step:
-        raise InputError("sizes and steps are 1 or more", place)
-    if high < low:
-        raise InputError(f"a range goes upward, as in {high or 1}..{low}", place)
+    if high < low or not step:
+        raise InputError("a range goes upward in steps of 1 or more, as in 8..64:8")
     return range(low, high + 1, step)

@@ -23,24 +23,14 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 Savings = Mapping[str, float]
 
 
-def name_of(model: Model) -> str:
-    """What results call the model."""
-    return model.name or "model"
-
-
 def finished(result: AnyResult, model: Model) -> AnyResult:
     """The result with a history's record, and with the gravest caveats first in its conclusion."""
     sentences = [result.conclusion]
     if result.unsupported and not isinstance(result, Analysis):
         sentences.append(f"The runs played cannot support an answer. {result.unsupported}")
     if isinstance(model, Replay):
-        if (doubts := model.doubts - model.kept) and not isinstance(result, Plan):
-            sentences.insert(
-                0,
-                f"{unexplained(doubts)}. Here jobs are held back as they were: more slots may gain"
-                " more than is shown, and fewer may lose more.",
-            )
-        sentences[:0] = [*_about_cores(model), *_about_distance(model)]
+        doubts = () if isinstance(result, Plan) else _about_doubts(model)  # A plan has a range.
+        sentences = [*_about_cores(model), *_about_distance(model), *doubts, *sentences]
         result = replace(result, record=model.record)
     return replace(result, conclusion=" ".join(filter(None, sentences)))
 
@@ -281,6 +271,14 @@ def unexplained(ports: Iterable[str]) -> str:
     """That a history has two readings."""
     waits = f"the recorded waits on {formatting.some_of(sorted(ports))}"
     return f"A full pool does not explain {waits}, so this history does not carry one size"
+
+
+def _about_doubts(model: Replay) -> Iterator[str]:
+    if doubts := model.doubts - model.kept:
+        yield (
+            f"{unexplained(doubts)}. Here jobs are held back as they were: more slots may gain more"
+            " than is shown, and fewer may lose more."
+        )
 
 
 def _about_cores(model: Replay) -> Iterator[str]:

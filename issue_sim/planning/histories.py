@@ -121,7 +121,10 @@ def _blamed(
 
 def with_history(plan: Plan, model: Replay, planner: Planner, hopeful: Mapping[str, int]) -> Plan:
     """The plan with its range if it has one, each period's needs, and the size that is safe."""
-    plan = _with_range(plan, hopeful, model.doubts)
+    most = plan.slots or {}
+    ends = {name: (min(n, most.get(name) or n), most.get(name)) for name, n in hopeful.items()}
+    if any(low != high for low, high in ends.values()):
+        plan = replace(plan, range=ends)
     unit, spans = _spans(model)
     brief = replace(planner, at_least={}, share=_SHARE_WHEN_BRIEF)
     periods = tuple(_period(plan, model, brief, span) for span in spans)
@@ -133,23 +136,7 @@ def with_history(plan: Plan, model: Replay, planner: Planner, hopeful: Mapping[s
             safe = _played(planner, slots).point()
             points = tuple(sorted((*points, safe), key=lambda point: point.cost))
         plan = replace(plan, safe=slots, safe_settings=settings, points=points)
-    sentences = [plan.conclusion, *_about_periods(plan), *_about_startup(model, plan.targets)]
-    return replace(plan, conclusion=" ".join(sentences))
-
-
-def _with_range(plan: Plan, hopeful: Mapping[str, int], doubts: frozenset[str]) -> Plan:
-    most = plan.slots or {}
-    ends = {name: (min(n, most.get(name) or n), most.get(name)) for name, n in hopeful.items()}
-    if all(low == high for low, high in ends.values()):
-        return plan
-    fewest = formatting.sizes({name: low for name, (low, _) in ends.items()}, plan.slot)
-    readings = (
-        f"as few as {fewest} may do, and what follows is the cautious end"
-        if plan.feasible
-        else f"it takes at least {fewest}, and by the cautious reading no size searched will do"
-    )
-    conclusion = f"{unexplained(doubts & {*ends})}: {readings}. {plan.conclusion}"
-    return replace(plan, range=ends, conclusion=conclusion)
+    return plan
 
 
 def _spans(model: Replay) -> tuple[str, list[Span]]:
@@ -184,7 +171,22 @@ def _most_needed(plan: Plan) -> tuple[Slots, Settings]:
     return slots, settings
 
 
-def _about_periods(plan: Plan) -> Iterator[str]:
+# Words
+
+
+def about_range(plan: Plan, model: Replay) -> Iterator[str]:
+    """That the history has two readings, and what the hopeful one needs."""
+    if plan.range:
+        fewest = formatting.sizes({name: low for name, (low, _) in plan.range.items()}, plan.slot)
+        opening = unexplained(model.doubts & {*plan.range})
+        if plan.feasible:
+            yield f"{opening}: as few as {fewest} may do, and what follows is the cautious end."
+        else:
+            yield f"{opening}: it takes at least {fewest}, and the cautious end was not found."
+
+
+def about_periods(plan: Plan) -> Iterator[str]:
+    """Whether any week, day or hour needed more than the whole."""
     if len(plan.periods) < 2:
         return
     if missed := sum(period.slots is None for period in plan.periods):
@@ -197,8 +199,8 @@ def _about_periods(plan: Plan) -> Iterator[str]:
             yield f"No {'other ' if missed else ''}{plan.period} needed more."
 
 
-def _about_startup(model: Replay, targets: Sequence[Target]) -> Iterator[str]:
-    """The record's own waits, from submission to start, include it."""
+def about_startup(model: Replay, targets: Sequence[Target]) -> Iterator[str]:
+    """That a target on waits leaves out start-up, although the record's own waits include it."""
     for name, times in model.findings.times.items():
         limits = [each.limit for each in targets if each.wait and each.port in (None, name)]
         if limits and (startup := times.startup.mean() / NS_PER_SECOND) > min(limits) / 10:

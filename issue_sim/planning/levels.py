@@ -10,7 +10,7 @@ from issue_sim.errors import InputError
 from issue_sim.measure import without_limits
 from issue_sim.model import Model
 from issue_sim.planning.axes import Vary
-from issue_sim.planning.conclusions import about_sizes, close_call, finished, name_of
+from issue_sim.planning.conclusions import about_sizes, close_call
 from issue_sim.planning.histories import cautious
 from issue_sim.planning.plans import may_do_too, to_be_safe, why_not
 from issue_sim.planning.search import Search
@@ -42,6 +42,7 @@ def tradeoff(
         wanted = sorted(dict.fromkeys(setup.targets or _usual(setup)), key=lambda each: each.limit)
         if len(set(map(subject, wanted))) > 1:
             raise InputError("each target is a level of one figure, as in p95<=15m and p95<=20m")
+        setup = replace(setup, targets=tuple(wanted))
         # The levels share their effort and their trials, and each starts from the last answer.
         share = _SHARE_OF_EFFORT / len(wanted) if wanted[1:] else 1
         planner, searches, start = Planner.of(setup, vary), {}, None
@@ -49,7 +50,7 @@ def tradeoff(
             own = replace(planner, setup=replace(setup, targets=(level,)), share=share)
             search = searches[level] = cautious(own, start).searches[0]
             start = None if search.best is None else search.answer.slots
-        return finished(_study(setup, searches), setup.model)
+        return _study(setup, searches)
 
 
 def _usual(setup: Setup) -> tuple[Target, ...]:
@@ -103,17 +104,9 @@ def _study(setup: Setup, searches: dict[Target, Search]) -> Study:
     notes += [*model.notes, *about_sizes(model, [point.slots for point in points])]
     if not all(search.exhaustive for search in searches.values()):
         notes.append("A cheaper choice may have been passed over: raise --effort.")
-    return Study(
-        name=name_of(model),
-        question="tradeoff",
-        conclusion=" ".join(sentences),
-        notes=tuple(notes),
-        unsupported=next(iter(unproven.values()), None),
-        points=tuple(points),
-        targets=tuple(searches),
-        seed=setup.seed,
-        priced=model.priced,
-    )
+    reason = next(iter(unproven.values()), None)
+    study = Study(question="tradeoff", points=(*points,), priced=model.priced, unsupported=reason)
+    return setup.answer(study, sentences, notes)
 
 
 def _takes(point: Point) -> str:

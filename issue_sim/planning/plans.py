@@ -13,17 +13,22 @@ from issue_sim.history.replay import Replay
 from issue_sim.model import Model, PortModel
 from issue_sim.planning import conclusions
 from issue_sim.planning.axes import Choice, Vary
-from issue_sim.planning.histories import cautious, with_history
+from issue_sim.planning.histories import (
+    about_periods,
+    about_range,
+    about_startup,
+    cautious,
+    with_history,
+)
 from issue_sim.planning.search import Search
 from issue_sim.planning.sizing import Planner
 from issue_sim.planning.targets import times_of
 from issue_sim.planning.trials import Options, Trial, set_up
 from issue_sim.results import SURE, Analysis, Plan, Point, Target, Verdict
-from issue_spec.analysis import critical_path
 
 _DEAR = 30_000  # ops in a playing, from which a larger size is not played only to be shown
 _MOST_NAMED = 3
-_MOST_STEPS = 8
+_OFTEN = 0.5  # of runs
 _RATE_BINDS = "No number of slots lifts a rate."
 
 
@@ -49,13 +54,16 @@ def plan(
         if not setup.targets:
             raise InputError("a plan needs a target, as in --target 'p95<=20m'")
         planner, searches, hopeful = cautious(Planner.of(setup, vary, exhaustive=exhaustive))
-        result, model = _plan(searches, neighbours), planner.setup.model
-        if isinstance(model, Replay):
+        result, sentences, notes = _plan(searches, neighbours)
+        if isinstance(model := planner.setup.model, Replay):
             result = with_history(result, model, planner, hopeful)
-        return conclusions.finished(result, model)
+            sentences = [*about_range(result, model), *sentences, *about_periods(result)]
+            sentences += about_startup(model, setup.targets)
+        return planner.setup.answer(result, sentences, notes)
 
 
-def _plan(searches: list[Search], neighbours: int) -> Plan:
+def _plan(searches: list[Search], neighbours: int) -> tuple[Plan, list[str], list[str]]:
+    """The figures, the sentences of the conclusion, and the notes."""
     search, *others = searches
     trial, model = search.answer, search.answer.model
     feasible = search.best is not None and not trial.unsupported
@@ -63,32 +71,25 @@ def _plan(searches: list[Search], neighbours: int) -> Plan:
     chosen = trial.point(chosen=feasible)
     points = _points(search, neighbours, chosen, safe) + [each.answer.point() for each in others]
     analysis = trial.analysis()
+    notes = [*_about_search(search, len(others)), *analysis.notes]
     result = Plan(
-        name=analysis.name,
-        notes=(*_about_search(search, len(others)), *analysis.notes),
-        unsupported=trial.unsupported,
         points=tuple(sorted(points, key=lambda point: point.cost) if others else points),
-        targets=tuple(search.targets),
-        seed=search.trials.setup.seed,
         priced=model.priced,
-        settings=search.trials.settings,
+        settings=chosen.settings if feasible else search.trials.settings,
         slot=chosen.slot,
         exhaustive=all(each.exhaustive for each in searches),
         tried=sum(len(each.tried) for each in searches),
         replications=trial.played,
         random=model.is_random,
         analysis=analysis,
+        unsupported=trial.unsupported,
     )
     if not feasible:
-        return result if trial.unsupported else replace(result, conclusion=why_not(trial, analysis))
-    sentences = [*_advice(model, chosen, safe), conclusions.worst_times(analysis)]
-    return replace(
+        return result, [] if trial.unsupported else [why_not(trial, analysis)], notes
+    result = replace(
         result,
-        conclusion=" ".join(filter(None, sentences)),
-        notes=(*result.notes, *conclusions.about_prices(model)),
         feasible=True,
         slots=chosen.slots,
-        settings=chosen.settings,
         cost=chosen.cost,
         cost_per_month=chosen.cost_per_month,
         cost_per_run=chosen.cost_per_run,
@@ -98,6 +99,8 @@ def _plan(searches: list[Search], neighbours: int) -> Plan:
         safe_settings=safe.settings if safe else {},
         unconfirmed=tuple(each.slots for each in search.doubtful() if each.slots),
     )
+    sentences = [*_advice(model, chosen, safe), conclusions.worst_times(analysis)]
+    return result, sentences, [*notes, *conclusions.about_prices(model)]
 
 
 def _points(search: Search, reach: int, answer: Point, safe: Trial | None) -> list[Point]:
@@ -273,13 +276,8 @@ def _too_slow(target: Target, ideal: Analysis) -> str:
     if sum(shares[op.workload] * (op.path.held - op.path.run) for op in ops) > 0:
         return "most of that time its ops are held by the run's own window, or by a pause"
     too_long = "the critical path is too long"
-    traces = [each.trace for each in ideal.examples if target.workload in (None, each.trace.name)]
-    if slowest := max(traces, key=lambda trace: trace.wall_ns, default=None):
-        labels = [slowest.ops[step.label].parent or step.label for step in critical_path(slowest)]
-        steps = [formatting.shortened(label) for label in dict.fromkeys(labels)]
-        if len(steps) > _MOST_STEPS:
-            steps[_MOST_STEPS - 2 : -1] = [f"{len(steps) - _MOST_STEPS + 1:,} more"]
-        too_long += f" ({' -> '.join(steps)})"
+    steps = [op.label for op in ops if op.critical >= _OFTEN]
+    too_long += f", most of all {formatting.some_of(steps)}" if steps else ""
     # No limit is left, so only a batch or a wait that was recorded can keep an op back.
     if any(port.queue.other and port.queue.for_other for port in ideal.ports.values()):
         return f"{too_long}. Ops still wait for batches to fill, so try a shorter `max_wait`"

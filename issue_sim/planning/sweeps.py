@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import product
 from math import inf, prod
 from typing import Unpack
 
@@ -10,7 +10,7 @@ from issue_sim.errors import InputError
 from issue_sim.formatting import chosen, duration, listed, percent
 from issue_sim.model import Model
 from issue_sim.planning.axes import Vary, axes_in, combinations
-from issue_sim.planning.conclusions import about_prices, about_sizes, close_call, finished, name_of
+from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
 from issue_sim.planning.trials import Options, Setup, Trial, Trials, set_up
 from issue_sim.results import Point, Settings, Slots, Sweep
 
@@ -51,17 +51,12 @@ def sweep(
         points, trial = list(played.values()), _best(played)
         best, model = played[trial], trial.model
         unsupported = best.unsupported if setup.targets else None
-        notes = [*model.notes, *about_sizes(model, choices), *_rises(points), *about_prices(model)]
+        notes = [*model.notes, *about_sizes(model, choices), *about_prices(model)]
         if not unsupported and (low := [point for point in points if point.unsupported]):
             notes.append(f"With {chosen(low[-1])} the figures may be low. {low[-1].unsupported}")
         result = Sweep(
-            name=name_of(setup.model),
-            conclusion="" if unsupported else " ".join(_conclude(points, best)),
-            notes=tuple(notes),
             unsupported=unsupported,
             points=tuple(points),
-            targets=setup.targets,
-            seed=setup.seed,
             priced=model.priced,
             best=best.slots,
             settings=best.settings,
@@ -69,7 +64,7 @@ def sweep(
             random=model.is_random,
             analysis=trial.analysis() if analyse else None,
         )
-        return finished(result, setup.model)
+        return setup.answer(result, () if unsupported else _conclude(points, best), notes)
 
 
 def _play(
@@ -149,22 +144,3 @@ def _about_targets(points: Sequence[Point], best: Point) -> Iterator[str]:
     if doubtful := [each for each in cheaper if each.in_doubt and not each.met]:
         likeliest = chosen(max(doubtful, key=lambda point: point.likelihood or 0))
         yield f"The miss with {likeliest} is a close call, which `plan` spends more effort on."
-
-
-def _rises(points: Sequence[Point]) -> Iterator[str]:
-    """The worst case of more slots being slower, if chance does not explain it."""
-    lines: dict[tuple[object, ...], list[Point]] = {}  # along which one port grows
-    for point, port in product(_sound(points), points[0].slots):
-        others = (size for name, size in point.slots.items() if name != port)
-        lines.setdefault((port, *others, *point.settings.values()), []).append(point)
-    if rises := [pair for line in lines.values() for pair in pairwise(line) if _is_slower(*pair)]:
-        fewer, more = max(rises, key=lambda pair: pair[1].wall.mean - pair[0].wall.mean)
-        yield (
-            f"More slots can be slower: a run takes {duration(fewer.wall.mean)} with"
-            f" {chosen(fewer)}, and {duration(more.wall.mean)} with {chosen(more)}."
-        )
-
-
-def _is_slower(fewer: Point, more: Point) -> bool:
-    _, bound = fewer.wall.intervals.get("mean", (0, fewer.wall.mean))
-    return more.wall.mean > bound * 1.005

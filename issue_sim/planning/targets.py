@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf, nextafter
 from statistics import NormalDist
 
-from issue_sim.errors import InputError, quoted, unknown
+from issue_sim.errors import InputError, placing, quoted, unknown
 from issue_sim.measure import Batches, Control, Measurement
 from issue_sim.model import Model, parse_duration
 from issue_sim.results import SURE, Interval, Target, Verdict
@@ -29,25 +29,17 @@ _HOW = "write one like 'p95<=20m' or 'wait.mean<=90s', in quotes so that the she
 
 def parse_target(text: str) -> Target:
     """`[WORKLOAD:][[PORT.]wait.]STATISTIC<=DURATION`, or `[WORKLOAD:]shed<=SHARE`."""
-    place = f"target {quoted(text)}"
     *before, limit = _COMPARISON.split(text[:_LONGEST_TEXT])
     if not before or len(text) > _LONGEST_TEXT:
-        raise InputError(f"a target is an upper limit on run times or waits; {_HOW}", place)
+        raise InputError(f"a target is an upper limit on run times or waits; {_HOW}")
     whose, _, figure = "".join(before[:-1]).rpartition(":")
     wait = _WAIT.fullmatch(figure.strip())
-    try:
-        statistic = _parse_statistic(wait[2] if wait else figure)
-        if statistic != "shed":
-            most = parse_duration(limit) / NS_PER_SECOND
-        elif wait:
-            raise InputError("runs are shed, and not waits: write 'shed<=1%'")
-        else:
-            most = _parse_share(limit)
-    except InputError as error:
-        raise InputError(error.cause, place) from None
+    statistic = _parse_statistic(wait[2] if wait else figure)
+    if wait and statistic == "shed":
+        raise InputError("runs are shed, and not waits: write 'shed<=1%'")
     return Target(
         statistic,
-        most,
+        _parse_share(limit) if statistic == "shed" else parse_duration(limit) / NS_PER_SECOND,
         workload=whose.strip() or None,
         strict=before[-1] == "<",
         text=text.strip(),
@@ -78,11 +70,9 @@ def _parse_share(text: str) -> float:
 def targets_for(model: Model, texts: str | Iterable[str]) -> tuple[Target, ...]:
     """The targets, checked against the model's ports, workloads and tenants."""
     targets = []
-    for target in map(parse_target, [texts] if isinstance(texts, str) else texts):
-        try:
-            targets.append(_with_owner(model, _with_port(model, target)))
-        except InputError as error:
-            raise InputError(error.cause, f"target {quoted(target.text)}") from None
+    for text in [texts] if isinstance(texts, str) else texts:
+        with placing(f"target {quoted(text)}"):
+            targets.append(_with_owner(model, _with_port(model, parse_target(text))))
     return tuple(targets)
 
 
@@ -104,8 +94,7 @@ def _with_owner(model: Model, target: Target) -> Target:
     if target.workload is None:
         return target
     workloads = [name for name in model.workload_names if name]
-    meanings: dict[str, tuple[str | None, str | None]] = {}
-    meanings |= {tenant: (None, tenant) for tenant in model.tenant_names}
+    meanings: dict[str, tuple[str | None, str | None]] = {n: (None, n) for n in model.tenant_names}
     for name in workloads:
         if target.workload.startswith(f"{name}:"):
             meanings |= {f"{name}:{tenant}": (name, tenant) for tenant in model.tenants_of(name)}
@@ -119,10 +108,9 @@ def _with_owner(model: Model, target: Target) -> Target:
 
 def applies(target: Target, model: Model) -> bool:
     """Whether the model has what the target is about. A part of a history may not."""
-    tenants = model.tenants_of(target.workload) if target.workload else model.tenant_names
     return (
         (target.workload is None or target.workload in model.workload_names)
-        and (target.tenant is None or target.tenant in tenants)
+        and (target.tenant is None or target.tenant in model.tenants_of(target.workload))
         and (target.port is None or target.port in model.used_ports)
     )
 
@@ -161,18 +149,13 @@ def allows(target: Target, value: float) -> bool:
 def judge(target: Target, times: Batches, *, overloaded: bool) -> Verdict:
     """How these runs did against the target."""
     value = value_of(target, times)
-    if overloaded or value == inf:
-        interval = None
-    elif target.statistic == "shed":
-        interval = _shed_interval(times, value)
-    elif target.statistic == "mean":
-        interval = times.mean_interval()
-    else:
-        interval = times.quantile_interval(share_of(target), misses=True)
-    chance = None if overloaded else _chance(target, times, target.limit)
+    if overloaded:
+        return Verdict(target, value, None, met=False)
+    interval = None if value == inf else _interval(target, times, value)
+    chance = _chance(target, times, target.limit)
     if chance is not None and interval and interval[0] < target.limit < interval[1]:
         chance = _no_surer_than(interval, value, target.limit, chance)
-    return Verdict(target, value, interval, allows(target, value) and not overloaded, chance)
+    return Verdict(target, value, interval, allows(target, value), chance)
 
 
 def _no_surer_than(interval: Interval, value: float, limit: float, chance: float) -> float:
@@ -185,7 +168,11 @@ def _no_surer_than(interval: Interval, value: float, limit: float, chance: float
     return min(chance, by_interval) if value <= limit else max(chance, by_interval)
 
 
-def _shed_interval(times: Batches, value: float) -> Interval | None:
+def _interval(target: Target, times: Batches, value: float) -> Interval | None:
+    if target.statistic == "mean":
+        return times.mean_interval()
+    if target.statistic != "shed":
+        return times.quantile_interval(share_of(target), misses=True)
     if not times.several:
         return None
     # Even if no run was shed, a few in as many again might be.

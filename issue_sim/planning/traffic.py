@@ -7,16 +7,15 @@ from issue_sim import formatting
 from issue_sim.errors import MAX_OPS_PLAYED, MAX_RUNS, InputError
 from issue_sim.history.replay import Replay
 from issue_sim.model import FEWEST_IN_A_STREAM, Model
-from issue_sim.planning.axes import Axis, Choice
-from issue_sim.planning.conclusions import close_call, finished, name_of
+from issue_sim.planning.axes import Axis
+from issue_sim.planning.conclusions import close_call
 from issue_sim.planning.search import ROUGH, Search
 from issue_sim.planning.trials import Options, Trials, set_up
-from issue_sim.results import SURE, Analysis, Point, Study
+from issue_sim.results import SURE, Analysis, Study
 
 _LEAST, _TODAY, _MOST = 3, 100, 6400  # in percent of the model's traffic
 # Every level near the edge is a close call, and the next is as good an answer.
 _SHARE_OF_EFFORT = 0.08
-_SHOWN_APART = 1.08
 
 
 def headroom(
@@ -37,29 +36,27 @@ def headroom(
         if search.best is not None and not answer.unsupported:
             safe = answer if (answer.likelihood or 0) >= SURE else search.safe()
             best = answer.point(chosen=True)
-        safe_traffic = float(safe.settings["traffic"]) if safe else None
-        named = {today, search.centre, search.moved(search.centre, 0, -1)}
-        named.update(choice for choice, trial in search.tried.items() if trial is safe)
-        shown = [search.trial(choice) for choice in _with_others(search, named)]
+        # The levels that the words name, and any others that agree with the answer.
+        shown = {today, search.centre, search.moved(search.centre, 0, -1)}
+        for level, trial in search.tried.items():
+            if trial.met == (search.best is not None and level > search.best):
+                shown.add(level)
+        trials = map(search.trial, sorted(shown, reverse=True))
         analysis = answer.analysis()
         notes = [*analysis.notes, "The search takes it that more traffic is no faster."]
         if isinstance(model, Replay) and not model.loops:
             notes.append(model.about_growth())
         study = Study(
-            name=name_of(model),
             question="headroom",
-            conclusion=" ".join(_conclude(search, best, safe_traffic, analysis)),
-            notes=tuple(dict.fromkeys(notes)),
-            unsupported=answer.unsupported,
-            points=tuple(best if best and each is answer else each.point() for each in shown),
-            targets=setup.targets,
-            seed=setup.seed,
+            points=tuple(best if best and each is answer else each.point() for each in trials),
             priced=model.priced,
             best=best,
             traffic=float(best.settings["traffic"]) if best else None,
-            safe_traffic=safe_traffic,
+            safe_traffic=float(safe.settings["traffic"]) if safe else None,
+            unsupported=answer.unsupported,
         )
-        return finished(study, model)
+        sentences = () if answer.unsupported else _conclude(search, study, analysis)
+        return setup.answer(study, sentences, notes)
 
 
 def _levels(model: Model) -> Axis:
@@ -78,25 +75,13 @@ def _levels(model: Model) -> Axis:
     return Axis("traffic", "traffic", values=[percent / _TODAY for percent in reversed(percents)])
 
 
-def _with_others(search: Search, shown: set[Choice]) -> list[Choice]:
-    """These levels, and others that were tried and stand apart. The lowest traffic is first."""
-    values = search.axes[0].values
-    for choice, trial in search.tried.items():
-        ratios = (values[choice[0]] / values[other[0]] for other in shown)
-        agrees = trial.met == (search.best is not None and choice > search.best)
-        if agrees and all(max(ratio, 1 / ratio) >= _SHOWN_APART for ratio in ratios):
-            shown.add(choice)
-    return sorted(shown, reverse=True)
-
-
-def _conclude(
-    search: Search, best: Point | None, safe: float | None, analysis: Analysis
-) -> Iterator[str]:
+def _conclude(search: Search, study: Study, analysis: Analysis) -> Iterator[str]:
+    best, safe = study.best, study.safe_traffic
     wanted = formatting.listed(target.text for target in search.targets)
     traffic = float(search.answer.settings["traffic"])
     level = f"{traffic:g} times the traffic"
     if best is None:
-        yield from [f"It misses {wanted} even at {level}."] if search.best is None else []
+        yield f"It misses {wanted} even at {level}."
         return
     if per_second := search.model.runs_per_second:
         hourly = float(f"{3600 * per_second * traffic:.3g}")

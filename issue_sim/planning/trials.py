@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, sqrt
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, TypeVar
 
 from issue_sim import formatting, measure
 from issue_sim.errors import InputError
 from issue_sim.measure import FEWEST_CONTROLLED, Control, Demand, Experiment, Measurement, Progress
 from issue_sim.model import Floats, Model
-from issue_sim.planning.conclusions import explained
+from issue_sim.planning.conclusions import explained, finished
 from issue_sim.planning.targets import is_clear, judge, tail_of, targets_for, times_of
-from issue_sim.results import Analysis, Point, Settings, Slots, Target, Verdict
+from issue_sim.results import Analysis, Choices, Point, Settings, Slots, Target, Verdict
 
 # A choice whose true figure is nearer than this to its target may be judged either way.
 _TOLERANCE = 0.02
@@ -24,6 +24,8 @@ _ERROR_OF_DEMAND = 0.01
 _DETAIL_EFFORT, _LONG = 20_000, 50_000  # in ops
 _FEWEST_IN_DETAIL = 3
 _MUCH_LONGER = 1.5
+
+Answer = TypeVar("Answer", bound=Choices)
 
 
 class Options(TypedDict, total=False):
@@ -58,6 +60,13 @@ class Setup:
         waits = tuple(dict.fromkeys(target.port for target in self.targets if target.wait))
         return Experiment.of(model, self.seed, self.replications, self.workers, waits=waits)
 
+    def answer(self, figures: Answer, sentences: Iterable[str], notes: Iterable[str]) -> Answer:
+        """A result with its words, and with what was asked."""
+        result = replace(figures, name=self.model.name or "model", targets=self.targets)
+        conclusion, notes = " ".join(filter(None, sentences)), tuple(dict.fromkeys(notes))
+        result = replace(result, seed=self.seed, conclusion=conclusion, notes=notes)
+        return finished(result, self.model)
+
 
 @contextmanager
 def set_up(
@@ -80,9 +89,8 @@ def set_up(
         raise InputError(cause, "effort")
     model = (model.with_slots(slots) if slots else model).with_traffic(traffic).lengthened()
     with measure.Workers(executor, workers, progress) as pool:
-        yield Setup(
-            model, targets_for(model, targets), slots or {}, pool, seed, replications, effort
-        )
+        parsed = targets_for(model, targets)
+        yield Setup(model, parsed, slots or {}, pool, seed, replications, effort)
 
 
 def fixed_cost(model: Model, slots: Slots) -> float:

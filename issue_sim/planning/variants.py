@@ -12,7 +12,7 @@ from issue_sim import formatting
 from issue_sim.errors import InputError, quoted
 from issue_sim.measure import HOURS_A_MONTH, difference
 from issue_sim.model import Model, parse_settings
-from issue_sim.planning.conclusions import about_prices, about_sizes, close_call, finished, name_of
+from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
 from issue_sim.planning.targets import subject, targets_for
 from issue_sim.planning.trials import Options, Setup, Trials, set_up
 from issue_sim.planning.what_if import Figure
@@ -135,20 +135,16 @@ def compare(
         best = min(proven or ranked, key=_fastest_first, default=None)
     sentences = [*_about_targets(proven, setup.targets), *_about_time_and_cost(ranked, priced)]
     study = Study(
-        name=name_of(setup.model),
         question="compare",
-        conclusion="" if unsupported else " ".join(sentences),
-        notes=tuple(dict.fromkeys(note for each in played for note in _notes(each))),
-        unsupported=unsupported,
         points=tuple(each.point for each in played),
-        targets=setup.targets,
-        seed=setup.seed,
         priced=priced,
         best=best.point if best and not unsupported else None,
         differences=tuple(differences),
         variants={name: dict(keys) for name, keys in variants.items()},
+        unsupported=unsupported,
     )
-    return finished(study, setup.model)
+    notes = (note for each in played for note in _notes(each))
+    return setup.answer(study, () if unsupported else sentences, notes)
 
 
 def _play(setup: Setup, variants: Variants) -> list[_Variant]:
@@ -199,10 +195,10 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
     first, base, what = ranked[0], ranked[0].base, formatting.statistic(ranked[0].subjects[0])
     rivals = [each for each in ranked[1:] if not _is_clearly_slower(each, first)]
     names = formatting.listed(map(str, [first, *rivals]))
-    if rivals and all(each.value == first.value for each in rivals):
-        yield f"On {what}, {names} tie for fastest."
-    elif rivals:
-        yield f"On {what}, {names} are fastest, and too close to call: raise --replications."
+    if rivals:
+        is_tie = all(each.value == first.value for each in rivals)
+        doubt = "" if is_tie else ", and too close to call: raise --replications"
+        yield f"On {what}, {names} are fastest{doubt}."
     elif first is base:
         yield f"No variant makes {what} better."
     else:

@@ -3,7 +3,6 @@
 That is how `run` finds what limits the runs, and what would shorten them.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -67,7 +66,7 @@ class _Improvement(NamedTuple):
     kind: Literal["slot", "rate", "window", "op", "limits"]
     name: str
     text: str
-    change: Change
+    change: Change | None  # None if it is known to leave every run as it was
     workload: str | None = None
 
 
@@ -79,6 +78,8 @@ def with_what_ifs(
     lifts = _lifts_to_tell_apart(model, analysis)
     ops = _promising_ops(model, analysis) if gains else []
     on_ports = list(_port_improvements(model, analysis)) if gains else []
+    found = [Gain(*each[:3], mean=0.0, p95=0.0) for each in on_ports if each.change is None]
+    on_ports = [each for each in on_ports if each.change]
     on_ops = [_faster(model, analysis, op) for op in ops[:_MOST_OPS]]
     wanted = list(filter(None, chain.from_iterable(zip_longest(on_ports, on_ops))))
     # As many replications are played with gains as without, so that the conclusion is the same.
@@ -94,7 +95,7 @@ def with_what_ifs(
     if not gains:
         return analysis
 
-    found = [*_gains(brief, measured, tried, analysis), *_nothing_to_gain(model, analysis)]
+    found[:0] = _gains(brief, measured, tried, analysis)
     notes = list(analysis.notes)
     if tried and is_shorter:
         runs = formatting.counted(measured.of().all.count, "run")
@@ -191,7 +192,7 @@ def _savings(
 def _gains(
     experiment: Experiment, before: Measurement, tried: Sequence[_Improvement], analysis: Analysis
 ) -> Iterator[Gain]:
-    models = [each.change(experiment.model) for each in tried]
+    models = [each.change(experiment.model) for each in tried if each.change]
     workloads: list[str | None] = [*analysis.workloads] or [None]
     for each, after in zip(tried, experiment.measure_all("Trying changes", models), strict=True):
         for workload in [each.workload] if each.workload else workloads:
@@ -202,24 +203,19 @@ def _gains(
             yield Gain(each.kind, each.name, text, saved, p95, interval, workload)
 
 
-def _holding_back(analysis: Analysis) -> list[str]:
-    """The ports at which anything waited or was refused, the longest queue first."""
-    refusing = {op.port for op in analysis.ops if op.refused}
-    names = [name for name, use in analysis.ports.items() if use.waiting or name in refusing]
-    return sorted(names, key=lambda name: -analysis.ports[name].waiting)
-
-
 def _port_improvements(model: Model, analysis: Analysis) -> Iterator[_Improvement]:
     if analysis.path_time.held and model.with_window(2) is not model:
         yield _Improvement("window", "", "twice the window", lambda model: model.with_window(2))
     if model.with_stream_windows(2) is not model:
         text = "twice a stream's window"
         yield _Improvement("window", "", text, lambda model: model.with_stream_windows(2))
-    for name in (queued := _holding_back(analysis)):
+    refusing = {op.port for op in analysis.ops if op.refused}
+    queued = [name for name, use in analysis.ports.items() if use.waiting or name in refusing]
+    for name in sorted(model.ports, key=lambda name: -analysis.ports[name].waiting):
         port = model.ports[name]
-        if port.slots is not None and not (port.built_in or port.schedule or port.autoscale):
-            resized = partial(_with_size, name, port.slots + 1)
-            yield _Improvement("slot", name, _one_more(model, name), resized)
+        if port.slots and not (port.built_in or port.schedule or port.autoscale):
+            resized = partial(_with_size, name, port.slots + 1) if name in queued else None
+            yield _Improvement("slot", name, f"one more {port.slot or 'slot'} on {name}", resized)
         for rate, use in zip(dict.fromkeys(port.rates), analysis.ports[name].rates, strict=False):
             if use.wait:
                 higher = replace(rate, limit=round(rate.limit * (1 + _RATE_ADDED), 9))
@@ -231,33 +227,17 @@ def _port_improvements(model: Model, analysis: Analysis) -> Iterator[_Improvemen
         yield _Improvement("limits", "", "no limit on any port", without_limits)
 
 
-def _one_more(model: Model, port: str) -> str:
-    return f"one more {model.ports[port].slot or 'slot'} on {port}"
-
-
-def _nothing_to_gain(model: Model, analysis: Analysis) -> Iterator[Gain]:
-    """Where nothing waited, one more slot leaves every run as it was."""
-    queued = _holding_back(analysis)
-    for name, port in model.ports.items():
-        if port.slots and not port.built_in and name not in queued:
-            yield Gain("slot", name, _one_more(model, name), 0.0, 0.0)
-
-
 def _promising_ops(model: Model, analysis: Analysis) -> list[OpUse]:
-    """Ranked by their own time on the critical path, plus their part in the waiting on it.
+    """Ranked by their own time on the critical path, plus their part in the waiting at their port.
 
     A nested op is on no path, so all its time counts.
     """
-    waited: dict[str, float] = defaultdict(float)
-    worked: dict[str, float] = defaultdict(float)
-    for op in analysis.ops:
-        nested_wait = op.work * op.queue / op.run if op.nested and op.run else 0
-        waited[op.port] += share_of_runs(analysis, op.workload) * (op.path.queue + nested_wait)
-        worked[op.port] += share_of_runs(analysis, op.workload) * op.work
 
     def promise(op: OpUse) -> float:
-        own = (op.work if op.nested else op.path.run) + waited[op.port] * op.work / worked[op.port]
-        return share_of_runs(analysis, op.workload) * own
+        port = analysis.ports[op.port]
+        waiting = op.work * port.waiting / (port.busy or inf)
+        own = op.work if op.nested else op.path.run
+        return share_of_runs(analysis, op.workload) * (own + waiting)
 
     ops = [op for op in analysis.ops if op.work]
     if any(op.nested for op in ops):
