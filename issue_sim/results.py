@@ -233,6 +233,7 @@ class Analysis(Runs, Result):
     `on_path`. `examples` and `load` come from the first replications. `histograms` has each of the
     `workloads` and, under None, all runs. `recorded` is the real time of a replayed run. `random`
     is false if every seed gives the same. `by_time` is filled when arrivals repeat over a `period`.
+    A rehearsal has its `speed`, and the `simulated` runs of the same draws.
     """
 
     source: Literal["simulated", "rehearsed", "recorded"]
@@ -251,6 +252,8 @@ class Analysis(Runs, Result):
     random: bool = True
     period: float | None = None
     by_time: tuple[TimeOfPeriod, ...] = ()
+    speed: float | None = None
+    simulated: "Analysis | None" = None
     journal_times: Mapping[str | None, float] = field(default_factory=dict, repr=False)
     nested_runs_wait: bool = field(default=False, repr=False)
     histograms: Mapping[str | None, Histogram] = field(default_factory=dict, repr=False)
@@ -459,24 +462,6 @@ class Study(Choices):
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     traffic: float | None = None
     safe_traffic: float | None = None
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """Runs on the real runtime, beside the simulation of the same draws.
-
-    `traces` are those of the first replication that was rehearsed.
-    """
-
-    rehearsed: Analysis
-    simulated: Analysis
-    speed: float
-    traces: list[Trace]
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints: the rehearsal as `run` would, with the simulation inside."""
-        simulated = self.simulated.to_dict()
-        return {**self.rehearsed.to_dict(), "speed": self.speed, "simulated": simulated}
 
 
 def as_dict(result: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter, defaultdict
-from textwrap import fill
 from traceback import format_exception_only
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -122,39 +121,32 @@ def conform(
     as_json: Json = False,
 ) -> None:
     """Check the runtime and the simulator against a reference model, on random cases."""
-    from issue_sim.conformance import Divergence
     from issue_sim.conformance.campaign import COUNTED_RULES, rules_reached
 
-    met, played, divergence = Counter[str](), 0, None
+    met, divergence = Counter[str](), None
     with progress_bar() as progress:
-        while played < cases and divergence is None:
-            played += 1
+        for played in range(1, cases + 1):
             progress(f"Case {played:,} of {cases:,}", played / cases)
             try:
-                met.update(rules_reached(seed + played - 1))
-            except Divergence as error:
-                divergence = "\n".join([str(error), *getattr(error, "__notes__", ())])
+                met.update(rules_reached(last := seed + played - 1))
             except Exception as error:  # A back end that raises has broken the rules too.
-                divergence = "".join(format_exception_only(error)).rstrip()
-    last_seed = seed + played - 1
+                divergence = {"seed": last, "message": "".join(format_exception_only(error))}
+                break
     reached = {rule: met[rule] for rule in COUNTED_RULES if met[rule]}
     missed = [rule for rule in COUNTED_RULES if not met[rule]]
     if as_json:
-        found = divergence and {"seed": last_seed, "message": divergence}
         figures = {"cases": played, "seed": seed, "reached": reached, "not_reached": missed}
-        print_json(figures | {"divergence": found})
+        print_json(figures | {"divergence": divergence})
     elif divergence:
         say(f"Case {played:,} diverged. It is shrunk here as far as it will go.", style="bold")
-        for line in divergence.splitlines():
+        for line in str(divergence["message"]).splitlines():
             say(line)
-        say(f"Repeat it with: issue-sim conform --seed {last_seed} --cases 1")
+        say(f"Repeat it with: issue-sim conform --seed {last} --cases 1")
     else:
         count = counted(played, "case")
         say(f"The runtime, the simulator and the reference model agree on {count}.", style="bold")
-        counts = f"{len(reached)} of the {len(COUNTED_RULES)}"
-        say(f"Reached {counts} rules of docs/spec.md that it counts:")
-        for line in fill(", ".join(reached), 80).splitlines():
-            say(f"  {line}")
+        count = f"{len(reached)} of the {len(COUNTED_RULES)}"
+        say(f"Reached {count} rules of docs/spec.md that it counts: {', '.join(reached)}.")
         if missed:
             say(f"Not reached: {', '.join(missed)}. More --cases reach more.")
     if divergence:

@@ -18,6 +18,7 @@ from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
+    from issue_sim.planning.trials import Options
 
 _NEIGHBOURS_FOR_A_CURVE = 3
 _USUAL_SECONDS, _SECONDS_WORTH_A_WARNING = 10, 30  # of a rehearsal
@@ -147,9 +148,10 @@ def rehearse(
     if seconds / speed > _SECONDS_WORTH_A_WARNING:
         outputs.warn(f"this will take about {duration(seconds / speed)}; Ctrl-C stops it")
     with outputs.progress_bar() as bar:
-        result = rehearsal(model, speed, seed=asked.seed, replications=replications, progress=bar)
+        how: Options = {"seed": asked.seed, "replications": replications, "progress": bar}
+        result, traces = rehearsal(model, speed, **how)
     if trace is not None:
-        issue_spec.write_traces(trace, result.traces)
+        issue_spec.write_traces(trace, traces)
     asked.output.show(result)
 
 

@@ -105,10 +105,7 @@ class Output:
     def show(self, result: "Result", *, is_met: bool = True) -> None:
         """Write any page, and print the result. Unless its targets are met, exit 1."""
         if self.html is not None:
-            from issue_sim.reporting.outline import outline
-            from issue_sim.reporting.page import write_report
-
-            write_report(self.html, outline(result))
+            issue_sim.write_page(self.html, result)
         if self.as_json:
             outputs.print_json(result.to_dict())
         else:

@@ -12,7 +12,7 @@ from issue_sim.model import Model, Script
 from issue_sim.planning.conclusions import conclude, explained, finished
 from issue_sim.planning.trials import Options, set_up
 from issue_sim.planning.what_if import with_what_ifs
-from issue_sim.results import Analysis, Rehearsal
+from issue_sim.results import Analysis
 from issue_spec import Trace
 
 _CLOSE = 0.05
@@ -54,8 +54,10 @@ def report_on(recordings: Iterable[Recording], name: str | None) -> Analysis:
     return replace(analysis, conclusion=conclude(analysis))
 
 
-def rehearsal(model: Model, speed: float, **options: Unpack[Options]) -> Rehearsal:
-    """Simulate, and then play the same draws on the real runtime and clock, in this process."""
+def rehearsal(
+    model: Model, speed: float, **options: Unpack[Options]
+) -> tuple[Analysis, list[Trace]]:
+    """Simulate, and then play the same draws on the real runtime. The traces are of the first."""
     from issue_sim.backends.rehearsal import rehearse_runs  # Only this needs the runtime.
 
     first: list[Trace] = []
@@ -76,7 +78,7 @@ def rehearsal(model: Model, speed: float, **options: Unpack[Options]) -> Rehears
     if simulated.wall.mean and not real.overloaded:
         note = _about_lateness(real.wall.mean / simulated.wall.mean - 1, speed)
         real = replace(real, notes=(note, *real.notes))
-    return Rehearsal(real, simulated, speed, first)
+    return replace(real, speed=speed, simulated=simulated), first
 
 
 def _about_lateness(error: float, speed: float) -> str:

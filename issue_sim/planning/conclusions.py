@@ -104,30 +104,36 @@ def share_of_runs(analysis: Analysis, workload: str | None) -> float:
     return own.runs / analysis.runs if own else 1
 
 
-def _limit(analysis: Analysis, workload: str | None, savings: Savings) -> str:
-    """What the critical paths of these runs were spent on, and which limit is to blame."""
+def _path_times(
+    analysis: Analysis, workload: str | None, *, with_limits: bool
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Seconds of the mean critical path: working by op, and waiting by the words for it.
+
+    Waits for what can be lifted are there only `with_limits`.
+    """
     work: dict[str, float] = defaultdict(float)
     waits: dict[str, float] = defaultdict(float)
-    seconds = queued = 0.0
-    for op in analysis.ops:
-        if workload not in (None, op.workload):
-            continue
+    for op in (op for op in analysis.ops if workload in (None, op.workload)):
         weight, port = share_of_runs(analysis, op.workload), analysis.ports[op.port]
-        seconds += weight * op.on_path
-        queued += weight * op.path.queue
         work[op.own_label or op.label] += weight * op.path.run
         waits["backing off before retries"] += weight * op.path.backoff
-        if not savings:
+        if with_limits:
             waits[waiting_for(op.port, port)] += weight * op.path.queue
             waits["being held by the window or a pause"] += weight * op.path.held
-        elif port.queue.other == BATCH_TO_FILL:  # That is no limit to lift.
+        elif port.queue.other == BATCH_TO_FILL:
             share = port.queue.for_other / port.queue.mean
             waits[_other_wait(op.port, port)] += weight * share * op.path.queue
     for name, closing in analysis.journal_times.items():
         if workload in (None, name):
-            seconds += share_of_runs(analysis, name) * closing
             waits["committing and undoing effects"] += share_of_runs(analysis, name) * closing
-    if not seconds or not work:
+    return work, waits
+
+
+def _limit(analysis: Analysis, workload: str | None, savings: Savings) -> str:
+    """What the critical paths of these runs were spent on, and which limit is to blame."""
+    work, all_waits = _path_times(analysis, workload, with_limits=True)
+    _, waits = _path_times(analysis, workload, with_limits=not savings)
+    if not work or not (seconds := sum(work.values()) + sum(all_waits.values())):
         return ""
     label = max(work, key=work.__getitem__)
     working, all_work = work[label] / seconds, sum(work.values()) / seconds
@@ -140,19 +146,15 @@ def _limit(analysis: Analysis, workload: str | None, savings: Savings) -> str:
         if wait in savings:
             return f"{opening} {wait}: lifting that would save {percent(waiting)} of the time."
         return f"{opening} {wait}, {percent(waiting)} of the time."
-    sentence = (
-        f"{opening} the work on the critical path, "
-        f"most of all {shortened(label)} ({percent(working)} of the time)"
-    )
-    if waiting >= _WORTH_A_MENTION and wait in savings:
-        return f"{sentence}; not {wait} would save {percent(waiting)}."
     if waiting >= _WORTH_A_MENTION:
-        return f"{sentence}; {wait} takes {percent(waiting)}."
-    if analysis.nested_runs_wait:
-        return f"{sentence}; the waits of nested runs count as the work of the ops around them."
-    if not queued:
-        return f"{sentence}; nothing on that path waits for a port."
-    return f"{sentence}; waiting for ports takes {percent(queued / seconds)}."
+        rest = f"not {wait} would save" if wait in savings else f"{wait} takes"
+        rest += f" {percent(waiting)}"
+    elif analysis.nested_runs_wait:
+        rest = "the waits of nested runs count as the work of the ops around them"
+    else:
+        rest = f"waiting takes {percent(sum(all_waits.values()) / seconds)}"
+    most = f"most of all {shortened(label)} ({percent(working)} of the time)"
+    return f"{opening} the work on the critical path, {most}; {rest}."
 
 
 def _waits_for_one_thing(analysis: Analysis) -> bool:

@@ -22,7 +22,7 @@ _FEWEST_PERIODS = 3
 _SHARE_WHEN_BRIEF = 0.1  # of a plan's effort
 _SAME = 1e-6
 # The keys of which more is surely no worse.
-_AMOUNTS = (".limit", ".burst", ".min", ".max", ".spare")
+_AMOUNTS = (".limit", ".burst", ".autoscale.min", ".autoscale.max", ".autoscale.spare")
 
 
 class Cautious(NamedTuple):

@@ -208,13 +208,9 @@ def _about_search(search: Search, other_variants: int) -> Iterator[str]:
     for name in search.answer.slots:
         if search.model.ports[name].schedule or search.model.ports[name].autoscale:
             yield f"This is for a fixed size of {name}. `compare` sets one against sizes that vary."
-    searched = f"Searched {listed(map(str, search.axes))}" if search.axes else None
-    if searched and not search.exhaustive:
-        yield f"{searched}. A cheaper choice may have been missed: --exhaustive tries them all."
-    elif searched and search.best is not None and search.scanned:
-        yield f"{searched}. Every cheaper choice was tried, or is too small for the work."
-    elif searched and search.best is not None:
-        yield f"{searched}, taking it that less is no faster."
+    if search.axes:
+        doubt = " A cheaper choice may have been missed: --exhaustive tries them all."
+        yield f"Searched {listed(map(str, search.axes))}.{'' if search.exhaustive else doubt}"
     yield from map(may_do_too, search.doubtful()[:_MOST_NAMED])
 
 
@@ -260,8 +256,8 @@ def _with_no_limits(largest: Trial, analysis: Analysis) -> str | None:
             " not succeed, and each of those is a miss. Make them rarer, or aim at a percentile"
             " that allows for them."
         )
-    if target.wait:
-        return f"Even with no limit on any port, {_figure(verdict)}: those waits are not for slots."
+    if target.wait or target.statistic == "shed":
+        return f"Even with no limit on any port, {_figure(verdict)}: slots are not the cause."
     if any(port.waiting for port in analysis.ports.values()):
         analysis = ideal.analysis()
     reason = f"Even with no waiting at any port, {_figure(verdict)}: {_too_slow(target, analysis)}."

@@ -52,7 +52,7 @@ class Search:
         self.autoscales = any(axis.kind in AUTOSCALING for axis in axes)
         self.best: Choice | None = None
         self.tried: dict[Choice, Trial] = {}
-        self.exhaustive, self.scanned = not self.autoscales, False
+        self.exhaustive = not self.autoscales
         self._depth: Depth = "brief"
         self._verdicts: dict[Choice, bool] = {}  # at this depth
         self._misses: list[Choice] = []
@@ -394,7 +394,7 @@ class Search:
 
     def _scan(self, best: Choice | None, *, to_the_end: bool) -> Choice | None:
         """The answer, by trying each choice that is cheaper than `best`, the cheapest first."""
-        self.exhaustive = self.scanned = True
+        self.exhaustive = True
         self._depth = "close" if self.model.is_random else "brief"
         if self.autoscales:
             choices = product(*(range(top + 1) for top in self.top))

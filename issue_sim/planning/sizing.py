@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from math import ceil, sqrt
+from math import ceil, inf, sqrt
 from typing import Self, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from issue_sim.measure import Steps, Tables
 from issue_sim.model import Floats, Ints, Model
 from issue_sim.planning.axes import AUTOSCALING, Axis, Choice, Vary, axes_in, combinations
 from issue_sim.planning.search import NEAR, ROUGH, Search
-from issue_sim.planning.targets import allows, applies, share_of
+from issue_sim.planning.targets import allows, share_of, times_of
 from issue_sim.planning.trials import Setup, Trials
 from issue_sim.results import SURE, Slots, Target
 from issue_spec.limits import NS_PER_SECOND
@@ -104,11 +104,11 @@ class Planner:
         return [*met, *sorted(missed, key=lambda search: search.answer.excess)]
 
     def _search(self, whole: Trials, start: Slots | None, span: Span | None) -> Search:
-        trials = whole
+        trials, targets = whole, self.setup.targets
         if span:
             trials = Trials(self.setup, cast(Replay, whole.model).between(*span), whole.settings)
+            targets = tuple(each for each in targets if _applies(each, trials))
         model = trials.model
-        targets = [target for target in self.setup.targets if applies(target, model)]
         axes = [self._bounded(axis, trials, targets) for axis in self._axes(whole, model)]
         search = Search(trials, axes, targets, self.share)
         sizes = [axis for axis in axes if axis.kind in ("size", "max")]
@@ -119,8 +119,7 @@ class Planner:
         elif model.is_random or not axes:
             guess, step = _guess_from_load(trials, axes, start)
         else:
-            tables = cast(Tables, whole.sample.tables)
-            guess, step = tuple(_fluid_guess(tables, span, axis, targets) for axis in axes), NEAR
+            guess, step = tuple(_fluid_guess(whole, span, axis, targets) for axis in axes), NEAR
             # It is likely to be the answer, which then need not be played again to be analysed.
             search.trial(guess, in_detail=not span)
         search.run(guess, step, exhaustive=self.exhaustive)
@@ -152,6 +151,20 @@ class Planner:
         return replace(axis, floor=axis.place_of(max(keeps_up, in_time)))
 
 
+def _applies(target: Target, part: Trials) -> bool:
+    """Whether a part of a history has anything that the target is about."""
+    if target.port and (target.workload or target.tenant):
+        try:
+            times_of(target, part.sample)  # Only playing shows whose ops come to a port.
+        except InputError:
+            return False
+    return (
+        (target.workload is None or target.workload in part.model.workload_names)
+        and (target.tenant is None or target.tenant in part.model.tenants_of(target.workload))
+        and (target.port is None or target.port in part.model.used_ports)
+    )
+
+
 def _fewest_for_one_run(trials: Trials, port: str, targets: Sequence[Target]) -> int:
     """A run takes at least its work on a port divided by the port's size."""
     model = trials.model
@@ -180,15 +193,17 @@ def _guess_from_load(
     return tuple(places), 0.4 / sqrt(max(busy.values(), default=1))
 
 
-def _fluid_guess(tables: Tables, span: Span | None, axis: Axis, targets: Sequence[Target]) -> int:
+def _fluid_guess(whole: Trials, span: Span | None, axis: Axis, targets: Sequence[Target]) -> int:
     """The least place that meets the targets by a fluid approximation, from runs with no limits.
 
     Work beyond the size piles up. An op waits for the pile that it finds to drain, and for one op
     to end for each slot by which the port is over its size.
     """
-    visits, since_ns = tables.visits, tables.runs.arrival_ns - tables.runs.arrival_ns.min()
-    runs = (span[0] <= since_ns) & (since_ns < span[1]) if span else since_ns >= 0
-    rows = np.flatnonzero((visits.port == tables.ports.index(axis.port)) & runs[visits.run])
+    tables = cast(Tables, whole.sample.tables)
+    visits, runs = tables.visits, tables.runs
+    since_ns, (begin_ns, end_ns) = runs.arrival_ns - runs.arrival_ns.min(), span or (0, inf)
+    in_span = (begin_ns <= since_ns) & (since_ns < end_ns)
+    rows = np.flatnonzero((visits.port == tables.ports.index(axis.port)) & in_span[visits.run])
     rows = rows[visits.issued_ns[rows].argsort(kind="stable")]
     starts_ns, ends_ns, slots = visits.issued_ns[rows], visits.freed_ns[rows], visits.slots[rows]
     if not slots.any():
@@ -199,7 +214,7 @@ def _fluid_guess(tables: Tables, span: Span | None, axis: Axis, targets: Sequenc
     so_far = slots.cumsum()
     found = in_use.levels[steps] - so_far[starts_ns.searchsorted(starts_ns, "right") - 1] + so_far
     usual_ns = work_ns[-1] / so_far[-1]
-    checks = [_check(tables, runs, rows, each) for each in targets if each.statistic != "shed"]
+    checks = [_check(tables, in_span, rows, each) for each in targets if each.statistic != "shed"]
 
     def would_do(place: int) -> bool:
         size = axis.values[place]

@@ -106,15 +106,6 @@ def _with_owner(model: Model, target: Target) -> Target:
     return replace(target, workload=workload, tenant=tenant)
 
 
-def applies(target: Target, model: Model) -> bool:
-    """Whether the model has what the target is about. A part of a history may not."""
-    return (
-        (target.workload is None or target.workload in model.workload_names)
-        and (target.tenant is None or target.tenant in model.tenants_of(target.workload))
-        and (target.port is None or target.port in model.used_ports)
-    )
-
-
 def subject(target: Target) -> Target:
     """What the target limits. It is equal for targets that differ only in their limits."""
     return replace(target, limit=inf, strict=False, text="")
@@ -135,7 +126,7 @@ def share_of(target: Target) -> float:
 def value_of(target: Target, times: Batches) -> float:
     """The target's statistic, with a run that did not succeed counted as endless."""
     if target.statistic == "shed":
-        return times.all.shed / times.all.count
+        return float(times.all.shed / times.all.count)
     if target.statistic == "mean":
         return inf if times.all.unsuccessful else times.all.mean
     return times.all.quantile(share_of(target), misses=True)

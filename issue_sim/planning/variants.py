@@ -197,8 +197,8 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
     names = formatting.listed(map(str, [first, *rivals]))
     if rivals:
         is_tie = all(each.value == first.value for each in rivals)
-        doubt = "" if is_tie else ", and too close to call: raise --replications"
-        yield f"On {what}, {names} are fastest{doubt}."
+        close = "are fastest, and too close to call: raise --replications"
+        yield f"On {what}, {names} {'tie for fastest' if is_tie else close}."
     elif first is base:
         yield f"No variant makes {what} better."
     else:

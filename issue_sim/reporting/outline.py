@@ -40,13 +40,12 @@ from issue_sim.results import (
     Difference,
     Plan,
     Point,
-    Rehearsal,
     Study,
     Sweep,
     Target,
 )
 
-Result = Analysis | Rehearsal | Sweep | Plan | Study
+Result = Analysis | Sweep | Plan | Study
 
 _MOST_AXES = 4
 _MOST_TILES = 6
@@ -54,8 +53,8 @@ _MOST_TILES = 6
 
 def outline(result: Result) -> Report:
     """A result's conclusion, what that rests on, and the figures behind it."""
-    if isinstance(result, Rehearsal):
-        return _rehearsal(result)
+    if isinstance(result, Analysis) and result.simulated:
+        return _rehearsal(result, result.simulated)
     if not isinstance(result, Analysis | Sweep | Plan | Study):
         raise TypeError(f"a {type(result).__name__} is not a result of the planner")
     report = partial(Report, result.name, result.conclusion, result.notes)
@@ -102,10 +101,10 @@ def _draws(result: Sweep | Plan | Study) -> str:
     return f"{how_many} replications from seed {result.seed} {each}"
 
 
-def _rehearsal(both: Rehearsal) -> Report:
+def _rehearsal(real: Analysis, simulated: Analysis) -> Report:
     """The report on the real runs, with the simulated ones beside them in its tables."""
-    real, report = both.rehearsed, outline(both.rehearsed)
-    sides = [("rehearsed", real), ("simulated", both.simulated)]
+    report = outline(replace(real, simulated=None))
+    sides = [("rehearsed", real), ("simulated", simulated)]
     tables = {
         "distribution": [] if real.overloaded else [runs.run_times_table(sides)],
         "load": [runs.ports_table(analysis, f"port, {side}") for side, analysis in sides],
@@ -114,7 +113,7 @@ def _rehearsal(both: Rehearsal) -> Report:
         replace(each, tables=tables.get(each.id, each.tables), is_printed=each.id in tables)
         for each in report.sections
     ]
-    speed = formatting.number(both.speed)
+    speed = formatting.number(real.speed or 1)
     basis = f"{counted(real.runs, 'run')} on the real runtime at speed {speed}"
     return replace(report, basis=basis, sections=sections)
 

@@ -20,11 +20,7 @@ def write_page(path: str | PathLike[str], result: Analysis | Sweep | Plan | Stud
 
     A file that is already there is replaced whole or not at all.
     """
-    write_report(path, outline(result))
-
-
-def write_report(path: str | PathLike[str], report: Report) -> None:
-    """The same for any report, such as a rehearsal's."""
+    report = outline(result)
     try:
         from jinja2 import Environment, StrictUndefined
         from plotly.offline import get_plotlyjs

@@ -111,6 +111,16 @@ def test_a_variant_that_fails_or_is_overloaded_is_never_the_fastest():
     assert 'More runs fail with "times out"' in notes and "amount of work changes" in notes
 
 
+def test_the_best_variant_meets_every_target_and_is_not_free_for_being_unbounded():
+    variants = {"more": {"ports.p.slots": 2}, "endless": {"ports.p.slots": None}}
+    study = issue_sim.compare(one_op(1, 10, port={"price": 2}, count=2), variants, "max<=10")
+    assert study.best.settings == {"variant": "more"}
+
+    variants = {"quick": {"ops.job.duration": 1}, "wide": {"ports.p.slots": 2}}
+    study = issue_sim.compare(one_op(1, 10, count=2), variants, ["max<=20", "wait.max<=0"])
+    assert study.best.settings == {"variant": "wide"}
+
+
 def test_a_variant_keeps_the_sizes_that_it_does_not_name():
     model = one_op(1, "1m", HOURLY, {"price": 2}, count=4)
     study = issue_sim.compare(model, {"dearer": {"ports.p.price": 3}}, slots={"p": 4})

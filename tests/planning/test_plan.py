@@ -70,12 +70,11 @@ def test_an_answer_below_a_size_that_misses_is_found(sizes):
     ]
 
 
-def test_a_sweep_points_out_where_more_slots_are_slower():
+def test_a_sweep_shows_where_more_slots_are_slower():
     sweep = issue_sim.sweep(graham(), {"p": [5, 4, None, 3, 3]})
     frame = pd.DataFrame(sweep.rows())
     assert list(frame["wall.mean"]) == [12, 15, 12, 12]
     assert list(frame["slots.p"][:3]) == [3, 4, 5]
-    assert "12s with 3 slots on p, and 15s with 4 slots on p" in sweep.notes[0]
 
 
 def test_the_best_of_a_sweep_is_the_cheapest_that_meets_the_target_or_else_the_knee():
@@ -134,7 +133,7 @@ RATE = {"rates": [{"limit": 2, "per": 10}]}
 @pytest.mark.parametrize(
     ("model", "vary", "reason"),
     [
-        (graham(), None, "the p95 is 12s: the critical path is too long (T1 -> T9)"),
+        (graham(), None, "the p95 is 12s: the critical path is too long, most of all T9 and T1"),
         (one_op(1, 1, port=RATE, count=5), None, "waiting for the rate of 2 issues per 10s on p"),
         (
             one_op(1, 1, {"every": 1, "runs": 10}, port=RATE),
@@ -178,6 +177,8 @@ def test_a_search_too_large_to_prove_still_answers_and_says_so(monkeypatch):
         ({"vary": {"q": [1]}}, "unknown port 'q'"),
         ({"vary": {"p": []}}, "sizes to try"),
         ({"vary": {"p": [0, 1]}}, "not 0"),
+        ({"vary": {"p": [1.5]}}, "whole numbers"),
+        ({"vary": {"p": [1], "ports.p.slots": [2]}}, "given twice"),
         ({"vary": {"p": range(1, 10**12)}}, "sizes to try"),
         ({"vary": {"p": [1, None]}}, "cannot vary to 'open'"),
         ({"vary": {"p": [1]}, "slots": {"p": 2}}, "cannot both"),

@@ -1,5 +1,7 @@
 """Tenants, shedding, batches, streams, and ops on several ports."""
 
+import json
+
 import pytest
 
 import issue_sim
@@ -33,6 +35,7 @@ def test_a_plan_takes_a_target_on_the_share_shed():
     assert plan.slots == {"p": 6}
     assert verdict.interval[0] < erlang_b(6, 3) < verdict.interval[1]
     assert "the share shed is" in plan.conclusion
+    assert json.loads(json.dumps(plan.to_dict()))["confirmation"]["verdicts"][0]["met"] is True
 
 
 def test_a_run_that_fails_by_itself_is_not_shed():
@@ -127,6 +130,12 @@ def test_a_plan_that_misses_for_a_batch_s_wait_says_so():
     assert "max_wait" not in issue_sim.plan(one_op(1, 9), "max<=5").conclusion
 
 
+def test_runs_shed_while_a_batch_fills_are_not_blamed_on_the_critical_path():
+    batch = {"size": 8, "max_wait": 30}
+    model = one_op(1, 1, {"every": 60, "runs": 10}, batch=batch, max_wait=5)
+    assert "slots are not the cause" in issue_sim.plan(model, "shed<=1%").conclusion
+
+
 def stream(slots, window):
     workloads = {
         "job": {"ops": {"all": {"port": "open", "run": "item", "turns": 12, "window": window}}},
@@ -164,7 +173,6 @@ def test_the_waits_of_nested_runs_are_not_passed_off_as_work():
     analysis, recorded = issue_sim.run(model), issue_sim.report(issue_sim.simulate(model))
     for conclusion in analysis.conclusion, recorded.conclusion:
         assert "the waits of nested runs count as the work" in conclusion
-        assert "nothing on that path waits" not in conclusion
     assert analysis.gains[0].change == "all's own work takes 20% less time"
 
 

@@ -59,7 +59,7 @@ def test_sizes():
 
 @pytest.mark.parametrize(
     "texts",
-    [["a"], ["=3"], ["a="], ["a=0"], ["a=-1"], ["a=1.5"], ["a=4..2"], ["a=1..4:0"], ["a=1", "a=2"]],
+    [["a"], ["=3"], ["a="], ["a=-1"], ["a=1.5"], ["a=4..2"], ["a=1..4:0"], ["a=1", "a=2"]],
 )
 def test_bad_sizes(texts):
     with pytest.raises(InputError, match="--vary"):

@@ -128,6 +128,13 @@ def test_a_history_is_planned_in_few_playings():
     assert (plan.slots, plan.tried) == ({"p": 30}, 3)
 
 
+def test_a_period_in_which_a_tenant_never_uses_the_port_does_not_stop_the_plan():
+    jobs = [(n, "cpu", "acme") for n in range(8)] + [(0, "gpu", "acme"), (7, "gpu", "other")]
+    rows = [{"submitted": 1800 * n, "pool": p, "tenant": t, "duration": 60} for n, p, t in jobs]
+    plan = issue_sim.plan(issue_sim.load(rows), "acme:gpu.wait.max<=0")
+    assert (plan.slots["gpu"], len(plan.periods)) == (1, 4)
+
+
 def test_a_range_that_ends_below_the_cautious_size_has_no_answer():
     """One job of 100 s comes every 50 s, and every other waited 200 s beside free slots."""
     times = [(50 * n, 50 * n + 200 * (n % 2)) for n in range(100)]
