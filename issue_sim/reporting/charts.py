@@ -59,6 +59,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;",
 _UNITS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1, "milliseconds": 1e-3}
 
 LONGEST_LABEL = 120
+MOST_SUBJECTS = 4  # Of the targets or the ports that each get a chart of points or of periods.
 
 
 class Key(NamedTuple):

@@ -5,24 +5,13 @@ from math import inf
 
 from issue_sim import formatting
 from issue_sim.formatting import counted, duration
-from issue_sim.reporting.charts import (
-    BLUE,
-    GREEN,
-    MUTED,
-    RED,
-    Chart,
-    Key,
-    axis,
-    named_rows,
-    tooltip,
-    unit_for,
-)
+from issue_sim.reporting import charts
+from issue_sim.reporting.charts import BLUE, GREEN, MUTED, RED, Chart, Key, axis, tooltip, unit_for
 from issue_sim.reporting.parts import Section, Table, rows_left_out
-from issue_sim.reporting.points import header, in_words
+from issue_sim.reporting.points import choice, header, in_words
 from issue_sim.results import Period, Plan, Record
 
 _MOST_PERIODS = 12
-_MOST_PORTS = 4
 _NO_SIZE = "no size will do"
 
 
@@ -33,7 +22,7 @@ def record_section(record: Record) -> Section:
         Key("Replayed", BLUE): (record.replay_mean, record.replay_p95),
     }
     unit = unit_for(record.p95)
-    times, figures = axis(f"run time in {unit.name}"), named_rows(["mean", "p95"])
+    times, figures = axis(f"run time in {unit.name}"), charts.named_rows(["mean", "p95"])
     chart = Chart("", height=200, xaxis=times, yaxis=figures, barmode="group")
     for key, both in sides.items():
         chart.draw(key, unit.scaled(both), [0, 1], map(duration, both), orientation="h")
@@ -58,11 +47,11 @@ def range_section(plan: Plan) -> Section:
 
 def periods_section(plan: Plan) -> Section:
     """What each week, day or hour needed. Of many, the table has those that needed most."""
-    names = [*{name: None for period in plan.periods for name in _needs(period)}]
+    names = [*{name: None for period in plan.periods for name in choice(period)}]
     hardest = sorted(plan.periods, key=_hardness, reverse=True)[:_MOST_PERIODS]
     rows = []
     for period in sorted(hardest, key=lambda period: period.start):
-        needs = _needs(period)
+        needs = choice(period)
         cells = [in_words(needs[name]) if name in needs else "" for name in names]
         verdict = _NO_SIZE if period.slots is None else ""
         rows.append([f"from {duration(period.start)}", f"{period.runs:,}", *cells, verdict])
@@ -74,12 +63,8 @@ def periods_section(plan: Plan) -> Section:
     return Section("periods", title, intro, [table], _period_charts(plan))
 
 
-def _needs(period: Period) -> dict[str, int | float | str | None]:
-    return {**(period.slots or {}), **period.settings}
-
-
 def _hardness(period: Period) -> float:
-    amounts = (amount for amount in _needs(period).values() if isinstance(amount, int | float))
+    amounts = (amount for amount in choice(period).values() if isinstance(amount, int | float))
     return inf if period.slots is None else sum(amounts)
 
 
@@ -87,7 +72,7 @@ def _period_charts(plan: Plan) -> Iterator[Chart]:
     ports = [*{port: None for period in plan.periods for port in period.slots or ()}]
     numbered = list(enumerate(plan.periods, 1))
     unmet = [number for number, period in numbered if period.slots is None]
-    for port in ports[:_MOST_PORTS]:
+    for port in ports[: charts.MOST_SUBJECTS]:
         noun, answer = plan.slot.get(port, "slot"), (plan.slots or {}).get(port)
         needs = {n: period.slots.get(port) or 0 for n, period in numbered if period.slots}
         periods = axis(plan.period or "", dtick=1 + len(numbered) // 13)

@@ -6,48 +6,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from issue_sim import formatting
+from issue_sim import formatting, results
 from issue_sim.formatting import cost, counted, listed, shortened
-from issue_sim.reporting import runs
-from issue_sim.reporting.charts import (
-    GREEN,
-    INK,
-    MUTED,
-    RED,
-    Chart,
-    Key,
-    Unit,
-    axis,
-    named_rows,
-    tooltip,
-    unit_for,
-    whiskers,
-)
+from issue_sim.reporting import charts, runs
+from issue_sim.reporting.charts import GREEN, INK, MUTED, RED, Chart, Key, Unit, axis, unit_for
 from issue_sim.reporting.histories import periods_section, range_section, record_section
 from issue_sim.reporting.parts import Report, Section, Table, Tile, interval_detail
-from issue_sim.reporting.points import (
-    MOST_TARGETS,
-    along,
-    by_cost,
-    choice,
-    in_words,
-    point_charts,
-    points_table,
-)
-from issue_sim.results import (
-    COST,
-    Analysis,
-    Difference,
-    Plan,
-    Point,
-    Study,
-    Sweep,
-    Target,
-)
+from issue_sim.reporting.points import along, by_cost, choice, in_words, point_charts, points_table
+from issue_sim.results import Analysis, Difference, Plan, Point, Study, Sweep, Target
 
 Result = Analysis | Sweep | Plan | Study
 
-_MOST_AXES = 4
 _MOST_TILES = 6
 
 
@@ -55,7 +24,7 @@ def outline(result: Result) -> Report:
     """A result's conclusion, what that rests on, and the figures behind it."""
     if isinstance(result, Analysis) and result.simulated:
         return _rehearsal(result, result.simulated)
-    if not isinstance(result, Analysis | Sweep | Plan | Study):
+    if not isinstance(result, Result):
         raise TypeError(f"a {type(result).__name__} is not a result of the planner")
     report = partial(Report, result.name, result.conclusion, result.notes)
     record = [record_section(result.record)] if result.record else []
@@ -125,28 +94,28 @@ def _curve(result: Sweep | Plan, held: Point) -> Section:
     """A chart for each port or setting that varies, with the others as in `held`."""
     points, targets, centre = result.points, result.targets, choice(held)
     varied = [name for name in centre if len({choice(point)[name] for point in points}) > 1]
-    axes = [along(points, name, held) for name in (varied or [*centre])[:_MOST_AXES]]
+    axes = [along(points, name, held) for name in (varied or [*centre])[: charts.MOST_SUBJECTS]]
     is_off_those = any(len(choice(point).items() - centre.items()) > 1 for point in points)
     if is_off_those and (result.priced or len(held.slots) > 1):
         axes.append(by_cost(points, priced=result.priced))
     intro = "The choices share their draws."
     if not all(target.wait for target in targets):
         intro += " A run that does not succeed counts as a miss, unless a history recorded that."
-    if len(targets) > MOST_TARGETS or len(varied) > _MOST_AXES:
-        intro += f" At most {MOST_TARGETS} targets and {_MOST_AXES} ports are drawn."
+    if max(len(targets), len(varied)) > charts.MOST_SUBJECTS:
+        intro += f" At most {charts.MOST_SUBJECTS} targets and as many ports are drawn."
     what = "Waiting" if targets and all(target.wait for target in targets) else "Run time"
     title = f"{what} by {'setting' if held.settings else 'number of slots'}"
     safe = _safe(result) if isinstance(result, Plan) else None
-    charts = point_charts(axes, lambda point: "safe" if point is safe else "")
-    return _points_section(result, title, intro, charts)
+    drawn = point_charts(axes, lambda point: "safe" if point is safe else "")
+    return _points_section(result, title, intro, drawn)
 
 
 def _points_section(
-    result: Sweep | Plan | Study, title: str, intro: str, charts: Iterable[Chart]
+    result: Sweep | Plan | Study, title: str, intro: str, drawn: Iterable[Chart]
 ) -> Section:
     if any(point.wall.intervals for point in result.points):
         intro += " Whiskers are 95% intervals."
-    return Section("curve", title, intro, [points_table(result)], charts)
+    return Section("curve", title, intro, [points_table(result)], drawn)
 
 
 def _closer_look(
@@ -170,7 +139,8 @@ def _plan_tiles(plan: Plan) -> Iterator[Tile]:
     """The sizes to buy, what they cost, and how they do against each target."""
     answer, safe = plan.confirmation, _safe(plan)
     if answer is None:
-        yield from (Tile("Target", target.text, "Not met") for target in plan.targets)
+        finding = "Unproven" if plan.unsupported else "Not met"
+        yield from (Tile("Target", target.text, finding) for target in plan.targets)
         return
     for port, size in [*answer.slots.items()][:_MOST_TILES]:
         noun = plan.slot.get(port, "slot")
@@ -203,22 +173,22 @@ def _headroom(study: Study) -> list[Section]:
         levels = {"most": study.traffic, "safe": study.safe_traffic}
         return ", ".join(name for name, at in levels.items() if at == point.settings["traffic"])
 
-    charts = point_charts([along(study.points, "traffic", study.points[0])], label)
+    drawn = point_charts([along(study.points, "traffic", study.points[0])], label)
     intro = "The same ports, with so many times as many runs."
-    return [_points_section(study, "Run time by traffic", intro, charts)]
+    return [_points_section(study, "Run time by traffic", intro, drawn)]
 
 
 def _tradeoff(study: Study) -> list[Section]:
     first = study.points[0]
     names = [*(f"slots on {port}" for port in first.slots), *map(formatting.key, first.settings)]
     intro = f"The cheapest choice that meets each level. A label gives the {listed(names)}."
-    charts = point_charts([by_cost(study.points, priced=study.priced, is_joined=True)], _values)
-    return [_points_section(study, "The cost of each level", intro, charts)]
+    drawn = point_charts([by_cost(study.points, priced=study.priced, is_joined=True)], _values)
+    return [_points_section(study, "The cost of each level", intro, drawn)]
 
 
 def _comparison(study: Study) -> list[Section]:
     axes = [by_cost(study.points, priced=True)] if study.priced else []
-    charts = point_charts(axes, _values, baseline=study.points[0])
+    drawn = point_charts(axes, _values, baseline=study.points[0])
     rows = [
         [name, key, "removed" if to is None else json.dumps(to, ensure_ascii=False, default=str)]
         for name, keys in study.variants.items()
@@ -227,7 +197,7 @@ def _comparison(study: Study) -> list[Section]:
     changes = Table(["variant", "key", "value"], rows, left=3)
     intro = "All else is as in the model."
     return [
-        _points_section(study, "The variants", "Each played the same draws.", charts),
+        _points_section(study, "The variants", "Each played the same draws.", drawn),
         Section("changes", "What each variant changes", intro, [changes], is_printed=False),
         _differences(study.differences),
     ]
@@ -247,36 +217,43 @@ def _differences(differences: Sequence[Difference]) -> Section:
         rows.append([each.variant, _subject(each), _signed(each, each.change), bounds])
     table = Table(["variant", "figure", "change", "95% interval"], rows, left=2)
     by_subject = groupby(sorted(differences, key=_subject), _subject)
-    charts = (_differences_chart(subject, [*found]) for subject, found in by_subject)
+    drawn = (_differences_chart(subject, [*found]) for subject, found in by_subject)
     intro = "An interval that leaves out zero is a difference that chance does not explain."
-    return Section("differences", "Differences from the model as it is", intro, [table], charts)
+    return Section("differences", "Differences from the model as it is", intro, [table], drawn)
 
 
 def _differences_chart(subject: str, found: Sequence[Difference]) -> Chart:
     ends = [each.interval or (each.change, each.change) for each in found]
     largest, statistic = max(abs(end) for both in ends for end in both), found[0].statistic
-    unit = Unit("cost", 1) if statistic == COST else unit_for(largest, statistic)
-    changes, names = axis(f"change in {unit.name}"), named_rows([each.variant for each in found])
+    unit = Unit("cost", 1) if statistic == results.COST else unit_for(largest, statistic)
+    changes = axis(f"change in {unit.name}")
+    names = charts.named_rows([each.variant for each in found])
     chart = Chart(subject, height=110 + 30 * len(found), xaxis=changes, yaxis=names)
     chart.rule(Key("", INK), "x", 0)
     for row, (each, (low, high)) in enumerate(zip(found, ends, strict=True)):
         key = Key("Higher", RED, "●") if low > 0 else Key("Lower", GREEN, "●")
         if low <= 0 <= high:
             key = Key("No clear difference", MUTED, "●")
-        at, tip = unit.scaled([each.change]), tooltip(each.variant, _signed(each, each.change))
-        chart.draw(key, at, [row], [tip], error_x=whiskers(at, [unit.scaled([low, high])]))
+        at, tip = unit.scaled([each.change]), _signed(each, each.change)
+        chart.draw(
+            key,
+            at,
+            [row],
+            [charts.literal(tip)],
+            error_x=charts.whiskers(at, [unit.scaled([low, high])]),
+        )
     return chart
 
 
 def _subject(change: Difference) -> str:
     """The figure that changed, as a target writes it, and whose it is."""
     figure = ".".join(filter(None, (change.port, "wait" if change.wait else "", change.statistic)))
-    name = "cost a month" if change.statistic == COST else figure
+    name = "cost a month" if change.statistic == results.COST else figure
     return ": ".join(filter(None, (change.workload, change.tenant, name)))
 
 
 def _signed(change: Difference, amount: float) -> str:
     """An amount of the figure that changed, with its sign."""
     size = formatting.figure(Target(change.statistic, 0), abs(amount))
-    size = cost(abs(amount)) if change.statistic == COST else size
+    size = cost(abs(amount)) if change.statistic == results.COST else size
     return f"{'-' if amount < 0 else '+'}{size}" if amount else "none"

@@ -1,8 +1,8 @@
 """The table and the charts of points: the sizes, settings, traffic or variants that were tried."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby, product
-from math import inf, isfinite
+from itertools import groupby, product
+from math import inf, isfinite, log10
 from typing import NamedTuple
 
 from issue_sim import formatting
@@ -10,12 +10,12 @@ from issue_sim.formatting import cost, duration, percent, span
 from issue_sim.reporting import charts
 from issue_sim.reporting.charts import BLUE, RED, Chart, Key, axis, literal, tooltip, unit_for
 from issue_sim.reporting.parts import VERDICT, Table
-from issue_sim.results import Interval, Plan, Point, Runs, Study, Sweep, Target, Verdict
+from issue_sim.results import Interval, Period, Plan, Point, Runs, Study, Sweep, Target, Verdict
 
-MOST_TARGETS = 4
 _MOST_TENANTS = 4
 _MOST_ALIKE = 3
 _WIDEST_LINEAR = 25  # The largest value on a linear axis, as a multiple of the least.
+_LOG_AXIS = {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
 
 TARGET = Key("Target", RED, "dashes")
 _OUTCOMES = {
@@ -32,9 +32,9 @@ _OPEN_ENDED = Key("The interval has no upper end", charts.MUTED, "↑")
 Value = int | float | str | None
 
 
-def choice(point: Point) -> dict[str, Value]:
+def choice(point: Point | Period) -> dict[str, Value]:
     """The value of each port and setting that varies."""
-    return {**point.slots, **point.settings}
+    return {**(point.slots or {}), **point.settings}
 
 
 def in_words(value: Value) -> str:
@@ -180,7 +180,7 @@ def point_charts(
         key, tip = _key(point, value, baseline), _tip(point, verdict)
         return _Dot(number, verdict.target, value, ends, key, label(point), tip)
 
-    for target, across in product(range(MOST_TARGETS), axes):
+    for target, across in product(range(charts.MOST_SUBJECTS), axes):
         if across.points and target < len(_verdicts(across.points[0])):
             dots = [dot(n, at, _verdicts(at)[target]) for n, at in enumerate(across.points)]
             yield _chart(across, dots)
@@ -204,8 +204,10 @@ class _Scale:
         self._bottom = least / 2 if is_log else 0
         self._top = (1.6 if is_log else 1.15) * highest or self._unit.size
         title = f"{formatting.statistic(target).removeprefix('the ')} in {self._unit.name}"
-        log = axis(f"{title}, log scale", type="log", dtick="D2", minorloglabels="complete")
-        self.axis = log if is_log else axis(title, rangemode="tozero")
+        self.axis = axis(title, rangemode="tozero")
+        if is_log:
+            ends = [log10(self.height(0)), log10(self.height(inf))]
+            self.axis = axis(f"{title}, log scale", range=ends, **_LOG_AXIS)
 
     def height(self, value: float) -> float:
         return min(max(value, self._bottom), self._top) / self._unit.size
@@ -226,7 +228,7 @@ def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
     chart.draw(Key("", BLUE, "line"), places, line, mode=mode, error_y=bars)
     if endless := [places[dot.number] for dot in dots if dot.value < dot.ends[1] == inf]:
         chart.draw(_OPEN_ENDED, endless, [scale.height(inf)] * len(endless))
-    sides = _sides(dots)
+    is_by_a_target = across.is_joined and limit < inf
     for key in dict.fromkeys(dot.key for dot in dots):
         own = [dot for dot in dots if dot.key == key]
         chart.draw(
@@ -236,18 +238,15 @@ def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
             [dot.tip for dot in own],
             mode="markers+text",
             text=[f"<b>{literal(dot.label, 30)}</b>" for dot in own],
-            textposition=[sides[dot.number] for dot in own],
+            textposition=[_side(dot, len(dots), is_by_a_target) for dot in own],
         )
     return chart
 
 
-def _sides(dots: Sequence[_Dot]) -> list[str]:
-    """Where each label stands. They lean inwards, and take turns below and above."""
-    turns = accumulate(bool(dot.label) for dot in dots)
-    return [
-        f"{'bottom' if turn % 2 else 'top'} {'right' if 2 * number < len(dots) - 1 else 'left'}"
-        for number, turn in enumerate(turns)
-    ]
+def _side(dot: _Dot, total: int, is_by_a_target: bool) -> str:
+    """Labels keep clear of a target's line. Otherwise they take turns, and lean inwards."""
+    lean = "right" if 2 * dot.number < total - 1 else "left"
+    return "bottom center" if is_by_a_target else f"{'bottom' if dot.number % 2 else 'top'} {lean}"
 
 
 def _x_axis(across: Across) -> dict[str, object]:

@@ -57,7 +57,7 @@ def analysis_tiles(analysis: Analysis) -> Iterator[Tile]:
         yield from _tiles(analysis, [*_STATISTICS])
 
 
-def _tiles(runs: Analysis | Runs, statistics: Sequence[str]) -> Iterator[Tile]:
+def _tiles(runs: Runs, statistics: Sequence[str]) -> Iterator[Tile]:
     if runs.runs == 1 and statistics:
         yield Tile("Run time", duration(runs.wall.mean))
     for name in statistics if runs.runs > 1 else ():
@@ -67,7 +67,7 @@ def _tiles(runs: Analysis | Runs, statistics: Sequence[str]) -> Iterator[Tile]:
     yield Tile("Runs that succeed", percent(runs.shares["succeeded"]), ", ".join(others))
 
 
-def _failures(runs: Analysis | Runs) -> dict[str, float]:
+def _failures(runs: Runs) -> dict[str, float]:
     shares = {ending: share for ending, share in runs.shares.items() if ending != "succeeded"}
     return {**shares, "shed": runs.shed}
 
@@ -87,13 +87,13 @@ def _distribution(analysis: Analysis, verdicts: Sequence[Verdict]) -> Section:
             "how many were played and predicts nothing."
         )
     tenants = [(f"tenant {name}", runs) for name, runs in analysis.tenants.items()][:_MOST_ROWS]
-    groups: list[tuple[str, Runs | Analysis]] = [*_busiest(analysis, _MOST_ROWS).items(), *tenants]
+    groups = [*_busiest(analysis, _MOST_ROWS).items(), *tenants]
     groups.append(("all runs" if groups else "run time", analysis))
     tables = [run_times_table(groups)] if analysis.runs > 1 and not analysis.overloaded else []
     return Section("distribution", "Run times", intro, tables, _histograms(analysis, verdicts))
 
 
-def run_times_table(groups: Sequence[tuple[str, Runs | Analysis]]) -> Table:
+def run_times_table(groups: Sequence[tuple[str, Runs]]) -> Table:
     """A row for each group of runs, and under it the intervals if it has any."""
     statistics = [*_STATISTICS] if any(runs.runs > 1 for _, runs in groups) else ["mean"]
     failures = [_failures(runs) for _, runs in groups]
@@ -119,7 +119,7 @@ def _histograms(analysis: Analysis, verdicts: Sequence[Verdict]) -> Iterator[Cha
     verdicts, theirs are the only figures marked.
     """
     few = analysis.workloads if len(analysis.workloads) <= _MOST_GROUPS else {}
-    groups: Sequence[tuple[str | None, Runs | Analysis]] = [*few.items()] or [(None, analysis)]
+    groups: Sequence[tuple[str | None, Runs]] = [*few.items()] or [(None, analysis)]
     for name, runs in groups:
         own = [
             each
@@ -137,20 +137,21 @@ def _histograms(analysis: Analysis, verdicts: Sequence[Verdict]) -> Iterator[Cha
 def _histogram(
     title: str, histogram: Histogram, marks: Mapping[str, float], limits: Sequence[float]
 ) -> Chart:
-    bins, counts, longest = list(pairwise(histogram.edges)), histogram.counts, histogram.edges[-1]
-    unit = unit_for(longest)
-    times = axis(f"run time in {unit.name}", rangemode="normal" if bins[1:] else "tozero")
+    edges, counts, bins = histogram.edges, histogram.counts, list(pairwise(histogram.edges))
+    limits = [limit for limit in limits if limit <= 3 * edges[-1]]  # Others would squeeze the bars.
+    low, high = min([edges[0] if bins[1:] else 0, *limits]), max([edges[-1], *limits])
+    unit, margin = unit_for(edges[-1]), (high - low) / 8  # Room for the labels of rules.
+    times = axis(f"run time in {unit.name}", range=unit.scaled([low - margin, high + margin / 4]))
     runs = axis("runs", fixedrange=True, dtick=1 if max(counts) < 6 else None)
     chart = Chart(title, height=300 if bins[1:] else 190, xaxis=times, yaxis=runs)
     tips = [tooltip(span(each), counted(n, "run")) for each, n in zip(bins, counts, strict=True)]
-    middles, widths = unit.scaled(map(fmean, bins)), unit.scaled(high - low for low, high in bins)
+    middles, widths = unit.scaled(map(fmean, bins)), unit.scaled(end - begin for begin, end in bins)
     chart.draw(Key("", BLUE), middles, counts, tips, width=widths, opacity=0.5)
     for name, at in marks.items():
         if isfinite(at):
             chart.rule(Key("", INK), "x", at / unit.size, name)
     for limit in limits:
-        if limit <= 3 * longest:  # One far beyond would squeeze the bars into a corner.
-            chart.rule(TARGET, "x", limit / unit.size, "target")
+        chart.rule(TARGET, "x", limit / unit.size, "target")
     return chart
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
+from random import Random
 from typing import NamedTuple
 
 from issue_sim.formatting import counted, duration, listed, printable, shortened
@@ -78,7 +79,7 @@ def _chart(example: Example) -> Chart:
     if example.origin:
         caption += f" It is {example.origin}{_date(trace)}."
     if len(trace.ops) > MOST_ROWS:
-        caption += f" An even sample of {MOST_ROWS:,} is shown; --perfetto writes them all."
+        caption += f" A sample of {MOST_ROWS:,} is shown; --perfetto writes them all."
     end, margin = wall / unit.size or 1, max(0.5, len(rows) / 100)
     chart = Chart(
         example.title,
@@ -151,24 +152,18 @@ def spans(op: OpTrace, wall_ns: int) -> list[tuple[str, int, int]]:
 
 
 def _shown(trace: Trace, critical: Collection[str]) -> list[str]:
-    """Labels in order of starting. Of too many, a sample that favours what a reader looks for."""
+    """Labels in order of starting. Of too many, a sample that favours critical and failed ops."""
 
     def start(label: str) -> int:
         op = trace.ops[label]
         return next(at for at in (op.issued_ns, op.settled_ns, trace.wall_ns) if at is not None)
 
-    labels = sorted(trace.ops, key=start)
-    faulted = [label for label in labels if trace.ops[label].status == "faulted"]
-    kept = {*_sample(list(critical), MOST_ROWS // 2), *_sample(faulted, MOST_ROWS // 10)}
-    kept.update(_sample([label for label in labels if label not in kept], MOST_ROWS - len(kept)))
-    return [label for label in labels if label in kept]
+    def dullness(label: str) -> tuple[bool, bool, float]:
+        return label not in critical, trace.ops[label].status != "faulted", random.random()
 
-
-def _sample(labels: list[str], most: int) -> list[str]:
-    """At most so many, evenly spread from the first to the last."""
-    if len(labels) <= most:
-        return labels
-    return [labels[place * (len(labels) - 1) // (most - 1)] for place in range(most)]
+    random = Random(0)
+    kept = set(sorted(trace.ops, key=dullness)[:MOST_ROWS])
+    return sorted((label for label in trace.ops if label in kept), key=start)
 
 
 def _facts(trace: Trace, label: str, is_critical: bool) -> list[str]:
