@@ -234,14 +234,8 @@ def _differences_chart(subject: str, found: Sequence[Difference]) -> Chart:
         key = Key("Higher", RED, "●") if low > 0 else Key("Lower", GREEN, "●")
         if low <= 0 <= high:
             key = Key("No clear difference", MUTED, "●")
-        at, tip = unit.scaled([each.change]), _signed(each, each.change)
-        chart.draw(
-            key,
-            at,
-            [row],
-            [charts.literal(tip)],
-            error_x=charts.whiskers(at, [unit.scaled([low, high])]),
-        )
+        at, tip = unit.scaled([each.change]), charts.literal(_signed(each, each.change))
+        chart.draw(key, at, [row], [tip], error_x=charts.whiskers(at, [unit.scaled([low, high])]))
     return chart
 
 
