@@ -37,7 +37,7 @@ class Cautious(NamedTuple):
 
 
 def cautious(planner: Planner, start: Slots | None = None) -> Cautious:
-    """Search any model. Where a full pool does not explain a history's waits, blame both causes.
+    """Run the planner's searches. A history with unexplained waits gets those of both readings.
 
     Blaming policy, jobs are held back as they were, and more slots gain little. Blaming the pool,
     it was a plain queue on only a share of its slots, and fewer slots lose much.

@@ -6,6 +6,7 @@ That is how `run` finds what limits the runs, and what would shorten them.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from heapq import nlargest
 from itertools import chain, zip_longest
 from math import inf
 from typing import Any, Literal, NamedTuple
@@ -66,7 +67,7 @@ class _Improvement(NamedTuple):
     kind: Literal["slot", "rate", "window", "op", "limits"]
     name: str
     text: str
-    change: Change | None  # None if it is known to leave every run as it was
+    change: Change
     workload: str | None = None
 
 
@@ -76,12 +77,7 @@ def with_what_ifs(
     """The analysis with the limit that is to blame and, if they are asked for, its `gains`."""
     model = experiment.model
     lifts = _lifts_to_tell_apart(model, analysis)
-    ops = _promising_ops(model, analysis) if gains else []
-    on_ports = list(_port_improvements(model, analysis)) if gains else []
-    found = [Gain(*each[:3], mean=0.0, p95=0.0) for each in on_ports if each.change is None]
-    on_ports = [each for each in on_ports if each.change]
-    on_ops = [_faster(model, analysis, op) for op in ops[:_MOST_OPS]]
-    wanted = list(filter(None, chain.from_iterable(zip_longest(on_ports, on_ops))))
+    wanted = _improvements(model, analysis) if gains else []
     # As many replications are played with gains as without, so that the conclusion is the same.
     changes = len(lifts) + len(analysis.ports) + min(len(analysis.ops), _MOST_OPS) + 2
     brief = experiment.abridged(_EFFORT / changes, _FEWEST_REPLICATIONS)
@@ -95,20 +91,19 @@ def with_what_ifs(
     if not gains:
         return analysis
 
-    found[:0] = _gains(brief, measured, tried, analysis)
+    found, queued = list(_gains(brief, measured, tried, analysis)), _holding_back(analysis)
+    for name, port in model.ports.items():  # Where nothing waited, a slot more changes no run.
+        if port.slots and not port.built_in and name not in queued:
+            found.append(Gain("slot", name, f"one more {port.slot or 'slot'} on {name}", 0.0, 0.0))
     notes = list(analysis.notes)
     if tried and is_shorter:
         runs = formatting.counted(measured.of().all.count, "run")
         notes.append(f"The changes were tried on {runs}.")
-    if len(ops) > _MOST_OPS:
-        notes.append(f"Of {len(ops):,} ops, only the most promising were made faster.")
+    if len(analysis.ops) > _MOST_OPS:
+        notes.append(f"Of {len(analysis.ops):,} ops, only the most promising were made faster.")
     if len(tried) < len(wanted):
         notes.append(f"To bound the work, {len(tried)} of {len(wanted)} changes were simulated.")
     return replace(analysis, gains=tuple(sorted(found, key=lambda g: -g.mean)), notes=tuple(notes))
-
-
-def _with_size(name: str, slots: int | None, model: Model) -> Model:
-    return model.with_slots({name: slots})
 
 
 def _with_port(name: str, model: Model, **changes: Any) -> Model:
@@ -144,7 +139,8 @@ def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Change]]:
         port, use, with_port = model.ports[name], analysis.ports[name], partial(_with_port, name)
         # A limit that is reached but never waited for may only be hidden by the window.
         if port.slots and (use.queue.for_slots or (is_held and use.peak >= port.slots)):
-            yield slot_wait(name, use), partial(_with_size, name, None)
+            unbounded = partial(with_port, slots=None, schedule=None, autoscale=None)
+            yield slot_wait(name, use), unbounded
         for rate, rate_use in zip(dict.fromkeys(port.rates), use.rates, strict=False):
             if rate_use.wait:
                 yield rate_wait(name, rate_use), partial(_without_rate, name, rate)
@@ -192,7 +188,7 @@ def _savings(
 def _gains(
     experiment: Experiment, before: Measurement, tried: Sequence[_Improvement], analysis: Analysis
 ) -> Iterator[Gain]:
-    models = [each.change(experiment.model) for each in tried if each.change]
+    models = [each.change(experiment.model) for each in tried]
     workloads: list[str | None] = [*analysis.workloads] or [None]
     for each, after in zip(tried, experiment.measure_all("Trying changes", models), strict=True):
         for workload in [each.workload] if each.workload else workloads:
@@ -203,18 +199,23 @@ def _gains(
             yield Gain(each.kind, each.name, text, saved, p95, interval, workload)
 
 
-def _port_improvements(model: Model, analysis: Analysis) -> Iterator[_Improvement]:
+def _holding_back(analysis: Analysis) -> list[str]:
+    """The ports at which anything waited or was refused, the longest queue first."""
+    refusing = {op.port for op in analysis.ops if op.refused}
+    names = [name for name, use in analysis.ports.items() if use.waiting or name in refusing]
+    return sorted(names, key=lambda name: -analysis.ports[name].waiting)
+
+
+def _eased_limits(model: Model, analysis: Analysis) -> Iterator[_Improvement]:
     if analysis.path_time.held and model.with_window(2) is not model:
         yield _Improvement("window", "", "twice the window", lambda model: model.with_window(2))
     if model.with_stream_windows(2) is not model:
         text = "twice a stream's window"
         yield _Improvement("window", "", text, lambda model: model.with_stream_windows(2))
-    refusing = {op.port for op in analysis.ops if op.refused}
-    queued = [name for name, use in analysis.ports.items() if use.waiting or name in refusing]
-    for name in sorted(model.ports, key=lambda name: -analysis.ports[name].waiting):
+    for name in (queued := _holding_back(analysis)):
         port = model.ports[name]
         if port.slots and not (port.built_in or port.schedule or port.autoscale):
-            resized = partial(_with_size, name, port.slots + 1) if name in queued else None
+            resized = partial(_with_port, name, slots=port.slots + 1)
             yield _Improvement("slot", name, f"one more {port.slot or 'slot'} on {name}", resized)
         for rate, use in zip(dict.fromkeys(port.rates), analysis.ports[name].rates, strict=False):
             if use.wait:
@@ -227,9 +228,10 @@ def _port_improvements(model: Model, analysis: Analysis) -> Iterator[_Improvemen
         yield _Improvement("limits", "", "no limit on any port", without_limits)
 
 
-def _promising_ops(model: Model, analysis: Analysis) -> list[OpUse]:
-    """Ranked by their own time on the critical path, plus their part in the waiting at their port.
+def _improvements(model: Model, analysis: Analysis) -> list[_Improvement]:
+    """Eased limits and faster ops by turns, since there may not be effort for all.
 
+    An op's promise is its own time on the critical path, plus its part in the waiting at its port.
     A nested op is on no path, so all its time counts.
     """
 
@@ -242,7 +244,9 @@ def _promising_ops(model: Model, analysis: Analysis) -> list[OpUse]:
     ops = [op for op in analysis.ops if op.work]
     if any(op.nested for op in ops):
         ops = [op for op in ops if model.has_own_work(op.own_label, op.owner)]
-    return sorted(ops, key=promise, reverse=True)
+    faster = [_faster(model, analysis, op) for op in nlargest(_MOST_OPS, ops, key=promise)]
+    by_turns = chain.from_iterable(zip_longest(_eased_limits(model, analysis), faster))
+    return list(filter(None, by_turns))
 
 
 def _faster(model: Model, analysis: Analysis, op: OpUse) -> _Improvement:

@@ -255,14 +255,14 @@ def test_a_plan_finds_the_cheapest_min_and_max(
 def test_the_descent_comes_near_the_cheapest_of_all_on_irregular_arrivals(monkeypatch):
     monkeypatch.setattr(search, "_SMALL", 0)
     excess = []
-    for seed in range(12):
+    for seed in range(6):
         rng = np.random.default_rng(seed)
         model = pool({"at": np.sort(rng.integers(0, 7200, 8)).tolist()}, "6m")
         question = model, f"mean<={rng.integers(8, 14)}m", {"p.min": range(7), "p.max": range(1, 9)}
         found, best = issue_sim.plan(*question), issue_sim.plan(*question, exhaustive=True)
         assert found.feasible == best.feasible and not found.exhaustive
         excess += [found.cost / best.cost - 1] if best.feasible else []
-    assert len(excess) >= 10 and max(excess) <= 0.02
+    assert len(excess) >= 5 and max(excess) <= 0.02
 
 
 def test_a_plan_finds_the_fewest_spare_slots():

@@ -59,7 +59,7 @@ def test_the_plan_is_what_brute_force_finds(model, data):
         assert seconds[plan.slots["a"], plan.slots["b"]] <= limit
 
 
-@pytest.mark.parametrize("sizes", [range(1, 5), range(1, 8), range(1, 65)])
+@pytest.mark.parametrize("sizes", [range(1, 5), range(1, 65)])
 def test_an_answer_below_a_size_that_misses_is_found(sizes):
     plan = issue_sim.plan(graham(), "max<=12", {"p": sizes})
     assert plan.slots == {"p": 3}

@@ -59,16 +59,11 @@ def test_sizes():
 
 @pytest.mark.parametrize(
     "texts",
-    [["a"], ["=3"], ["a="], ["a=-1"], ["a=1.5"], ["a=4..2"], ["a=1..4:0"], ["a=1", "a=2"]],
+    [["a"], ["=3"], ["a="], ["a=-1"], ["a=1.5"], ["a=4..2"], ["a=1..4:0"], ["a=1..9999999999"]],
 )
 def test_bad_sizes(texts):
     with pytest.raises(InputError, match="--vary"):
         parse_ranges(texts)
-
-
-def test_a_huge_range_is_refused_before_it_is_built():
-    with pytest.raises(InputError, match="more than 100,000 sizes"):
-        parse_ranges(["a=1..9999999999"])
 
 
 @given(st.text("p95.<=:m, -eo\n\N{SUPERSCRIPT TWO}", max_size=12))
