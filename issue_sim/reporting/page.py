@@ -8,7 +8,6 @@ from os import PathLike
 from issue_sim.formatting import printable, shortened
 from issue_sim.reporting.charts import LONGEST_LABEL, dark_rules
 from issue_sim.reporting.outline import outline
-from issue_sim.reporting.parts import Report
 from issue_sim.results import Analysis, Plan, Study, Sweep
 from issue_spec.atomic_write import atomic_write
 
