@@ -29,7 +29,7 @@ from issue_sim.results import (
 from issue_spec.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from issue_sim.backends.playing import rehearse, simulate
+    from issue_sim.backends import rehearse, simulate
     from issue_sim.fitting.backtesting import Backtest, Prediction, backtest
     from issue_sim.fitting.checking import Check
     from issue_sim.fitting.modelling import Agreement, Fit, fit
@@ -42,7 +42,7 @@ else:
     __getattr__, __dir__ = on_first_use(
         __name__,
         {
-            "backends.playing": ["rehearse", "simulate"],
+            "backends": ["rehearse", "simulate"],
             "fitting.backtesting": ["Backtest", "Prediction", "backtest"],
             "fitting.modelling": ["Agreement", "Fit", "fit"],
             "fitting.checking": ["Check"],

@@ -32,17 +32,7 @@ from issue_sim.backends.work import (
 )
 from issue_sim.errors import InputError, listed
 from issue_sim.model.schema import Stage
-from issue_sim.model.script import (
-    Effect,
-    Loops,
-    OpScript,
-    RunScript,
-    Script,
-    Try,
-    Work,
-    Workload,
-    as_work,
-)
+from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, Workload, as_work
 from issue_spec import Trace
 from issue_spec.limits import Enclosing, OnFault, Spend
 from issue_spec.machine import (
@@ -99,19 +89,11 @@ class SimpyBackend(ABC):
                 self.begin_attempt(run, subject)
             elif act is Act.END:
                 self.run_ended(run)
-            elif act is Act.COMMIT:
-                self.begin_commit(run, subject)
-            elif act is Act.COMPENSATE:
-                self.begin_compensation(run, subject)
             elif act is Act.CLEAR_TIMER:
                 subject.handle.cancel()
             elif act not in _NEWS:
                 self.carry_out(act, run, subject)
         actions.clear()
-
-    def carry_out(self, act: Act, run: Run, subject: Any) -> None:
-        """Any other action. One that a subclass does not handle must not pass unnoticed."""
-        raise NotImplementedError(f"the simulator cannot carry out {act.name}")
 
     def set_alarm(
         self, delay_ns: int, callback: Callable[[Any], object], subject: Any, rank: int = REST
@@ -134,23 +116,19 @@ class SimpyBackend(ABC):
         self.scheduler.fire(timer, self.now)
         self.act()
 
-    # None of these four may give an input itself: that would be in the midst of another.
+    # None of these three may give an input itself: that would be in the midst of another.
 
     @abstractmethod
     def begin_attempt(self, run: Run, op: int) -> None:
         """Arrange for the work to end."""
 
     @abstractmethod
-    def begin_commit(self, run: Run, entry: Entry) -> None:
-        """Arrange for the commit to end."""
-
-    @abstractmethod
-    def begin_compensation(self, run: Run, entry: Entry) -> None:
-        """Arrange for the compensation to end."""
-
-    @abstractmethod
     def run_ended(self, run: Run) -> None:
         """The run has ended, or is suspended."""
+
+    def carry_out(self, act: Act, run: Run, subject: Any) -> None:
+        """Any other action. One that a subclass does not handle must not pass unnoticed."""
+        raise NotImplementedError(f"the simulator cannot carry out {act.name}")
 
 
 class Playing(NamedTuple):
@@ -206,8 +184,7 @@ class ScriptedRun:
         return trace_of(self.run, self.labels, self.script.workload.name)
 
     def work(self, op: int) -> Work:
-        script: OpScript = self.ops[op]  # A fan-out is never issued.
-        return as_work(script)
+        return as_work(self.ops[op])  # A fan-out is never issued.
 
     def spend_of(self, op: int) -> Spend:
         return self.work(op).spend or {}
@@ -292,8 +269,7 @@ class Simulator(SimpyBackend):
         super().__init__()
         self.ports = {name: port_of(name, port) for name, port in script.ports.items()}
         self.slowed = slowed_ports(script, self)
-        schedules = Schedules(script, self.ports, self, self._resize)
-        self.schedules = schedules if schedules.of_ports else None
+        self.schedules = Schedules(script, self.ports, self, self._resize)
         self.sizes = autoscaled_sizes(self.ports)
         self._step: Any = self.env.step
         self._peek: Any = self.env.peek
@@ -357,8 +333,7 @@ class Simulator(SimpyBackend):
         return owner
 
     def _start(self, owner: ScriptedRun, now: int) -> None:
-        if self.schedules is not None:
-            self.schedules.before_run()
+        self.schedules.before_run()
         if (abort_at_ns := owner.script.abort_at_ns) is not None:
             abort = partial(self._abort, owner.run)
             owner.call_off_abort = self.call_after(ABORT, abort_at_ns, abort)
@@ -392,8 +367,7 @@ class Simulator(SimpyBackend):
             owner.call_off_abort()
         run.owner = None
         self._ended.append(owner)
-        if self.schedules is not None:
-            self.schedules.after_run()
+        self.schedules.after_run()
         if (on_end := owner.on_end) is not None:
             owner.on_end = None
             on_end(run.status == "succeeded")
@@ -510,6 +484,8 @@ class Simulator(SimpyBackend):
             run.owner.under_way[subject].cancel()
         elif act is Act.PREPARE:
             self._begin_call(run, subject, "prepare")
+        elif act is Act.COMMIT or act is Act.COMPENSATE:
+            self._begin_call(run, subject, "commit" if act is Act.COMMIT else "compensate")
         elif act is Act.PREPARED:
             self.call_after(CANCELLED, 0, partial(self._end_preparing, run, subject))
         else:
@@ -523,12 +499,6 @@ class Simulator(SimpyBackend):
         else:
             self.scheduler.finish(run, op, self.now, run.owner.work(op).pauses)
         self.act()
-
-    def begin_commit(self, run: Run, entry: Entry) -> None:
-        self._begin_call(run, entry, "commit")
-
-    def begin_compensation(self, run: Run, entry: Entry) -> None:
-        self._begin_call(run, entry, "compensate")
 
     def _begin_call(self, run: Run, entry: Entry, stage: Stage) -> None:
         owner: ScriptedRun = run.owner

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from itertools import count
 
 from issue_sim.backends.timers import CANCELLED, INNER, PORTS, REST, SCHEDULE, Cancel, Timers
 from issue_sim.errors import MAX_STEPS_PLAYED, InputError
@@ -12,6 +11,7 @@ from issue_sim.model.script import InnerRuns, RunScript, Script, Try
 from issue_sim.model.validation import place_of
 from issue_spec.machine import Port, StreamWindow
 
+Call = Callable[[], object]
 Sizes = list[tuple[int, int]]  # from each time on, so many slots exist
 Resize = Callable[[Port, int], object]
 
@@ -33,12 +33,12 @@ def port_of(name: str, port: PortModel) -> Port:
 
 
 class Schedules:
-    """Their timers run only while a run is under way, or the script would never end."""
+    """Resizes the ports that follow a schedule: but only during runs, so that a script ends."""
 
     def __init__(
         self, script: Script, ports: dict[str, Port], timers: Timers, resize: Resize
     ) -> None:
-        self.of_ports = {ports[name]: p.schedule for name, p in script.ports.items() if p.schedule}
+        self._of_ports = {ports[name]: p.schedule for name, p in script.ports.items() if p.schedule}
         self._timers = timers
         self._resize = resize
         self._runs = 0
@@ -48,8 +48,8 @@ class Schedules:
     def before_run(self) -> None:
         """A run is about to start."""
         self._runs += 1
-        if self._runs == 1:
-            for port, schedule in self.of_ports.items():
+        if self._runs == 1 and self._of_ports:
+            for port, schedule in self._of_ports.items():
                 self._steps -= 1  # Only time adds to them.
                 self._step(port, schedule)
 
@@ -104,28 +104,24 @@ class SlowedWork:
         self._slowing = slowing
         self._timers = timers
         self._rank = rank
-        self._in_use = 0
+        self._in_use = self._read_at = self._begun = 0
         self._progress = 0.0
-        self._read_at = 0
-        self._numbers = count()
-        self._ends: list[tuple[float, int]] = []
-        self._pieces: dict[int, tuple[int, Callable[[], object]]] = {}
-        self._cancel_timer: Cancel | None = None
+        self._ends: list[tuple[float, int]] = []  # a heap, with each piece's number
+        self._pieces: dict[int, tuple[int, Call]] = {}
+        self._cancel_timer: Cancel = lambda: None
 
-    def begin(self, work_ns: int, slots: int, done: Callable[[], object]) -> Cancel:
+    def begin(self, work_ns: int, slots: int, done: Call) -> Cancel:
         """Call `done` when so much work is over, unless it is cancelled first."""
-        self._advance()
-        number = next(self._numbers)
-        self._in_use += slots
-        self._pieces[number] = (slots, done)
-        heappush(self._ends, (self._progress + work_ns, number))
+        self._add_slots(slots)
+        self._begun += 1
+        self._pieces[self._begun] = (slots, done)
+        heappush(self._ends, (self._progress + work_ns, self._begun))
         self._set_timer()
-        return lambda: self._drop(number)
+        return partial(self._drop, self._begun)
 
     def _drop(self, number: int) -> None:
         if number in self._pieces:
-            self._advance()
-            self._in_use -= self._pieces.pop(number)[0]
+            self._add_slots(-self._pieces.pop(number)[0])
             self._set_timer()
 
     def _end_first(self) -> None:
@@ -134,24 +130,24 @@ class SlowedWork:
         self._drop(number)
         done()
 
-    def _advance(self) -> None:
+    def _add_slots(self, slots: int) -> None:
+        """Bring the progress up to date, and change the pace."""
         now = self._timers.now
-        if self._pieces:
+        if self._in_use:
             self._progress += (now - self._read_at) / self._slowing(self._in_use)
         else:
             self._progress = 0.0  # A small reading keeps its nanoseconds.
-        self._read_at = now
+        self._read_at, self._in_use = now, self._in_use + slots
 
     def _set_timer(self) -> None:
-        if self._cancel_timer is not None:
-            self._cancel_timer()
-            self._cancel_timer = None
+        self._cancel_timer()
         while self._ends and self._ends[0][1] not in self._pieces:
             heappop(self._ends)
         if self._ends:
-            left_ns = (self._ends[0][0] - self._progress) * self._slowing(self._in_use)
-            delay_ns = max(round(left_ns), 0)
-            self._cancel_timer = self._timers.call_after(self._rank, delay_ns, self._end_first)
+            left_ns = round((self._ends[0][0] - self._progress) * self._slowing(self._in_use))
+            self._cancel_timer = self._timers.call_after(
+                self._rank, max(left_ns, 0), self._end_first
+            )
 
 
 class TimedWork:
@@ -160,13 +156,11 @@ class TimedWork:
     `done` is then called, and `failed` and `cancelled` say how it went.
     """
 
-    __slots__ = ("_done", "_stop", "_timers", "cancelled", "failed", "this")
-
     def __init__(
         self,
         timers: Timers,
         this: Try,
-        done: Callable[[], object],
+        done: Call,
         slowed: SlowedWork | None = None,
         slots: int = 1,
         start_run: StartRun | None = None,
@@ -176,7 +170,7 @@ class TimedWork:
         self.cancelled = False
         self._timers = timers
         self._done = done
-        then: Callable[[], object] = self._end
+        then: Call = self._end
         if this.inner and start_run and not this.fails:
             then = partial(self._begin_turns, this.inner, start_run)
         self._stop: Cancel | _Turns | None = (

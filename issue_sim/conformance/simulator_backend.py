@@ -305,12 +305,6 @@ class SimulatorBackend(SimpyBackend):
         owner.work[owner.labels[op]] = Work(self.scheduler, owner, op)
         self._record(owner.number, "issued", owner.labels[op])
 
-    def begin_commit(self, run: Run, entry: Entry) -> None:
-        self._call(run.owner, "commit", entry)
-
-    def begin_compensation(self, run: Run, entry: Entry) -> None:
-        self._call(run.owner, "compensate", entry)
-
     def _call(self, owner: Owner, stage: steps.Stage, entry: Entry) -> None:
         key = owner.labels.key(entry)
         owner.calls[key] = stage, entry
@@ -323,6 +317,8 @@ class SimulatorBackend(SimpyBackend):
             self._record(steps.NO_RUN, "batch", str(len(ops)))
         elif act is Act.PREPARE:
             self._call(owner, "prepare", subject)
+        elif act in (Act.COMMIT, Act.COMPENSATE):
+            self._call(owner, "commit" if act is Act.COMMIT else "compensate", subject)
         elif act is Act.PREPARED:
             self._next_input(owner.work[owner.labels[subject]].go_on)
         elif act is Act.CANCEL:

@@ -49,7 +49,7 @@ def completed(history: History) -> History:
 
 
 def as_it_went(history: History) -> History:
-    """To set beside the record: another engine's jobs that gave up only wait until they did."""
+    """The history to set beside the record: there, a job that gave up only waits until it did."""
     jobs, runs = history.jobs, history.runs
     if not (gave_up := (jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)).any():
         return completed(history)
@@ -85,7 +85,7 @@ def about_unfinished(history: History) -> Iterator[str]:
 
 
 def _unfinished(history: History) -> Flags:
-    """Our own cancellations are played again, so their work needs its whole length."""
+    """The jobs that need a drawn duration. Our own cancellations are played again, so those do."""
     ending = history.jobs.ending
     never_ran = (ending == Ending.GAVE_UP) | (ending == Ending.NOT_REACHED)
     return np.asarray(never_ran | ((ending == Ending.CANCELLED) & in_exact_pools(history)))
@@ -108,7 +108,7 @@ def _called_off(history: History) -> Flags:
 
 
 def _with_drawn_durations(history: History) -> History:
-    """Each is that of a longer job that finished: of its name, kind or pool, or else any."""
+    """An unfinished job lasts as long as a longer one that finished, and is most like it."""
     jobs, rows = history.jobs, np.flatnonzero(_unfinished(history))
     finished = np.flatnonzero(jobs.ending == Ending.FINISHED)
     durations, details = jobs.duration.copy(), dict(history.details)
@@ -221,13 +221,11 @@ def _with_item_times(history: History) -> History:
         # Not by its size, so that recordings at several sizes show how its time grows.
         if detail.terms.batch and detail.batch_size:
             batches[jobs.pool.at(row), detail.terms.batch.name].append(row)
-    if not batches:
-        return history
     durations, details, notes = jobs.duration.copy(), dict(history.details), []
     for (_, name), rows in batches.items():
         sizes = np.array([details[row].batch_size for row in rows])
         whole = jobs.ending[rows] <= Ending.FAILED
-        item_ns = _slope(sizes[whole], durations[rows][whole]) if whole.any() else 0
+        item_ns = _slope(sizes[whole], durations[rows][whole])
         own = np.minimum(item_ns, durations[rows] // sizes)  # No batch grows past its record.
         durations[rows] -= sizes * own
         for row, each in zip(rows, own.tolist(), strict=True):
@@ -245,16 +243,13 @@ def _with_item_times(history: History) -> History:
 
 def _slope(sizes: Ints, times: Ints) -> int:
     """Of times against sizes by least squares, each batch counting once, or 0 if it is in doubt."""
-    if sizes.min() == sizes.max() or np.sum(1 / sizes) < _FEWEST_BATCHES:
-        return 0
     weights = 1 / sizes
-    mean_size, mean_ns = (np.average(each, weights=weights) for each in (sizes, times))
-    variation = weights @ (sizes - mean_size) ** 2
-    slope = weights @ ((sizes - mean_size) * times) / variation
-    misses = times - mean_ns - slope * (sizes - mean_size)
-    error = np.sqrt(weights @ misses**2 / max(1, weights.sum() - 2) / variation)
-    most = mean_ns / mean_size
-    return round(min(float(slope), float(most))) if slope > _BEYOND_DOUBT * error else 0
+    if weights.sum() < _FEWEST_BATCHES or not np.ptp(sizes):
+        return 0
+    line, covariance = np.polyfit(sizes, times, 1, w=np.sqrt(weights), cov="unscaled")
+    variance = weights @ (times - np.polyval(line, sizes)) ** 2 / (weights.sum() - 2)
+    is_clear = line[0] > _BEYOND_DOUBT * np.sqrt(variance * covariance[0, 0])
+    return round(min(float(line[0]), float(weights @ times) / len(sizes))) if is_clear else 0
 
 
 class Loop(NamedTuple):
@@ -287,7 +282,7 @@ def loops_in(history: History) -> dict[str | None, Loop]:
 
 
 def _one_at_a_time(starts: Floats, walls: Floats) -> Loop | None:
-    """Each run closely followed the last, and not because a clock set them off."""
+    """A loop of one, if each run closely followed the last, and not because a clock set it off."""
     idle, wall, gaps = starts[1:] - (starts + walls)[:-1], np.median(walls), np.diff(starts)
     by_clock = len(starts) >= _FEWEST_ROUNDS and gaps.std() < 0.2 * walls.std()
     if idle.min() < -wall / 100 or np.median(idle) > wall / 4 or by_clock:

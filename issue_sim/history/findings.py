@@ -104,9 +104,7 @@ class Findings:
             factors[times.rows] = np.where(own[times.rows], alone / together, factors[times.rows])
         if (factors == 1).all():
             return history
-        durations, startup = (
-            np.rint(each * factors).astype(np.int64) for each in (jobs.duration, jobs.startup)
-        )
+        durations, startup = np.rint([jobs.duration * factors, jobs.startup * factors]).astype(int)
         return history.with_jobs(duration=durations, startup=startup)
 
     # Waits
@@ -153,7 +151,7 @@ class Findings:
         return self._share(name, np.maximum(times.held - times.lags, 0)) > _WORTH_EXPLAINING
 
     def _is_a_plain_queue(self, name: str, doubts: frozenset[str]) -> bool:
-        """One leaves slots idle too: behind a job that does not fit, or briefly between two."""
+        """Whether a plain queue gives the record. It too leaves slots idle, behind a wide job."""
         played = self._played(doubts - {name}, as_timed=True) if self.ports[name].slots else None
         return played is not None and played.misfit < _NEAR_THE_RECORD
 
@@ -184,7 +182,7 @@ class Findings:
     def _played(
         self, held: frozenset[str], as_timed: bool, resized: tuple[str, int] | None = None
     ) -> _Replayed | None:
-        """If `as_timed`, each run arrives when it did and each job takes as long as it did."""
+        """The replay at the recorded sizes. `as_timed`, it has no closed loops or slowdown."""
         ports, loops, kept = dict(self.ports), self.loops, self.of_unknown_size
         as_timed &= self._unslowed is not self._as_timed or bool(loops and not self.history.alone)
         if (key := (held, as_timed, resized)) in self._records:
@@ -210,12 +208,9 @@ class Findings:
         """The runs that were recorded at the sizes of the `ports`, as they went."""
         if len(stretches := by_sizes(history)) > 1:
             jobs = history.jobs
-            sizes = np.array(
-                [self.ports.get(name, PortModel()).slots or 0 for name in jobs.pool.texts]
-            )
-            others = np.bincount(
-                jobs.run, (jobs.pool_size > 0) & (jobs.pool_size != sizes[jobs.pool.codes])
-            )
+            sizes = [self.ports.get(name, PortModel()).slots or 0 for name in jobs.pool.texts]
+            differs = (jobs.pool_size > 0) & (jobs.pool_size != np.take(sizes, jobs.pool.codes))
+            others = np.bincount(jobs.run, differs)
             if not (stretches := [runs for runs in stretches if not others[runs].any()]):
                 return None
             history = history.taken(np.sort(np.concatenate(stretches)))
@@ -261,7 +256,7 @@ class Findings:
                 yield "In so few runs, another difference between them would look like that too."
 
     def about_unbounded(self, name: str) -> str:
-        """That a port has no size yet."""
+        """The note for a port that has no size yet."""
         use = f" (at most {self.times[name].peak:,} in use)" if name in self.times else ""
         until = "keeps its recorded waits" if name in self.of_unknown_size else "is unbounded"
         return f"The record has no size for {shortened(name)}{use}: it {until} until it gets one."

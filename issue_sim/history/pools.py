@@ -169,7 +169,7 @@ class _Queue:
         return bool(at_once > 2 * by_chance + 4)
 
     def _likeliest_size(self, use: Steps) -> int:
-        """That at which the gaps are most alike, which need not be the most slots seen in use.
+        """The size at which the gaps are most alike. It need not be the most slots seen in use.
 
         Slots that are starting up are not seen, and clocks that are off show too many for a moment.
         """
@@ -201,7 +201,7 @@ class _Queue:
         return mostly or self._scatter(free) < 0.9 * self._scatter(UNKNOWN)
 
     def usual_gaps(self, free: Ints, own: Flags) -> Ints:
-        """Each job's gap if it is short and like most of the `own`, and else the mean of those."""
+        """Each job's start-up or lag: its gap if that is short and usual, and else their mean."""
         gaps, waited, mean_duration = self._gaps(free), free > self._ready, self._durations.mean()
         if self.lagging:
             gaps, telling = self._gaps(UNKNOWN), self._known_ready & ~waited
@@ -221,7 +221,7 @@ class _Queue:
         return np.where(plausible, gaps, mean)
 
     def times(self, startup: Ints, lags: Ints) -> PoolTimes:
-        """With all that follows from these gaps."""
+        """The pool's waits and size, if jobs had these start-up times and lags."""
         ready, claims, size = self._ready, self._claims, int(self.sizes.max())
         begins = self._began - startup
         waits, use = np.maximum(begins - ready, 0), Steps.of_spans(begins, self._ends, claims)

@@ -215,7 +215,7 @@ class Runs(_Columns):
         return len(self.start)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class History:
     """Runs in order of starting, and their jobs run by run, each after its deps."""
 

@@ -13,7 +13,7 @@ from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.history import edits
 from issue_sim.history.demand import Loop
 from issue_sim.history.findings import Findings, walls_in
-from issue_sim.history.records import FIRST_DATE_NS, Ending, History, Settings
+from issue_sim.history.records import Ending, History, Settings
 from issue_sim.history.scripts import runs_to_play, with_steps_before
 from issue_sim.model import Duration, Floats, Ints, RunScript, Script, is_stream, more_arrivals
 from issue_sim.model.building import BYTES_PER_GB
@@ -35,34 +35,23 @@ def replay(history: History, *, measured: bool = True) -> "Replay":
     """The replay. Unless it is `measured`, it has only the durations and the stated sizes."""
     findings = Findings(history, measured)
     ports = with_built_in_ports(findings.ports, {OPEN} & {*history.pools})
-    demand = _Demand(findings.work, findings.loops)
-    return Replay(history.name, ports, (), findings=findings, demand=demand)
-
-
-@dataclass(frozen=True, eq=False)
-class _Demand:
-    """Runs to play. Replays that differ only in their sizes share one, and so its scripts."""
-
-    work: History
-    loops: Mapping[str | None, Loop]
-    scripts: dict[Any, Any] = field(default_factory=dict, init=False)
+    work, loops = findings.work, findings.loops
+    return Replay(history.name, ports, (), findings=findings, work=work, loops=loops)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Replay(Model):
-    """Each recorded run arrives when it did, and each job takes as long as it did.
-
-    A port of unknown size keeps its recorded waits until it is `sized`. Where a full pool does not
-    explain the waits, jobs are held back as they were: on the ports `held` or, by default, on those
-    that the findings doubt. `keys` are those that have been set.
-    """
+    """Each recorded run arrives when it did, and each job takes as long as it did."""
 
     findings: Findings
-    demand: _Demand
-    keys: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    sized: frozenset[str] = frozenset()
-    held: frozenset[str] | None = None
+    work: History  # with the jobs that gave up, with no slowdown, and as keys change it
+    loops: Mapping[str | None, Loop]  # by workload, or under None of all runs
+    keys: Mapping[str, Any] = field(default_factory=dict, compare=False)  # that have been set
+    sized: frozenset[str] = frozenset()  # Any other port of unknown size keeps its recorded waits.
+    held: frozenset[str] | None = None  # in place of the findings' `doubts`
     also_kept: frozenset[str] = frozenset()
+    # Replays of the same work share these.
+    scripts: dict[object, Iterable[RunScript]] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         jobs = f"{len(self.work.jobs):,} recorded jobs"
@@ -72,16 +61,6 @@ class Replay(Model):
     def history(self) -> History:
         """As it was read."""
         return self.findings.history
-
-    @property
-    def work(self) -> History:
-        """What is played: with the work that gave up, with no slowdown, and as keys change it."""
-        return self.demand.work
-
-    @property
-    def loops(self) -> Mapping[str | None, Loop]:
-        """The closed loops: by workload, or under None of all runs."""
-        return self.demand.loops
 
     @property
     def doubts(self) -> frozenset[str]:
@@ -99,12 +78,6 @@ class Replay(Model):
         return self.findings.record
 
     @property
-    def origin_ns(self) -> int | None:
-        """The Unix time of the first arrival, if the record has dates."""
-        start = int(self.work.runs.start[0])
-        return start if start >= FIRST_DATE_NS and not self.work.alone else None
-
-    @property
     def staging_ns_per_gb(self) -> int:
         """The time to bring in 10^9 input bytes."""
         return Duration.read_fixed(self.keys.get("staging_per_gb", 0))
@@ -118,7 +91,7 @@ class Replay(Model):
 
     def script(self, seed: int = 0, replication: int = 0) -> Script:
         """The same for every seed."""
-        found, scripts = self.findings.ports, self.demand.scripts
+        found, scripts = self.findings.ports, self.scripts
         overheads = {
             name: port.overhead_ns
             for name, port in self.ports.items()
@@ -266,7 +239,7 @@ class Replay(Model):
         return self
 
     def _with_work(self, work: History) -> Self:
-        return replace(self, demand=replace(self.demand, work=work))
+        return replace(self, work=work, scripts={})
 
     def with_traffic(self, factor: float) -> Self:
         check_traffic(factor)
@@ -280,7 +253,7 @@ class Replay(Model):
             name: loop._replace(clients=max(1, round(loop.clients * factor)))
             for name, loop in self.loops.items()
         }
-        return replace(self, demand=_Demand(work, loops), traffic=self.traffic * factor)
+        return replace(self._with_work(work), loops=loops, traffic=self.traffic * factor)
 
     def between(self, begin_ns: int, end_ns: int) -> Self:
         """Only the runs that arrive in this span, which counts from the first arrival."""
@@ -331,8 +304,8 @@ class Replay(Model):
         of_work = {*keys, *self.keys}.difference(edits.FILE_KEYS)
         if any(keys.get(key) != self.keys.get(key) for key in of_work):
             work = edits.edited(self.findings.work, keys, set(ports))
-            demand = _Demand(work, self.findings.loops)
-            changed = replace(changed, demand=demand, traffic=1.0).with_traffic(self.traffic)
+            changed = replace(changed._with_work(work), loops=self.findings.loops, traffic=1.0)
+            changed = changed.with_traffic(self.traffic)
         changed = replace(changed, ports=with_built_in_ports(ports, changed.used_ports))
         changed._check_ports()
         sized = {name for name, port in ports.items() if port.slots is not None}

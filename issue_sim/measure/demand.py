@@ -248,8 +248,6 @@ def _arrivals(
 ) -> tuple[Floats, NDArray[np.intp]]:
     each = [experiment.model.arrivals(experiment.seed, replication, n)[0] for n in streams]
     times = np.concatenate(each).astype(float) / NS_PER_SECOND
-    if len(each) == 1:
-        return times, np.zeros(len(times), np.intp)
     order = times.argsort(kind="stable")
     return times[order], np.repeat(range(len(each)), list(map(len, each)))[order]
 

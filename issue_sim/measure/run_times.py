@@ -5,7 +5,7 @@ differ. There are at most `BATCHES`, however many replications are played.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from math import atan, cbrt, cos, inf, isfinite, log, pi, sin, sqrt, tan
 from statistics import NormalDist
@@ -174,24 +174,22 @@ _FEWEST_SPELLS, _MANY_SPELLS = 1.5, 20
 class RunTimes:
     """Sorted `seconds`, with the runs that took each and those of them that succeeded.
 
-    `statuses` counts the runs that ended in each way, and `shed` those that did not succeed after a
-    port had turned one of their ops away. The waits of ops are kept in the same form.
+    The waits of ops are kept in the same form.
     """
 
-    seconds: Floats = field(default_factory=lambda: np.zeros(0))
-    runs: Floats = field(default_factory=lambda: np.zeros(0))
-    succeeded: Floats = field(default_factory=lambda: np.zeros(0))
-    total_ns: float = 0
-    statuses: Floats = field(default_factory=lambda: np.zeros(len(STATUSES)))
-    shed: float = 0
+    seconds: Floats
+    runs: Floats
+    succeeded: Floats
+    total_ns: float
+    statuses: Floats  # how many runs ended in each way
+    shed: float
 
     @classmethod
     def of(
         cls, walls_ns: Floats, succeeded: Flags, statuses: Ints | None = None, shed: int = 0
     ) -> Self:
-        """The runs that took these times. `statuses` are codes, or follow from success."""
-        if statuses is None:
-            statuses = np.where(succeeded, STATUSES.index("succeeded"), STATUSES.index("failed"))
+        """The runs that took these times. Without the codes of `statuses`, only times are known."""
+        statuses = np.zeros(len(walls_ns), int) if statuses is None else statuses
         distinct_ns, runs = np.unique(walls_ns, return_counts=True)
         missed = np.bincount(distinct_ns.searchsorted(walls_ns[~succeeded]), minlength=len(runs))
         by_time = distinct_ns / NS_PER_SECOND, runs.astype(float), (runs - missed).astype(float)
@@ -266,8 +264,6 @@ class RunTimes:
 def _grouped(seconds: Floats, runs: Floats, succeeded: Floats) -> tuple[Floats, Floats, Floats]:
     """Merge the equal ones of these sorted times."""
     firsts = np.flatnonzero(np.diff(seconds, prepend=-inf))
-    if len(firsts) == len(seconds):
-        return seconds, runs, succeeded
     return seconds[firsts], np.add.reduceat(runs, firsts), np.add.reduceat(succeeded, firsts)
 
 
@@ -276,7 +272,7 @@ def rank(share: float, count: int) -> int:
     return max(1, int(np.ceil(round(share * count, 6))))
 
 
-def with_width(interval: Interval) -> Interval | None:
+def _with_width(interval: Interval) -> Interval | None:
     """The interval, unless it is a point: replications that all agree give no confidence."""
     low, high = interval
     return interval if high - low > abs(low) * 1e-9 else None
@@ -298,10 +294,6 @@ class Batches:
             weights *= sum(self._counts) / (weights @ self._counts)
         self.all = RunTimes.pooled(batches, weights)
 
-    @cached_property
-    def _uncontrolled(self) -> "Batches":
-        return Batches(self.batches)
-
     @property
     def several(self) -> bool:
         """Whether there are enough batches for an estimate."""
@@ -309,8 +301,7 @@ class Batches:
 
     def mean(self) -> Estimate:
         """The mean run time."""
-        totals = [batch.total_ns / NS_PER_SECOND for batch in self.batches]
-        return self._skewed_up(totals)
+        return self._skewed_up([batch.total_ns / NS_PER_SECOND for batch in self.batches])
 
     def _skewed_up(self, totals: Sequence[float]) -> Estimate:
         """For a figure that rare long queues move by more than the control can tell."""
@@ -330,9 +321,8 @@ class Batches:
 
     def _share(self, runs: Sequence[float], near: float) -> Estimate:
         """The share that so many runs of each batch make."""
-        estimate = (
-            self._skewed_up(runs) if near < _RARE else ratio(runs, self._counts, self._control)
-        )
+        is_rare = near < _RARE
+        estimate = self._skewed_up(runs) if is_rare else ratio(runs, self._counts, self._control)
         # Batches that happen to agree are no evidence of more precision than independent runs give.
         least = sqrt(near * (1 - near) / self.all.count)
         # A small share has rare high values, and is skewed the other way only by chance.
@@ -356,7 +346,7 @@ class Batches:
         if not self.several:
             return None
         low, high = self.mean().interval()
-        return with_width((max(low, 0.0), high))
+        return _with_width((max(low, 0.0), high))
 
     def has_tail(self, share: float) -> bool:
         """Whether enough runs lie beyond this quantile to say anything of its error."""
@@ -372,12 +362,12 @@ class Batches:
         tail = self.beyond(value, 1 - share, misses=misses)
         low, high = self._lowest(share, tail, misses), self._highest(share, tail, misses)
         if self._control is not None and 1 - share < _RARE:
-            plain = self._uncontrolled.quantile_interval(share, misses=misses)
+            plain = Batches(self.batches).quantile_interval(share, misses=misses)
             high = max(high, plain[1] if plain else 0)
-        return with_width((low, high))
+        return _with_width((low, high))
 
     def _lowest(self, share: float, tail: Estimate, misses: bool) -> float:
-        """One long queue can make up a whole tail, so go down until others surely count too."""
+        """The lower end. One long queue can be a whole tail, so go down until others join it."""
         margin = tail.value - tail.interval()[0]
         within = share - margin
         while within > 0:
@@ -389,9 +379,9 @@ class Batches:
         return self.all.quantile(0)
 
     def _highest(self, share: float, tail: Estimate, misses: bool) -> float:
-        """The longest runs seen are no bound on the truth, so a tail is taken to go on falling.
+        """The upper end. The longest runs seen are no bound, so the tail is taken as exponential.
 
-        If it comes from too few separate spells to tell how fast, there is no upper end.
+        If it comes from too few separate long queues to tell its rate, there is no upper end.
         """
         rest, margin = 1 - share, tail.interval()[1] - tail.value
         value = self.all.quantile(share, misses=misses)
@@ -407,9 +397,8 @@ class Batches:
 
     def figures(self, *, steady: bool) -> Runs:
         """The run times' mean and percentiles, and the share of runs that ended in each way."""
-        intervals: dict[str, Interval | None] = {}
+        intervals = {"mean": self.mean_interval()} if steady else {}
         if steady:
-            intervals["mean"] = self.mean_interval()
             intervals |= {name: self.quantile_interval(at) for name, at in PERCENTILES.items()}
         wall = Wall(
             mean=self.all.mean,

@@ -5,6 +5,7 @@ trace. Any other run is read from its trace.
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -27,8 +28,9 @@ from issue_sim.measure.tables import (
 from issue_sim.model import Floats, Ints, RunScript, Script, Workload
 from issue_sim.results import Example
 from issue_spec import Timing, Trace, analysis
-from issue_spec.limits import NS_PER_SECOND, Spend
+from issue_spec.limits import NS_PER_SECOND, RefusalKind, Spend
 from issue_spec.machine import Run, only_visit, timing_of, visits_of
+from issue_spec.trace import Attempt, GroupTrace
 
 _RUNS_BETWEEN_REPORTS: Final = 16_384
 _STATUS_CODES: Final = {status: code for code, status in enumerate(STATUSES)}
@@ -36,6 +38,9 @@ _STATUS_CODES: Final = {status: code for code, status in enumerate(STATUSES)}
 _UNHURT: Final = 0
 _GAVE_UP: Final = 1
 _SHED: Final = 2
+
+_Times = tuple[int, int, int]  # when a visit was queued, issued and ended
+_Kinds = list[RefusalKind | None] | None
 
 
 class OpKey(NamedTuple):
@@ -139,6 +144,9 @@ class _Graph:
         self.holds = workload.holds
         self.ops: list[_Op | None] = []
 
+    def op(self, run: Run, op: int) -> _Op | None:
+        return self.ops[op if op < len(self.ops) else run.parents[op]]
+
 
 class Tabulator:
     """Reads replications, or a record. Each of the parts that it is asked for takes more time."""
@@ -159,7 +167,7 @@ class Tabulator:
         self._runs = _Rows(RunTable)
         self._visits = _Rows(VisitTable)
         self._waits = _Rows(WaitTable)
-        self._spends: dict[str, _Rows] = {}
+        self._spends: dict[str, _Rows] = defaultdict(lambda: _Rows(SpendTable))
         self._workloads: dict[str | None, int] = {}
         self._tenants: dict[str, int] = {}
         self._ports: dict[tuple[str, str | None], int] = {}
@@ -175,7 +183,8 @@ class Tabulator:
         self._hurt_inside: dict[int, int] = {}  # by the id of the outermost run's script
         # Of the run that is being read:
         self._start_ns = self._waited_ns = 0
-        self._measured = True
+        self._held_ns = 0  # by a hold before the next op
+        self._measured = self._nested = self._expired = False
         self._last_on_path: OpTotals | None = None
 
     def tables(self) -> Tables:
@@ -270,18 +279,16 @@ class Tabulator:
             self._read_trace(owner.trace(), script, run.origin)
             return
         graph = self._graph_of(script.workload, script.outer)
-        is_counted = self._begin_run(script, run.origin)
+        is_counted = self._begin_run(script, run.origin, run.expired)
         if self._with_ops:
-            self._read_visits(run, graph.ops, graph.holds)
+            self._read_visits(run, graph)
         if is_counted and self._with_paths:
-            self._read_path(run, graph.ops, graph.holds)
-            self._read_ending(run, graph.ops, graph.name)
+            self._read_path(run, graph)
+            self._read_ending(run, graph)
             if (sample := self._sample_wanting(graph.name)) is not None:
                 sample.keep(owner.trace(), "", graph.holds, len(run.states))
-        hurt = _GAVE_UP if run.expired else _UNHURT
-        if run.refusals and run.status != "succeeded":
-            hurt = _hurt_by([each.kind for each in run.refusals.values()])
-        self._end_run(script, graph.name, run.ended_at, run.status, hurt, script.outer is not None)
+        refusals = [each.kind for each in run.refusals.values()] if run.refusals else None
+        self._end_run(script, graph.name, run.ended_at, run.status, refusals)
 
     def _graph_of(self, workload: Workload, outer: RunScript | None) -> _Graph:
         last = self._last_graph
@@ -297,24 +304,23 @@ class Tabulator:
         self._last_graph = graph if outer is None else None
         return graph
 
-    def _read_visits(self, run: Run, ops: list[_Op | None], holds: Mapping[int, int]) -> None:
-        held_ns = 0
+    def _read_visits(self, run: Run, graph: _Graph) -> None:
         for op in range(len(run.states)):
-            own = ops[op if op < len(ops) else run.parents[op]]
-            if own is None:  # A hold that is a wait comes just before its op.
-                held_ns = _time_of(run, op) if holds[op] >= 0 else 0
+            if (
+                own := graph.op(run, op)
+            ) is None:  # A hold that is a wait comes just before its op.
+                self._held_ns = _time_of(run, op) if graph.holds[op] >= 0 else 0
                 continue
             slots, spend = run.slots[op], run.spends.get(op) if run.spends else None
             if only_visit(run, op):
-                queued, issued = run.queued_at[op] - held_ns, run.issued_at[op]
-                self._add_visit(own, queued, issued, run.settled_at[op], slots, spend)
+                queued, issued = run.queued_at[op] - self._held_ns, run.issued_at[op]
+                self._add_visit(own, (queued, issued, run.settled_at[op]), slots, spend, None)
                 self._add_op(own, issued - queued, run.settled_at[op] - issued)
             else:
-                attempts, refused = visits_of(run, op), op in run.refusals
-                self._add_attempts(own, attempts, slots, spend, refused, run.expired, held_ns)
-            held_ns = 0
+                self._add_attempts(own, visits_of(run, op), slots, spend, op in run.refusals)
+            self._held_ns = 0
 
-    def _read_path(self, run: Run, ops: list[_Op | None], holds: Mapping[int, int]) -> None:
+    def _read_path(self, run: Run, graph: _Graph) -> None:
         """S10 for a graph with no fallbacks, from the last op to settle backward."""
         turns = [0] * len(run.states)
         for turn, op in enumerate(run.settled):
@@ -322,8 +328,8 @@ class Tabulator:
         turn = len(run.settled) - 1
         while turn >= 0:
             op = run.settled[turn]
-            if (own := ops[op if op < len(ops) else run.parents[op]]) is None:
-                wait_ns = _time_of(run, op) if holds[op] >= 0 else 0
+            if (own := graph.op(run, op)) is None:
+                wait_ns = _time_of(run, op) if graph.holds[op] >= 0 else 0
                 if (following := self._last_on_path) is not None:  # It gets the hold's time.
                     self._add_step(following, _time_of(run, op) - wait_ns, wait_ns, 0, 0)
             elif only_visit(run, op):
@@ -337,13 +343,13 @@ class Tabulator:
                 if turn < turns[dep] < before:
                     turn = turns[dep]
 
-    def _read_ending(self, run: Run, ops: list[_Op | None], name: str | None) -> None:
-        if run.failures and not run.abandoned:
-            op = run.ranked_failures()[0].op
-            if (own := ops[run.parents.get(op, op)]) is not None:
-                own.totals.failed_runs += 1
+    def _read_ending(self, run: Run, graph: _Graph) -> None:
+        is_failure = run.failures and not run.abandoned
+        if is_failure and (own := graph.op(run, run.ranked_failures()[0].op)) is not None:
+            own.totals.failed_runs += 1
         for stage in ("commit", "compensate") if run.calls else ():
-            self._add_closing(name, [call for (_, its), call in run.calls.items() if its == stage])
+            calls = [call for (_, its), call in run.calls.items() if its == stage]
+            self._add_closing(graph.name, calls)
 
     # From a trace
 
@@ -354,14 +360,14 @@ class Tabulator:
         if script is not None and script.workload.holds:
             trace = without_holds(trace, script.workload.holds)
         outer = None if script is None else script.outer
-        name, is_counted = _counts_as(trace.name, outer), self._begin_run(script, start_ns)
+        name = _counts_as(trace.name, outer)
+        is_counted = self._begin_run(script, start_ns, trace.expired)
         ports = {n: self._port(n, p.id if script is None else None) for n, p in trace.ports.items()}
         ops: dict[str, _Op] = {}
         for label, op in trace.ops.items():
             codes = [ports[port] for port in (op.port, *op.other_ports)]
             own = ops[label] = self._op(trace.name, outer, op.parent or label, codes)
-            attempts = analysis.visits(op)
-            self._add_attempts(own, attempts, op.slots, op.spend, op.refused, trace.expired)
+            self._add_attempts(own, analysis.visits(op), op.slots, op.spend, op.refused)
         kept = [effect for effect in trace.effects if not effect.undone]
         for effect in kept if trace.undo and trace.undo.parallel else ():
             for attempt in effect.undo_attempts:  # U3: these calls go through the op's ports.
@@ -375,29 +381,26 @@ class Tabulator:
             self._add_closing(name, [effect.compensate for effect in kept if effect.compensate])
             if (sample := self._sample_wanting(name)) is not None:
                 sample.keep(trace, origin, {}, len(ops))
-        hurt = _GAVE_UP if trace.expired else _UNHURT
-        if trace.status != "succeeded" and any(op.refused for op in trace.ops.values()):
-            hurt = _hurt_by([op.refusal for op in trace.ops.values()])
-        is_nested = outer is not None or (script is None and trace.inside is not None)
-        self._end_run(script, name, trace.wall_ns, trace.status, hurt, is_nested)
+        self._nested |= script is None and trace.inside is not None
+        refusals = [op.refusal for op in trace.ops.values() if op.refused]
+        self._end_run(script, name, trace.wall_ns, trace.status, refusals)
 
     # Writing
 
-    def _begin_run(self, script: RunScript | None, start_ns: int) -> bool:
+    def _begin_run(self, script: RunScript | None, start_ns: int, expired: bool) -> bool:
         """Return whether it is counted."""
         self._start_ns, self._waited_ns, self._last_on_path = self._offset_ns + start_ns, 0, None
-        self._measured = script is None or not script.warmup
-        return script is None or (self._measured and script.outer is None)
+        self._measured, self._expired = script is None or not script.warmup, expired
+        self._nested = script is not None and script.outer is not None
+        return self._measured and not self._nested
 
     def _end_run(
-        self,
-        script: RunScript | None,
-        name: str | None,
-        wall_ns: int,
-        status: str,
-        hurt: int,
-        is_nested: bool,
+        self, script: RunScript | None, name: str | None, wall_ns: int, status: str, kinds: _Kinds
     ) -> None:
+        """`kinds` are those of the refusals that its ops met."""
+        hurt = _GAVE_UP if self._expired else _UNHURT
+        if kinds and status != "succeeded":
+            hurt = _SHED if "queue_full" in kinds or "wait_too_long" in kinds else _GAVE_UP
         start_ns, succeeded = self._start_ns - self._offset_ns, status == "succeeded"
         tenant, tag, is_counted, is_excused = -1, 0, self._measured, False
         if script is not None:
@@ -407,7 +410,7 @@ class Tabulator:
                 hurt = max(hurt, self._hurt_inside.pop(id(script), _UNHURT))
             if script.tenant is not None:
                 tenant = self._tenants.setdefault(script.tenant, len(self._tenants))
-            tag, is_counted = script.tag, is_counted and not is_nested
+            tag, is_counted = script.tag, is_counted and outer is None
             is_excused = script.as_recorded and hurt == _UNHURT
         self._end_ns = max(self._end_ns, start_ns + wall_ns)
         self._runs.add(
@@ -421,81 +424,63 @@ class Tabulator:
                 tag,
                 succeeded or is_excused,
                 hurt == _SHED and not succeeded,
-                is_nested,
+                self._nested,
                 self._measured,
                 is_counted,
             )
         )
 
     def _add_attempts(
-        self,
-        op: _Op,
-        attempts: Sequence[Any],
-        slots: int,
-        spend: Spend | None,
-        refused: bool,
-        expired: bool,
-        held_ns: int = 0,
+        self, op: _Op, attempts: Sequence[Attempt], slots: int, spend: Spend | None, refused: bool
     ) -> None:
-        """All of one op. A hold kept it for `held_ns` before the first."""
+        """All of one op."""
         op.totals.refused += refused and self._measured
         if not attempts:
             if refused:  # It waited in no queue, so it is a miss but no part of any mean wait.
                 self._add_wait(op, 0, True)
             return
-        queue_ns, run_ns = held_ns, 0
+        queue_ns, run_ns = self._held_ns, 0
         for attempt in attempts:
-            issued_ns = self._add_attempt(op, attempt, slots, spend, held_ns)
+            issued_ns = self._add_attempt(op, attempt, slots, spend)
             queue_ns += issued_ns - attempt.queued_ns
             run_ns += attempt.ended_ns - issued_ns
-            held_ns = 0
-        self._add_op(op, queue_ns, run_ns, refused or (expired and attempts[-1].issued_ns is None))
+        is_late = self._expired and attempts[-1].issued_ns is None
+        self._add_op(op, queue_ns, run_ns, refused or is_late)
 
-    def _add_attempt(
-        self, op: _Op, attempt: Any, slots: int, spend: Spend | None, held_ns: int = 0
-    ) -> int:
+    def _add_attempt(self, op: _Op, attempt: Attempt, slots: int, spend: Spend | None) -> int:
         """Return when it left the queue."""
-        queued = attempt.queued_ns - held_ns
-        issued: int | None = attempt.issued_ns
-        ended: int = attempt.ended_ns
-        if issued is None:
-            self._add_visit(op, queued, ended, ended, 0, None)
-            return ended
+        queued, issued, ended = (
+            attempt.queued_ns - self._held_ns,
+            attempt.issued_ns,
+            attempt.ended_ns,
+        )
+        self._held_ns = 0
         for correction in attempt.corrections:
             spend = {**(spend or {}), **correction.spend}
-        if (group := attempt.group) is None:
-            self._add_visit(op, queued, issued, ended, slots, spend)
-        else:
-            self._add_visit(op, queued, issued, ended, 1, spend, group.number, 1 / group.size)
+        if issued is None:
+            issued, slots, spend = ended, 0, None
+        self._add_visit(op, (queued, issued, ended), slots, spend, attempt.group)
         return issued
 
     def _add_visit(
-        self,
-        op: _Op,
-        queued: int,
-        issued: int,
-        ended: int,
-        slots: int,
-        spend: Spend | None,
-        batch: int = 0,
-        share: float = 1.0,
+        self, op: _Op, times: _Times, slots: int, spend: Spend | None, group: GroupTrace | None
     ) -> None:
         if not self._with_visits:
             return
-        run, start, totals = self._runs.count, self._start_ns, op.totals
+        (queued, issued, ended), start, totals = times, self._start_ns, op.totals
+        batch, share = (0, 1.0) if group is None else (group.number, 1 / group.size)
         for port in op.ports:
             if spend is not None:
                 for unit, amount in spend.items():
-                    if unit not in self._spends:
-                        self._spends[unit] = _Rows(SpendTable)
                     self._spends[unit].add((self._visits.count, amount))
+            run = self._runs.count
             self._visits.add(
                 (run, port, start + queued, start + issued, start + ended, slots, batch)
             )
         if self._measured and slots:
             totals.batched += batch > 0
             totals.issues += share
-            totals.slot_ns += (ended - issued) * slots * share
+            totals.slot_ns += (ended - issued) * (share if batch else float(slots))
             if spend is not None:
                 for unit, amount in spend.items():
                     totals.spent[unit] = totals.spent.get(unit, 0.0) + amount
@@ -547,10 +532,6 @@ class Tabulator:
 def _counts_as(name: str | None, outer: RunScript | None) -> str | None:
     """A run inside an op is part of the outermost run's workload."""
     return name if outer is None else outer.workload.name
-
-
-def _hurt_by(refusals: Sequence[str | None]) -> int:
-    return _SHED if "queue_full" in refusals or "wait_too_long" in refusals else _GAVE_UP
 
 
 def _time_of(run: Run, op: int) -> int:

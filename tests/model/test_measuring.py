@@ -137,3 +137,12 @@ def test_one_long_replication_shows_its_progress():
     Experiment.of(model, 0, None, workers).measure("Simulating", model)
     assert heard == sorted(heard)
     assert any(0 < done < 1 for done in heard)
+
+
+def test_a_port_that_only_some_runs_of_an_op_need_has_their_mean_wait():
+    def recorded(port, at):
+        keys = {"ops": {"a": {"port": ["p", port], "duration": 2}}, "arrivals": {"at": at}}
+        return issue_sim.simulate(from_dict(keys | {"ports": {"p": {}, port: {"slots": 1}}}))
+
+    ports = issue_sim.report(recorded("acme", [0]) + recorded("zenith", [9, 9])).ports
+    assert (ports["acme"].queue.mean, ports["zenith"].queue.mean) == (0, 1)

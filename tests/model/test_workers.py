@@ -80,9 +80,8 @@ def test_what_is_kept_does_not_grow_with_the_replications(monkeypatch):
 
 def test_rounding_many_run_times_keeps_the_figures():
     walls = np.random.default_rng(0).lognormal(20, 1, 200_000).astype(int)
-    times = RunTimes()
-    for part in np.split(walls, 10):
-        times += RunTimes.of(part, np.ones(len(part), bool))
+    first, *others = (RunTimes.of(part, np.ones(len(part), bool)) for part in np.split(walls, 10))
+    times = sum(others, first)
     assert len(times.seconds) < 30_000
     assert times.mean == pytest.approx(walls.mean() / 1e9, rel=1e-12)
     assert times.quantile(0.99) == pytest.approx(np.quantile(walls, 0.99) / 1e9, rel=5e-4)
@@ -99,5 +98,5 @@ def test_the_collector_is_left_as_it_was_however_threads_overlap():
     with ExitStack() as ending_later:
         with first:
             ending_later.enter_context(second)
-        assert gc.get_threshold()[0] > before[0]
+            assert gc.get_threshold()[0] > before[0]
     assert gc.get_threshold() == before
