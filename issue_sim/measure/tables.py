@@ -19,8 +19,7 @@ Flags = NDArray[np.bool_]
 Numbers = NDArray[Any]
 
 STATUSES: tuple[str, ...] = get_args(RunStatus)
-# How `struct` and NumPy both spell the type of a column.
-FORMATS = {Ints: "q", Floats: "d", Flags: "?"}
+DTYPES = {Ints: np.int64, Floats: np.float64, Flags: np.bool_}
 
 
 class RunTable(NamedTuple):

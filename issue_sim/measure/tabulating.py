@@ -17,7 +17,7 @@ from issue_sim.backends.simulator import Playing, ScriptedRun, Simulator
 from issue_sim.backends.work import Sizes
 from issue_sim.measure.examples import MOST_SAMPLES, Sample, examples_of, without_holds
 from issue_sim.measure.tables import (
-    FORMATS,
+    DTYPES,
     STATUSES,
     PortLog,
     RunTable,
@@ -32,6 +32,7 @@ from issue_spec.limits import NS_PER_SECOND, RefusalKind, Spend
 from issue_spec.machine import Run, only_visit, timing_of, visits_of
 from issue_spec.trace import Attempt, GroupTrace
 
+_VALUES_AT_ONCE: Final = 2_048
 _RUNS_BETWEEN_REPORTS: Final = 16_384
 _STATUS_CODES: Final = {status: code for code, status in enumerate(STATUSES)}
 # How far a lack of capacity hurt a run: not at all, an op gave up, or a port turned one away.
@@ -106,25 +107,33 @@ def tabulate(script: Script, *, visits: bool = True) -> Tables:
 
 
 class _Rows:
-    """A table of this `kind` while it grows. Packed rows are small, and quick to convert."""
+    """A table of this `kind` that grows as a flat list, and moves to NumPy in small blocks."""
 
     def __init__(self, kind: Any) -> None:
         self._kind = kind
-        self._formats = [FORMATS[column] for column in kind.__annotations__.values()]
-        self._pack: Any = struct.Struct("=" + "".join(self._formats)).pack
-        self._packed: Any = bytearray()
+        self._values: list[object] = []
+        self._blocks: list[Any] = []
         self.count = 0
 
     def add(self, row: tuple[object, ...]) -> None:
-        self._packed += self._pack(*row)
+        self._values.extend(row)
         self.count += 1
+        if len(self._values) >= _VALUES_AT_ONCE:
+            self._move()
+
+    def _move(self) -> None:
+        values, self._values = self._values, []
+        try:  # This is several times quicker than NumPy's own conversion.
+            block = np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
+        except struct.error:  # Amounts, or times past 292 years.
+            block = np.array(values, float)
+        self._blocks.append(block.reshape(-1, len(self._kind._fields)).T)
 
     def table(self) -> Any:
-        rows = np.frombuffer(
-            self._packed, list(zip(self._kind._fields, self._formats, strict=True))
-        )
-        self._packed = None
-        return self._kind._make([rows[name].copy() for name in self._kind._fields])
+        self._move()
+        columns, self._blocks = np.concatenate(self._blocks, axis=1), []
+        types = [DTYPES[column] for column in self._kind.__annotations__.values()]
+        return self._kind._make(map(np.ndarray.astype, columns, types))
 
 
 class _Op:
@@ -284,7 +293,8 @@ class Tabulator:
             self._read_visits(run, graph)
         if is_counted and self._with_paths:
             self._read_path(run, graph)
-            self._read_ending(run, graph)
+            if run.failures or run.calls:
+                self._read_ending(run, graph)
             if (sample := self._sample_wanting(graph.name)) is not None:
                 sample.keep(owner.trace(), "", graph.holds, len(run.states))
         refusals = [each.kind for each in run.refusals.values()] if run.refusals else None
@@ -322,10 +332,10 @@ class Tabulator:
 
     def _read_path(self, run: Run, graph: _Graph) -> None:
         """S10 for a graph with no fallbacks, from the last op to settle backward."""
-        turns = [0] * len(run.states)
-        for turn, op in enumerate(run.settled):
+        turns, turn = [0] * len(run.states), -1
+        for op in run.settled:
+            turn += 1
             turns[op] = turn
-        turn = len(run.settled) - 1
         while turn >= 0:
             op = run.settled[turn]
             if (own := graph.op(run, op)) is None:
@@ -339,15 +349,16 @@ class Tabulator:
             else:
                 self._add_timing(own.totals, timing_of(run, op))
             before, turn = turn, -1
-            for dep in run.deps_of(op) if before else ():
-                if turn < turns[dep] < before:
-                    turn = turns[dep]
+            if before:
+                for dep in run.deps_of(op):
+                    if turn < turns[dep] < before:
+                        turn = turns[dep]
 
     def _read_ending(self, run: Run, graph: _Graph) -> None:
         is_failure = run.failures and not run.abandoned
         if is_failure and (own := graph.op(run, run.ranked_failures()[0].op)) is not None:
             own.totals.failed_runs += 1
-        for stage in ("commit", "compensate") if run.calls else ():
+        for stage in "commit", "compensate":
             calls = [call for (_, its), call in run.calls.items() if its == stage]
             self._add_closing(graph.name, calls)
 
@@ -373,8 +384,7 @@ class Tabulator:
             for attempt in effect.undo_attempts:  # U3: these calls go through the op's ports.
                 self._add_attempt(ops[effect.op], attempt, 1, None)
         if is_counted and self._with_paths:
-            for step in analysis.critical_path(trace):
-                self._add_timing(ops[step.label].totals, step.timing)
+            self._read_traced_path(trace, ops)
             if trace.primary in ops:
                 ops[trace.primary].totals.failed_runs += 1
             self._add_closing(name, [effect.commit for effect in kept if effect.commit])
@@ -384,6 +394,19 @@ class Tabulator:
         self._nested |= script is None and trace.inside is not None
         refusals = [op.refusal for op in trace.ops.values() if op.refused]
         self._end_run(script, name, trace.wall_ns, trace.status, refusals)
+
+    def _read_traced_path(self, trace: Trace, ops: dict[str, _Op]) -> None:
+        if len(ops) == 1:  # Many records are of lone calls, whose paths need no search.
+            [(label, op)] = trace.ops.items()
+            if op.status == "retired" and len(op.attempts) == 1 and op.issued_ns is not None:
+                queued, ended = op.attempts[0].queued_ns, op.attempts[0].ended_ns
+                held = queued - (op.ready_ns or 0)
+                self._add_step(
+                    ops[label].totals, held, op.issued_ns - queued, ended - op.issued_ns, 0
+                )
+                return
+        for step in analysis.critical_path(trace):
+            self._add_timing(ops[step.label].totals, step.timing)
 
     # Writing
 
@@ -523,9 +546,9 @@ class Tabulator:
             self._closing_ns[name] = self._closing_ns.get(name, 0) + length_ns
 
     def _sample_wanting(self, name: str | None) -> Sample | None:
-        if len(self._samples) < self._most_samples and name not in self._samples:
-            self._samples[name] = Sample()
         sample = self._samples.get(name)
+        if sample is None and len(self._samples) < self._most_samples:
+            sample = self._samples[name] = Sample()
         return sample if sample is not None and sample.wants() else None
 
 
