@@ -47,8 +47,8 @@ class _Strategy(Struct, rename="kebab"):
     max_parallel: str = ""
 
 
-class _Definition(Struct):
-    """A job's keys that bear on order. Every scalar is read as text."""
+class _Definition(Struct, eq=False):
+    """The keys of a workflow's job that bear on order. Every scalar is read as text."""
 
     name: str = ""
     needs: tuple[str, ...] | str = ()
@@ -56,96 +56,71 @@ class _Definition(Struct):
     strategy: _Strategy = field(default_factory=_Strategy)
     environment: Any = None
     concurrency: Any = None
+    deps: list[Any] = []  # the definitions that `needs` names, filled in after reading
+
+    @property
+    def limit(self) -> int:
+        """How many legs may run at once, or 0 if the file gives no number."""
+        text = self.strategy.max_parallel
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
 
 
-class _File(Struct):
+class _Workflow(Struct):
     jobs: Annotated[dict[str, _Definition], Meta(min_length=1)]
     name: str = ""
     concurrency: Any = None
 
 
-class _Node(NamedTuple):
-    """A job of a workflow, with all its legs. A listed job's name begins with its `callers`."""
-
-    workflow: "_Workflow"
-    callers: str
-    id: str
-
-    @property
-    def definition(self) -> _Definition:
-        return self.workflow.file.jobs[self.id]
-
-    @property
-    def needs(self) -> list["_Node"]:
-        return [self._replace(id=need) for need in self.workflow.needs[self.id]]
-
-    @property
-    def limit(self) -> int:
-        """How many legs may run at once, or 0 if the file gives no number."""
-        text = self.definition.strategy.max_parallel
-        return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
-
-
 class _Match(NamedTuple):
-    """The job behind a name and then each that it called, with the name of that leg of it.
+    """The job behind a listed name, and then each that it called, as far as the files tell.
 
-    They may not lead to the `end`, if a file is missing or several jobs could give the name.
+    Each of these `levels` has the part of the name before the job, the job, and its leg's name.
+    They are not `complete` if a file is missing, or if the rest of the name is `ambiguous`.
     """
 
-    legs: dict[_Node, str]
-    end: bool
+    levels: list[tuple[str, _Definition, str]]
+    complete: bool
     ambiguous: bool
 
-    @property
-    def is_known(self) -> bool:
-        return bool(self.legs) or self.ambiguous
+
+def _read_workflow(path: Path, encoding: str | None) -> _Workflow:
+    with naming(path):
+        workflow = validate(_parse_yaml(read_text(path, encoding)), _Workflow)
+        ids, needs = {id.casefold(): id for id in workflow.jobs}, {}
+        for id, job in workflow.jobs.items():
+            names = job.needs.split() if isinstance(job.needs, str) else job.needs
+            if absent := [name for name in names if name.casefold() not in ids]:
+                raise InputError(unknown("job", absent[0], ids.values()), place_of("jobs", id))
+            needs[id] = [ids[name.casefold()] for name in names]
+            job.deps = [workflow.jobs[need] for need in needs[id]]
+        deps_first(needs, needs.__getitem__)  # which refuses a cycle
+    return workflow
 
 
-class _Workflow:
-    """`needs` goes by job id. Workflows that its jobs call are looked for beside it."""
+def _match(read: Callable[[Path], _Workflow], path: Path, name: str) -> _Match:
+    """Workflows that the one at `path` calls are looked for beside it."""
+    levels, callers = list[tuple[str, _Definition, str]](), ""
+    while len(best := _best_fits(read(path), name.removeprefix(callers))) == 1:
+        [(job, leg)] = best
+        levels.append((callers, job, leg))
+        path, callers = path.parent / Path(job.uses).name, callers + leg + _CALL
+        goes_on = len(callers) < len(name) and len(levels) < _MOST_LEVELS
+        if not (goes_on and job.uses.startswith(("./", "$/")) and path.is_file()):
+            return _Match(levels, complete=not job.uses, ambiguous=False)
+    return _Match(levels, complete=False, ambiguous=bool(best))
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path, self._encoding, self._called = path, encoding, dict[str, _Workflow]()
-        with naming(path):
-            self.file = validate(_parse_yaml(read_text(path, encoding)), _File)
-            ids = {id.casefold(): id for id in self.file.jobs}
-            self.needs: dict[str, list[str]] = {}
-            for id, job in self.file.jobs.items():
-                needs = job.needs.split() if isinstance(job.needs, str) else job.needs
-                if absent := [need for need in needs if need.casefold() not in ids]:
-                    raise InputError(unknown("job", absent[0], ids.values()), place_of("jobs", id))
-                self.needs[id] = [ids[need.casefold()] for need in needs]
-            deps_first(self.needs, self.needs.__getitem__)
 
-    def match(self, name: str) -> _Match:
-        """What the files tell of a job that is listed under this name."""
-        legs, workflow, callers, best = {}, self, "", list[tuple[str, str]]()
-        for _ in range(_MOST_LEVELS):
-            if len(best := workflow._best_fits(name.removeprefix(callers))) != 1:
+def _best_fits(workflow: _Workflow, name: str) -> list[tuple[_Definition, str]]:
+    """The jobs whose own names account for the most of `name`, each with that part of it."""
+    heads = [name[: cut.start()] for cut in islice(re.finditer(_CALL, name), _MOST_CUTS)]
+    fits = defaultdict(list)
+    for id, job in workflow.jobs.items():
+        for head in [*heads, name] if job.uses else [name]:
+            if (fit := _fit(head, job.name or id, job.strategy.matrix)) is not None:
+                # Of two jobs that fit alike, the one that calls a workflow explains more.
+                fits[fit, head != name].append((job, head))
                 break
-            [(id, leg)] = best
-            legs[node := _Node(workflow, callers, id)] = leg
-            if not (uses := node.definition.uses):
-                return _Match(legs, end=True, ambiguous=False)
-            path = self._path.parent / Path(uses).name
-            if callers + leg == name or not (uses.startswith(("./", "$/")) and path.is_file()):
-                break
-            if uses not in self._called:
-                self._called[uses] = _Workflow(path, self._encoding)
-            workflow, callers = self._called[uses], callers + leg + _CALL
-        return _Match(legs, end=False, ambiguous=len(best) > 1)
-
-    def _best_fits(self, name: str) -> list[tuple[str, str]]:
-        """The ids of the jobs whose own names account for the most of `name`, and that part."""
-        heads = [name[: cut.start()] for cut in islice(re.finditer(_CALL, name), _MOST_CUTS)]
-        fits = defaultdict(list)
-        for id, job in self.file.jobs.items():
-            for head in [*heads, name] if job.uses else [name]:
-                if (fit := _fit(head, job.name or id, job.strategy.matrix)) is not None:
-                    # Of two jobs that fit alike, the one that calls a workflow explains more.
-                    fits[fit, head != name].append((id, head))
-                    break
-        return fits[max(fits)] if fits else []
+    return fits[max(fits)] if fits else []
 
 
 def _fit(name: str, template: str, matrix: Any) -> int | None:
@@ -263,13 +238,14 @@ def pages_in(items: Iterable[Any]) -> Iterator[Page]:
 
 def read_github(pages: list[Page], path: Path, encoding: str | None) -> History:
     """The runs of the jobs on these pages, whose workflow is at `path`."""
-    workflow, remarks = _Workflow(path, encoding), defaultdict[str, list[str]](list)
-    match, name = cache(workflow.match), workflow.file.name or path.stem
+    read = cache(partial(_read_workflow, encoding=encoding))
+    name, remarks = read(path).name or path.stem, defaultdict[str, list[str]](list)
     jobs = list(_usable_jobs(pages, remarks))
-    known: dict[tuple[int, int], list[bool]] = defaultdict(list)  # by attempt of a run
-    for job in jobs:
-        known[job.attempt].append(match(job.name).is_known)
-        for doubt in _doubts(job, match(job.name)):
+    matches = list(map(cache(partial(_match, read, path)), (job.name for job in jobs)))
+    known: dict[tuple[int, int], dict[str, bool]] = defaultdict(dict)  # by attempt and name
+    for job, match in zip(jobs, matches, strict=True):
+        known[job.attempt][job.name] = bool(match.levels or match.ambiguous)
+        for doubt in _doubts(job, match):
             remarks[doubt].append(job.name)
     for run, attempt in known:
         if attempt > 1:
@@ -279,16 +255,16 @@ def read_github(pages: list[Page], path: Path, encoding: str | None) -> History:
     notes = [note for what, names in remarks.items() for note in note_on(what, names)]
     if not jobs:
         raise InputError(" ".join(["no job ran to its end.", *notes]))
-    if not any(map(all, known.values())):
-        unmatched = next(job.name for job in jobs if not match(job.name).is_known)
+    if not any(all(each.values()) for each in known.values()):
+        unmatched = next(job.name for job in jobs if not known[job.attempt][job.name])
         cause = f"it has no job {quoted(unmatched)}, so it is not the workflow of these runs"
         raise InputError(cause, file=path)
-    if workflow.file.concurrency and len(known) > 1:
+    if read(path).concurrency and len(known) > 1:
         notes.append("The workflow's `concurrency` is not played: no run waits for another.")
-    ours = {attempt for attempt, each in known.items() if 2 * sum(each) > len(each)}
+    ours = {attempt for attempt, each in known.items() if 2 * sum(each.values()) > len(each)}
     sheet = objects_sheet((_row(job, name if job.attempt in ours else None) for job in jobs), {})
     sheet.lines, sheet.counted = np.array([job.id or 0 for job in jobs]), "job"
-    history = read_table(sheet, name, link=partial(_link, match))
+    history = read_table(sheet, name, link=partial(_link, matches))
     history = history.with_notes([*notes, *_about_shared_runners(jobs)])
     return with_graph_checked(history, path.name, _CLOCK_ERROR_NS)
 
@@ -317,16 +293,16 @@ def _usable_jobs(pages: list[Page], remarks: dict[str, list[str]]) -> Iterator[_
 
 def _doubts(job: _Job, match: _Match) -> Iterator[str]:
     """How the replay may take a job differently from how it was."""
-    if job.created_at and job.started_at and job.created_at > job.started_at:
+    if job.run_attempt == 1 and job.started_at and (job.created_at or "") > job.started_at:
         yield "Jobs with reversed timestamps, taken as created at their start"
-    if not match.end:
+    if not match.complete:
         yield (
             "Jobs that no workflow file at hand has, or that several of its jobs could be, which"
             " wait for those that had ended at their creation"
         )
-    if any(node.definition.environment or node.definition.concurrency for node in match.legs):
+    if any(each.environment or each.concurrency for _, each, _ in match.levels):
         yield "Jobs with an `environment` or `concurrency`, whose waits for those are not played"
-    if any(node.definition.strategy.max_parallel and not node.limit for node in match.legs):
+    if any(each.strategy.max_parallel and not each.limit for _, each, _ in match.levels):
         yield "Jobs whose `max-parallel` is no plain number, and is ignored"
 
 
@@ -356,32 +332,30 @@ def _row(job: _Job, workflow: str | None) -> dict[str, Any]:
     }
 
 
-def _link(match: Callable[[str], _Match], links: Links) -> None:
+def _link(matches: list[_Match], links: Links) -> None:
     """Give the jobs of each run their deps. Those that the files do not explain go by times."""
-    rows, names = links.rows, links.rows.words("name").tolist()
+    rows = links.rows
     for run in in_groups(rows.used, links.run, rows.queued):
-        legs: dict[_Node, dict[str | int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        ambiguous = [row for row in run if match(names[row]).ambiguous]
-        by_times = []
+        legs: dict[tuple[str, _Definition], dict[str | int, list[int]]] = defaultdict(dict)
+        ambiguous = [row for row in run if matches[row].ambiguous]
         for row in run:
-            found, siblings = match(names[row]), run
-            for node, leg in found.legs.items():
-                siblings = legs[node][leg if node.definition.uses else row]
+            (levels, complete, _), siblings = matches[row], run
+            for callers, job, leg in levels:
+                siblings = legs[callers, job].setdefault(leg if job.uses else row, [])
                 siblings.append(row)
-            if not found.end:
-                by_times.append((row, siblings))
-            elif ambiguous and any(node.needs for node in found.legs):
-                by_times.append((row, ambiguous))  # What it needs may be among these.
-        for row, others in by_times:
-            earlier = [other for other in others if rows.queued[other] < rows.queued[row]]
-            links.wait_for_ended([row], earlier, rows.queued)
-        members = {node: [row for leg in legs[node].values() for row in leg] for node in legs}
-        for node in legs:
-            needs = node.needs
-            for need in needs:  # Needs pass through a job that did not run.
-                needs += [] if need in legs else [n for n in need.needs if n not in needs]
-            links.wait(members[node], [row for need in needs for row in members.get(need, ())])
-            for later, earlier in _successions(legs[node].values(), node.limit, rows):
+            if complete:  # What it needs may be among the ambiguous jobs.
+                siblings = ambiguous if any(job.deps for _, job, _ in levels) else []
+            if earlier := [other for other in siblings if rows.queued[other] < rows.queued[row]]:
+                links.wait_for_ended([row], earlier, rows.queued)
+        members = {key: [row for leg in legs[key].values() for row in leg] for key in legs}
+        for (callers, job), own in legs.items():
+            needs, needed = job.deps.copy(), []
+            for need in needs:
+                needed += members.get((callers, need), [])
+                if (callers, need) not in legs:  # Needs pass through a job that did not run.
+                    needs += [further for further in need.deps if further not in needs]
+            links.wait(members[callers, job], needed)
+            for later, earlier in _successions(own.values(), job.limit, rows):
                 links.wait(later, earlier)
 
 

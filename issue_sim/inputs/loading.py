@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError, naming, quoted
 from issue_sim.history.keys import from_keys
 from issue_sim.history.records import FIRST_DATE_NS, History, joined
@@ -27,8 +27,8 @@ from issue_sim.inputs.traces import as_recordings, read_recordings
 from issue_sim.inputs.wfformat import read_wfformat
 from issue_sim.model import OPEN, Model
 from issue_sim.model import from_dict as model_of_keys
-from issue_sim.model.files import ReadOptions, json_items, mark_read, parse_toml, read_text
-from issue_spec import TornTraceWarning, Trace
+from issue_sim.model.files import ReadOptions, json_items, parse_toml, read_text
+from issue_spec import Trace
 
 _Path = str | os.PathLike[str]
 Source = _Path | Trace | Iterable[Any]
@@ -102,11 +102,11 @@ def _on_cores(history: History, cores: int | None) -> History:
     return replace(history, pools=pools)
 
 
+@collected_rarely()
 def _read(source: Source, options: ReadOptions) -> History | tuple[Path, _Keys]:
     if hasattr(type(source), "columns") and hasattr(type(source), "dtypes"):  # a frame
         return read_table(sheets.frame_sheet(source, options.columns), _UNNAMED, options.date_order)
-    if isinstance(source, str | os.PathLike | Trace):
-        source = [source]
+    source = [source] if isinstance(source, str | os.PathLike | Trace) else source
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         hint = "; from_dict makes a model of keys" if isinstance(source, Mapping) else ""
         raise InputError(f"expected paths, traces, rows or a frame, not {quoted(source)}{hint}")
@@ -119,17 +119,17 @@ def _read(source: Source, options: ReadOptions) -> History | tuple[Path, _Keys]:
         raise InputError(f"expected only paths and traces, not {quoted(odd[0])}")
     traces = [each for each in given if isinstance(each, Trace)]
     paths = [Path(each) for each in given if not isinstance(each, Trace)]
-    listed = [file for path in paths for file in _files_in(path, options)]
-    files = list({os.path.realpath(file): file for file in listed}.values())
+    files = list({os.path.realpath(f): f for p in paths for f in _files_in(p, options)}.values())
     name = paths[0].resolve().stem if len(paths) == 1 else _UNNAMED
     with naming(paths[0] if len(paths) == 1 else None):
-        if traces or any(map(_holds_traces, files)):
-            content: History | tuple[Path, _Keys] = _read_traces(traces, files, name, options)
-        else:
-            content = _read_files(files, paths, name, options)
-    if isinstance(content, History) and len(files) < len(listed):
-        return content.with_notes(["A file that was given twice was read once."])
-    return content
+        if not (traces or any(map(_holds_traces, files))):
+            return _read_files(files, paths, name, options)
+        for file in files:  # Beside traces, all JSON Lines should be traces.
+            if file.suffix.lower() not in _JSON[1:] and not _holds_traces(file):
+                is_history = isinstance(_read_files([file], [file], name, options), History)
+                cause = "traces cannot be mixed with another engine's runs, whose overheads differ"
+                raise InputError(cause if is_history else _NO_HISTORY, file=file)
+        return history_of_traces([*as_recordings(traces), *read_recordings(files)], name)
 
 
 def _files_in(path: Path, options: ReadOptions) -> list[Path]:
@@ -152,27 +152,6 @@ def _holds_traces(path: Path) -> bool:
                 head = file.read(_HEAD_BYTES) + file.readline(_LONGEST_FIRST_LINE)
             return all(key.search(head) for key in _TRACE_KEYS)
     return False
-
-
-def _read_traces(
-    traces: Sequence[Trace], files: Sequence[Path], name: str, options: ReadOptions
-) -> History:
-    recordings, notes = list(as_recordings(traces)), []
-    for file in files:
-        # Beside traces, all JSON Lines should be traces.
-        if file.suffix.lower() not in _JSON[1:] and not _holds_traces(file):
-            is_history = isinstance(_read_files([file], [file], name, options), History)
-            cause = "traces cannot be mixed with another engine's runs, whose overheads differ"
-            raise InputError(cause if is_history else _NO_HISTORY, file=file)
-        mark_read(file)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", TornTraceWarning)
-            recordings += read_recordings([file])
-        for each in caught:
-            warnings.warn(each.message, stacklevel=4)
-        if caught:
-            notes.append(f"{file.name}: torn lines left out: {len(caught):,}.")
-    return history_of_traces(recordings, name).with_notes(notes)
 
 
 def _read_files(

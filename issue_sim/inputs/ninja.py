@@ -178,11 +178,8 @@ def _graphs(builds: list[list[_Line]], log: Path, options: ReadOptions) -> Itera
     # CMake's Ninja Multi-Config writes a build file for each configuration, and they share a log.
     files = list(filter(Path.exists, [usual, *sorted(log.parent.glob("build-*.ninja"))]))
     if not (files := [options.build_file] if options.build_file else files):
-        folder = log.resolve().parent  # A build file may put its log in a folder below it.
-        files = list(filter(Path.is_file, (above / usual.name for above in folder.parents)))[:1]
-        if not files or read(files[0]).log_folder.resolve() != folder:
-            cause = f"the graph is in the build file, and there is no {usual}"
-            raise InputError(f"{cause}; name it with --build-file FILE")
+        cause = f"the graph is in the build file, and there is no {usual}"
+        raise InputError(f"{cause}; name it with --build-file FILE")
     for lines in builds:
         lacking: dict[Path, list[str]] = {}
         for file in files:

@@ -17,6 +17,7 @@ import numpy as np
 from issue_sim.errors import InputError
 from issue_sim.measure import Steps
 from issue_sim.model import OPEN
+from issue_sim.model.files import mark_read
 from issue_spec import Trace, check_traces
 from issue_spec.laws import latest_of_each
 from issue_spec.laws.run import Run
@@ -62,6 +63,7 @@ def end_of(trace: Trace) -> int:
 def read_recordings(files: Iterable[Path]) -> Iterator[Recording]:
     """Each file once, a run at a time."""
     for file in {file.resolve(): file for file in files}.values():
+        mark_read(file)
         number = 0
         try:
             for number, trace in enumerate(iter_traces(file), 1):
@@ -81,14 +83,16 @@ def on_one_clock(recordings: Iterable[Recording]) -> Iterator[Recording]:
     """Each run once, with virtual clocks laid end to end, and no two runs with one id."""
     until_ns, held = 0, []
     for (kind, _), of_file in groupby(recordings, lambda each: each.clock):
-        for each in of_file if kind == "real" else ():
+        if kind == "virtual":
+            for runs in _by_clock(_latest(list(of_file))):
+                yield from (x.moved(until_ns, f"{runs[0].file} {runs[0].number} ") for x in runs)
+                until_ns += max(end_of(each.trace) for each in runs)
+            continue
+        for each in of_file:
             if each.trace.pauses or each.trace.effects:  # It may be resumed or recalled.
                 held.append(each)
             else:
                 yield each
-        for runs in _by_clock(_latest(list(of_file))):
-            yield from (each.moved(until_ns, f"{runs[0].file} {runs[0].number} ") for each in runs)
-            until_ns += max(end_of(each.trace) for each in runs)
     yield from _latest(held)
 
 
@@ -101,7 +105,7 @@ def _latest(recordings: Sequence[Recording]) -> Sequence[Recording]:
 
 
 def _by_clock(of_file: Sequence[Recording]) -> Iterator[list[Recording]]:
-    """Time may only seem to restart. It did if an id comes again, or if the runs clash."""
+    """The runs of each clock. A cut is real if an id comes again, or if runs clash without it."""
     parts, cuts, seen, after_ids = split_where_time_restarts(of_file), [0], set[str](), 0
     for position, ids in enumerate(map(_ids, parts)):
         if not seen.isdisjoint(ids):
@@ -109,7 +113,7 @@ def _by_clock(of_file: Sequence[Recording]) -> Iterator[list[Recording]]:
             seen.clear()
         seen |= ids
         after_ids = position + 1 if ids else after_ids
-    for begin, end in pairwise([*cuts, len(parts)]) if parts else ():
+    for begin, end in pairwise([*cuts, len(parts)]):
         runs = list(chain.from_iterable(parts[begin:end]))
         clash = end - begin > 1 and overfill(each.trace for each in runs)
         yield from parts[begin:end] if clash else [runs]

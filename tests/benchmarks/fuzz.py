@@ -45,11 +45,12 @@ def target(text):
 
 def table(text, sheet_of=csv_sheet, **columns):
     sheet = sheet_of(text, columns)
+    sheet.notes.clear()  # They count lines that are not among its rows.
     history = read_table(sheet, "fuzz")
     durations = history.jobs.duration[history.jobs.ending != Ending.NO_WORK]
     counts = (re.match(r"(\d+) rows? left out", note) for note in history.notes)
     accounted = len(durations) + sum(int(count[1]) for count in counts if count)
-    assert accounted >= len(sheet) or "_[" in text, "a row was dropped unreported"
+    assert accounted == len(sheet) or "_[" in text, "a row was dropped unreported"
     assert all(0 <= duration <= MAX_DURATION_NS for duration in durations)
     if len(durations) < 100:
         unbounded = replay(history).with_slots(dict.fromkeys(history.pools))

@@ -245,7 +245,10 @@ def test_a_missing_workflow_and_other_lists_are_refused(saved, tmp_path):
     jobs, workflow = saved(ci_run())
     assert "--workflow" in refusal(jobs)
     assert "gone.yml: cannot be read" in refusal(jobs, tmp_path / "gone.yml")
-    for other in ('{"total_count": 1, "workflow_runs": [{"id": 1}]}', '{"jobs": [{"databaseId": 1}]}'):
+    for other in (
+        '{"total_count": 1, "workflow_runs": [{"id": 1}]}',
+        '{"jobs": [{"databaseId": 1}]}',
+    ):
         assert "use gh api --paginate" in refusal(*saved(other))
     assert "Skipped jobs: 1" in refusal(saved(ci_run()[3:4])[0], workflow)
 

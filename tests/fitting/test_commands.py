@@ -34,7 +34,6 @@ def test_a_torn_line_costs_that_run_and_is_reported(command, traces):
     told = command("fit", traces, "-o", "model.toml")
     assert "line 3 is cut short" in told
     assert "2 recorded runs" in told
-    assert "torn lines left out: 1" in Path("model.toml").read_text()
 
 
 @pytest.mark.parametrize(

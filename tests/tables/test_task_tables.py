@@ -132,6 +132,11 @@ def test_times_without_dates(read, unit, start, end):
     assert seconds(records) == pytest.approx([90], abs=1e-3)
 
 
+def test_a_word_above_the_times_does_not_hide_their_unit(read):
+    text = f"name,start,end\na,soon,later\nb,{START_UNIX}000,{START_UNIX + 9}000\n"
+    assert seconds(read(text)) == [9]
+
+
 def test_an_unclear_date_order_is_asked_for(read):
     text = "name,start,end\na,01/02/2024 10:00,02/02/2024 10:00\n"
     with pytest.raises(InputError, match=r"line 2, column 'start'.* --date-order dmy or --date"):

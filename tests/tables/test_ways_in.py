@@ -239,7 +239,7 @@ def test_several_files_are_one_history(save):
     days = [save(f"submitted,seconds\n{at(n)},60\n,x\n", name=f"{n}.csv") for n in (0, 9)]
     records = records_of([*days, days[0]])
     assert records.runs[1].start - records.runs[0].start == 9 * MINUTE
-    assert noted(records, "9.csv: 1 row left out") and noted(records, "given twice")
+    assert noted(records, "9.csv: 1 row left out") and seconds(records) == [60, 60]
     assert "A model cannot" in refusal([days[0], save("[ops.a]\nduration = 1", name="m.toml")])
 
 

@@ -86,16 +86,15 @@ class Values:
         if column.terms:
             return self._sum(column, of_times=True)
         cells, unit_ns = self._sheet.texts(column.header), column.unit_ns
-        if days and _TIME_OF_DAY.fullmatch(next(filter(None, cells), "")):
+        if days and _TIME_OF_DAY.fullmatch(_sample(cells)):
             cells = list(map(_on_day, self._sheet.texts(days.header), cells))
-        first = _as_typed(next(filter(None, cells), ""))
-        if not unit_ns and all(map(_COMPACT_DATE.match, filter(None, cells))):
-            values, bare = self._read(column, self._dates.iso, self._dates.read, cells), False
-        else:
-            bare = bool(_NUMERAL.fullmatch(first)) and not _NUMERIC_DATE.match(first)
-            is_iso = not unit_ns and re.match("[0-9]{4}-", first)
-            quick = self._dates.iso if is_iso else self._quick_number
-            values = self._read(column, quick, partial(self._time, column), cells)
+        sample = _sample(cells)
+        compact = not unit_ns and all(map(_COMPACT_DATE.match, filter(None, cells)))
+        bare = _NUMERAL.fullmatch(sample) and not (compact or _NUMERIC_DATE.match(sample))
+        is_iso = compact or (not unit_ns and re.match("[0-9]{4}-", sample))
+        quick = self._dates.iso if is_iso else self._quick_number
+        thorough = self._dates.read if compact else partial(self._time, column)
+        values = self._read(column, quick, thorough, cells)
         if bare and not unit_ns and (values > 0).any():
             unit_ns = _unit_of_times(column, values[values > 0], sure)
         values *= (unit_ns or UNITS["s"]) / NS_PER_US
@@ -233,6 +232,11 @@ def has_dates(times: Floats) -> bool:
 def _as_typed(cell: str) -> str:
     """In the characters of a keyboard, and with no spaces between groups of digits."""
     return _GROUP_SPACE.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
+
+
+def _sample(cells: list[str]) -> str:
+    """The first cell with a digit, which shows how the column is written."""
+    return _as_typed(next(filter(re.compile(r"\d").search, cells), "")[:_LONGEST_CELL])
 
 
 def _decimal_marks(numeral: str) -> str:
