@@ -12,7 +12,7 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import Noted, Table, about, exactly, figure, plain, stated
+from issue_sim.fitting.document import Noted, Table, about, exactly, figure, plain, rounded, stated
 from issue_sim.history.records import FIRST_DATE_NS, outermost
 from issue_sim.history.replay import Replay
 from issue_sim.model import Floats, Ints, is_stream, schema, validate
@@ -39,7 +39,7 @@ def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
     work_ns = np.bincount(owners, jobs.duration * jobs.claim.astype(float), len(runs))
     walls = np.where(runs.wall > 0, runs.wall, serial_ns)
     if take_turns(replay):
-        turn_ns = round(float(f"{3 * (walls + serial_ns).max():.0e}")) or UNITS["s"]
+        turn_ns = rounded(3 * (walls + serial_ns).max(), 1) or UNITS["s"]
         for turns in pairwise(accumulate(map(len, workloads), initial=0)):
             times = [exactly(n * turn_ns) for n in range(*turns)]
             yield {"arrivals": {"at": times}} if workloads[1:] else {}
@@ -139,7 +139,7 @@ def _periodic(times: Floats) -> Table | None:
     if not _is_poisson(gaps) or come_in_spells(gaps):
         raise NoFormula(_IN_BURSTS)
     period = Noted("7d", "from Monday") if weekly else Noted("1d", "from midnight")
-    return {"rate": [f"{figure(rate, 3)}/h" if rate else 0 for rate in rates], "period": period}
+    return {"rate": [f"{rounded(rate, 3):g}/h" if rate else 0 for rate in rates], "period": period}
 
 
 def _is_schedule(gaps: Floats) -> bool:

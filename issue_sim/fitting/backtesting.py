@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil, inf, log2
 from os import PathLike
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import MAX_DURATION_NS, InputError
-from issue_sim.fitting.document import Table, exactly, figure
+from issue_sim.fitting.document import Table, exactly, rounded
 from issue_sim.formatting import counted, listed, some_of
 from issue_sim.history.demand import about_unfinished, as_it_went, completed
 from issue_sim.history.pools import PoolTimes, by_sizes, times_by_pool
@@ -163,7 +162,7 @@ class Calibrator:
         return walls
 
     def _rounded(self, terms: Floats) -> Overheads:
-        return self._overheads(*(min(round(figure(ns, 3)), MAX_DURATION_NS) for ns in terms))
+        return self._overheads(*(min(round(rounded(ns, 3)), MAX_DURATION_NS) for ns in terms))
 
     def _overheads(self, overhead_ns: int, staging_ns: int) -> Overheads:
         pools = [pool for pool in self._pools if overhead_ns and pool != OPEN]
@@ -188,56 +187,37 @@ def relative_error(predicted: float, recorded: float) -> float:
 class Prediction:
     """One run. `replay` plays its task times alone; `predicted` adds the terms of the other runs.
 
-    `overhead` goes by port. `outside` names the ports whose size lies outside those runs' range.
+    Times are seconds, and errors are fractions. `overhead` goes by port. `outside` names the ports
+    whose size lies outside those runs' range.
     """
 
     name: str
     recorded: float
     predicted: float
     replay: float
+    error: float
+    replay_error: float
     overhead: Mapping[str, float]
     staging_per_gb: float
     outside: tuple[str, ...]
-
-    @property
-    def error(self) -> float:
-        """Of the prediction."""
-        return relative_error(self.predicted, self.recorded)
-
-    @property
-    def replay_error(self) -> float:
-        """Of the uncalibrated replay."""
-        return relative_error(self.replay, self.recorded)
 
 
 @dataclass(frozen=True)
 class Backtest:
     """Each recorded run predicted from the others, in the order given.
 
-    `scope` says which sizes that has tested, and so what the errors do not show.
+    The medians are of the errors' sizes. `scope` says which sizes of pool that has tested.
     """
 
     runs: tuple[Prediction, ...]
+    median_error: float
+    replay_median_error: float
+    scope: str
     notes: tuple[str, ...]
-    scope: str = ""
-
-    @property
-    def median_error(self) -> float:
-        """The median size of the predictions' errors."""
-        return median(abs(run.error) for run in self.runs)
-
-    @property
-    def replay_median_error(self) -> float:
-        """The same for the uncalibrated replays."""
-        return median(abs(run.replay_error) for run in self.runs)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        runs = [
-            vars(run) | {"error": run.error, "replay_error": run.replay_error} for run in self.runs
-        ]
-        errors = {key: getattr(self, key) for key in ("median_error", "replay_median_error")}
-        return {"runs": runs, **errors, "scope": self.scope, "notes": list(self.notes)}
+        return vars(self) | {"runs": [dict(vars(run)) for run in self.runs], "notes": [*self.notes]}
 
 
 @collected_rarely()
@@ -281,7 +261,8 @@ def backtest(
             f"For {counted(len(outside), 'run')} the prediction leaves the recorded range:"
             f" the other runs never had so many slots, or so few, on {ports}."
         )
-    return Backtest(runs, tuple(notes), _scope(times.stretches))
+    medians = np.median(np.abs([(run.error, run.replay_error) for run in runs]), axis=0).tolist()
+    return Backtest(runs, medians[0], medians[1], _scope(times.stretches), tuple(notes))
 
 
 def _timed_runs(history: History) -> Ints:
@@ -303,7 +284,7 @@ def _measured(history: History, pools: Mapping[str, PoolTimes], runs: Ints) -> O
     for name, times in pools.items():
         startup = times.startup[(chosen & jobs.pool.equal(name))[times.rows]]
         if startup.any():
-            means[name] = round(figure(startup.mean(), 3))
+            means[name] = round(rounded(startup.mean(), 3))
     return Overheads(tuple(means.items()))
 
 
@@ -325,7 +306,8 @@ def _predictions(
         own = np.intersect1d(held_out, stretch, assume_unique=True)
         rows = zip(own.tolist(), runs.title[own].tolist(), *walls[:, own].tolist(), strict=True)
         for run, title, recorded, predicted, replayed in rows:
-            figures = (recorded, predicted, replayed, overhead, staging, outside)
+            errors = relative_error(predicted, recorded), relative_error(replayed, recorded)
+            figures = (recorded, predicted, replayed, *errors, overhead, staging, outside)
             predictions[run] = Prediction(title or f"run #{run + 1}", *figures)
     return predictions
 

@@ -7,7 +7,7 @@ explains it and it is less than a slot makes up for.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -159,16 +159,16 @@ class Checker:
         self, model: Model, slots: Slots, seed: int = 0, replications: int | None = None
     ) -> Playing:
         """Replications that are as long as the record, or as there is time for."""
-        replay, workloads = self._replay, []
+        replay, arrivals = self._replay, []
         share = max(_EFFORT / replay.ops_played, _LONG_RECORD / replay.runs_played)
         for each in model.workloads:
             runs = math.ceil(min(share, 1) * len(self._workloads[each.name or ""]))
-            if each.arrivals.derived:
-                arrivals = each.arrivals.lasting(max(runs, each.arrivals.concurrent or 1), 0)
-            else:  # The one run of a model with no arrivals is played again and again.
-                arrivals = each.arrivals if each.arrivals.runs > 1 else Arrivals(runs, concurrent=1)
-            workloads.append(replace(each, arrivals=arrivals) if runs > 1 else each)
-        sized = replace(model.with_slots(slots), workloads=tuple(workloads))
+            if (own := each.arrivals).derived:
+                own = own.lasting(max(runs, own.concurrent or 1), 0)
+            elif own.runs == 1 < runs:  # The one run of a model with no arrivals, again and again.
+                own = Arrivals(runs, concurrent=1)
+            arrivals.append(own)
+        sized = model.with_slots(slots).with_arrivals(arrivals)
         enough = max(_ENOUGH_REPLICATIONS, _ENOUGH_RUNS // replay.runs_played)
         count = replications or min(math.ceil(_EFFORT / replay.ops_played), enough)
         numbers = range(count if model.is_random else 1)
@@ -193,7 +193,7 @@ class Checker:
             for figure in (replayed := self.replayed(slots)).figures():
                 if not self._agrees(slots, figure, playing, playings[0][1], leeway):
                     raise NoFormula(_in_words(slots, figure, playing[figure], replayed[figure]))
-        return playings[1:] + playings[:1]
+        return sorted(playings, key=lambda each: [size or math.inf for size in each[0].values()])
 
     def _leeway(self, model: Model) -> float:
         """By how many slots the model may stray.
@@ -207,35 +207,39 @@ class Checker:
         patterns: list[object] = [port.slowdown for port in model.ports.values()]
         for each in model.workloads:
             patterns += [each.settings.scale, each.arrivals.period_ns, each.arrivals.group > 1]
-        return (
-            min(1, math.sqrt(_LONG_RECORD / self._replay.runs_played)) / 2 if any(patterns) else 1
-        )
+        shortness = min(1, math.sqrt(_LONG_RECORD / self._replay.runs_played))
+        return shortness / 2 if any(patterns) else 1
 
     def _sizes(self, model: Model) -> Iterator[Slots]:
         """No bounds, each port from the least that keeps up until none wait, and as recorded."""
         replay, unbounded = self._replay, dict.fromkeys(self.recorded)
+        tried, jobs = [unbounded], replay.work.jobs
         yield unbounded
-        tried, floor, jobs = [unbounded], self.replayed(unbounded), replay.work.jobs
         keep_coming = any(each.arrivals.per_second for each in model.workloads)
-        work_ns = (jobs.duration + jobs.startup) * jobs.claim.astype(float)
-        work_ns[replay.work.detailed(lambda detail: not detail.leads)] = 0
+        span_ns = np.ptp(replay.starts) if keep_coming else math.inf
+        busy_by_job = (jobs.duration + jobs.startup) / span_ns * jobs.claim
+        busy_by_job[replay.work.detailed(lambda detail: not detail.leads)] = 0
         is_large = replay.ops_played > _EFFORT  # It gets fewer sizes.
         for port in self.recorded:
-            busy = (
-                work_ns[replay.work.users_of(port)].sum() / np.ptp(replay.starts)
-                if keep_coming
-                else 0
-            )
+            busy = busy_by_job[replay.work.users_of(port)].sum()
             least = max(replay.widest_claim(port), math.floor(busy) + 1)
             # Waits fall off over a range of sizes that grows with the root of the load.
-            step, wait = max(1, round(math.sqrt(busy) / 2)), Figure("wait", port)
-            spare, ample = 2 * step if is_large else 0, floor[wait] + _NO_WAIT * floor[MEAN]
-            while self.replayed(slots := unbounded | {port: least + spare})[wait] > ample:
-                tried.append(slots)
+            step = max(1, round(math.sqrt(busy) / 2))
+            spare, is_ample = 2 * step if is_large else 0, False
+            while not is_ample:
+                tried.append(slots := unbounded | {port: least + spare})
                 yield slots
+                is_ample = self._is_ample(slots, port)
                 spare += 2 * spare if is_large else max(step, spare * 2 // 3)
         if self.recorded not in tried:
             yield self.recorded
+
+    def _is_ample(self, slots: Slots, port: str) -> bool:
+        """Whether the port makes hardly any work wait, and turns hardly any away."""
+        sized, floor = self.replayed(slots), self.replayed(dict.fromkeys(slots))
+        wait, missed = Figure("wait", port), Figure("missed")
+        is_prompt = sized[wait] <= floor[wait] + _NO_WAIT * floor[MEAN]
+        return is_prompt and sized[missed] <= floor[missed] + _SAME_SHARE
 
     def _agrees(
         self, slots: Slots, figure: Figure, playing: Playing, floor: Playing, leeway: float
@@ -265,10 +269,9 @@ class Checker:
             chance = min(chance, _MOST_BY_CHANCE * theirs)
             if ours < theirs:  # A slot too few costs more than a slot too many.
                 chance, leeway = min(chance, _MOST_TOO_LOW * theirs), min(leeway, 0.5)
-        beyond = abs(ours - theirs) - max(slack, chance)
-        return beyond <= 0 or bool(
-            leeway and beyond <= leeway * self._slot(slots, figure, ours < theirs)
-        )
+        if (beyond := abs(ours - theirs) - max(slack, chance)) <= 0:
+            return True
+        return leeway > 0 and beyond <= leeway * self._slot(slots, figure, more=ours < theirs)
 
     def _slot(self, slots: Slots, figure: Figure, more: bool) -> float:
         """What a slot `more` on each bounded port takes off the figure, or a slot fewer adds."""

@@ -29,7 +29,7 @@ class Noted(NamedTuple):
 
 def about(ns: float) -> str:
     """A measured time, to four figures."""
-    return exactly(round(ns, -9) if ns >= 1_000 * UNITS["s"] else float(f"{ns:.4g}"))
+    return exactly(round(ns, -9) if ns >= 1_000 * UNITS["s"] else rounded(ns, 4))
 
 
 def exactly(ns: float) -> str:
@@ -45,10 +45,14 @@ def exactly(ns: float) -> str:
     return f"{text}{Decimal(rest) / UNITS[unit]:f}{unit}"
 
 
-def figure(amount: float, digits: int = 4) -> float:
-    """A measured amount, to so many figures, and whole if it can be."""
-    rounded = float(f"{amount:.{digits}g}")
-    return round(rounded) if rounded.is_integer() else rounded
+def figure(amount: float) -> float:
+    """A measured amount, to four figures, and whole if it can be."""
+    return round(amount) if amount >= 1_000 or rounded(amount, 4) % 1 == 0 else rounded(amount, 4)
+
+
+def rounded(amount: float, figures: int) -> float:
+    """To so many significant figures."""
+    return float(f"{amount:.{figures}g}")
 
 
 def as_name(text: str) -> str:

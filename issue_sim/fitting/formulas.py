@@ -43,8 +43,9 @@ def formulas_for(replay: Replay, *, every_op: bool) -> Iterator[Formulas]:
     cohorts = graphs.cohorts()  # Those that arrive come first.
     arriving = [each.runs for each in cohorts if not each.is_inner]
     traffic = list(map(or_, arrivals_of(replay, arriving), _tenants(history, arriving)))
+    names: list[str] = []
     for outlines in graphs.outlines(cohorts, every_op):
-        names = _names(history, cohorts, outlines)
+        names = names or _names(history, cohorts, outlines)  # The same for every candidate.
         inner, tried = _inner_runs(history, cohorts, names), None
         # A curve can pass for the durations and yet have too long a tail, which samples cannot.
         for curves in (True, False):

@@ -42,12 +42,8 @@ class Agreement:
     simulated_mean: float
     simulated_p95: float
     simulated_succeeded: float
-    gave_up: int = 0
-
-    @property
-    def error(self) -> float:
-        """Of the mean."""
-        return relative_error(self.simulated_mean, self.recorded_mean)
+    gave_up: int
+    error: float  # of the mean
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class Fit:
         """What `--json` prints."""
         return {
             "runs": self.runs,
-            "agreement": [{**asdict(each), "error": each.error} for each in self.agreement],
+            "agreement": list(map(asdict, self.agreement)),
             "checks": list(map(asdict, self.checks)),
             "notes": list(self.notes),
             "model": self.keys,
@@ -209,8 +205,8 @@ def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
             recorded = statistic(seconds), statistic(seconds, 0.95), 1 - float(failed[own].mean())
             simulated = draft.playing[mean], draft.playing[mean._replace(quantile=0.95)]
             succeeded = 1 - draft.playing[Figure("failed", name)]
-            left = int(gave_up[runs].sum())
-            yield Agreement(name, len(own), *recorded, *simulated, succeeded, left)
+            left, error = int(gave_up[runs].sum()), relative_error(simulated[0], recorded[0])
+            yield Agreement(name, len(own), *recorded, *simulated, succeeded, left, error)
 
 
 def _failed(history: History) -> Flags:

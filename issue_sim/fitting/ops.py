@@ -130,7 +130,7 @@ class OpKeys:
             longest = self.durations.max(initial=0)
             keys["duration"] = Noted(about(longest), "a guess: no attempt ran to its end")
         elif len(endings) == 1:  # Rounding could change which of two ops ends first.
-            keys["duration"] = exactly(figure(self.durations[0], 7))
+            keys["duration"] = exactly(float(f"{self.durations[0]:.7g}"))
         else:
             whole, weights = returned if len(returned) else failed, None
             if timed_out:
@@ -144,7 +144,8 @@ class OpKeys:
                 keys["weights"] = Noted(list(map(figure, weights)), "each one's time over the mean")
         if len(failed):
             keys["fails"] = _share(len(failed), ended, "attempt")
-            if len(returned) and _differ(failed, returned):
+            in_time = endings != Ending.TIMED_OUT
+            if differ_by(endings[in_time], self.durations[in_time]):
                 keys["fails_after"] = distribution_of(failed, below=timeout)
         if timed_out and not tail:
             keys["times_out"] = _share(timed_out, ended + timed_out, "attempt")
@@ -275,12 +276,6 @@ def _effect(observed: Sequence[Effect]) -> Table:
     if failures := sum(call.fails for call in compensations):
         return keys | {"fails": "compensate", "chance": figure(failures / len(compensations))}
     return keys
-
-
-def _differ(some: Floats, others: Floats) -> bool:
-    """Whether their means are apart by more than a tenth, and by more than chance."""
-    noise = math.sqrt(others.var() * (1 / len(some) + 1 / len(others)))
-    return bool(abs(some.mean() - others.mean()) > max(0.1 * others.mean(), 2 * noise))
 
 
 def _share(count: int, total: int, noun: str) -> Noted:

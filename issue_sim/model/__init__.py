@@ -4,27 +4,8 @@ from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals, is_stream
 from issue_sim.model.building import BYTES_PER_GB
 from issue_sim.model.distributions import Duration, Floats, Ints, Stream
 from issue_sim.model.files import ReadOptions, parse_duration
-from issue_sim.model.model import Model, check_traffic, from_dict, model_file
-from issue_sim.model.ports import (
-    OPEN,
-    STAGING,
-    PortModel,
-    Schedule,
-    Slowdown,
-    ports_from,
-    with_built_in_ports,
-)
-from issue_sim.model.schema import Stage
-from issue_sim.model.script import (
-    Effect,
-    InnerRuns,
-    OpScript,
-    RunScript,
-    Script,
-    Try,
-    Work,
-    Workload,
-)
+from issue_sim.model.model import Model, from_dict
+from issue_sim.model.ports import OPEN, STAGING, PortModel, Schedule, Slowdown
+from issue_sim.model.script import Effect, RunScript, Script, Try, Work, Workload
 from issue_sim.model.traffic import more_arrivals
-from issue_sim.model.validation import blaming_set, key_path, parse_settings, set_keys, validate
-from issue_sim.model.workloads import OpModel
+from issue_sim.model.validation import parse_settings, validate

@@ -111,6 +111,11 @@ class Arrivals:
         check_count(changed.periods[1] if self.samples else 0, "periods")
         return changed
 
+    def shortened(self, share: float) -> "Arrivals":
+        """That share of the warm-up, and of the other runs."""
+        warmup = round(share * self.warmup)
+        return self.lasting(warmup + ceil(share * (self.runs - self.warmup)), warmup)
+
     def with_traffic(self, factor: float) -> "Arrivals":
         """So many times the runs, over the same span and in the same pattern."""
         if self.derived and self.per_second:  # The counts will be worked out anew.

@@ -201,7 +201,7 @@ def _ops(
 
 def _names(written: str | Sequence[str]) -> tuple[str, ...]:
     """One name or several, each once."""
-    return (written,) if isinstance(written, str) else tuple(dict.fromkeys(written))
+    return (written,) if written and isinstance(written, str) else tuple(dict.fromkeys(written))
 
 
 def _op(label: str, keys: schema.Op, ports: Mapping[str, PortModel]) -> OpModel:
@@ -348,14 +348,15 @@ def _share(labels: Sequence[str], index: int, shares: int) -> Sequence[str]:
 def _staged(ops: Iterable[OpModel], ns_per_gb: int, labeller: Labeller) -> Iterator[OpModel]:
     """Before each op that has input, an op that brings it in, on the port `staging`."""
     for op in ops:
-        if op.input_bytes and (size := op.input_bytes.value):
+        size = op.input_bytes.value if op.input_bytes else 0
+        if size := round(size) if isinstance(size, int | float) else size:
             label = labeller.take(f"{op.label} ({STAGING})")
             # Bytes stand in for the duration, and `scale` turns them into nanoseconds.
             yield OpModel(
                 label=label,
                 port=STAGING,
                 deps=op.deps + op.after,
-                duration=Duration(round(size) if op.input_bytes.is_fixed else size),
+                duration=Duration(size),
                 scale=ns_per_gb / BYTES_PER_GB,
                 copy_of=op.copy_of and f"{op.copy_of}\0{STAGING}",
             )

@@ -52,10 +52,8 @@ def parse_duration(value: float | str, unit_ns: int = NS_PER_SECOND) -> int:
     """Nanoseconds, from text or from a number, which counts in seconds or else in `unit_ns`."""
     if isinstance(value, str):
         exact = _parse_text(value, unit_ns)
-    elif value != value:
-        raise InputError("a duration cannot be NaN")
-    elif value < 0:
-        raise InputError(f"a duration cannot be negative, and {quoted(value)} is")
+    elif not value >= 0:
+        raise InputError(f"a duration cannot be negative or NaN, and {quoted(value)} is")
     else:
         # A float's shortest spelling is what the user wrote, so 0.1 is 100,000,000 ns exactly.
         exact = value * unit_ns if isinstance(value, int) else Decimal(str(value)) * unit_ns
@@ -66,9 +64,7 @@ def parse_duration(value: float | str, unit_ns: int = NS_PER_SECOND) -> int:
 
 def parse_rate(value: float | str, *, or_zero: bool = False) -> float:
     """Events per second, from a number or from text such as `40/h` or `3 per 5 min`."""
-    per_second = value
-    if or_zero and isinstance(value, str) and value.strip() == "0":
-        return 0.0
+    per_second = 0 if isinstance(value, str) and value.strip() == "0" else value
     if isinstance(per_second, str):
         match = len(per_second) <= _LONGEST_TEXT and _RATE.fullmatch(per_second.strip().casefold())
         if not match:
@@ -79,10 +75,8 @@ def parse_rate(value: float | str, *, or_zero: bool = False) -> float:
     if or_zero and per_second == 0:
         return 0.0
     if not NS_PER_SECOND / MAX_DURATION_NS <= per_second <= NS_PER_SECOND:
-        raise InputError(
-            f"a rate lies between one in {MAX_YEARS} years and one a nanosecond,"
-            f" and {quoted(value)} does not"
-        )
+        limits = f"one in {MAX_YEARS} years and one a nanosecond"
+        raise InputError(f"a rate lies between {limits}, and {quoted(value)} does not")
     return per_second
 
 
@@ -92,8 +86,6 @@ def _parse_text(written: str, unit_ns: int) -> Decimal | int:
         raise _no_duration(written)
     if _BARE.fullmatch(text):
         return Decimal(text) * unit_ns
-    if re.match(r"-\s*[0-9.]", text):
-        raise InputError(f"a duration cannot be negative, and {quoted(written)} is")
     if clock := _CLOCK.fullmatch(text):
         text = "{}d{}h{}m{}s".format(*clock.groups("0"))
     elif iso := _ISO.fullmatch(text):
@@ -116,7 +108,9 @@ def _parse_text(written: str, unit_ns: int) -> Decimal | int:
 
 
 def _no_duration(written: str) -> InputError:
-    if re.fullmatch(r"\s*\d+:\d\d(\.\d+)?\s*", written):
+    if re.match(r"\s*-\s*[0-9.]", written):
+        advice = "it cannot be negative"
+    elif re.fullmatch(r"\s*\d+:\d\d(\.\d+)?\s*", written):
         advice = "it could be h:mm or m:ss, so write h:mm:ss"
     elif re.search(r"\d,\d", written):
         advice = "write decimals with a point, and thousands with no separator"
@@ -172,12 +166,11 @@ class ReadOptions:
         """The options as a user gives them."""
         if cores is not None and not (isinstance(cores, Integral) and 1 <= cores <= MAX_SLOTS):
             raise InputError(f"expected a whole number from 1, not {quoted(cores)}", "--cores")
+        cores = cores and int(cores)
         workflow, build_file = (Path(path) if path else None for path in (workflow, build_file))
         match date_order and date_order.casefold():
             case None | "dmy" | "mdy" | "ymd" as order:
-                return cls(
-                    encoding, columns or {}, order, workflow, cores and int(cores), build_file
-                )
+                return cls(encoding, columns or {}, order, workflow, cores, build_file)
         raise InputError(f"{quoted(date_order)} is not dmy, mdy or ymd", "--date-order")
 
 

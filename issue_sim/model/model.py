@@ -1,33 +1,30 @@
 """A model: what can be asked of it, how it can be changed, and how it is read from keys."""
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import ceil
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from msgspec import structs, to_builtins
 from numpy.typing import NDArray
 
 from issue_sim.errors import MAX_FACTOR, MAX_SLOTS, InputError, quoted, unknown
-from issue_sim.formatting import duration, listed
+from issue_sim.formatting import duration, some_of
 from issue_sim.model import schema
+from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.building import check_size, workloads_from
 from issue_sim.model.distributions import Stream
 from issue_sim.model.draws import Source, first_runs
 from issue_sim.model.ports import OPEN, PortModel, ports_from, with_built_in_ports
 from issue_sim.model.script import Script
 from issue_sim.model.steady_state import SteadyState
-from issue_sim.model.validation import blaming_set, set_keys, validate
+from issue_sim.model.validation import blaming_set, read_at, set_keys, validate
 from issue_sim.model.workloads import OpModel, WorkloadModel
-
-AnyModel = TypeVar("AnyModel", bound="Model")
 
 FORMAT = 1
 
-_MOST_NAMED = 3
 _NEAR_THE_RECORD = 1.1
 
 
@@ -58,31 +55,29 @@ class Model:
         """One replication. Its runs are drawn as they are read, and can be read once."""
         runs = []
         for index, each in enumerate(self.workloads):
-            stream = _stream(seed, replication).part(self._stream_name(index))
+            stream = Stream(int(seed) % 2**128, int(replication), self._stream_name(each))
             times = self.arrivals(seed, replication, index)
             runs.append(first_runs(Source(each, self.ports, self.inner, stream), *times))
         merged = heapq.merge(*runs, key=attrgetter("arrival_ns")) if runs[1:] else runs[0]
         return Script(self.ports, merged)
 
-    def arrivals(self, seed: int, replication: int, workload: int) -> tuple[NDArray[Any], int]:
+    def arrivals(self, seed: int, replication: int, index: int) -> tuple[NDArray[Any], int]:
         """When the runs of the workload with this index arrive, and how many are the warm-up."""
-        shared = _stream(seed, replication).part("arrivals")
-        return self.workloads[workload].arrivals.times(
-            shared.part(self._stream_name(workload)), shared
-        )
+        each = self.workloads[index]
+        shared = Stream(int(seed) % 2**128, int(replication), "arrivals")
+        return each.arrivals.times(shared.part(self._stream_name(each)), shared)
 
-    def _stream_name(self, workload: int) -> str | None:
+    def _stream_name(self, each: WorkloadModel) -> str | None:
         """A lone workload bears the name of the model or its file, which must change no draw."""
-        return self.workloads[workload].name if len(self.workloads) > 1 else None
+        return each.name if len(self.workloads) > 1 else None
 
     # Questions
 
     @cached_property
     def is_random(self) -> bool:
         """Whether two seeds can give different results."""
-        if any(each.is_random for each in self._graphs):
-            return True
-        return not all(port.overhead.is_fixed for port in self.ports.values())
+        fixed_ports = all(port.overhead.is_fixed for port in self.ports.values())
+        return not fixed_ports or any(each.is_random for each in self._graphs)
 
     @property
     def _graphs(self) -> tuple[WorkloadModel, ...]:
@@ -90,8 +85,7 @@ class Model:
 
     def ops(self) -> Iterator[OpModel]:
         """The ops of all workloads."""
-        for workload in self._graphs:
-            yield from workload.ops
+        return (op for each in self._graphs for op in each.ops)
 
     @property
     def runs_played(self) -> int:
@@ -118,11 +112,6 @@ class Model:
     def workload_names(self) -> tuple[str | None, ...]:
         """Those of the workloads that arrive."""
         return tuple(dict.fromkeys(each.name for each in self.workloads))
-
-    @property
-    def tenant_names(self) -> tuple[str, ...]:
-        """Those of the tenants of all workloads."""
-        return self.tenants_of(None)
 
     def tenants_of(self, workload: str | None) -> tuple[str, ...]:
         """The names of the tenants of this workload, or of all."""
@@ -197,9 +186,8 @@ class Model:
             if name not in ports:
                 raise InputError(unknown("port", name, ports))
             if slots is not None and not 1 <= slots <= MAX_SLOTS:
-                raise InputError(
-                    f"port {quoted(name)} takes 1 to {MAX_SLOTS:,} slots, not {quoted(slots)}"
-                )
+                cause = f"takes 1 to {MAX_SLOTS:,} slots, not {quoted(slots)}"
+                raise InputError(f"port {quoted(name)} {cause}")
             ports[name] = replace(ports[name], slots=slots, schedule=None, autoscale=None)
         return replace(self, ports=ports)
 
@@ -208,21 +196,26 @@ class Model:
 
         It is the same object if it has enough, or if its file says how many.
         """
-        workloads = self._steady_state.lengthened(self.traffic)
-        return self if workloads is None else replace(self, workloads=tuple(workloads))
+        if self._steady_state.why_not_shown(strictly=True) is None:
+            return self
+        longer = self._with_derived_runs()
+        return longer if longer.runs_played > self.runs_played else self
 
     def shortened(self, share: float) -> Self:
         """The model with only that share of its runs, if those still show its steady state."""
         if not self.runs_per_second:
             return self
-        workloads = []
-        for each in self.workloads:
-            warmup = round(share * each.arrivals.warmup)
-            runs = warmup + ceil(share * (each.arrivals.runs - each.arrivals.warmup))
-            workloads.append(replace(each, arrivals=each.arrivals.lasting(runs, warmup)))
-        short = replace(self, workloads=tuple(workloads))
+        short = self.with_arrivals(each.arrivals.shortened(share) for each in self.workloads)
         is_steady = short.runs_per_second and not short._steady_state.why_not_shown(strictly=True)
         return short if is_steady else self
+
+    def with_arrivals(self, arrivals: Iterable[Arrivals]) -> Self:
+        """The model whose workloads have these, in order."""
+        pairs = zip(self.workloads, arrivals, strict=True)
+        return replace(self, workloads=tuple(replace(each, arrivals=new) for each, new in pairs))
+
+    def _with_derived_runs(self) -> Self:
+        return self.with_arrivals(self._steady_state.derived(self.traffic))
 
     def with_traffic(self, factor: float) -> Self:
         """The model in which `factor` times as many runs arrive, in the same pattern."""
@@ -230,9 +223,8 @@ class Model:
         if factor == 1:
             return self
         try:
-            more = [replace(w, arrivals=w.arrivals.with_traffic(factor)) for w in self.workloads]
-            changed = replace(self, workloads=tuple(more), traffic=self.traffic * factor)
-            changed = _with_derived_runs(changed)
+            more = self.with_arrivals(each.arrivals.with_traffic(factor) for each in self.workloads)
+            changed = replace(more, traffic=self.traffic * factor)._with_derived_runs()
             check_size(changed.workloads)
         except InputError as error:
             raise InputError(error.cause, "--traffic") from None
@@ -258,16 +250,13 @@ class Model:
             for name, port in changed.ports.items()
         }
         changed = replace(changed, name=changed.name or self.name, ports=ports)
-        same_names = changed.workload_names == self.workload_names
-        if not same_names or any(
-            {"arrivals", "recorded_rate"} & {*p} or _is_whole(p) for p in paths
-        ):
-            return _with_derived_runs(changed).with_traffic(self.traffic)
-        pairs = zip(changed.workloads, self.workloads, strict=True)
-        workloads = tuple(replace(new, arrivals=old.arrivals) for new, old in pairs)
-        with blaming_set():
-            check_size(workloads)
-        return replace(changed, workloads=workloads, traffic=self.traffic).lengthened()
+        # A key of one or two steps under `workloads` stands for whole ones, with their arrivals.
+        moves_runs = ("arrivals" in p or (p[0] == "workloads" and not p[2:]) for p in paths)
+        if any(moves_runs) or changed.workload_names != self.workload_names:
+            return changed._with_derived_runs().with_traffic(self.traffic)
+        changed = changed.with_arrivals(each.arrivals for each in self.workloads)
+        read_at("--set", check_size, changed.workloads)
+        return replace(changed, traffic=self.traffic).lengthened()
 
     def with_faster_op(self, label: str, scale: float, workload: str | None = None) -> Self:
         """The model in which an op takes `scale` (0 to 1) of its time.
@@ -334,16 +323,14 @@ class Model:
 
 def from_dict(data: Mapping[str, Any]) -> Model:
     """The model that a file with these keys describes. Raises `InputError`."""
-    return _with_derived_runs(_as_written(data))
+    return _as_written(data)._with_derived_runs()
 
 
 def model_file(data: Mapping[str, Any]) -> schema.ModelFile:
     """The keys of a model file, each checked by itself."""
     version = data.get("format") if isinstance(data, Mapping) else None
     if isinstance(version, int) and version > FORMAT:
-        cause = (
-            f"this release reads format {FORMAT}, not {quoted(version)}; upgrade issue-scheduler"
-        )
+        cause = f"this release reads format {FORMAT}, not {quoted(version)}; upgrade it"
         raise InputError(cause, "format")
     return validate(data, schema.ModelFile)
 
@@ -361,25 +348,11 @@ def _as_written(data: Mapping[str, Any]) -> Model:
     return replace(model, ports=with_built_in_ports(ports, model.used_ports))
 
 
-def _with_derived_runs(model: AnyModel) -> AnyModel:
-    workloads = SteadyState(model.workloads, model.inner, model.ports).derived(model.traffic)
-    return replace(model, workloads=tuple(workloads))
-
-
-def _is_whole(path: list[str]) -> bool:
-    """Whether the key stands for whole workloads, their arrivals included."""
-    return path[0] == "workloads" and len(path) < 3
-
-
 def check_traffic(factor: float) -> None:
     """Refuse a factor that is out of range."""
     if not 1 / MAX_FACTOR <= factor <= MAX_FACTOR:
         cause = f"choose a factor from {1 / MAX_FACTOR:f} to {MAX_FACTOR:,}, not {factor:g}"
         raise InputError(cause, "--traffic")
-
-
-def _stream(seed: int, replication: int) -> Stream:
-    return Stream(int(seed) % 2**128, int(replication))
 
 
 def _about_arrivals(model: Model) -> Iterator[str]:
@@ -396,7 +369,7 @@ def _about_arrivals(model: Model) -> Iterator[str]:
         spans[each.name] = each.arrivals.runs / rate
         least, most = each.recorded_rate or (rate, rate)
         nearest = min(max(rate, least), most)
-        if nearest and not 1 / _NEAR_THE_RECORD <= rate / nearest <= _NEAR_THE_RECORD:
+        if not 1 / _NEAR_THE_RECORD <= rate / nearest <= _NEAR_THE_RECORD:
             yield (
                 f"This leaves the recorded range: {runs} arrive {rate / nearest:.2g} times as often"
                 " as they were recorded to, and their work may differ under such a load."
@@ -409,8 +382,7 @@ def _about_arrivals(model: Model) -> Iterator[str]:
             " long, if they always share the ports."
         )
     if spans and (finite := [str(w.name) for w in model.workloads if w.name not in spans]):
-        others = listed(finite) if len(finite) <= _MOST_NAMED else "several workloads"
-        yield f"The offered load leaves out {others}, whose runs do not keep arriving."
+        yield f"The offered load leaves out {some_of(finite)}, whose runs do not keep arriving."
 
 
 def _about_claims(model: Model) -> Iterator[str]:

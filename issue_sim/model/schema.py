@@ -1,7 +1,7 @@
 """The keys of a model file. Their types read them, check them and make the JSON Schema."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, field
@@ -33,6 +33,7 @@ from issue_sim.model.distributions import (
 )
 from issue_spec.limits import OnFault, RetryPolicy, UndoPolicy
 
+T = TypeVar("T")
 Stage = Literal["prepare", "commit", "compensate"]
 
 DEFAULT_RUNS = 1_000
@@ -59,8 +60,8 @@ Slots = Annotated[int, Meta(ge=1, le=MAX_SLOTS)]
 Size = Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
 Times = Annotated[list[Time], Meta(max_length=MAX_RUNS)]
 Weight = Annotated[float, Meta(ge=0, le=MAX_COUNT)]
-_STEPS = Meta(min_length=1, max_length=MAX_STEPS_IN_A_PERIOD)
-_PAIR = Meta(min_length=2, max_length=2)
+Steps = Annotated[list[T], Meta(min_length=1, max_length=MAX_STEPS_IN_A_PERIOD)]  # of a period
+Range = Annotated[list[T], Meta(min_length=2, max_length=2)]
 _NO_TIME = field(default_factory=Time)
 _NO_DURATION = field(default_factory=Duration)
 
@@ -100,10 +101,7 @@ class Autoscale(_Keys, kw_only=True):
 class Port(_Keys):
     """A bound on work that all runs share."""
 
-    slots: Annotated[
-        Slots | Annotated[list[Size], _STEPS] | None,
-        _about("A size, or those of equal steps of `period`. Left out: unbounded."),
-    ] = None
+    slots: Annotated[Slots | Steps[Size] | None, _about("Left out: unbounded.")] = None
     period: Annotated[PositiveTime | None, _about("What a list of slots spans.")] = None
     autoscale: Autoscale | None = None
     per_key: Annotated[Slots | None, _about("The most slots that one key holds.")] = None
@@ -111,14 +109,9 @@ class Port(_Keys):
     price: Annotated[Number | None, _about("Per slot-hour. Left out: 1.")] = None
     overhead: Annotated[Duration, _about("Added to each attempt, holding the slot.")] = _NO_DURATION
     rates: list[Rate] = field(default_factory=list)
-    recorded_slots: Annotated[
-        Annotated[list[Slots], _PAIR] | None,
-        _about("The least and the greatest size in the runs that the model was fitted to."),
-    ] = None
-    recorded_use: Annotated[Slots | None, _about("The most slots in use in those runs.")] = None
-    slowdown: Annotated[
-        dict[Slots, Factor] | None, _about("How many times longer work takes, by slots in use.")
-    ] = None
+    recorded_slots: Annotated[Range[Slots] | None, _about("The sizes that `fit` saw.")] = None
+    recorded_use: Annotated[Slots | None, _about("The most that it saw in use.")] = None
+    slowdown: Annotated[dict[Slots, Factor] | None, _about("Factors, by slots in use.")] = None
     cores: Annotated[Slots | None, _about("Work shares so many, a core for each slot.")] = None
     slot: Annotated[Name | None, _about("What answers call a slot, such as 'GPU'.")] = None
 
@@ -190,9 +183,7 @@ class Op(_Keys):
     """One op or, with `count`, a fan-out whose other keys describe each child."""
 
     port: Annotated[Name | Names, _about("One or several of `ports`, or the unbounded `open`.")]
-    duration: Annotated[
-        Duration | None, _about("Seconds, text such as '1h30m', or a distribution.")
-    ] = None
+    duration: Annotated[Duration | None, _about("Seconds, '1h30m' or a distribution.")] = None
     deps: Annotated[tuple[str, ...] | str, _about("The ops that must retire first.")] = ()
     after: Annotated[tuple[str, ...] | str, _about("Deps that give no value.")] = ()
     when: Annotated[Fraction | bool | None, _about("The chance that it is not skipped.")] = None
@@ -200,17 +191,13 @@ class Op(_Keys):
     fallback: Annotated[Name | None, _about("The op that runs if this one faults.")] = None
     count: Annotated[Count | None, _about("Makes a fan-out of so many children.")] = None
     copies: Annotated[Copies | None, _about("Stands for so many like ops.")] = None
-    paired_deps: Annotated[
-        tuple[str, ...] | str, _about("Each copy waits for its own share of their copies.")
-    ] = ()
+    paired_deps: Annotated[tuple[str, ...] | str, _about("Each copy waits for its share.")] = ()
     weights: Annotated[tuple[Weight, ...], _about("Scale each child's or copy's time.")] = ()
     tolerant: Annotated[bool, _about("A child's fault fails nothing.")] = False
     slots: Annotated[Claim, _about("The slots that it claims.")] = field(default_factory=Claim)
     priority: Annotated[int, Meta(ge=-(10**9), le=10**9), _about("Higher goes first.")] = 0
     spend: Annotated[dict[Name, Amount] | None, _about("By unit, for rates.")] = None
-    spent: Annotated[
-        dict[Name, Amount] | None, _about("Corrects `spend` when the work returns.")
-    ] = None
+    spent: Annotated[dict[Name, Amount] | None, _about("Corrects `spend` at the end.")] = None
     fails: Annotated[Fraction | bool, _about("The chance per attempt, or true.")] = False
     fails_after: Annotated[Duration | None, _about("The time of an attempt that fails.")] = None
     timeout: Annotated[PositiveTime | None, _about("For one attempt, from its issue.")] = None
@@ -233,28 +220,17 @@ class Op(_Keys):
 class Arrivals(_Keys):
     """When runs arrive. Give one of `rate`, `every`, `at`, `concurrent` and `samples`."""
 
-    rate: Annotated[
-        Value | Annotated[list[Value], _STEPS] | None,
-        _about("A Poisson process, such as '40/h', or the rates of equal steps of `period`."),
-    ] = None
+    rate: Annotated[Value | Steps[Value] | None, _about("Poisson, such as '40/h'.")] = None
     every: Annotated[Duration | None, _about("The gap between runs.")] = None
     first: Annotated[Time | None, _about("With `every`, the first arrival. Left out: 0.")] = None
     at: Annotated[list[Time], Meta(min_length=1, max_length=MAX_RUNS)] | None = None
     concurrent: Annotated[Copies | None, _about("So many runs are always under way.")] = None
     think: Annotated[Duration | None, _about("With `concurrent`, from an end to a start.")] = None
-    samples: Annotated[
-        Annotated[list[Times], _STEPS] | None,
-        _about("Lists of times, of which each `period` plays one at random."),
-    ] = None
+    samples: Annotated[Steps[Times] | None, _about("Each `period` plays one list.")] = None
     period: Annotated[PositiveTime | None, _about("What a list of rates or a sample spans.")] = None
-    together: Annotated[Group, _about("The runs that one brings.")] = field(default_factory=Group)
-    runs: Annotated[
-        Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None,
-        _about("Per replication. Left out: all of `at`, or enough for the steady state."),
-    ] = None
-    warmup: Annotated[
-        Annotated[int, Meta(ge=0)] | None, _about("The first runs, left out of the figures.")
-    ] = None
+    together: Annotated[Group, _about("The runs of one arrival.")] = field(default_factory=Group)
+    runs: Annotated[int, Meta(ge=1, le=MAX_RUNS), _about("Per replication.")] | None = None
+    warmup: Annotated[int, Meta(ge=0), _about("Runs left out of the figures.")] | None = None
 
 
 class Workload(_Keys):
@@ -266,10 +242,7 @@ class Workload(_Keys):
     deadline: Annotated[Time | None, _about("Aborts a run, and cancels its work.")] = None
     tenants: Annotated[dict[Name, Factor | Tenant] | None, _about("Shares of the runs.")] = None
     undo: Undo | None = None
-    max_resumes: Annotated[
-        Annotated[int, Meta(ge=0, le=MAX_ATTEMPTS)] | None,
-        _about(f"How often faulted ops of a suspended run go again. Left out: {DEFAULT_RESUMES}."),
-    ] = None
+    max_resumes: Annotated[int, Meta(ge=0, le=MAX_ATTEMPTS), _about("Left out: 3.")] | None = None
     on_pause: Annotated[Literal["resume", "abandon"] | None, _about("Left out: resume.")] = None
     pause_for: Annotated[Duration | None, _about("How long a suspension lasts.")] = None
     scale: Annotated[Scale | None, _about("A factor on all durations of a run.")] = None
@@ -277,13 +250,8 @@ class Workload(_Keys):
         list[dict[Name, Value | list[Value]]] | None,
         _about("Recorded runs, as durations by op. Each run plays one of them at random."),
     ] = None
-    as_recorded: Annotated[
-        bool | None, _about("A run that fails is no miss, unless it was shed or met its deadline.")
-    ] = None
-    recorded_rate: Annotated[
-        Annotated[list[Value], _PAIR] | None,
-        _about("The least and the greatest rate of runs that the model was fitted to."),
-    ] = None
+    as_recorded: Annotated[bool | None, _about("A run that fails counts by its time.")] = None
+    recorded_rate: Annotated[Range[Value] | None, _about("The rates that `fit` saw.")] = None
     ops: Annotated[dict[Name, Op], Meta(max_length=MAX_OPS)] = field(default_factory=dict)
     arrivals: Annotated[Arrivals | None, _about("Left out: one run.")] = None
 
@@ -296,13 +264,8 @@ class ModelFile(Workload):
     name: str | None = None
     ports: dict[Name, Port] = field(default_factory=dict)
     workloads: dict[Name, Workload] = field(default_factory=dict)
-    staging_per_gb: Annotated[
-        Time, _about("The time to bring in 10^9 `input_bytes`, for one op at a time.")
-    ] = _NO_TIME
-    recorded: Annotated[
-        dict[str, Any] | None,
-        _about("Recorded runs that `fit` kept, in place of ops and arrivals."),
-    ] = None
+    staging_per_gb: Annotated[Time, _about("To bring in 10^9 `input_bytes`.")] = _NO_TIME
+    recorded: Annotated[dict[str, Any] | None, _about("The runs that `fit` kept.")] = None
 
 
 def json_schema() -> str:

@@ -6,7 +6,9 @@ mean values, and decide only how many runs are played. Every figure comes from t
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from math import ceil, floor, inf, log, sqrt
 from statistics import fmean
 from typing import NamedTuple
@@ -16,15 +18,15 @@ from issue_sim.formatting import duration
 from issue_sim.model.arrivals import FEWEST_IN_A_STREAM, Arrivals
 from issue_sim.model.ports import PortModel
 from issue_sim.model.schema import DEFAULT_ROUNDS, DEFAULT_RUNS
-from issue_sim.model.workloads import OpModel, WorkloadModel
+from issue_sim.model.workloads import WorkloadModel
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 
 # With anything random a queue has no steady state at a load of exactly 1, and a load that was
 # itself sampled cannot be told from 1 when it is this near.
 FULL_IF_RANDOM = 0.99
 
-_WARMUPS_MEASURED = 5
-_CYCLES_MEASURED = 2  # of a time scale that repeats: whole ones leave no bias to dilute
+_WARMUPS = 5  # So many times the longest time scale is measured.
+_CYCLES = 2  # Or so many of one that repeats: whole ones leave no bias to dilute.
 _NEGLIGIBLE = 0.02  # of the span that is measured
 _DERIVED_TOLERANCE = 0.1
 _MOST_OPS = 1_000_000  # that are played in one replication for the sake of the steady state
@@ -78,6 +80,15 @@ class _Run(NamedTuple):
     uses: Mapping[str, _Use]
 
 
+class _Flow(NamedTuple):
+    """The runs of a workload that have no end: a mean `run`, its `ops`, and how many a second."""
+
+    arrivals: Arrivals
+    run: _Run
+    ops: float
+    rate: float
+
+
 class SteadyState:
     """The time scales of these workloads at these ports."""
 
@@ -87,90 +98,68 @@ class SteadyState:
         inner: Mapping[str, WorkloadModel],
         ports: Mapping[str, PortModel],
     ) -> None:
-        self._workloads = workloads
-        self._ports = ports
-        self._rates: dict[int, float] = {}  # The runs a second of each workload that has no end.
-        self._runs: dict[int, _Run] = {}
-        endless = [n for n, each in enumerate(workloads) if _is_endless(each.arrivals)]
+        self._arrivals, self._ports = [each.arrivals for each in workloads], ports
+        self._flows: dict[Arrivals, _Flow] = {}
+        endless = [w for w in workloads if w.arrivals.per_second or w.arrivals.concurrent]
         inside: dict[str, _Run] = {}
         for name, each in inner.items() if endless else ():  # The innermost come first.
             inside[name] = _mean_run(each, inside, ports)
-        for n in endless:
-            run = self._runs[n] = _mean_run(workloads[n], inside, ports)
-            if rate := workloads[n].arrivals.per_second or self._loop_rate(workloads[n], run):
-                self._rates[n] = rate
+        for each in endless:
+            arrivals, run = each.arrivals, _mean_run(each, inside, ports)
+            # A closed loop goes as fast as its users or its tightest port allow.
+            cycle = (run.seconds + arrivals.think.mean / NS_PER_SECOND) / (arrivals.concurrent or 1)
+            gap = max(cycle, *(use.of_port(ports[name]) for name, use in run.uses.items()))
+            if rate := arrivals.per_second or (gap and 1 / gap):
+                self._flows[arrivals] = _Flow(arrivals, run, max(each.ops_per_run, 1), rate)
 
-    def derived(self, traffic: float) -> list[WorkloadModel]:
-        """The workloads, with `runs` and `warmup` worked out for those that give neither."""
-        workloads = list(self._workloads)
-        rates = {n: rate for n, rate in self._rates.items() if workloads[n].arrivals.derived}
-        warmup, measured = self._spans(rates, DEFAULT_RUNS * traffic) if rates else (0, 0)
-        for n, rate in rates.items():
-            arrivals, first = workloads[n].arrivals, round(rate * warmup)
+    def derived(self, traffic: float) -> list[Arrivals]:
+        """Each workload's arrivals, with `runs` and `warmup` worked out if it gives neither."""
+        flows = [each for each in self._flows.values() if each.arrivals.derived]
+        warmup, measured = self._spans(flows, DEFAULT_RUNS * traffic) if flows else (0, 0)
+        changed = {}
+        for arrivals, _, ops, rate in flows:
             fewest = max(FEWEST_IN_A_STREAM, DEFAULT_ROUNDS * (arrivals.concurrent or 0))
             runs = max(round(rate * measured), 1 if arrivals.period_ns else fewest)
             # Whole periods can outlast what there is time to play of a busy workload.
-            most = round(max(2 * _MOST_OPS / _ops(workloads[n]), DEFAULT_RUNS * traffic, fewest))
-            first = 0 if first > most / 2 else first
-            runs = first + min(runs, most)
-            workloads[n] = replace(workloads[n], arrivals=arrivals.lasting(runs, first))
-        return workloads
+            most = round(max(2 * _MOST_OPS / ops, DEFAULT_RUNS * traffic, fewest))
+            first = round(rate * warmup) if round(rate * warmup) <= most / 2 else 0
+            changed[arrivals] = arrivals.lasting(first + min(runs, most), first)
+        return [changed.get(each, each) for each in self._arrivals]
 
-    def lengthened(self, traffic: float) -> list[WorkloadModel] | None:
-        """As `derived`, if the runs are too few and that gives more."""
-        if self.why_not_shown(strictly=True) is None:
-            return None
-        workloads = self.derived(traffic)
-        before, after = (
-            sum(w.arrivals.runs for w in each) for each in (self._workloads, workloads)
+    def _spans(self, flows: Sequence[_Flow], usual_runs: float) -> tuple[float, float]:
+        """The seconds of warm-up and of measuring, which are the same for all these flows."""
+        ops, rates = sum(each.rate * each.ops for each in flows), [each.rate for each in flows]
+        given = [f.arrivals.runs / f.rate for f in self._flows.values() if not f.arrivals.derived]
+        measured = max(
+            usual_runs / max(rates),
+            min(usual_runs / min(rates), _MOST_OPS_FOR_RARE_RUNS / ops),
+            min(max(given, default=0), _MOST_OPS / ops),
         )
-        return workloads if after > before else None
-
-    def _spans(self, rates: Mapping[int, float], usual_runs: float) -> tuple[float, float]:
-        """The seconds of warm-up and of measuring, which are the same for all workloads."""
-        ops = sum(rate * _ops(self._workloads[n]) for n, rate in rates.items())
-        usual = usual_runs / max(rates.values())
-        measured = max(usual, min(usual_runs / min(rates.values()), _MOST_OPS_FOR_RARE_RUNS / ops))
-        given = [
-            self._workloads[n].arrivals.runs / self._rates[n] for n in self._rates.keys() - rates
-        ]
-        measured = max(measured, min(max(given, default=0), _MOST_OPS / ops))
-        periods = [self._workloads[n].arrivals.period_ns or 0 for n in rates]
-        if period := max(periods) / NS_PER_SECOND:
+        if period := max(each.arrivals.period_ns or 0 for each in flows) / NS_PER_SECOND:
             measured = ceil(measured / period - 1e-9) * period
-        scales = list(self._time_scales())
-        warmup = max((scale.seconds for scale in scales), default=0)
-        if warmup < _NEGLIGIBLE * measured:
+        scales = self._time_scales
+        if not scales or scales[0].seconds < _NEGLIGIBLE * measured:
             return 0, measured
         longest = max(measured, _MOST_OPS / ops)
-        cycle = max((scale.seconds for scale in scales if scale.repeats), default=0)
-        cycle = max(cycle, period)
-        warmup = min(warmup, longest / 2)
-        wanted = max(
-            s.seconds * (_CYCLES_MEASURED if s.repeats else _WARMUPS_MEASURED) for s in scales
-        )
-        measured = max(measured, min(wanted, longest - warmup))
-        if 0 < cycle <= measured:
+        warmup = min(scales[0].seconds, longest / 2)
+        wanted = (s.seconds * (_CYCLES if s.repeats else _WARMUPS) for s in scales)
+        measured = max(measured, min(max(wanted), longest - warmup))
+        if 0 < (cycle := max([period, *(s.seconds for s in scales if s.repeats)])) <= measured:
             measured = floor(measured / cycle + 1e-9) * cycle
-        if len(self._rates) < len(self._workloads):  # A warm-up would hide what a burst does.
+        if len(self._flows) < len(self._arrivals):  # A warm-up would hide what a burst does.
             return 0, measured + warmup
         return (ceil(warmup / period - 1e-9) * period if period else warmup), measured
 
     def why_not_shown(self, *, strictly: bool = False) -> str | None:
         """Why the runs of a replication are too few to show the steady state, if they are."""
-        arrivals = [(self._workloads[n].arrivals, rate) for n, rate in self._rates.items()]
-        if not arrivals:
-            return None
-        warmup, measured = max(
-            ((each.warmup / rate, (each.runs - each.warmup) / rate) for each, rate in arrivals),
-            key=sum,
-        )
-        for scale in sorted(self._time_scales(), reverse=True):
+        for scale in self._time_scales:
+            arrivals, _, _, rate = max(self._flows.values(), key=lambda f: f.arrivals.runs / f.rate)
+            warmup, measured = arrivals.warmup / rate, (arrivals.runs - arrivals.warmup) / rate
             is_partial = scale.repeats and measured < 0.99 * scale.seconds
             tolerance = _DERIVED_TOLERANCE if strictly else scale.tolerance
             if is_partial or scale.seconds - warmup > tolerance * measured:
                 advice = "Give a `warmup` that lasts as long, and several times as many `runs`"
-                if not all(each.derived for each, _ in arrivals):
+                if not all(each.derived for each in self._flows):
                     advice += ", or leave both out"
                 return (
                     f"The runs of a replication last {duration(warmup + measured)}, which is too"
@@ -179,55 +168,49 @@ class SteadyState:
                 )
         return None
 
-    def _loop_rate(self, each: WorkloadModel, run: _Run) -> float:
-        """A closed loop goes as fast as its users or its tightest port allow."""
-        cycle = run.seconds + each.arrivals.think.mean / NS_PER_SECOND
-        loads = (use.of_port(self._ports[name]) for name, use in run.uses.items())
-        gap = max(cycle / (each.arrivals.concurrent or 1), *loads)
-        return 1 / gap if gap else 0
+    @cached_property
+    def _time_scales(self) -> list[_TimeScale]:
+        """The longest first."""
+        flows = list(self._flows.values())
+        scales = (_of_port(name, port, flows) for name, port in self._ports.items())
+        return sorted(chain(*scales), reverse=True)
 
-    def _time_scales(self) -> Iterator[_TimeScale]:
-        for name, port in self._ports.items():
-            users = [n for n in self._rates if name in self._runs[n].uses]
-            use = _Use()
-            for n in users:
-                use.add(self._runs[n].uses[name], self._rates[n])
-            if use.spent[None]:
-                yield from self._of_port(quoted(name), port, use, users)
 
-    def _of_port(
-        self, name: str, port: PortModel, use: _Use, users: Sequence[int]
-    ) -> Iterator[_TimeScale]:
-        arrivals = [self._workloads[n].arrivals for n in users]
-        peak = max(max(each.rates) / fmean(each.rates) if each.rates else 1 for each in arrivals)
-        runs = sum(self._rates[n] for n in users)
-        is_open = any(each.per_second for each in arrivals)
-        for rate in port.rates:
-            window = rate.per_ns / NS_PER_SECOND
-            chance = 4 / sqrt(runs * window)  # by which the runs in one window may pass their mean
-            if rate.burst is None and peak * use.of_rate(rate) * (1 + chance) >= 1 - rate.reserve:
-                yield _TimeScale(window, f"a rate of port {name} spans", repeats=True)
-        if port.schedule:
-            seconds = port.schedule.period_ns / NS_PER_SECOND
-            yield _TimeScale(seconds, f"the schedule of port {name} spans", inf, repeats=True)
-        if port.autoscale:
-            seconds = (port.autoscale.startup_ns + port.autoscale.idle_ns) / NS_PER_SECOND
-            yield _TimeScale(seconds, f"port {name} finds its size in", 1)
-        load = use.of_port(port)
-        if use.busy:
-            # An empty pool of n busy slots lacks n exp(-t / residual), which must fall to sqrt(n).
-            residual = use.squares / use.busy / 2
-            seconds = max(self._runs[n].seconds for n in users)
-            seconds += residual * log(max(use.busy, 1)) / 2
-            may_fill = peak * port.load(use.busy + 4 * sqrt(use.busy)) >= 1 or port.slows
-            tolerance = 1 / 3 if is_open and may_fill and use.busy > FEWEST_IN_A_STREAM else inf
-            yield _TimeScale(seconds, f"port {name} fills in", tolerance)
-        if not is_open:
-            return
-        if peak > 1 and peak * load >= 1:
-            seconds = max(each.period_ns or 0 for each in arrivals) / NS_PER_SECOND
-            yield _TimeScale(seconds, f"the queue at port {name} may outlast", inf)
-        yield from _of_queue(name, port, use, runs, max(map(_burstiness, arrivals)))
+def _of_port(name: str, port: PortModel, flows: Sequence[_Flow]) -> Iterator[_TimeScale]:
+    flows, use = [each for each in flows if name in each.run.uses], _Use()
+    for each in flows:
+        use.add(each.run.uses[name], each.rate)
+    if not use.spent[None]:
+        return
+    name, arrivals, runs = quoted(name), [f.arrivals for f in flows], sum(f.rate for f in flows)
+    peak = max(max(each.rates) / fmean(each.rates) if each.rates else 1 for each in arrivals)
+    is_open = any(each.per_second for each in arrivals)
+    for rate in port.rates:
+        window = rate.per_ns / NS_PER_SECOND
+        chance = 4 / sqrt(runs * window)  # by which the runs in one window may pass their mean
+        if rate.burst is None and peak * use.of_rate(rate) * (1 + chance) >= 1 - rate.reserve:
+            yield _TimeScale(window, f"a rate of port {name} spans", repeats=True)
+    if port.schedule:
+        seconds = port.schedule.period_ns / NS_PER_SECOND
+        yield _TimeScale(seconds, f"the schedule of port {name} spans", inf, repeats=True)
+    if port.autoscale:
+        seconds = (port.autoscale.startup_ns + port.autoscale.idle_ns) / NS_PER_SECOND
+        yield _TimeScale(seconds, f"port {name} finds its size in", 1)
+    load = use.of_port(port)
+    if use.busy:
+        # An empty pool of n busy slots lacks n exp(-t / residual), which must fall to sqrt(n).
+        residual = use.squares / use.busy / 2
+        seconds = max(each.run.seconds for each in flows)
+        seconds += residual * log(max(use.busy, 1)) / 2
+        may_fill = peak * port.load(use.busy + 4 * sqrt(use.busy)) >= 1 or port.slows
+        tolerance = 1 / 3 if is_open and may_fill and use.busy > FEWEST_IN_A_STREAM else inf
+        yield _TimeScale(seconds, f"port {name} fills in", tolerance)
+    if not is_open:
+        return
+    if peak > 1 and peak * load >= 1:
+        seconds = max(each.period_ns or 0 for each in arrivals) / NS_PER_SECOND
+        yield _TimeScale(seconds, f"the queue at port {name} may outlast", inf)
+    yield from _of_queue(name, port, use, runs, max(map(_burstiness, arrivals)))
 
 
 def _of_queue(
@@ -254,14 +237,6 @@ def _of_queue(
         yield _TimeScale(steps / runs, f"the queue at port {name} builds in", 1)
 
 
-def _ops(each: WorkloadModel) -> float:
-    return max(each.ops_per_run, 1)
-
-
-def _is_endless(arrivals: Arrivals) -> bool:
-    return bool(arrivals.per_second or arrivals.concurrent)
-
-
 def _burstiness(arrivals: Arrivals) -> float:
     """The variance of the number of runs in a long span, over its mean."""
     gaps = arrivals.gap.variability if arrivals.gap else 1
@@ -275,7 +250,8 @@ def _mean_run(
     ends: list[float] = []
     deadline = _seconds(each.workload.deadline_ns)
     for ordinal, (op, deps) in enumerate(zip(each.ops, each.workload.graph.deps, strict=True)):
-        attempts = _mean_attempts(each, op)
+        again, most = min(op.fails + op.times_out, 1) * (1 - op.not_retried), each.most_attempts(op)
+        attempts = most if again == 1 else (1 - again**most) / (1 - again)
         times = op.mean_count * op.when * attempts
         seconds = _mean_attempt_ns(each, ordinal, ports[op.port]) / NS_PER_SECOND
         for name in op.run:
@@ -304,11 +280,6 @@ def _mean_attempt_ns(each: WorkloadModel, ordinal: int, port: PortModel) -> floa
     if op.batch:
         work_ns += op.batch.per_item.mean * op.batch.size
     return work_ns * (scale.mean if scale else 1) + port.overhead.mean
-
-
-def _mean_attempts(each: WorkloadModel, op: OpModel) -> float:
-    again, most = min(op.fails + op.times_out, 1) * (1 - op.not_retried), each.most_attempts(op)
-    return most if again == 1 else (1 - again**most) / (1 - again)
 
 
 def _seconds(time_ns: int | None) -> float:

@@ -94,7 +94,9 @@ def _with_owner(model: Model, target: Target) -> Target:
     if target.workload is None:
         return target
     workloads = [name for name in model.workload_names if name]
-    meanings: dict[str, tuple[str | None, str | None]] = {n: (None, n) for n in model.tenant_names}
+    meanings: dict[str, tuple[str | None, str | None]] = {
+        n: (None, n) for n in model.tenants_of(None)
+    }
     for name in workloads:
         if target.workload.startswith(f"{name}:"):
             meanings |= {f"{name}:{tenant}": (name, tenant) for tenant in model.tenants_of(name)}

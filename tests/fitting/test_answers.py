@@ -203,6 +203,12 @@ def test_runs_that_gave_up_are_demand_with_all_their_jobs(tmp_path):
     assert use.busy == approx(14 * (180 + 3 * 300) / HOUR, rel=0.1)
 
 
+def test_the_check_covers_sizes_that_turn_work_away_though_nothing_waits():
+    ports = {"p": {"slots": 20, "max_pending": 0}}
+    traces = simulated({"a": op(lognormal(1, 2))}, ports=ports, arrivals={"rate": 2, "runs": 200})
+    assert {3, 4, 5} <= {check.slots["p"] for check in fitted(traces).checks}
+
+
 def test_the_check_covers_the_least_size_that_keeps_up_and_no_bound(tmp_path):
     checks = fitted(history(tmp_path / "ci.csv", days=1.5, per_hour=11)).checks
     sizes = [check.slots["linux"] for check in checks]

@@ -100,6 +100,12 @@ def test_unnamed_graphs_are_told_apart_and_take_turns():
     assert [trace.wall_ns / S for trace in traces] == [6, 6, 72]
 
 
+def test_unnamed_graphs_keep_their_names_when_their_ops_must_stay_apart():
+    fit = fitted(one_after_another(simulated(ops)[0] for ops in [tangle(60), {"backup": op(9)}]))
+    assert [each.error for each in fit.agreement] == [0, 0]
+    assert not is_recorded(fit)
+
+
 def test_unnamed_ports_are_told_apart():
     async def main():
         small, large = issue.Port(1), issue.Port(7)

@@ -118,6 +118,7 @@ BAD_MODELS = [
     (with_op(effects=[{"commit": "1x"}]), "ops.a.effects[0].commit", "unknown unit 'x'"),
     (with_op(effects=[{}] * 1001), "ops.a.effects", "length <= 1000"),
     (with_op(port="opne"), "ops.a.port", "did you mean 'open'?"),
+    (with_op(duration=""), "ops.a.duration", "no duration"),
     (with_op(duration=-1), "ops.a.duration", "negative"),
     (with_op(duration=float("nan")), "ops.a.duration", "NaN"),
     (with_op(duration=True), "ops.a.duration", "text such as '1h30m', not true"),
