@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 from issue_runtime.api.nodes import NO_OPTIONS, Node, with_options
 from issue_runtime.api.options import Batch
-from issue_runtime.ops import Op
+from issue_runtime.ops import AnyWork, ItemWork, Keywords, OfOp, OnValues, Op, Plain, Variadic, Work
 from issue_runtime.ports import Port
 from issue_spec.limits import FanOut
 
@@ -19,16 +19,6 @@ if TYPE_CHECKING:
 
     from issue_runtime.api.contexts import Gives
     from issue_runtime.api.settlements import Settled
-    from issue_runtime.shapes import (
-        AnyWork,
-        ItemWork,
-        Keywords,
-        OfOp,
-        OnValues,
-        Plain,
-        Variadic,
-        Work,
-    )
 
     T = TypeVar("T")
     Opts = typing_extensions.TypeVar("Opts", default=object)  # For work that names no need.

@@ -13,7 +13,6 @@ from issue_runtime.api.contexts import Gives, Signal
 from issue_runtime.api.nodes import RunOptions
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import run_inline
-from issue_runtime.engine.opening import bind
 from issue_runtime.errors import log
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
@@ -207,7 +206,7 @@ def retire(
     run = LiveRun(graph, opts, RunOptions(**settings))
 
     def bound() -> LiveRun:
-        bind(run, "start")
+        run.bind("start")
         return run
 
     return run_inline(bound, "start", Outcome)

@@ -16,7 +16,6 @@ from issue_runtime.dispatch.leases import AdoptedLimiter, SharedLimits
 from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.engine.blocks import BlockRun
 from issue_runtime.engine.layout import Layout
-from issue_runtime.engine.opening import woken
 from issue_runtime.errors import Mismatch, Misuse
 from issue_spec import machine
 from issue_spec.limits import Spend
@@ -148,9 +147,9 @@ class Port:
             layout = Layout({"slot": Node(_Block, (), port, label, options)})
             if is_plain:
                 self._plain_block = layout
-        return _Block(
-            BlockRun(layout, None, NO_RUN_OPTIONS if key is None else RunOptions(key=key))
-        )
+        block = _Block()
+        block.run = BlockRun(layout, None, NO_RUN_OPTIONS if key is None else RunOptions(key=key))
+        return block
 
     def _refuse_if_fixed(self, done: str) -> None:
         if self is OPEN:
@@ -167,17 +166,16 @@ class Port:
 class _Block:
     """Leaving never waits, so no cancellation can keep the slot."""
 
-    __slots__ = ("_run",)
+    __slots__ = ("run",)
 
-    def __init__(self, run: BlockRun) -> None:
-        self._run = run
+    run: BlockRun  # Set by `slot`, which saves the call of an `__init__`.
 
     @defers_ctrl_c
     async def __aenter__(self) -> Any:
-        run = self._run
+        run = self.run
         if run.ask():
             try:
-                await woken(run)
+                await run.woken()
                 if run.fatal is not None:
                     raise run.fatal
             except BaseException as error:
@@ -187,7 +185,7 @@ class _Block:
 
     @defers_ctrl_c
     async def __aexit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        self._run.leave(error)
+        self.run.leave(error)
 
 
 OPEN = Port(None, name="open")

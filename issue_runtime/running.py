@@ -27,9 +27,8 @@ from issue_runtime.api.settlements import Settled
 from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.drivers.loops import call_from_any_thread, running_loop
 from issue_runtime.engine.effects import not_undone
-from issue_runtime.engine.executor import LiveRun
+from issue_runtime.engine.executor import LiveRun, Opening
 from issue_runtime.engine.lifecycle import run_to_end, undo_and_raise
-from issue_runtime.engine.opening import Opening, bind, start, woken
 from issue_runtime.errors import Aborted, Mismatch, Misuse, some_of
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome, Suspension
@@ -80,9 +79,9 @@ async def retire(
     """
     run = LiveRun(graph, opts, RunOptions(**settings) if settings else NO_RUN_OPTIONS)
     del graph, settings
-    start(run)
+    run.start()
     try:  # This is `run_to_end`, without the memory of a second coroutine for each waiting run.
-        await woken(run)
+        await run.woken()
     except BaseException as error:
         await undo_and_raise(run, error)
     if run.fatal is not None:
@@ -127,7 +126,7 @@ def take_up(
     given = {} if answers is None else _checked_answers(suspension, answers)
     run = suspension._take()
     try:
-        bind(run, opening)
+        run.bind(opening)
     except BaseException:
         suspension._runs.append(run)
         raise
@@ -194,7 +193,7 @@ async def all(
 
 @defers_ctrl_c
 async def _start_and_finish(run: LiveRun) -> None:
-    bind(run, "start")
+    run.bind("start")
     await run_to_end(run, "start")
 
 
@@ -217,7 +216,7 @@ def run(
     live = LiveRun(graph, opts, RunOptions(**settings))
 
     async def main() -> None:
-        start(live)
+        live.start()
         with _answering_signals(live):
             await run_to_end(live, None)
         await run_to_end(live, None)  # A signal may have come in between.

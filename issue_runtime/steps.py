@@ -11,14 +11,12 @@ from issue_runtime.api.options import Retry
 from issue_runtime.blocking import BlockingWork
 from issue_runtime.building import op
 from issue_runtime.maybe import catching, sequentially, then
-from issue_runtime.ops import Op
+from issue_runtime.ops import AnyWork, Op, Undoer
 from issue_runtime.ports import Port
 
 T = TypeVar("T")
 if TYPE_CHECKING:  # With defaults, a bare `Step` is any.
     import typing_extensions
-
-    from issue_runtime.shapes import AnyWork, Undoer
 
     Value = typing_extensions.TypeVar("Value", covariant=True, default=Any)
     Needs = typing_extensions.TypeVar("Needs", contravariant=True, default=Any)

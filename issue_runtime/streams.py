@@ -13,13 +13,13 @@ import anyio
 
 from issue_runtime.api import arguments
 from issue_runtime.api.nodes import RunOptions
+from issue_runtime.drivers.ctrl_c import defers_ctrl_c
 from issue_runtime.drivers.jobs import Call
 from issue_runtime.drivers.loops import Clock, call_from_any_thread, clock_of, running_loop
 from issue_runtime.drivers.on_loop import Wakeup, driver_for, new_wakeup, wake
 from issue_runtime.drivers.tasks import new_event, outlast
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import cancel_and_undo
-from issue_runtime.engine.opening import start
 from issue_runtime.errors import Misuse, log
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
@@ -262,7 +262,7 @@ class Stream(Generic[Item]):
 
     def _start(self, item: Item) -> None:
         run = LiveRun(self._build(item), self._opts, self._options)
-        start(run)
+        run.start()
         self._window.add(run)
         self._item_of[run] = item
         run.wake = partial(self._end, run)
@@ -295,6 +295,7 @@ class Stream(Generic[Item]):
         self._is_stopping = True
         self._note_change()
 
+    @defers_ctrl_c
     async def _close(self) -> None:
         """Wait until the unread runs are undone, however often this is cancelled."""
         if not self._is_closed:

@@ -28,10 +28,13 @@ class PortBinding:
         self.observers: dict[object, Callable[[Any], object]] = {}
         self.dispatcher: Dispatcher | None = None
         self.serves_all_loops = False
-        self.spec_alone = [spec]  # The many waiting runs of one op share this list of their ports.
+        # The many waiting runs of one op share their list of ports, and their tuple of bindings.
+        self.spec_alone = [spec]
+        self.alone: tuple[PortBinding, ...] = ()  # Only while it is busy, as this is a cycle.
         self._runs = 0
         self._is_named = is_named
         self._serial = next(_serials)
+        self._last_dispatcher: Dispatcher | None = None
         self._last_reading: ClockReading | None = None
 
     def change(self, change: Change) -> None:
@@ -102,9 +105,10 @@ def _take_over(bindings: list[PortBinding], dispatcher: Dispatcher) -> None:
     for binding in bindings:
         if binding.dispatcher is not None:
             binding.release_if_dead()
-        binding.dispatcher = dispatcher
+        binding.dispatcher, binding.alone = dispatcher, (binding,)
         binding._follow(dispatcher.clock)
-        if not binding.spec.shared:
+        if binding._last_dispatcher is not dispatcher and not binding.spec.shared:
+            binding._last_dispatcher = dispatcher
             binding.spec.id = dispatcher.clock.port_id(binding._serial, binding._is_named)
 
 
@@ -114,8 +118,9 @@ def release(bindings: tuple[PortBinding, ...], dispatcher: Dispatcher) -> None:
         binding._runs -= 1
         if not binding._runs:
             with _lock:
-                binding.dispatcher = None
-                binding._last_reading = dispatcher.clock.reading()
+                binding.dispatcher, binding.alone = None, ()
+                keeps_dates = binding.spec.keeps_dates
+                binding._last_reading = dispatcher.clock.reading() if keeps_dates else None
 
 
 def _renew_lock() -> None:

@@ -159,13 +159,15 @@ class Dispatcher:
 
     def enter(self, run: Dispatched) -> None:
         """The run is under way here."""
-        _busy[self] = None
+        if not self.runs:
+            _busy[self] = None
         self.runs[run] = None
 
     def leave(self, run: Dispatched) -> None:
         """The run has nothing more to do here."""
         del self.runs[run]
-        self.unattached.pop(run, None)
+        if self.unattached:
+            self.unattached.pop(run, None)
         if not self.runs:
             _busy.pop(self, None)
         elif self.loop is not None and len(self.unattached) == len(self.runs):

@@ -84,11 +84,6 @@ async def outlast(ended: Event) -> BaseException | None:
 # No loop
 
 
-async def await_call(function: Callable[..., Awaitable[T]], *args: object) -> T:
-    """A wait that calls the function only once it has begun."""
-    return await function(*args)
-
-
 async def wait_for_a_loop(
     successor: Callable[[], Driver | None], awaitable: Awaitable[T], job: Job | None
 ) -> T:

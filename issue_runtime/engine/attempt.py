@@ -149,6 +149,7 @@ class Attempt(RunJob):
         if results.errors:  # M7: the traceback of an earlier attempt's error holds deps' values.
             results.errors.pop(op, None)
         if self._pause is not None:
+            results.pause_reasons = results.pause_reasons or {}
             results.pause_reasons[op] = self._pause[0]
         dispatcher.scheduler.finish(spec, op, dispatcher.begin(), self._pause is not None)
         if not spec.observed and not spec.graph.branches:  # Otherwise `Act.SETTLED` follows.
@@ -183,7 +184,8 @@ class WorkAttempt(Attempt):
     """Calls one op's work inside its middleware (M1, M2). `error` is its failure so far."""
 
     def __init__(self, run: RunState, op: int) -> None:
-        super().__init__(run, op, run.results.labels[op])
+        is_lone = len(run.layout.nodes) == 1
+        super().__init__(run, op, run.layout.lone_label() if is_lone else run.results.labels[op])
         self._entered = 0  # How many layers of middleware are to be unwound.
         self._further: list[BaseException] | None = None  # Of hooks that failed behind its error.
         self._late_values: list[object] | None = None
@@ -215,9 +217,8 @@ class WorkAttempt(Attempt):
 
     def _call_work(self) -> bool:
         work = self.run.layout.nodes[self.op].work
-        values = self.run.results.arguments(self.op)
-        named = take_named(values, self.options.names)
-        args = [self.new_context(Context), *values]
+        args = self.run.results.arguments(self.op, [self.new_context(Context)])
+        named = take_named(args, self.options.names)
         if self.options.undo is not None and isinstance(work, Uncancellable):
             self._late_values = []  # U1: if it returns, it has acted all the same.
             work, args = work.perform, [self._late_values.append, *args]

@@ -114,7 +114,7 @@ class BatchAttempt(Attempt):
 def _item_of(member: Attempt) -> Any:
     if member.options.items and not member.options.terms.fan_out:
         return next(iter(member.options.items))
-    return member.run.results.arguments(member.op)[0]
+    return member.run.results.arguments(member.op, [])[0]
 
 
 def _shared_variables(runs: list[RunState]) -> Variables:

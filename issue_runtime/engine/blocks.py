@@ -10,7 +10,6 @@ from issue_runtime.drivers.on_loop import wake
 from issue_runtime.engine import nesting
 from issue_runtime.engine.attempt import Attempt
 from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.opening import start
 from issue_spec.machine import Phase
 
 
@@ -23,7 +22,7 @@ class BlockRun(LiveRun):
     def ask(self) -> bool:
         """Join the port. Return whether the caller has to wait until it is woken."""
         self.layout.nodes[0].claimed = self.spec.phase is not Phase.NEW  # Blocks may share it.
-        start(self)
+        self.start()
         return self.attempt is None
 
     def issue(self, op: int) -> None:

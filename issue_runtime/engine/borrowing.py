@@ -4,7 +4,6 @@ from asyncio import CancelledError
 
 from issue_runtime.dispatch.leases import Grant, LeaseRequest
 from issue_runtime.drivers.jobs import Waits
-from issue_runtime.drivers.tasks import await_call
 from issue_runtime.engine.state import RunState
 from issue_runtime.engine.user_code import RunJob
 from issue_spec.limits import Spend
@@ -34,8 +33,7 @@ class Borrower(RunJob):
         if self._lease.is_asked:
             self.call(self._lessor.try_acquire, [self._request])
             if self.value is None and self.error is None:
-                # Under `maybe` the lessor must not be touched until there is a loop.
-                self.value = await_call(self._lessor.acquire, self._request)
+                self.value = self._lessor.acquire(self._request)
                 yield self.wait(can_be_interrupted=True)
                 self.run.driver.shield(self)
             self._grant = self.value

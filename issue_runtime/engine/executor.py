@@ -1,16 +1,19 @@
-"""A run under way: it answers the spec's questions, and carries out its actions."""
+"""A run under way: it opens, answers the spec's questions, carries out its actions, and ends."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from logging import DEBUG, ERROR, WARNING
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Literal, TypeVar, cast
 
 from issue_runtime.api.events import RunEnded
 from issue_runtime.api.nodes import RunOptions
 from issue_runtime.dispatch import binding
-from issue_runtime.drivers.jobs import Alarm, Job
-from issue_runtime.drivers.on_loop import wake
-from issue_runtime.engine import effects
+from issue_runtime.dispatch.dispatcher import current_dispatcher
+from issue_runtime.drivers.inline import InlineDriver
+from issue_runtime.drivers.jobs import Alarm, Driver, Job
+from issue_runtime.drivers.loops import running_loop
+from issue_runtime.drivers.on_loop import new_wakeup, wake
+from issue_runtime.engine import effects, nesting
 from issue_runtime.engine.attempt import Attempt, WorkAttempt
 from issue_runtime.engine.batches import BatchAttempt
 from issue_runtime.engine.borrowing import Borrower
@@ -18,12 +21,13 @@ from issue_runtime.engine.layout import Layout
 from issue_runtime.engine.observers import observers_of
 from issue_runtime.engine.state import RunState
 from issue_runtime.engine.user_code import caught
-from issue_runtime.errors import log
+from issue_runtime.errors import Aborted, Misuse, log
 from issue_spec import Trace, machine
 from issue_spec.limits import Spend
 from issue_spec.machine import Act, Entry, Group, Lease, Phase, Timer
 
 T = TypeVar("T")
+Opening = Literal["start", "resume", "abandon", "recall"]  # The input that sets a run going.
 
 MOST_FAILURES_LOGGED: Final = 20
 MOST_INTERRUPTS_PER_TURN: Final = 256
@@ -36,10 +40,115 @@ class LiveRun(RunState):
         super().__init__(graph if isinstance(graph, Layout) else Layout(graph), opts, options)
         self.record = self.spec  # What the outcome reads: `spec`, or a snapshot if that may go on.
         self.observed_trace: Trace | None = None  # Otherwise the outcome makes it, if asked.
-        self.has_ports = False  # Whether it has bound them for the present.
+        self._has_ports = False  # Whether it has bound them for the present.
         self._is_ending = False
         self.observers = observers_of(self)
         self.spec.observed = self.observers is not None and self.observers.wants != {RunEnded}
+
+    # Setting it going: it is bound to a dispatcher and its ports, and then opened
+
+    def start(self) -> None:
+        """Start a new run on the running loop, or raise with no change."""
+        self.bind("start")
+        self.open_on_loop("start")
+
+    def woken(self) -> Awaitable[object]:
+        """A wait for the next time that the run wakes its caller."""
+        self.wake, waiting = new_wakeup(self.driver)
+        return waiting
+
+    def bind(self, opening: Opening) -> None:
+        """Give the run this loop's or thread's dispatcher and its ports, or raise with no change.
+
+        The caller defers Ctrl-C from here until the run is open.
+        """
+        dispatcher, spec, enclosing = current_dispatcher(), self.spec, nesting.present_slot()
+        if opening == "start":
+            self.layout.refuse_if_claimed()
+        if opening in ("start", "resume"):
+            nesting.refuse_reentry(self, enclosing)
+        needs_ports = opening != "recall" or (spec.undo is not None and spec.undo.parallel)
+        if needs_ports:
+            binding.bind(self.bindings, dispatcher)
+        if opening == "start":
+            for op in self.layout.ops:
+                op.claimed = True
+            if enclosing is not None:
+                nesting.inherit(self, enclosing)
+        else:
+            assert self.results.last_reading is not None
+            spec.origin += dispatcher.clock.lead_over(self.results.last_reading)
+            spec.owner = self
+        if enclosing is not None and enclosing.run.dispatcher is dispatcher:
+            spec.outer = (enclosing.spec, enclosing.op)
+        self.dispatcher, self._has_ports, self.enclosing = dispatcher, needs_ports, enclosing
+        self.done, self.wake = False, None
+        dispatcher.enter(self)
+
+    def bind_to_undo(self) -> Opening | None:
+        """Bind a run that suspended or succeeded just before its caller was cancelled.
+
+        Nobody will get its outcome, so return the opening that undoes it, or None if there is none.
+        """
+        self.is_cancelled = True
+        is_suspended = self.spec.phase is Phase.SUSPENDED
+        has_committed = self.spec.status == "succeeded" and bool(self.spec.ledgers)
+        if self.dispatcher.crashed or not (is_suspended or has_committed):
+            return None
+        opening: Opening = "abandon" if is_suspended else "recall"
+        try:
+            self.bind(opening)
+        except Misuse:  # Another loop has taken one of its ports since.
+            return None
+        return opening
+
+    def open(self, opening: Opening, driver: Driver) -> None:
+        """Give the input that sets a bound run going."""
+        dispatcher, scheduler, spec = self.dispatcher, self.dispatcher.scheduler, self.spec
+        self.driver = driver
+        try:
+            now = dispatcher.begin()
+            if opening in ("start", "resume") and self.listen():
+                scheduler.abort(spec, now)
+            if opening == "start":
+                scheduler.start(spec, now)
+            elif opening == "resume":
+                if spec.time_left(now) == 0:
+                    self.results.note_unfinished()
+                scheduler.resume(spec, now)
+            elif opening == "abandon":
+                scheduler.abandon(spec, now)
+            else:
+                self.tell_work(Aborted("the run was cancelled"))
+                scheduler.recall(spec, now)
+            dispatcher.act()
+        except BaseException as error:
+            dispatcher.crash(error)
+            raise
+
+    def open_on_loop(self, opening: Opening | None) -> None:
+        """Put a bound run on the running loop. It needs no `opening` if it began with no loop."""
+        dispatcher = self.dispatcher
+        if dispatcher.driver is None:
+            dispatcher.move_to(running_loop())
+        assert dispatcher.driver is not None
+        if opening is not None:
+            self.open(opening, dispatcher.driver)
+        if dispatcher.unattached:
+            self._attach_with_neighbours(dispatcher.driver)
+
+    def _attach_with_neighbours(self, driver: Driver) -> None:
+        """Give the loop's driver this run, and any others that hold slots which it may want."""
+        unattached, ports = cast(dict[LiveRun, None], self.dispatcher.unattached), set[object]()
+        neighbours = [self]
+        while neighbours:
+            for neighbour in neighbours:
+                ports.update(neighbour.bindings)
+                if isinstance(inline := neighbour.driver, InlineDriver):
+                    del unattached[neighbour]
+                    neighbour.driver = driver
+                    inline.hand_over(driver)
+            neighbours = [other for other in unattached if not ports.isdisjoint(other.bindings)]
 
     # The spec's questions, in the midst of an input (I5)
 
@@ -187,7 +296,7 @@ class LiveRun(RunState):
         if results.last_reading is None:  # It has not ended before, so its origin has not moved.
             results.started_ns = clock.epoch_ns + spec.origin
             results.clock = "virtual" if clock.virtual else "real"
-        if self.has_ports:
+        if self._has_ports:
             binding.release(self.bindings, self.dispatcher)
         self.stop_listening()
         if spec.phase is Phase.SUSPENDED or spec.ledgers:  # It may be resumed, or recalled.

@@ -110,6 +110,11 @@ class Layout:
         found = self._index.get((Node, id(key)))
         return self._index.get(key) if found is None and isinstance(key, Hashable) else found
 
+    def lone_label(self) -> str:
+        """That of a graph's only op, which needs no list of labels to be unique."""
+        label = self.nodes[0].label
+        return str(self.names[0]) if label is None else label
+
     def wanted_labels(self) -> list[str]:
         """G5, by ordinal: the op's own label, else its first key, else its function's name."""
         labels: list[Any] = [self.nodes[op].label for op in range(len(self.ops))]

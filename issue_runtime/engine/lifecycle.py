@@ -12,8 +12,7 @@ from issue_runtime.drivers.ctrl_c import DeferredCtrlC, defers_ctrl_c
 from issue_runtime.drivers.inline import InlineDriver
 from issue_runtime.drivers.loops import running_loop
 from issue_runtime.drivers.tasks import new_event, outlast
-from issue_runtime.engine.executor import LiveRun
-from issue_runtime.engine.opening import Opening, bind_to_undo, open_on_loop, open_run, woken
+from issue_runtime.engine.executor import LiveRun, Opening
 from issue_runtime.errors import Misuse
 
 T = TypeVar("T")
@@ -23,9 +22,9 @@ T = TypeVar("T")
 async def run_to_end(run: LiveRun, opening: Opening | None) -> None:
     """Open a bound run, unless it began inline, and wait until it is done."""
     if not run.done:
-        open_on_loop(run, opening)
+        run.open_on_loop(opening)
         try:
-            await woken(run)
+            await run.woken()
         except BaseException as error:
             await undo_and_raise(run, error)
     if run.fatal is not None:
@@ -51,8 +50,8 @@ async def cancel_and_undo(runs: list[LiveRun]) -> BaseException | None:
     cancelled = None
     for run in runs:
         cancelled = await _outlast(run) or cancelled
-        if (undoing := bind_to_undo(run)) is not None:
-            open_on_loop(run, undoing)
+        if (undoing := run.bind_to_undo()) is not None:
+            run.open_on_loop(undoing)
     for run in runs:
         cancelled = await _outlast(run) or cancelled
         if not run.dispatcher.crashed:
@@ -79,7 +78,7 @@ def run_inline(
     """Run until the end or the first real wait. Give `conclude(run)`, or an awaitable of it."""
     with DeferredCtrlC() as ctrl_c:
         run = bound_run()
-        open_run(run, opening, InlineDriver())
+        run.open(opening, InlineDriver())
         _drive(run, ctrl_c)
         if run.fatal is not None:
             _drop(run)
@@ -91,7 +90,7 @@ def run_inline(
         return conclude(run)
     run.dispatcher.unattached[run] = None
     if run.dispatcher.driver is not None:  # It may hold slots that others need, so let it go on.
-        open_on_loop(run, None)
+        run.open_on_loop(None)
     return _await_rest(_Unawaited(run), conclude)
 
 
@@ -156,9 +155,9 @@ def _drop(run: LiveRun) -> None:
         _drive(run, give_up=True)
     if not run.done:
         run.wake = partial(run.dispatcher.post, partial(_drop, run))
-    elif (opening := bind_to_undo(run)) is not None:
+    elif (opening := run.bind_to_undo()) is not None:
         was_inline = isinstance(run.driver, InlineDriver)
-        open_run(run, opening, (not was_inline and run.dispatcher.driver) or InlineDriver())
+        run.open(opening, (not was_inline and run.dispatcher.driver) or InlineDriver())
         _drop(run)
     else:
         run.log_unreported("nobody awaited the run")

@@ -30,6 +30,7 @@ from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import IN_SLOT, SETTLED, Failure, Labels, Reason, Refusal, Run, State
 
 MOST_CHILDREN: Final = 10_000_000
+EMPTY: Final[dict[Any, Any]] = {}  # Shared, to save making one. Replace it before adding anything.
 NO_ANSWERS: Final[Mapping[str, Any]] = MappingProxyType({})
 
 _REFUSALS: Final = {
@@ -50,16 +51,16 @@ class Results:
         self.errors: dict[object, BaseException] = {}
         self.abort_reason: BaseException | None = None
         self.answers = NO_ANSWERS
-        self.pause_reasons: dict[int, object] = {}
+        self.pause_reasons: dict[int, object] = EMPTY
         # The arguments of ops that have an item, which a fan-out's source or `all` has given them.
-        self.item_arguments: dict[int, tuple[Any, ...]] = {}
+        self.item_arguments: dict[int, tuple[Any, ...]] = EMPTY
         self.started_ns = 0
         self.clock: Literal["real", "virtual"] = "real"
         self.last_reading: ClockReading | None = None  # Of the clock at its end, if it may go on.
         self._unfinished = ""
         self._readers = layout.shape.readers.copy()
         self._labels: Labels | None = None
-        self._replays: dict[int, tuple[object, ref[Replay]]] = {}
+        self._replays: dict[int, tuple[object, ref[Replay]]] = EMPTY
 
     @property
     def labels(self) -> Labels:
@@ -79,7 +80,8 @@ class Results:
         """The op retires with this value. An iterator with several readers is kept for them all."""
         layout = self.layout
         kind: type = type(value)
-        if value is not None and can_run_out(kind) and op < len(layout.ops):
+        may_be_reread = self._readers[op] > 1 or not layout.graph.plain
+        if may_be_reread and op < len(layout.ops) and can_run_out(kind):
             is_named = layout.find(layout.ops[op]) is not None
             if is_named + count_reads(layout.graph, op) > 1:
                 value = self._replay_of(value)
@@ -90,6 +92,7 @@ class Results:
         known = self._replays.get(id(source))
         replay = (known and known[1]()) or Replay(source, was_read=known is not None)
         if len(self.layout.graph.child_terms) > 1:
+            self._replays = self._replays or {}
             self._replays[id(source)] = source, ref(replay)
         return replay
 
@@ -97,15 +100,16 @@ class Results:
         """That of an op that has retired."""
         return _for_reader(self.values[op])
 
-    def arguments(self, op: int) -> list[Any]:
-        """The values of the op's deps, with a child's item in the place of its source."""
-        given = self.item_arguments.get(op) if self.item_arguments else None
-        if given is not None:
-            return [_for_reader(value) for value in given]
-        terms, deps = self.layout.nodes[op].options.terms, self._valued_deps(op)
-        if self.layout.graph.branches and terms.always:
-            return [self.settlement(dep) for dep in deps]
-        return [self.value(dep) for dep in deps]
+    def arguments(self, op: int, to: list[Any]) -> list[Any]:
+        """Append the values of the op's deps, with a child's item in the place of its source."""
+        if self.item_arguments and op in self.item_arguments:
+            for value in self.item_arguments[op]:
+                to.append(_for_reader(value))
+            return to
+        is_always = self.layout.graph.branches and self.spec.terms[op].always
+        for dep in self._valued_deps(op):
+            to.append(self.settlement(dep) if is_always else self.value(dep))
+        return to
 
     def _valued_deps(self, op: int) -> tuple[int, ...]:
         deps, options = self.layout.shape.deps[op], self.layout.nodes[op].options
@@ -114,7 +118,7 @@ class Results:
     def _compute(self, function: Callable[..., Any] | None, op: int, option: str) -> Any:
         """Call a function of the op's dep values."""
         assert function is not None
-        values = self.arguments(op)
+        values = self.arguments(op, [])
         named = take_named(values, self.layout.nodes[op].options.names)
         answer = function(*values) if named is None else function(*values, **named)
         if type(answer) is not bool and iscoroutine(answer):
@@ -149,6 +153,7 @@ class Results:
         items = list(islice(source, MOST_CHILDREN + 1))
         if len(items) > MOST_CHILDREN:
             raise ValueError(f"a fan-out has at most {MOST_CHILDREN:,} items; batch them")
+        self.item_arguments = self.item_arguments or {}
         for item in items:
             self.item_arguments[len(self.values)] = (item, *others)
             self.values.append(None)

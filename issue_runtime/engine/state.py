@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Final
+from typing import Any
 from weakref import ref
 
 from mypy_extensions import mypyc_attr
@@ -15,12 +15,10 @@ from issue_runtime.dispatch.dispatcher import Dispatched, Dispatcher
 from issue_runtime.drivers.jobs import Driver, Job
 from issue_runtime.drivers.on_loop import Wakeup
 from issue_runtime.engine.layout import Layout
-from issue_runtime.engine.results import Results
+from issue_runtime.engine.results import EMPTY, Results
 from issue_runtime.errors import Aborted
 from issue_spec import machine
 from issue_spec.machine import UNDER_WAY, Entry
-
-_EMPTY: Final[dict[Any, Any]] = {}  # It stays so. A run replaces it before adding anything.
 
 
 class Slot:
@@ -63,9 +61,9 @@ class RunState(Dispatched):
             other_ports=other_ports,
         )
         self._results: Results | None = None
-        self.effects: dict[Entry, Any] = _EMPTY
+        self.effects: dict[Entry, Any] = EMPTY
         # What is under way: attempts by op, and commits and compensations by entry.
-        self.jobs: dict[int | Entry, Job] = _EMPTY
+        self.jobs: dict[int | Entry, Job] = EMPTY
         self.background_jobs = 0  # Any others, which the caller is to wait for too.
         self.callers_signal = options.signal
         self._own_signal: Signal | None = None
@@ -83,7 +81,7 @@ class RunState(Dispatched):
         if len(nodes) == 1 and not nodes[0].options.other_ports:
             binding: PortBinding = nodes[0].port._binding
             if not binding.serves_all_loops:
-                self.bindings = (binding,)
+                self.bindings = binding.alone or (binding,)
                 return binding.spec_alone, None
         found: dict[PortBinding, None] = {}
         firsts = [self._spec_port(node.port, found) for node in nodes]

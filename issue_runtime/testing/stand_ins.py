@@ -16,7 +16,6 @@ from issue_runtime.api.nodes import Node, RunOptions
 from issue_runtime.api.options import HOOKS, Uncancellable
 from issue_runtime.engine.executor import LiveRun
 from issue_runtime.engine.lifecycle import run_to_end
-from issue_runtime.engine.opening import bind
 from issue_runtime.outcome import Outcome
 from issue_runtime.testing.stepped_loop import Call, SteppedLoop, current_call
 from issue_runtime.testing.virtual_loop import sleep
@@ -65,7 +64,7 @@ class InterceptedRun:
 
     async def retire(self) -> Outcome:
         """As `retire`. Go on from a suspension with `resume` or `abandon`."""
-        bind(self._run, "start")
+        self._run.bind("start")
         await run_to_end(self._run, "start")
         return Outcome(self._run)
 
@@ -78,7 +77,7 @@ class InterceptedRun:
             self._signal.abort("aborted by explore")
         elif under_way and self._schedule.injects(f"cancel {when}"):
             self._note("the run is cancelled", chosen=True)
-            self._run.post_cancel()  # As cancelling its caller would (M6), but leaving the caller be.
+            self._run.post_cancel()  # As cancelling its caller would (M6), sparing the caller.
         else:
             return False
         self._is_stopped = True

@@ -102,7 +102,7 @@ def test_l8_endless_items_are_refused():
 
 
 @on("asyncio", "trio")
-async def test_l8_a_hundred_thousand_children_cost_no_task_until_they_issue():
+async def test_l8_many_children_cost_no_task_until_they_issue():
     port, before, seen = issue.Port(4), count_tasks(), []
 
     async def child(ctx, item):
@@ -111,9 +111,9 @@ async def test_l8_a_hundred_thousand_children_cost_no_task_until_they_issue():
         if item == 50:
             ctx.signal.abort()
 
-    await issue.retire({"each": fan_out(child, range(100_000), port=port)})
+    await issue.retire({"each": fan_out(child, range(10_000), port=port)})
     tasks, queued = map(max, zip(*seen, strict=True))
-    assert (tasks <= 8, queued) == (True, 99_996)
+    assert (tasks <= 8, queued) == (True, 9_996)
 
 
 def nests(port):

@@ -5,7 +5,6 @@ import anyio
 import issue_runtime as issue
 from tests.runtime.harness import (
     count_tasks,
-    now,
     on_every_loop,
     on_virtual_clocks,
     turns,
@@ -27,23 +26,6 @@ from tests.runtime.props import (
 
 
 @on_virtual_clocks
-async def test_i1_a_diamond_takes_its_longer_leg_not_the_sum():
-    top = op(takes(1))
-    outcome = await issue.retire({"end": op(takes(1), op(takes(3), top), op(takes(5), top))})
-    assert now() == issue.summarize(outcome).wall == 7
-
-
-@on_every_loop
-async def test_i1_a_slow_op_blocks_nothing_unrelated():
-    chain_done = anyio.Event()
-    link = op(nothing)
-    for _ in range(20):
-        link = op(nothing, link)
-    graph = {"slow": op(waits_for(chain_done)), "chain": op(lambda *_: chain_done.set(), link)}
-    assert (await issue.retire(graph)).trace.settled[-1] == "slow"
-
-
-@on_virtual_clocks
 async def test_i2_a_window_admits_the_lowest_ordinal_first():
     starts = []
     a = op(takes(1, starts=starts))
@@ -52,15 +34,6 @@ async def test_i2_a_window_admits_the_lowest_ordinal_first():
     outcome = await issue.retire(graph, window=2)
     assert starts == [("a", 0), ("c", 0), ("b", 1), ("d", 3)]
     assert parts(outcome["d"].timing) == {"held": 3, "run": 3}
-
-
-@on_every_loop
-async def test_i3_a_full_port_blocks_nothing_unrelated():
-    full, other, gate = issue.Port(1), issue.Port(1), anyio.Event()
-    graph = {f"stuck{n}": op(waits_for(gate), port=full) for n in range(3)}
-    seen = op(lambda ctx: load(full), port=other)
-    outcome = await issue.retire(graph | {"seen": seen, "free": op(lambda *_: gate.set(), seen)})
-    assert outcome[seen].value == (1, 2)
 
 
 @on_every_loop

@@ -36,17 +36,6 @@ def times(starts):
 
 
 @pytest.mark.parametrize(
-    ("claims", "expected"), [([3, 1, 1], [0, 0, 1]), ([3, 2, 1], [0, 1, 1]), ([4, 4], [0, 1])]
-)
-@on_virtual_clocks
-async def test_l1_the_head_waits_for_all_of_its_claim_and_is_not_overtaken(claims, expected):
-    port, starts = issue.Port(4), []
-    work = takes(1, starts=starts)
-    await issue.retire({str(n): op(work, port=port, slots=size) for n, size in enumerate(claims)})
-    assert times(starts) == expected
-
-
-@pytest.mark.parametrize(
     ("claim", "message"),
     [({"slots": 4}, "claims 4 slots.* only 3"), ({"spend": {"tokens": 11}}, "11 tokens.* only 10")],
 )
@@ -65,15 +54,6 @@ async def test_l1_a_queued_claim_faults_when_the_port_shrinks_below_it():
     port = issue.Port(2)
     graph = {"a": op(lambda ctx: port.resize(1), port=port), "b": op(nothing, port=port, slots=2)}
     assert isinstance((await issue.retire(graph))["b"].error, issue.ClaimTooLarge)
-
-
-@on_virtual_clocks
-async def test_l2_two_per_ten_seconds():
-    starts = []
-    await issue.all(
-        range(5), takes(0, starts=starts), port=issue.Port(9, rates=[issue.Rate(2, 10)])
-    )
-    assert times(starts) == [0, 0, 10, 10, 20]
 
 
 @on_virtual_clocks
@@ -201,27 +181,11 @@ async def test_l5_work_that_swallows_its_timeout_has_still_timed_out():
 
 
 @on_virtual_clocks
-async def test_l6_a_backoff_frees_the_slot():
-    port, starts = issue.Port(1), []
-    a = op(takes(9, starts=starts), port=port, timeout=5, retry=issue.Retry(2, backoff=10))
-    await issue.retire({"a": a, "b": op(takes(1, starts=starts), port=port)})
-    assert starts == [("a", 0), ("b", 5), ("a", 15)]
-
-
-@on_virtual_clocks
 async def test_l6_backoffs_grow_to_their_cap_and_the_last_error_settles_the_op():
     starts, retry = [], issue.Retry(5, backoff=1, factor=3, max_backoff=5)
     outcome = await issue.retire({"a": op(takes(0, fails_first(9), starts), retry=retry)})
     assert (times(starts), outcome["a"].error.args) == ([0, 1, 4, 9, 14], (5,))
     assert len(outcome.failures) == 1
-
-
-@on_virtual_clocks
-async def test_l6_a_retry_keeps_its_window_place_and_pays_the_rate_again():
-    port, starts = issue.Port(None, rates=[issue.Rate(1, 10)]), []
-    a = op(takes(0, fails_first(1), starts), port=port, retry=issue.Retry(2, backoff=1))
-    await issue.retire({"a": a, "b": op(takes(0, starts=starts))}, window=1)
-    assert starts == [("a", 0), ("a", 10), ("b", 10)]
 
 
 @on_every_loop

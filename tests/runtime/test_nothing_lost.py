@@ -141,6 +141,27 @@ async def test_every_dependent_of_a_generator_gets_every_item():
     }
 
 
+@on_virtual_clocks
+async def test_readers_of_an_async_generator_get_every_item_or_an_error():
+    async def words():
+        for word in "abc":
+            await anyio.sleep(1)
+            yield word
+
+    async def source(ctx):
+        return words()
+
+    async def joins(ctx, items):
+        return "".join([word async for word in items])
+
+    whole, cut = op(source), op(source)
+    hasty = op(joins, cut, timeout=1.5, fallback=op(nothing))
+    graph = {"a": op(joins, whole), "b": op(joins, whole), "c": op(joins, cut, after=[hasty])}
+    outcome = await issue.retire(graph)
+    assert (outcome["a"].value, outcome["b"].value) == ("abc", "abc")
+    assert "another reader was interrupted" in str(outcome["c"].error)
+
+
 @on_a_clock
 async def test_a_shared_generator_is_read_only_as_far_as_needed_and_a_lone_one_is_left_alone():
     endless, lone = op(lambda ctx: (n for n in itertools.count())), numbers(None)

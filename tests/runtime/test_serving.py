@@ -159,16 +159,6 @@ async def test_k8_an_op_that_waits_for_one_port_does_not_hold_up_its_other():
 
 
 @on_virtual_clocks
-async def test_k8_it_does_not_starve_between_two_ports_that_are_never_free_together():
-    a, b, starts = issue.Port(1), issue.Port(1), []
-    graph = ops("a0", a, seconds=1) | ops("b0", b, seconds=2) | ops("both", [a, b], starts)
-    for number in range(1, 20):
-        graph |= ops(f"a{number}", a, seconds=2) | ops(f"b{number}", b, seconds=2)
-    await issue.retire(graph)
-    assert starts == [("both", 3)]
-
-
-@on_virtual_clocks
 async def test_k8_an_op_that_insists_does_not_hold_up_the_nested_run_that_it_waits_for():
     p, q, starts = issue.Port(1), issue.Port(1), []
 

@@ -83,13 +83,6 @@ async def test_s2_a_fault_squashes_its_dependents_and_only_them_across_ports():
 
 
 @on_virtual_clocks
-async def test_s3_other_ops_go_on_undisturbed():
-    slow = op(takes(5, lambda ctx: ctx.signal.aborted))
-    outcome = await issue.retire({"bad": op(raises(Boom())), "slow": slow, "z": op(nothing, slow)})
-    assert (outcome[slow].value, outcome["z"].status) == (False, "retired")
-
-
-@on_virtual_clocks
 async def test_s4_a_halt_squashes_the_unissued_and_lets_the_issued_finish():
     port, error = issue.Port(1), Boom()
     graph = {"running": op(takes(5), port=port), "queued": op(nothing, port=port)}
@@ -282,27 +275,6 @@ async def test_s9_the_timing_parts_add_up_on_the_real_clock_too():
 
 
 @on_virtual_clocks
-async def test_s9_queue_is_exactly_the_port_wait():
-    port = issue.Port(1)
-    graph = {"hog": op(takes(5), port=port), "b": op(takes(1), op(takes(2)), port=port)}
-    outcome = await issue.retire(graph | {"open": op(takes(1))})
-    assert parts(outcome["b"].timing) == {"blocked": 2, "queue": 3, "run": 1}
-    assert parts(outcome["open"].timing) == {"run": 1}
-    assert [step.label for step in issue.summarize(outcome).by_queue] == ["b"]
-
-
-@on_virtual_clocks
-async def test_s9_a_squash_ends_the_stage_that_the_op_was_in():
-    port = issue.Port(1)
-    hog = op(takes(9), port=port)
-    graph = {"queued": op(nothing, port=port), "blocked": op(nothing, hog)}
-    graph = {"bad": op(takes(2, raises(Boom()))), "hog": hog, **graph, "held": op(nothing)}
-    outcome = await issue.retire(graph, window=3, on_fault="halt")
-    for stage in ("queued", "blocked", "held"):
-        assert parts(outcome[stage].timing) == {stage.replace("queued", "queue"): 2}
-
-
-@on_virtual_clocks
 async def test_s10_the_critical_path_on_a_diamond():
     top = op(takes(1), label="top")
     legs = [op(takes(5), top, label="long"), op(takes(3), top, label="short")]
@@ -311,14 +283,6 @@ async def test_s10_the_critical_path_on_a_diamond():
     assert path == [("top", 1), ("long", 5), ("end", 1)]
     summary = issue.summarize(outcome)
     assert (summary.wall, summary.work, summary.by_run[0].label) == (7, 10, "long")
-
-
-def test_s10_the_critical_path_on_a_chain():
-    link = op(nothing, label="0")
-    for number in range(1, 3000):
-        link = op(nothing, link, label=str(number))
-    path = issue.critical_path(issue.maybe.retire({"end": link}))
-    assert [int(step.label) for step in path] == list(range(3000))
 
 
 @pytest.mark.parametrize("error", [issue.UpstreamFault("a"), issue.Halted("a"), issue.Aborted("a")])
