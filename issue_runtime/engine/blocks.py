@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from issue_runtime.api.contexts import Context
+from issue_runtime.api.events import OpIssued
 from issue_runtime.drivers.on_loop import wake
 from issue_runtime.engine import nesting
 from issue_runtime.engine.attempt import Attempt
@@ -27,8 +28,7 @@ class BlockRun(LiveRun):
 
     def issue(self, op: int) -> None:
         """The caller has a task already, and only needs waking."""
-        if self.observers is not None:
-            self.observers.note_issue(self, op)
+        self.observe(op, OpIssued)
         self.attempt = attempt = Attempt(self, op)
         self.add_job(op, attempt)
         wake(self.wake)

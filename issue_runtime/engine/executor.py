@@ -5,7 +5,7 @@ from functools import partial
 from logging import DEBUG, ERROR, WARNING
 from typing import Any, Final, Literal, TypeVar, cast
 
-from issue_runtime.api.events import RunEnded
+from issue_runtime.api.events import OpIssued, OpQueued, OpSettled, RunEnded
 from issue_runtime.api.nodes import RunOptions
 from issue_runtime.dispatch import binding
 from issue_runtime.dispatch.dispatcher import current_dispatcher
@@ -177,13 +177,17 @@ class LiveRun(RunState):
     # Actions
 
     def issue(self, op: int) -> None:
-        if self.observers is not None:
-            self.observers.note_issue(self, op)
+        self.observe(op, OpIssued)
         self._start(op, WorkAttempt(self, op))
 
     def _start(self, of: int | Entry, job: Job) -> None:
         self.add_job(of, job)
         self.driver.start(job)
+
+    def observe(self, op: int, kind: type) -> None:
+        """Note an event of this class for the observers."""
+        if self.observers is not None:
+            self.observers.note(self, op, kind)
 
     def begin_attempt(self, op: int) -> None:
         if self.observers is not None:
@@ -203,8 +207,7 @@ class LiveRun(RunState):
         elif act is Act.CLEAR_TIMER:
             subject.handle.cancel()
         elif act is Act.QUEUED:
-            assert self.observers is not None
-            self.observers.note_queued(self, subject)
+            self.observe(subject, OpQueued)
         elif act is Act.ISSUE_BATCH:
             self._issue_batch(subject)
         elif act is Act.CANCEL:
@@ -251,8 +254,8 @@ class LiveRun(RunState):
     def _issue_batch(self, group: Group) -> None:
         group.handle = attempt = BatchAttempt(group)
         for spec, op in group.ops:
-            if spec.observed:
-                spec.owner.observers.note_issue(spec.owner, op)
+            owner: LiveRun = spec.owner
+            owner.observe(op, OpIssued)
         self.driver.start(attempt)
 
     def _job_to_cancel(self, op: int) -> Job:
@@ -284,8 +287,7 @@ class LiveRun(RunState):
         self.jobs.pop(op, None)  # It may have left its group.
         if op in self.spec.refusals and log.isEnabledFor(DEBUG):
             log.debug("op %r faults with %r", self.results.labels[op], self.results.fault_of(op))
-        if self.observers is not None:
-            self.observers.note_settlement(self, op)
+        self.observe(op, OpSettled)
         self.results.release(op)
 
     # The end

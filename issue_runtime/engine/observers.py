@@ -75,22 +75,16 @@ class Observers:
         self.is_dismissed = False
         self.failures: list[ObserverFailure] = []
 
-    def note_queued(self, run: RunState, op: int) -> None:
-        """An op has to wait."""
-        if audience := self._audience(run, op, events.OpQueued):
-            fields = {"attempt": run.spec.attempt(op)}
-            self._note(run, self._of_op(run, op, events.OpQueued, fields), audience)
-
-    def note_issue(self, run: RunState, op: int) -> None:
-        """An attempt has begun."""
-        if audience := self._audience(run, op, events.OpIssued):
-            self._note(run, self._issued(run, op), audience)
+    def note(self, run: RunState, op: int, kind: type) -> None:
+        """An op has to wait, is issued, or has settled and not yet released any value."""
+        if audience := self._audience(run, op, kind):
+            self._note(run, self._of_op(run, op, kind), audience)
 
     def enter(self, run: RunState, op: int) -> list[Callable[[], object]]:
         """The attempt begins in the present context. Return what would restore that."""
         exits: list[Callable[[], object]] = []
         for observer in self._audience(run, op, _Entering):
-            event = self._issued(run, op)
+            event = self._of_op(run, op, events.OpIssued)
             try:
                 if (leave := observer.enter(event)) is not None:
                     exits.append(leave)
@@ -98,24 +92,13 @@ class Observers:
                 self.failures.append(ObserverFailure(caught(run, error), observer, event))
         return exits
 
-    def _issued(self, run: RunState, op: int) -> Any:
-        waited = (run.spec.issued_at[op] - run.spec.queued_at[op]) / NS_PER_SECOND
-        fields = {"attempt": run.spec.attempt(op), "waited": waited}
-        return self._of_op(run, op, events.OpIssued, fields)
-
-    def note_settlement(self, run: RunState, op: int) -> None:
-        """An op has settled, and its value has not been released yet."""
-        if audience := self._audience(run, op, events.OpSettled):
-            deps = tuple([run.results.labels[dep] for dep in run.spec.deps_of(op)])
-            fields = {"settlement": run.results.settlement(op), "deps": deps}
-            self._note(run, self._of_op(run, op, events.OpSettled, fields), audience)
-
     def note_effect(self, run: RunState, entry: Entry, state: EntryState) -> None:
         """A participant's call has ended."""
         if audience := self._audience(run, entry.op, events.EffectChanged):
+            event = self._of_op(run, entry.op, events.EffectChanged)
             key = run.results.labels.key(entry)
-            fields = {"key": key, "run_key": run.spec.key, "state": state.name.lower()}
-            self._note(run, self._of_op(run, entry.op, events.EffectChanged, fields), audience)
+            vars(event).update(key=key, run_key=run.spec.key, state=state.name.lower())
+            self._note(run, event, audience)
 
     def note_end(self, run: RunState, trace: Trace) -> None:
         """The run has ended, or is suspended."""
@@ -123,13 +106,21 @@ class Observers:
         event = self._event(run, events.RunEnded, {"status": trace.status, "trace": trace})
         self._note(run, event, self._audience(run, None, events.RunEnded))
 
-    def _of_op(self, run: RunState, op: int, kind: type, fields: dict[str, Any]) -> Any:
-        fields["label"], fields["port"] = run.results.labels[op], run.spec.ports[op].name
+    def _of_op(self, run: RunState, op: int, kind: type) -> Any:
+        spec, labels = run.spec, run.results.labels
+        fields: dict[str, Any] = {"label": labels[op], "port": spec.ports[op].name}
+        if kind is events.OpSettled:
+            fields["settlement"] = run.results.settlement(op)
+            fields["deps"] = tuple([labels[dep] for dep in spec.deps_of(op)])
+        elif kind is not events.EffectChanged:
+            fields["attempt"] = spec.attempt(op)
+        if kind is events.OpIssued:
+            fields["waited"] = (spec.issued_at[op] - spec.queued_at[op]) / NS_PER_SECOND
         return self._event(run, kind, fields)
 
     def _event(self, run: RunState, kind: type, fields: dict[str, Any]) -> Any:
-        fields["run_id"], fields["time"] = self._run_id, run.dispatcher.clock.wall_time()
-        fields.setdefault("key", run.spec.key)
+        fields["run_id"], fields["key"] = self._run_id, run.spec.key
+        fields["time"] = run.dispatcher.clock.wall_time()
         event = _new(kind)  # The `__init__` of a frozen dataclass would take three times as long.
         _set(event, "__dict__", fields)
         return event

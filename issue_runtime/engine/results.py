@@ -7,24 +7,13 @@ from types import MappingProxyType
 from typing import Any, Final, Literal
 from weakref import ref
 
+from issue_runtime import errors
 from issue_runtime.api import arguments
 from issue_runtime.api.nodes import NO_OPTIONS
 from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.drivers.loops import ClockReading
 from issue_runtime.engine.layout import Layout
 from issue_runtime.engine.replay import Replay, can_run_out, count_reads
-from issue_runtime.errors import (
-    Abandoned,
-    ClaimTooLarge,
-    DeadlineExceeded,
-    Deadlock,
-    Halted,
-    PauseConflict,
-    QueueFull,
-    UpstreamFault,
-    WaitTooLong,
-    some_of,
-)
 from issue_spec import Trace, machine
 from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import IN_SLOT, SETTLED, Failure, Labels, Reason, Refusal, Run, State
@@ -34,10 +23,10 @@ EMPTY: Final[dict[Any, Any]] = {}  # Shared, to save making one. Replace it befo
 NO_ANSWERS: Final[Mapping[str, Any]] = MappingProxyType({})
 
 _REFUSALS: Final = {
-    None: ClaimTooLarge,
-    "queue_full": QueueFull,
-    "wait_too_long": WaitTooLong,
-    "deadlock": Deadlock,
+    None: errors.ClaimTooLarge,
+    "queue_full": errors.QueueFull,
+    "wait_too_long": errors.WaitTooLong,
+    "deadlock": errors.Deadlock,
 }
 
 
@@ -219,7 +208,7 @@ class Results:
         if failure.kind == "op":
             return self.fault_of(failure.op)
         if failure.kind == "pause":
-            return self.errors.setdefault(failure, PauseConflict(self.labels[failure.op]))
+            return self.errors.setdefault(failure, errors.PauseConflict(self.labels[failure.op]))
         if (entry := failure.entry) is None:
             return self.errors[failure]
         if entry.compensation is not None and failure.kind == "compensate":
@@ -243,11 +232,12 @@ class Results:
             seconds = (self.spec.deadline_ns or 0) / NS_PER_SECOND
             whose = "" if self.spec.inside is None else ", which an enclosing run may have set"
             words = f"the run passed its deadline of {seconds:g} s{whose}{self._unfinished}"
-            return DeadlineExceeded(words)
+            return errors.DeadlineExceeded(words)
         if reason.op is None:
             aborted = self.abort_reason if reason.kind == "aborted" else None
-            return Abandoned("the run was abandoned") if aborted is None else aborted
-        cause = (UpstreamFault if reason.kind == "upstream" else Halted)(self.labels[reason.op])
+            return errors.Abandoned("the run was abandoned") if aborted is None else aborted
+        kind = errors.UpstreamFault if reason.kind == "upstream" else errors.Halted
+        cause = kind(self.labels[reason.op])
         if self.spec.states[reason.op] is State.FAULTED:
             cause.__cause__ = self.fault_of(reason.op)
         else:  # P2, P3: it retired or is between attempts, but was charged with a failure.
@@ -262,8 +252,8 @@ class Results:
         ops.sort(key=lambda op: states[op] is State.BLOCKED)
         running = [self.labels[op] for op in ops if states[op] in IN_SLOT]
         waiting = [self.labels[op] for op in ops if states[op] not in IN_SLOT]
-        self._unfinished = f"; still running: {some_of(running)}" if running else ""
-        self._unfinished += f"; still waiting: {some_of(waiting)}" if waiting else ""
+        self._unfinished = f"; still running: {errors.some_of(running)}" if running else ""
+        self._unfinished += f"; still waiting: {errors.some_of(waiting)}" if waiting else ""
 
 
 def _for_reader(value: Any) -> Any:
