@@ -9,16 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from issue_sim.errors import MAX_DEPS, MAX_OPS, InputError
-from issue_sim.history.records import (
-    UNKNOWN,
-    Detail,
-    Ending,
-    History,
-    Settings,
-    history_of,
-    jobs_of,
-    runs_of,
-)
+from issue_sim.history import records
+from issue_sim.history.records import UNKNOWN, Detail, Ending, History, Settings
 from issue_sim.inputs import note_on
 from issue_sim.model import OPEN, Floats
 from issue_spec.errors import CycleError
@@ -79,17 +71,17 @@ def history_of_runs(name: str, runs: Sequence[Run], **rest: Any) -> History:
     columns = {column: list(map(attrgetter(column), every)) for column in plain}
     columns["kind"] = [job.kind or job.name for job in every]
     columns["retry_of"] = [rows[job.retry_of] for job in every]
-    jobs = jobs_of(run=[n for n, run in enumerate(runs) for _ in run.jobs], **columns)
+    jobs = records.jobs_of(run=[n for n, run in enumerate(runs) for _ in run.jobs], **columns)
     title, workload, _, start, wall, key, outer, settings = zip(*runs, strict=True)
-    outer = tuple(rows[job] for job in outer)
+    of_runs = {"workload": workload, "title": title, "key": key, "start": start, "wall": wall}
     spend: dict[str, Floats] = defaultdict(lambda: np.zeros(len(every)))
     for row, job in enumerate(every):
         for unit, amount in job.spend.items() if job.spend else ():
             spend[unit][row] = amount
-    return history_of(
+    return records.history_of(
         name,
         jobs,
-        runs_of(jobs, workload=workload, title=title, key=key, start=start, wall=wall, outer=outer),
+        records.runs_of(jobs, outer=[rows[job] for job in outer], **of_runs),
         deps=[(row, rows[dep]) for row, job in enumerate(every) for dep in job.deps],
         ordered=True,
         spend=dict(spend),

@@ -35,23 +35,18 @@ _CONVINCING_SHARE = 0.25  # of all waiting, at the peak: then the peak was the l
 
 
 class _Line(NamedTuple):
-    """`file_time` is the output's or, from version 6, mostly the step's start. 0 is unknown."""
+    """`file_time` is the output's or, from version 6, mostly the step's start. 0 is unknown.
+
+    It shows the `earliest` and the `latest` date at which the line's build can have begun.
+    """
 
     ended: int
     started: int
     number: int
-    file_time: int
     output: str
-
-    @property
-    def earliest(self) -> int:
-        """The earliest date at which its build can have begun."""
-        return self.file_time - self.ended
-
-    @property
-    def latest(self) -> int:
-        """The latest such date."""
-        return self.file_time - self.started
+    file_time: int
+    earliest: int
+    latest: int
 
 
 def read_ninja(text: str, path: Path, options: ReadOptions) -> History:
@@ -98,10 +93,11 @@ def _read_log(text: str) -> tuple[int, list[_Line], list[str]]:
     lines, damaged = [], []
     for number, line in enumerate(text.split("\n"), 1):
         if (cells := _LINE.fullmatch(line)) and int(cells[1]) <= int(cells[2]):
-            started, ended, date = map(int, cells.group(1, 2, 3))
+            start, end, date = int(cells[1]) * _MS, int(cells[2]) * _MS, int(cells[3])
             # Windows counts hundreds of nanoseconds. The seconds of old versions are no use.
             date = date if date > 10**17 else date * 100 if date > 10**15 else 0
-            lines.append(_Line(ended * _MS, started * _MS, number, date, canonical(cells[4])))
+            output = canonical(cells[4])
+            lines.append(_Line(end, start, number, output, date, date - end, date - start))
         elif line.strip() and not line.startswith("#"):
             damaged.append(number)
     if not lines:

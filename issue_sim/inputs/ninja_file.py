@@ -11,15 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from issue_sim.errors import (
-    MAX_FILE_BYTES,
-    MAX_NESTING,
-    MAX_SLOTS,
-    InputError,
-    naming,
-    quoted,
-    unknown,
-)
+from issue_sim.errors import MAX_FILE_BYTES, MAX_NESTING, InputError, naming, quoted, unknown
 from issue_sim.model.files import read_text
 
 PHONY = "phony"
@@ -101,9 +93,9 @@ class BuildFile:
             scope.rules[rest.strip()] = bindings
         elif keyword == "pool":
             slots = self._expanded(bindings.get("depth", ""), scope.variables.get).strip()
-            if not re.fullmatch("[0-9]{1,18}", slots):
+            if not re.fullmatch("[0-9]{1,9}", slots):
                 raise InputError("a pool needs a line such as 'depth = 4'")
-            self.pools[rest.strip()] = min(int(slots), MAX_SLOTS)
+            self.pools[rest.strip()] = int(slots)
         elif keyword in ("include", "subninja"):
             path = self.path.parent / self._expanded(rest.strip(), scope.variables.get)
             own = _Scope(scope.variables.new_child(), scope.rules.new_child())

@@ -8,15 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from issue_sim.errors import (
-    MAX_AMOUNT,
-    MAX_DURATION_NS,
-    MAX_OPS,
-    MAX_SLOTS,
-    InputError,
-    quoted,
-    unknown,
-)
+from issue_sim.errors import MAX_AMOUNT, MAX_DURATION_NS, MAX_SLOTS, InputError, quoted, unknown
 from issue_sim.history.records import UNKNOWN, History, Pool
 from issue_sim.inputs.jobs import Job, Run, history_of_runs
 from issue_sim.model.files import parse_duration
@@ -42,7 +34,7 @@ class _File(Struct, rename="camel"):
 
 
 class _Specification(Struct):
-    tasks: Annotated[list[_Task], Meta(min_length=1, max_length=MAX_OPS)]
+    tasks: Annotated[list[_Task], Meta(min_length=1)]
     files: tuple[_File, ...] = ()
 
 

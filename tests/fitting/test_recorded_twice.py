@@ -120,3 +120,18 @@ def test_clocks_whose_first_run_comes_late_do_not_overfill_a_port():
     clocks = [simulated({"a": op()}, 1, seed, arrivals=arrivals) for seed in range(3)]
     report = issue_sim.report(trace for traces in clocks for trace in traces)
     assert (report.runs, report.ports["p"].peak, report.overloaded) == (90, 1, False)
+
+
+def test_a_burst_that_was_recorded_twice_keeps_its_queue(tmp_path):
+    async def burst():
+        llm = issue.Port(1, name="llm")
+
+        async def work(ctx):
+            await issue.retire({"call": issue.op(lambda _: issue.testing.sleep(3), port=llm)})
+
+        graphs = [{"agent": issue.op(work, port=issue.OPEN)} for _ in range(3)]
+        await asyncio.gather(*map(issue.retire, graphs))
+
+    model = issue_sim.load(recorded(tmp_path / "t.jsonl", burst, burst))
+    walls = [trace.wall_ns / 1e9 for trace in issue_sim.simulate(model) if not trace.inside]
+    assert sorted(walls) == [3, 3, 6, 6, 9, 9]

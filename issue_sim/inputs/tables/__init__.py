@@ -14,17 +14,8 @@ import numpy as np
 from numpy import isnan
 
 from issue_sim.errors import InputError, folded, quoted
-from issue_sim.history.records import (
-    UNKNOWN,
-    Ending,
-    History,
-    Jobs,
-    Pool,
-    Words,
-    history_of,
-    jobs_of,
-    runs_of,
-)
+from issue_sim.history import records
+from issue_sim.history.records import UNKNOWN, Ending, History, Jobs, Pool, Words
 from issue_sim.inputs.tables.headers import Column, slot_of
 from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in
 from issue_sim.inputs.tables.rows import Rows, groups_of, mapped
@@ -43,23 +34,26 @@ def read_table(
     """The runs in a table. `name` stands in for missing names, and `link` for a deps column."""
     parts = _parts(Rows(sheet, date_order), name, link)
     sheet.cells.clear()  # Cells and rows are freed before the history sorts its own columns.
-    return history_of(name, **parts)
+    return records.history_of(name, **parts)
 
 
 def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:
+    """The arguments of `history_of`."""
     if not (rows.used & (rows.ending != Ending.GAVE_UP)).any():
         cause = "no job ever ran." if rows.used.any() else "no row can be used."
         raise InputError(" ".join([cause, *rows.about_left_out(), *dict.fromkeys(rows.notes)]))
     grouping = Grouping(rows)
     links = Links(rows, grouping)
-    if link or "deps" in rows.columns:
-        (link or link_by_names)(links)
+    if link:
+        link(links)
+    elif "deps" in rows.columns:
+        link_by_names(links)
     elif not grouping.separate:
         link_by_times(links)
     sources, jobs, deps = _jobs(rows, grouping, links)
     firsts = np.empty(jobs.run.max() + 1, np.int64)  # some row of each run
     firsts[jobs.run] = sources
-    runs = runs_of(
+    runs = records.runs_of(
         jobs,
         workload=mapped(rows.words("application"), lambda text: text or name)[firsts],
         title=_titles(rows, grouping, firsts, name),
@@ -110,7 +104,7 @@ def _jobs(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, Jobs, Int
     ended = column(_in_ns(rows.end), UNKNOWN)
     for join, dep in deps[is_join[deps[:, 0]]].tolist():
         ended[join] = max(ended[join], ended[dep])
-    jobs = jobs_of(
+    jobs = records.jobs_of(
         run=groups_of(run),
         name=_names(rows, grouping)[sources].where(is_join, "joined"),
         pool=_pool_names(rows)[sources].where(is_join, OPEN),
@@ -134,17 +128,19 @@ def _further_tasks(rows: Rows) -> Ints:
 
     Here that row stands once for each task but the first.
     """
-    waiting = np.flatnonzero(rows.used & (rows.ending == Ending.GAVE_UP))
+    is_slurm = rows.sheet.tool == "Slurm"
+    waiting = np.flatnonzero(rows.used & (rows.ending == Ending.GAVE_UP) & is_slurm)
     further = np.zeros(len(waiting), np.int64)
     for at, id in enumerate(rows.words("id")[waiting].tolist()):
         ranges = _RANGE.findall(id.partition("_[")[2].partition("%")[0])
         tasks = sum(len(range(int(a), int(b or a) + 1, int(step or 1))) for a, b, step in ranges)
-        further[at] = max(0, tasks - 1) if rows.sheet.tool == "Slurm" else 0
+        further[at] = max(0, tasks - 1)
     check_rows(int(rows.used.sum() + further.sum()))
     return np.repeat(waiting, further)
 
 
 def _in_ns(times: Floats) -> Ints:
+    """In two parts, since a float cannot hold a date in nanoseconds."""
     fractions, wholes = np.modf(np.nan_to_num(times).clip(-9e15, 9e15))
     ns = wholes.astype(np.int64) * NS_PER_US + np.rint(fractions * NS_PER_US).astype(np.int64)
     return np.where(isnan(times), UNKNOWN, ns)

@@ -9,20 +9,12 @@ from unicodedata import normalize
 import numpy as np
 from numpy import isnan
 
-from issue_sim.errors import (
-    MAX_AMOUNT,
-    MAX_DURATION_NS,
-    MAX_SLOTS,
-    MAX_YEARS,
-    InputError,
-    folded,
-    quoted,
-)
+from issue_sim.errors import MAX_AMOUNT, MAX_SLOTS, MAX_YEARS, InputError, folded, quoted
 from issue_sim.history.records import Ending, Flags, Words, classes_of
 from issue_sim.inputs import left_out
 from issue_sim.inputs.tables.headers import MOMENTS, SPEND, Column
-from issue_sim.inputs.tables.sheet import BLANKS, DATED, Sheet
-from issue_sim.inputs.tables.values import DAY, HOUR, NS_PER_US, SECOND, Values, has_dates
+from issue_sim.inputs.tables.sheet import BLANKS, Sheet, seem_times
+from issue_sim.inputs.tables.values import DAY, HOUR, SECOND, Values, has_dates
 from issue_sim.model import Floats, Ints
 from issue_sim.model.files import DateOrder
 
@@ -41,7 +33,7 @@ _FAILED = (
     f"{_REQUEUED}, failed, failure, fail, error, errored, timed out, timing out, timeout,"
     " out of memory, node fail, boot fail, deadline, startup failure"
 )
-_LONGEST = MAX_DURATION_NS / NS_PER_US
+_LONGEST = MAX_YEARS * 365 * DAY
 _MOST_NUMBERED_POOLS = 100
 _AMOUNT = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)([KMGTP]?)")
 
@@ -144,7 +136,7 @@ class Rows:
             if not sheet.has(role, r"\d"):  # "Completed" may hold yes and no.
                 del columns[role]
         wait = columns.get("wait")
-        if wait and not wait.terms and DATED.match(max(sheet.texts(wait.header), key=len)):
+        if wait and not wait.terms and seem_times(sheet.texts(wait.header)):
             columns.setdefault("queued", columns.pop("wait"))  # "Queue time" may be when.
         times = {
             role: self.values.times(columns[role], columns.get(f"{role}_day"), role in sheet.chosen)

@@ -14,14 +14,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from issue_sim.errors import (
-    MAX_CELL_CHARACTERS,
-    MAX_NESTING,
-    MAX_OPS,
-    MAX_TITLE_ROWS,
-    InputError,
-    quoted,
-)
+from issue_sim.errors import MAX_NESTING, MAX_OPS, MAX_TITLE_ROWS, InputError, quoted
 from issue_sim.inputs import left_out
 from issue_sim.inputs.tables.headers import (
     MOMENTS,
@@ -36,7 +29,7 @@ _BLANK_WORDS = ["", "-", "\N{EM DASH}", "n/a", "#n/a", "na", "nan", "nat", "null
 _BLANK_WORDS += ["<null>", "[null]", "<na>", "NaN", "NaT"]
 BLANKS = frozenset(case(word) for word in _BLANK_WORDS for case in (str, str.upper, str.title))
 _NO_VALUE = BLANKS | {"Unknown"}  # Slurm's word for a time that has not come
-DATED = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]|1[0-9]{9}(?:[0-9]{3})*(?![0-9])")
+_DATED = re.compile(r"[0-9]{1,4}([-/.])[0-9]{1,2}\1[0-9]|1[0-9]{9}(?:[0-9]{3})*(?![0-9])")
 
 _BLOCK_ROWS = 500  # Rows are taken so many at a time, and only their text is kept.
 _MOST_FIELDS = 10_000
@@ -64,7 +57,7 @@ class Sheet:
             found = {}
             for header, values in columns:
                 if header not in parts:
-                    needed = may_have_a_role(header, chosen) or _seem_times(values)
+                    needed = may_have_a_role(header, chosen) or seem_times(values)
                     parts[header] = ["\0" * len(lines)] if needed else []
                 if len(parts) > _MOST_FIELDS:
                     raise InputError(f"rows have more fields than the limit of {_MOST_FIELDS:,}")
@@ -111,9 +104,10 @@ def _in_blocks(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[list[int], lis
         yield [line for line, _ in block], [row for _, row in block]
 
 
-def _seem_times(values: Sequence[Any]) -> bool:
+def seem_times(values: Sequence[Any]) -> bool:
+    """Whether the first that is not blank begins as most dates and Unix times do."""
     texts = (_text(value).strip() for value in values)
-    return bool(DATED.match(next((text for text in texts if text not in _NO_VALUE), "")))
+    return bool(_DATED.match(next((text for text in texts if text not in _NO_VALUE), "")))
 
 
 def _joined(values: Sequence[Any], header: str) -> str:
@@ -208,7 +202,7 @@ def _flattened(
 
 # CSV
 
-_HEAD_CHARACTERS = 100_000
+_HEAD_CHARACTERS, _LONGEST_CELL = 100_000, 10_000_000
 _FILLER = " \t\n\N{NO-BREAK SPACE}-`"  # all that an empty row, a rule or a code fence holds
 _SACCT_FOR_THE_EYE = re.compile(r"\bJob(?:ID|IDRaw|Name)\b.{0,999}\n *-++(?: +-++)+ *\n")
 _SACCT_FREE_TEXT = re.compile(r"jobname|constraints|\w*comment|submitline|workdir|extra", re.I)
@@ -235,7 +229,7 @@ def csv_sheet(text: str, chosen: Mapping[str, str]) -> Sheet:
     if not (header := max(_possible_headers(head), key=score, default=None)):
         raise InputError(f"there is no header in the first {MAX_TITLE_ROWS} rows")
     columns, flaws = roles_of(header.cells, chosen), defaultdict[str, list[int]](list)
-    usual = csv.field_size_limit(MAX_CELL_CHARACTERS)  # One task may have thousands of deps.
+    usual = csv.field_size_limit(_LONGEST_CELL)  # One task may have thousands of deps.
     try:
         rows = _csv_rows(text, header, columns, flaws)
         first = list(islice(rows, 1))

@@ -53,7 +53,7 @@ class Values:
     """Reads one table's columns. Numbers with one reading settle the likes of 1,234.
 
     A cell that is blank or cannot be read gives NaN. The `unreadable` rows are kept by header,
-    with the cause for the first. In the columns `with_units`, some cell names its own unit.
+    with the cause for the first. In the columns `with_units`, some cell is no bare number.
     """
 
     def __init__(self, sheet: Sheet, date_order: DateOrder | None) -> None:
@@ -86,21 +86,24 @@ class Values:
         if column.terms:
             return self._sum(column, of_times=True)
         cells, unit_ns = self._sheet.texts(column.header), column.unit_ns
-        if days and _TIME_OF_DAY.fullmatch(_sample(cells)):
+        if days and _TIME_OF_DAY.fullmatch(next(filter(None, cells), "")):
             cells = list(map(_on_day, self._sheet.texts(days.header), cells))
-        sample = _sample(cells)
         compact = not unit_ns and all(map(_COMPACT_DATE.match, filter(None, cells)))
-        bare = _NUMERAL.fullmatch(sample) and not (compact or _NUMERIC_DATE.match(sample))
-        is_iso = compact or (not unit_ns and re.match("[0-9]{4}-", sample))
+        is_iso = not unit_ns and (compact or next(filter(None, cells))[4:5] == "-")
         quick = self._dates.iso if is_iso else self._quick_number
         thorough = self._dates.read if compact else partial(self._time, column)
         values = self._read(column, quick, thorough, cells)
-        if bare and not unit_ns and (values > 0).any():
-            unit_ns = _unit_of_times(column, values[values > 0], sure)
+        bare = column.header not in self.with_units
+        if not unit_ns and len(positive := values[values > 0]):
+            unit_ns = _unix_unit(positive)
+            if bare and not unit_ns:
+                _check_offsets(column, positive, sure)
         values *= (unit_ns or UNITS["s"]) / NS_PER_US
         self.refuse(column, values, values > _LAST_DATE, "is after 2128")
         if not has_dates(values):
-            values[(values < 0) & (not bare)] = nan  # as tools write a time that never was
+            values[(values < 0) & (is_iso or not bare)] = (
+                nan  # as tools write a time that never was
+            )
             return self.refuse(column, values, values < 0, "is negative")
         values[values <= 0] = nan
         if len(undated := np.flatnonzero(values < _FIRST_DATE)):
@@ -130,12 +133,17 @@ class Values:
         self, column: Column, quick: _Parser, thorough: _Parser, cells: list[str] | None = None
     ) -> Floats:
         """Each cell as `quick` reads it or, if that fails, as `thorough` does."""
-        remembered = lru_cache(2**17)(lambda cell: thorough(_as_typed(cell)))
+
+        @lru_cache(2**17)
+        def remembered(cell: str) -> float:
+            if len(cell) > _LONGEST_CELL:
+                raise InputError(f"{quoted(cell)} is too long for a number or a time")
+            if (value := thorough(typed := _as_typed(cell))) and not _NUMERAL.fullmatch(typed):
+                self.with_units.add(column.header)
+            return value
 
         def slowly(cell: str) -> float:
             try:
-                if len(cell) > _LONGEST_CELL:
-                    raise InputError(f"{quoted(cell)} is too long for a number or a time")
                 return remembered(cell)
             except _Ambiguous as error:
                 raise InputError(error.cause, self._sheet.place(len(values), column)) from None
@@ -171,9 +179,7 @@ class Values:
             else:
                 advice = "end the header with (h:mm) or (m:ss)"
                 raise _Ambiguous(f"{quoted(cell)} could be h:mm or m:ss; {advice}")
-        if ns := parse_duration(self._plain(cell)):
-            self.with_units.add(column.header)
-        return ns / unit_ns
+        return parse_duration(self._plain(cell)) / unit_ns
 
     def _time(self, column: Column, cell: str) -> float:
         """In the column's unit."""
@@ -234,21 +240,19 @@ def _as_typed(cell: str) -> str:
     return _GROUP_SPACE.sub("", normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
 
 
-def _sample(cells: list[str]) -> str:
-    """The first cell with a digit, which shows how the column is written."""
-    return _as_typed(next(filter(re.compile(r"\d").search, cells), "")[:_LONGEST_CELL])
-
-
 def _decimal_marks(numeral: str) -> str:
     return "".join(mark for mark, pattern in _NUMERALS.items() if pattern.fullmatch(numeral))
 
 
-def _unit_of_times(column: Column, numbers: Floats, sure: bool) -> int:
-    """That in which bare numbers are dates of our era. Other numbers are offsets in seconds."""
-    middle = float(np.sort(numbers)[len(numbers) // 2])
-    for unit in ("s", "ms", "us", "ns"):
-        if _FIRST_DATE <= middle * UNITS[unit] / NS_PER_US <= _LAST_DATE:
-            return UNITS[unit]
+def _unix_unit(numbers: Floats) -> int | None:
+    """That in which most of these numbers are dates of our era, if any."""
+    middle = np.sort(numbers)[len(numbers) // 2] / NS_PER_US
+    units = (UNITS[unit] for unit in ("s", "ms", "us", "ns"))
+    return next((unit for unit in units if _FIRST_DATE <= middle * unit <= _LAST_DATE), None)
+
+
+def _check_offsets(column: Column, numbers: Floats, sure: bool) -> None:
+    """Refuse bare numbers that may well not be seconds."""
     place = f"column {quoted(column.header)}"
     if not sure and column.stem in PLAIN_TIMES:
         raise InputError(
@@ -259,11 +263,10 @@ def _unit_of_times(column: Column, numbers: Floats, sure: bool) -> int:
     in_range = _SERIAL_DAYS[0] <= numbers.min() <= numbers.max() <= _SERIAL_DAYS[1]
     if in_range and ((numbers % 1).any() or not sure):
         raise InputError(
-            f"{middle:g} could be a spreadsheet's serial date or a number of seconds; format"
+            f"{numbers[0]:g} could be a spreadsheet's serial date or a number of seconds; format"
             " the cells as dates, or end the headers with (days) or (s)",
             place,
         )
-    return UNITS["s"]
 
 
 def _on_day(day: str, time: str) -> str:
