@@ -23,7 +23,6 @@ from issue_runtime.api.events import (
 )
 from issue_runtime.api.options import Batch, Key, Rate, Retry, Spend, Undo
 from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
-from issue_runtime.building import fan_out, op
 from issue_runtime.dispatch.leases import SharedLimits
 from issue_runtime.errors import (
     Abandoned,
@@ -42,7 +41,7 @@ from issue_runtime.errors import (
     UpstreamFault,
     WaitTooLong,
 )
-from issue_runtime.ops import Op
+from issue_runtime.ops import Op, fan_out, op
 from issue_runtime.outcome import Failure, LeftBehind, Outcome, Suspension, critical_path, summarize
 from issue_runtime.ports import OPEN, Port
 from issue_runtime.running import RunSettings, abandon, all, resume, retire, run

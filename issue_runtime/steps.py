@@ -9,9 +9,8 @@ from issue_runtime.api import arguments
 from issue_runtime.api.contexts import Context, EffectContext, Gives, HookContext
 from issue_runtime.api.options import Retry
 from issue_runtime.blocking import BlockingWork
-from issue_runtime.building import op
 from issue_runtime.maybe import catching, sequentially, then
-from issue_runtime.ops import AnyWork, Op, Undoer
+from issue_runtime.ops import AnyWork, Op, Undoer, op
 from issue_runtime.ports import Port
 
 T = TypeVar("T")

@@ -39,7 +39,7 @@ class Options:
     def __init__(
         self,
         fan_out: FanOut | None = None,
-        batch: Batch[Any, Any, Any] | None = None,
+        batch_work: Batch[Any, Any, Any] | None = None,
         other_ports: tuple[Any, ...] = (),
         /,
         *,
@@ -70,13 +70,13 @@ class Options:
                 arguments.function(name, function)
         if fan_out and (always or fallback is not None):
             raise TypeError("a fan-out takes neither always nor fallback")
-        if batch is not None and (self.middleware or undo or slots != 1 or other_ports or deps):
+        if batch_work and (self.middleware or undo or slots != 1 or other_ports or deps):
             raise ValueError(
                 "a batch is one call in one slot of one port, so its ops take no middleware, undo, "
                 "slots, further ports or named deps"
             )
         self.other_ports = other_ports
-        self.batch = batch
+        self.batch = batch_work
         self.items: Iterable[object] | None = None  # For a fan-out or batched op with no source.
         self.retry: Retry | None = retry
         self.when: Callable[..., object] | None = when
@@ -93,7 +93,7 @@ class Options:
             policy_of(retry),
             fan_out,
             None if max_wait is None else arguments.nanoseconds("max_wait", max_wait),
-            None if batch is None else batch._policy,
+            None if batch_work is None else batch_work._policy,
             len(after),
             when is not None,
             bool(always),

@@ -184,10 +184,10 @@ async def test_a_generator_that_raises_or_is_used_up_is_not_taken_for_a_shorter_
 
 @on_a_clock
 async def test_an_iterator_that_two_ops_return_is_not_taken_for_an_empty_one():
-    rows = gives(map(str, [1, 2]))
+    rows = gives(itertools.repeat("1", 2))
     first = each(op(rows))
     outcome = await issue.retire({"first": first, "second": each(op(rows, after=[first]))})
-    assert outcome["first"].value == ["1", "2"]
+    assert outcome["first"].value == ["1", "1"]
     assert (outcome.primary.label, "used up" in str(outcome.primary.error)) == ("second", True)
 
 
