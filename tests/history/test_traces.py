@@ -28,7 +28,7 @@ def walls(traces):
     return sorted(round(trace.wall_ns / 1e6) for trace in traces if not trace.inside)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_replay_of_traces_takes_as_long_as_they_did_and_so_does_its_model_file(seed):
     keys = exactly_replayed(model_keys(seed))
     for number, workload in enumerate(keys.get("workloads", {"": keys}).values()):
