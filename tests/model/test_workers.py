@@ -95,8 +95,7 @@ def test_progress_goes_from_nothing_to_all_in_each_stage():
 
 def test_the_collector_is_left_as_it_was_however_threads_overlap():
     before, first, second = gc.get_threshold(), collected_rarely(), collected_rarely()
-    with ExitStack() as ending_later:
-        with first:
-            ending_later.enter_context(second)
-            assert gc.get_threshold()[0] > before[0]
+    with ExitStack() as ending_later, first:
+        ending_later.enter_context(second)
+        assert gc.get_threshold()[0] > before[0]
     assert gc.get_threshold() == before
