@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from issue_spec.analysis import PathStep, Summary, Timing, critical_path, summarize
 from issue_spec.errors import CycleError, IssueError, TraceError
 from issue_spec.lazy import on_first_use
 from issue_spec.limits import BatchPolicy, Enclosing, RateLimit, RetryPolicy, UndoPolicy
@@ -18,16 +17,19 @@ from issue_spec.trace import (
     Pause,
     PortChange,
     PortTrace,
+    Timing,
     Trace,
 )
 
 if TYPE_CHECKING:
+    from issue_spec.analysis import PathStep, Summary, critical_path, summarize
     from issue_spec.laws import Violation, check_traces
     from issue_spec.trace_file import TornTraceWarning, read_traces, write_traces
 else:
     __getattr__, __dir__ = on_first_use(
         __name__,
         {
+            "analysis": ["PathStep", "Summary", "critical_path", "summarize"],
             "laws": ["Violation", "check_traces"],
             "trace_file": ["TornTraceWarning", "read_traces", "write_traces"],
         },

@@ -4,20 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from issue_spec.limits import NS_PER_SECOND
-from issue_spec.trace import Attempt, OpTrace, Trace
+from issue_spec.trace import Attempt, OpTrace, Timing, Trace, split_time
 
 SHORTEST_RANKED_WAIT = 0.001
-
-
-@dataclass(frozen=True, slots=True)
-class Timing:
-    """Seconds from a run's start to an op's settling, by what the op was doing."""
-
-    blocked: float = 0.0
-    held: float = 0.0
-    queue: float = 0.0
-    run: float = 0.0
-    backoff: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,25 +40,6 @@ def visits(op: OpTrace) -> tuple[Attempt, ...]:
     queued_ns = op.issued_ns if op.ready_ns is None else op.ready_ns
     returned = op.status == "retired"
     return (Attempt(queued_ns, op.issued_ns, op.settled_ns, "returned" if returned else "failed"),)
-
-
-def split_time(
-    ready_ns: int | None, attempts: Iterable[Attempt], fell_back_ns: int | None, until_ns: int
-) -> Timing:
-    """Split the time up to `until_ns`. Whatever no other stage accounts for, the op was held."""
-    blocked = until_ns if ready_ns is None else ready_ns
-    if ready_ns is not None and fell_back_ns is not None:
-        blocked += until_ns - fell_back_ns  # On its fallback.
-    queue = run = backoff = 0
-    for attempt in attempts:
-        left_queue = attempt.ended_ns if attempt.issued_ns is None else attempt.issued_ns
-        queue += left_queue - attempt.queued_ns
-        run += attempt.ended_ns - left_queue
-        if attempt.backoff_until_ns is not None:
-            backoff += min(attempt.backoff_until_ns, until_ns) - attempt.ended_ns
-    held = until_ns - blocked - queue - run - backoff
-    second = NS_PER_SECOND
-    return Timing(blocked / second, held / second, queue / second, run / second, backoff / second)
 
 
 def timing(trace: Trace, label: str) -> Timing:

@@ -5,8 +5,10 @@ Times are integer nanoseconds.
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Final, Literal
+from typing import TYPE_CHECKING, Final, Literal
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 NS_PER_SECOND: Final = 1_000_000_000
 LONGEST_BACKOFF_NS: Final = 100 * 365 * 86_400 * NS_PER_SECOND
@@ -134,10 +136,13 @@ class Terms:
 PLAIN: Final = Terms()
 
 
-def exact(amount: float | int) -> int | Fraction:
+def exact(amount: float | int) -> "int | Fraction":
     """`amount` as it was written, so that ten charges of 0.1 fit a limit of 1."""
-    whole = int(amount)
-    return whole if whole == amount else Fraction(str(amount))
+    if amount == int(amount):
+        return int(amount)
+    from fractions import Fraction  # It is slow to import, and the runtime has no use for it.
+
+    return Fraction(str(amount))
 
 
 def misspelled_unit(

@@ -29,9 +29,9 @@ def unscaled(amount: Amount) -> float:
     return amount / ONE
 
 
-def amounts_of(spend: Spend | None) -> Amounts:
+def amounts_of(spend: Spend) -> Amounts:
     """A spend in parts."""
-    return {unit: scaled(amount) for unit, amount in spend.items()} if spend else {}
+    return {unit: scaled(amount) for unit, amount in spend.items()}
 
 
 class Charge:
@@ -152,7 +152,7 @@ class Bucket(Meter):
     def fits_at(self, amounts: Amounts, priority: int, now: int) -> int:
         cost = self.cost(amounts)
         excess = self._used(now) + (cost - self.limit_for(priority)) * self.per_ns
-        return now if excess <= 0 or not cost else now - (-excess // self.pace)
+        return max(now - (-excess // self.pace), now) if cost else now
 
     def add(self, charge: Charge) -> None:
         self.expire(charge.at)

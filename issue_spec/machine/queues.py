@@ -3,8 +3,7 @@
 from bisect import insort
 from collections import deque
 from heapq import heappop, heappush, heapreplace
-from itertools import islice
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from issue_spec.machine.meter import Charge
 
@@ -154,23 +153,23 @@ class Queue(Generic[W]):
     def head(self) -> W | None:
         """The waiter whose turn it is."""
         first = self._first_of_lanes() if self.tiers else self.line.first
-        if first is not None and self.per_key is not None and self.is_over_key_limit(first):
+        if first is not None and self.is_over_key_limit(first):
             first = None
         if self.insisting and (first is None or self.insisting[0].rank <= first.rank):
             return self.insisting[0]
-        return cast("W | None", first)
+        return first  # type: ignore[return-value]  # Lanes hold only what `add` was given.
 
     def is_empty(self) -> bool:
         """Whether it has no waiters, other than those that insist."""
         return not self.tiers and not self.line.size
 
-    def waiters(self, most_per_lane: int | None = None) -> list[W]:
-        """By priority and joining. This changes nothing, so any thread may ask."""
+    def waiters(self, only_firsts: bool = False) -> list[W]:
+        """All, or those that head a lane or insist, by priority and joining. Any thread may ask."""
         lanes = [lane for tier in list(self.tiers.values()) for lane in list(tier.lanes.values())]
         found: list[Any] = self.insisting[:]
         for lane in [self.line, *lanes]:
-            found += islice(lane.waiters, most_per_lane)
-        return sorted([waiter for waiter in found if waiter.is_queued], key=order)
+            found += [lane.first] if only_firsts else lane.waiters
+        return sorted([waiter for waiter in found if waiter and waiter.is_queued], key=order)
 
     # Keys at their limit (K2, K9)
 
@@ -216,7 +215,7 @@ class Queue(Generic[W]):
 
     def note_served(self, waiter: Waiter) -> None:
         """The head has left to issue. Its key goes behind its equals, and sets the level."""
-        if not self.tiers or (tier := self.tiers.get(waiter.rank)) is None:
+        if (tier := self.tiers.get(waiter.rank)) is None:
             return
         if (lane := tier.lanes.get(waiter.key)) is not None:
             lane.turn = self._next_number()
@@ -276,7 +275,7 @@ class Queue(Generic[W]):
     # Lanes and their heaps
 
     def _lane(self, waiter: Waiter) -> Lane | None:
-        tier = self.tiers.get(waiter.rank) if self.tiers else None
+        tier = self.tiers.get(waiter.rank)
         return None if tier is None else tier.lanes.get(waiter.key)
 
     def _open(self, lane: Lane) -> Lane:

@@ -5,11 +5,9 @@ Nothing here changes that state.
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 from typing import Any, Final, Literal, NamedTuple
 
 from issue_spec import trace
-from issue_spec.analysis import Timing, split_time
 from issue_spec.limits import PLAIN, OpStatus
 from issue_spec.machine.graph import Labeller
 from issue_spec.machine.records import (
@@ -23,7 +21,7 @@ from issue_spec.machine.records import (
     Run,
 )
 from issue_spec.machine.states import IN_SLOT, SETTLED, Phase, State
-from issue_spec.trace import Attempt, EffectTrace, OpTrace, PortChange, PortTrace, Trace
+from issue_spec.trace import Attempt, EffectTrace, OpTrace, PortChange, PortTrace, Timing, Trace
 
 _STATUSES: Final[dict[State, OpStatus]] = {
     State.RETIRED: "retired",
@@ -95,7 +93,7 @@ def visits_of(run: Run, op: int) -> tuple[Attempt, ...]:
 def timing_of(run: Run, op: int) -> Timing:
     """S9, for an op that has settled or stalled."""
     until = run.stalled_at[op][-1] if run.states[op] is State.STALLED else run.settled_at[op]
-    return split_time(run.ready_at[op], visits_of(run, op), run.fell_back_at.get(op), until)
+    return trace.split_time(run.ready_at[op], visits_of(run, op), run.fell_back_at.get(op), until)
 
 
 def trace_of(
@@ -333,9 +331,9 @@ def waiting_for(port: Port) -> Obstacle | None:
 
 def oldest_wait(port: Port, now: int) -> int:
     """How long the op that has waited longest has done so. It is the first of some line."""
-    firsts = port.queue.waiters(most_per_lane=1)
+    firsts = port.queue.waiters(only_firsts=True)
     for group in list(port.groups.values()):
-        firsts += islice(group.claims, 1)
+        firsts += list(group.claims)[:1]
     for run in list(port.runs) if port.adopted else ():
         firsts += [it for it in run.claims[:] if it and it.is_waiting and port in it.ports]
     return max(now - min([claim.joined_at for claim in firsts], default=now), 0)

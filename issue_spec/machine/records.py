@@ -164,7 +164,7 @@ class Port:
         self.shared = shared
         # Whether it is nothing but a number of slots.
         self.plain = not (self.rates or adopted or shared or per_key or max_pending is not None)
-        self.latest = PortRecord(self, 0)
+        self.as_found = [PortRecord(self, 0)]  # New runs share this as their `port_log`.
         self.vacate()
 
     def vacate(self) -> None:
@@ -197,6 +197,7 @@ class Claim(Waiter):
     """An op's visit to its ports: from joining, through an attempt, to the end of any backoff."""
 
     amounts: Amounts = NO_DICT  # What it spends.
+    left: tuple[Port, ...] = ()  # K8: the ports in whose queues it has stood before.
     timer: Timer | None = None  # Its wait limit, timeout or backoff.
     group: Group | None = None
     lease: Lease | None = None  # Asked for, or granted.
@@ -211,12 +212,11 @@ class Claim(Waiter):
         self.run = run
         self.op = op
         self.key = run.key
-        self.ports: tuple[Port, ...] = (run.ports[op],)
-        self.at: tuple[Port, ...] = self.ports  # K8: those in whose queues it stands,
-        self.visited: tuple[Port, ...] = self.ports  # and those in which it ever has.
+        self.ports = run.ports_of(op)
+        self.at = self.ports  # K8: those in whose queues it stands.
         if not run.plain:
-            self.ports, self.slots = run.ports_of(op), run.slots[op]
-            self.rank = -run.terms[op].priority
+            self.at = self.ports[:1] if run.other_ports else self.ports
+            self.rank, self.slots = -run.terms[op].priority, run.slots[op]
             self.amounts = amounts_of(run.spends[op]) if op in run.spends else NO_DICT
 
     @property
@@ -517,7 +517,7 @@ class Run:
 
     def rank(self, op: int) -> tuple[int, int]:
         """The sort key of canonical order, in which children come just before their fan-out."""
-        parent = self.parents.get(op) if self.parents else None
+        parent = self.parents.get(op)
         return (op, 0) if parent is None else (parent, op - self.children[parent].stop)
 
     def in_canonical_order(self) -> Sequence[int]:

@@ -83,7 +83,7 @@ def free(step: Step, claim: Claim, by: Run) -> None:
         if (autoscaler := port.autoscaler) is not None and autoscaler.policy.single_use:
             autoscaler.drop(claim.slots)
             resize(step, port, autoscaler.usable)
-        if autoscaler is not None or (port.pending and not port.adopted):
+        if autoscaler is not None or port.pending:
             step.look_at(port)
     if claim.lease is not None:
         step.actions.append((Act.RELEASE, by, claim.lease))
@@ -152,7 +152,7 @@ def shift(port: Port, by: int) -> None:
         port.held_until += by
     if port.unlisted_until is not None:
         port.unlisted_until += by
-    port.latest = PortRecord(port, 0)
+    port.as_found = [PortRecord(port, 0)]
 
 
 # Autoscaling
@@ -184,17 +184,21 @@ def autoscale(step: Step, port: Port, autoscaler: Autoscaler) -> None:
 
 def enter_ports(run: Run, now: int) -> None:
     """The run starts, or goes on, and notes how it finds its ports."""
-    is_new = not run.port_log
     for port in run.used_ports:
         port.runs[run] = None
-        run.port_log = plus(run.port_log, port.latest if is_new else PortRecord(port, now))
+    if run.port_log:
+        run.port_log = run.port_log + [PortRecord(port, now) for port in run.used_ports]
+    elif len(run.used_ports) == 1:
+        run.port_log = run.used_ports[0].as_found
+    else:
+        run.port_log = [port.as_found[0] for port in run.used_ports]
 
 
 def leave_port(run: Run, port: Port) -> None:
     """The run has ended, or is suspended."""
     port.runs.pop(run, None)  # The port may have been vacated.
     if port.history:
-        run.port_log = plus(run.port_log, port.latest)
+        _tell(run, port.history[-1])
     if port.unlisted_until is not None and port.unlisted_until >= run.origin:
         run.unlisted = plus(run.unlisted, port)
 
@@ -208,13 +212,19 @@ def note_unlisted(port: Port, until: int) -> None:
 def _record_change(step: Step, port: Port, most_told: int) -> PortRecord:
     """Put the change on the record of the port's newest runs, or in its own history."""
     step.look_at(port)
-    change = port.latest = PortRecord(port, step.now)
+    change = PortRecord(port, step.now)
+    port.as_found = [change]
     if port.largest is not None:
         change.serial += 1
         port.history = plus(port.history, change)
     else:
         for run in islice(reversed(port.runs), most_told):
-            run.port_log = plus(run.port_log, change)
+            _tell(run, change)
         if len(port.runs) > most_told:
             note_unlisted(port, step.now)
     return change
+
+
+def _tell(run: Run, change: PortRecord) -> None:
+    is_shared = len(run.port_log) < 2
+    run.port_log = plus(run.port_log[:] if is_shared else run.port_log, change)

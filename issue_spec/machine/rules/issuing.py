@@ -36,7 +36,7 @@ def issue(step: Step) -> None:
     step.dirty.clear()
     if step.waits:
         _set_rate_timers(step)
-    if not is_in_order and len(served) > 1:
+    if not is_in_order:
         served.sort(key=order)
     for claim in served:
         _start(step, claim)
@@ -104,8 +104,7 @@ def _serve_together(step: Step, served: list[Claim]) -> None:
 
 def _servable_head(step: Step, port: Port) -> Claim | None:
     """The port's head, if it would issue it now. Otherwise note what it waits for."""
-    if step.waits:
-        step.waits.pop(port, None)
+    step.waits.pop(port, None)
     head = port.queue.head()
     if head is None:
         port.obstacle = None if port.queue.is_empty() else "key"
@@ -237,7 +236,7 @@ def _begin_attempt(step: Step, claim: Claim) -> None:
     run.states[op] = State.RUNNING
     run.issued_at = run.dated(run.issued_at, op, step.now - run.origin)
     run.running += 1
-    if not run.failed_attempts or op not in run.failed_attempts:
+    if op not in run.failed_attempts:
         run.issued = plus(run.issued, op)
     terms = run.terms[op]
     if terms is not PLAIN and terms.timeout_ns is not None:

@@ -98,7 +98,7 @@ def _cannot_issue(port: Port, claim: Claim, held: int, held_by_key: int) -> bool
     The port's head holds up all the others, and a key's first op holds up the rest of that key.
     """
     if port.per_key is not None and held_by_key:
-        firsts = port.queue.waiters(most_per_lane=1)
+        firsts = port.queue.waiters(only_firsts=True)
         ahead = [it.slots for it in firsts if it.key == claim.key and order(it) < order(claim)]
         if held_by_key + max([claim.slots, *ahead[:1]]) > port.per_key:
             return True

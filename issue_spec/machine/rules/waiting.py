@@ -37,9 +37,9 @@ def move(step: Step, claim: Claim, to: Port) -> None:
         port.queue.remove(claim, step.now)
         _count(port, claim, -1)
         step.look_at(port)
-    claim.insists = to in claim.visited and not claim.insists
-    if to not in claim.visited:
-        claim.visited = (*claim.visited, to)
+    if not claim.insists:
+        claim.left += claim.at
+    claim.insists = to in claim.left and not claim.insists
     claim.at = claim.ports if claim.insists else (to,)
     for port in claim.at:
         port.queue.add(claim, step.now)
