@@ -29,7 +29,8 @@ _SAME = 0.01  # Figures that differ by less need no explaining.
 _SAME_SHARE = 0.002  # of the runs
 _NO_WAIT = 0.001  # of the mean run time
 _LONG_RECORD = 500  # runs
-_EFFORT = 20_000  # ops of the model, at each size
+_LARGE = 20_000  # ops: a larger record gets fewer sizes, and shorter replications than itself
+_EFFORT = 14_000  # ops of the model, at each size
 _ENOUGH_RUNS, _ENOUGH_REPLICATIONS = 100, 12
 _PARTS = 10  # to estimate a standard error from
 _BEYOND_CHANCE, _USUAL_CHANCE = 4, 2.5  # standard errors
@@ -160,7 +161,7 @@ class Checker:
     ) -> Playing:
         """Replications that are as long as the record, or as there is time for."""
         replay, arrivals = self._replay, []
-        share = max(_EFFORT / replay.ops_played, _LONG_RECORD / replay.runs_played)
+        share = max(_LARGE / replay.ops_played, _LONG_RECORD / replay.runs_played)
         for each in model.workloads:
             runs = math.ceil(min(share, 1) * len(self._workloads[each.name or ""]))
             if (own := each.arrivals).derived:
@@ -219,7 +220,7 @@ class Checker:
         span_ns = np.ptp(replay.starts) if keep_coming else math.inf
         busy_by_job = (jobs.duration + jobs.startup) / span_ns * jobs.claim
         busy_by_job[replay.work.detailed(lambda detail: not detail.leads)] = 0
-        is_large = replay.ops_played > _EFFORT  # It gets fewer sizes.
+        is_large = replay.ops_played > _LARGE
         for port in self.recorded:
             busy = busy_by_job[replay.work.users_of(port)].sum()
             least = max(replay.widest_claim(port), math.floor(busy) + 1)

@@ -84,8 +84,9 @@ class OpKeys:
     def all(self, staged: bool, curves: bool) -> Table:
         """Input counts only if it is `staged`. Without `curves`, durations are samples."""
         jobs, family, terms = self.history.jobs, self.family, self.terms
-        keys: Table = {key: [dep.label for dep in deps] for key, deps in family.links.items()}
-        keys = stated(**keys | {"fallback": keys["fallback"] and keys["fallback"][0]})
+        keys = stated(**{key: [dep.label for dep in deps] for key, deps in family.links.items()})
+        if "fallback" in keys:
+            keys["fallback"] = keys["fallback"][0]
         keys["port"] = self.pools if self.pools[1:] else self.pools[0]
         keys |= (
             self._width() | self._times(curves) | self._retry() | self._spend() | self._effects()
