@@ -12,7 +12,8 @@ SAMPLE = Path(__file__).with_name("format_1.jsonl")
 SERVING_SAMPLE = SAMPLE.with_name("format_1_serving.jsonl")
 PROVIDERS_SAMPLE = SAMPLE.with_name("format_1_providers.jsonl")
 SAMPLES = SAMPLE, SERVING_SAMPLE, PROVIDERS_SAMPLE
-KEYS = {key.name for part in filter(is_dataclass, vars(trace).values()) for key in fields(part)}
+PARTS = [part for part in filter(is_dataclass, vars(trace).values()) if part is not trace.Timing]
+KEYS = {key.name for part in PARTS for key in fields(part)}
 
 
 def first_keys():
