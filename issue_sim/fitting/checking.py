@@ -7,7 +7,7 @@ explains it and it is less than a slot makes up for.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -160,7 +160,7 @@ class Checker:
         self, model: Model, slots: Slots, seed: int = 0, replications: int | None = None
     ) -> Playing:
         """Replications that are as long as the record, or as there is time for."""
-        replay, arrivals = self._replay, []
+        replay, workloads = self._replay, []
         share = max(_LARGE / replay.ops_played, _LONG_RECORD / replay.runs_played)
         for each in model.workloads:
             runs = math.ceil(min(share, 1) * len(self._workloads[each.name or ""]))
@@ -168,8 +168,8 @@ class Checker:
                 own = own.lasting(max(runs, own.concurrent or 1), 0)
             elif own.runs == 1 < runs:  # The one run of a model with no arrivals, again and again.
                 own = Arrivals(runs, concurrent=1)
-            arrivals.append(own)
-        sized = model.with_slots(slots).with_arrivals(arrivals)
+            workloads.append(replace(each, arrivals=own))
+        sized = replace(model.with_slots(slots), workloads=tuple(workloads))
         enough = max(_ENOUGH_REPLICATIONS, _ENOUGH_RUNS // replay.runs_played)
         count = replications or min(math.ceil(_EFFORT / replay.ops_played), enough)
         numbers = range(count if model.is_random else 1)

@@ -205,17 +205,17 @@ class Model:
         """The model with only that share of its runs, if those still show its steady state."""
         if not self.runs_per_second:
             return self
-        short = self.with_arrivals(each.arrivals.shortened(share) for each in self.workloads)
+        short = self._with_arrivals(each.arrivals.shortened(share) for each in self.workloads)
         is_steady = short.runs_per_second and not short._steady_state.why_not_shown(strictly=True)
         return short if is_steady else self
 
-    def with_arrivals(self, arrivals: Iterable[Arrivals]) -> Self:
+    def _with_arrivals(self, arrivals: Iterable[Arrivals]) -> Self:
         """The model whose workloads have these, in order."""
         pairs = zip(self.workloads, arrivals, strict=True)
         return replace(self, workloads=tuple(replace(each, arrivals=new) for each, new in pairs))
 
     def _with_derived_runs(self) -> Self:
-        return self.with_arrivals(self._steady_state.derived(self.traffic))
+        return self._with_arrivals(self._steady_state.derived(self.traffic))
 
     def with_traffic(self, factor: float) -> Self:
         """The model in which `factor` times as many runs arrive, in the same pattern."""
@@ -223,7 +223,7 @@ class Model:
         if factor == 1:
             return self
         try:
-            more = self.with_arrivals(each.arrivals.with_traffic(factor) for each in self.workloads)
+            more = self._with_arrivals(w.arrivals.with_traffic(factor) for w in self.workloads)
             changed = replace(more, traffic=self.traffic * factor)._with_derived_runs()
             check_size(changed.workloads)
         except InputError as error:
@@ -254,7 +254,7 @@ class Model:
         moves_runs = ("arrivals" in p or (p[0] == "workloads" and not p[2:]) for p in paths)
         if any(moves_runs) or changed.workload_names != self.workload_names:
             return changed._with_derived_runs().with_traffic(self.traffic)
-        changed = changed.with_arrivals(each.arrivals for each in self.workloads)
+        changed = changed._with_arrivals(each.arrivals for each in self.workloads)
         read_at("--set", check_size, changed.workloads)
         return replace(changed, traffic=self.traffic).lengthened()
 
