@@ -29,7 +29,6 @@ MAX_P95_OVER_P50 = 10**9  # a lognormal's p95 over its p50
 MAX_RUN_DEPTH = 16  # of runs inside the ops of others
 MAX_NESTING = 64  # of brackets, in TOML and JSON
 MAX_TITLE_ROWS = 50
-MAX_CELL_CHARACTERS = 10_000_000
 MAX_YEARS = 100
 MAX_DURATION_NS = MAX_YEARS * 365 * 86_400 * NS_PER_SECOND
 

@@ -147,7 +147,7 @@ def _values(model: Model, axis: Axis, given: Iterable[Any]) -> Sequence[Any]:
     if axis.kind == "quota" and isinstance(given, range) and given and given.step > 0:
         values = given  # It is bisected, so it may be long.
     elif not 1 <= len(values) <= MAX_SIZES:
-        raise InputError(f"give from 1 to {MAX_SIZES:,} sizes to try")
+        raise InputError(f"give from 1 to {MAX_SIZES:,} values or sizes to try")
     elif axis.kind == "key":
         if not all(isinstance(value, int | float | str) for value in values):
             raise InputError("give numbers, or text such as '50ms'")

@@ -59,7 +59,8 @@ class _Variant:
         [self.trial] = Trials(setup, model, {"variant": name}).in_full(f"Playing {name}", [{}])
         self.name, self.model, self.point, self.base = name, model, self.trial.point(), base or self
         # No cost counts an unbounded port, so it comes before the cost.
-        self.price = sum(port.slots is None for port in model.ports.values()), self.point.cost
+        unbounded = [port for port in model.ports.values() if not (port.slots or port.built_in)]
+        self.price = len(unbounded), self.point.cost
         succeeded = self.point.shares["succeeded"]
         self.fails_more = succeeded < self.base.point.shares["succeeded"] - _MORE_FAILURES
 
@@ -209,7 +210,8 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
         if each.price < unbeaten[-1].price:
             unbeaten.append(each)
     for each in unbeaten:
-        if priced and each is unbeaten[-1] and each.point.cost < base.point.cost:
+        saves = each.price < base.price and each.point.cost < base.point.cost
+        if priced and each is unbeaten[-1] and saves:
             is_said = each is first and not rivals
             least = f"{each} costs least{_effects(each, priced)}."
             yield "It also costs least." if is_said else least
