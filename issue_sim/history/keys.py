@@ -1,93 +1,221 @@
-"""A history as the table `recorded` of a model file, which then loads as the same replay.
-
-Its one key, `runs`, is a NumPy archive, compressed and in Base64. The archive has the history's
-columns, and all the rest of it as JSON. Fields are stored by name or, in a named tuple, by place,
-so a new one needs a default and goes last.
-"""
+"""A history as the table `recorded` of a model file, which then loads as the same replay."""
 
 import json
-import zlib
-from base64 import b64decode, encodebytes
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
-from io import BytesIO
-from typing import Any
-from zipfile import BadZipFile
+from dataclasses import fields
+from typing import Annotated, Any
+from zlib import crc32
 
 import msgspec
 import numpy as np
+from msgspec import Meta
 
 from issue_sim.errors import InputError
-from issue_sim.history.records import Detail, History
+from issue_sim.history.records import (
+    FINDINGS,
+    UNKNOWN,
+    Detail,
+    History,
+    Jobs,
+    Pool,
+    Runs,
+    Settings,
+    Words,
+    history_of,
+    jobs_of,
+    runs_of,
+)
 from issue_sim.history.replay import Replay, replay
+from issue_sim.model import Ints
 from issue_sim.model.model import model_file
+from issue_sim.model.schema import Stage
 from issue_sim.model.script import Effect, Try
-from issue_spec.limits import Terms
+from issue_sim.model.validation import under, validate
+from issue_spec.limits import PLAIN
 
-_MOST_BYTES = 2**31
-_DAMAGED = (zlib.error, BadZipFile, EOFError, ValueError, TypeError, LookupError, RecursionError)
+_ON_A_LINE = 20
+_NO_TIME = "?"
+
+_Effect = tuple[int, int, Stage | None, list[tuple[int, bool]]]
+
+
+class _Column(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Whole numbers in text, which is far quicker to parse than a list. One stands for all rows.
+
+    Each is an index into any `texts`, or else counts so many `unit`s past `origin`.
+    """
+
+    values: str
+    texts: list[str] | None = None
+    origin: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    unit: Annotated[int, Meta(ge=1, le=2**62)] = 1
+
+
+class _Recorded(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """`extras` is JSON, for what only some jobs and runs have."""
+
+    count: Annotated[int, Meta(ge=1, le=20_000_000)]
+    jobs: dict[str, _Column]
+    runs: dict[str, _Column]
+    deps: str
+    extras: str
+    spend: dict[str, str] = {}
+    alone: bool = False
+    notes: list[str] = []
+    checksum: int = 0
+
+
+class _Extras(msgspec.Struct):
+    pools: dict[str, Pool]
+    other_pools: dict[int, tuple[str, ...]]
+    details: dict[int, dict[str, Any]]
+    settings: dict[int, dict[str, Any]]
 
 
 def to_keys(model: Replay) -> dict[str, Any]:
     """The plain data of a model file that keeps the recorded runs."""
-    given = model.keys.get("ports", {})
+    history = model.history
+    extras = _Extras(
+        dict(history.pools),
+        dict(history.other_pools),
+        {row: _detail_keys(detail) for row, detail in history.details.items()},
+        {run: _changed(settings) for run, settings in history.settings.items()},
+    )
+    recorded = _Recorded(
+        len(history.jobs),
+        _columns(history.jobs),
+        _columns(history.runs),
+        _lines(history.deps.T.ravel().tolist()),
+        json.dumps(msgspec.to_builtins(extras), separators=(",", ":")),
+        {unit: _lines(amounts.tolist()) for unit, amounts in history.spend.items()},
+        history.alone,
+        list(history.notes),
+    )
+    recorded.checksum = _checksum(recorded)
     ports = {
-        name: ({"slots": port.slots} if port.slots else {}) | given.get(name, {})
+        name: ({"slots": port.slots} if port.slots else {})
+        | model.keys.get("ports", {}).get(name, {})
         for name, port in model.ports.items()
         if not port.built_in
     }
-    name, recorded = {"name": model.name} if model.name else {}, {"runs": _packed(model.history)}
-    return {"format": 1, **name, **model.keys, "ports": ports, "recorded": recorded}
+    name = {"name": model.name} if model.name else {}
+    written = msgspec.to_builtins(recorded)
+    return {"format": 1, **name, **model.keys, "ports": ports, "recorded": written}
 
 
 def from_keys(data: Mapping[str, Any]) -> Replay:
     """The inverse of `to_keys`. Raises `InputError`."""
-    name = model_file({key: data[key] for key in ("format", "name") if key in data}).name
-    if not isinstance(recorded := data["recorded"], Mapping) or recorded.keys() != {"runs"}:
-        raise InputError(
-            "this holds only the `runs` that 'fit' wrote; put keys above it", "recorded"
-        )
+    keys = {key: value for key, value in data.items() if key != "recorded"}
+    model_file({key: keys[key] for key in ("format", "name") if key in keys})
     try:
-        history = replace(_unpacked(recorded["runs"]), name=name or "recorded")
-    except _DAMAGED:
-        cause = "these runs are damaged or edited; change them under 'ops', or run 'fit' again"
-        raise InputError(cause, "recorded") from None
-    return replay(history).with_file_keys({key: data[key] for key in data if key != "recorded"})
+        history = _history(validate(data["recorded"], _Recorded), keys.get("name") or "recorded")
+    except InputError as error:
+        raise under("recorded", error) from None
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise InputError(f"these runs are damaged ({error}); run 'fit' again", "recorded") from None
+    return replay(history).with_file_keys(keys)
 
 
-def _packed(history: History) -> str:
-    columns, terms = list[Any](), dict[Terms, int]()
+def _lines(numbers: list[Any]) -> str:
+    words = [_NO_TIME if number is None else repr(number) for number in numbers]
+    return "\n".join(" ".join(words[n : n + _ON_A_LINE]) for n in range(0, len(words), _ON_A_LINE))
 
-    def number(column: Any) -> int:
-        columns.append(column)
-        return len(columns) - 1
 
-    details = [
-        (row, terms.setdefault(detail.terms, len(terms)), detail[1:])
-        for row, detail in history.details.items()
-    ]
-    rest = msgspec.to_builtins(
-        (replace(history, details={}), list(terms), details), enc_hook=number
+def _columns(table: Jobs | Runs) -> dict[str, _Column]:
+    names = (each.name for each in fields(table) if each.name not in FINDINGS)
+    return {name: _column(getattr(table, name)) for name in names}
+
+
+def _column(column: Ints | Words) -> _Column:
+    if isinstance(column, Words):
+        used, codes = np.unique(column.codes, return_inverse=True)
+        return _Column(_lines(_one_if_alike(codes)), [column.texts[n] for n in used])
+    known = column != UNKNOWN
+    origin = int(column[known].min()) if known.any() else 0
+    unit = int(np.gcd.reduce(column[known] - origin)) or 1
+    counts = _one_if_alike(np.where(known, (column - origin) // unit, -1))
+    return _Column(_lines([None if each < 0 else each for each in counts]), None, origin, unit)
+
+
+def _one_if_alike(numbers: Ints) -> list[int]:
+    return list(numbers[: None if np.ptp(numbers) else 1].tolist())
+
+
+def _changed(values: Detail | Settings) -> dict[str, Any]:
+    usual = values._field_defaults
+    return {name: value for name, value in values._asdict().items() if value != usual[name]}
+
+
+def _detail_keys(detail: Detail) -> dict[str, Any]:
+    keys = _changed(detail)
+    if "terms" in keys:
+        own, plain = msgspec.to_builtins((detail.terms, PLAIN))
+        keys["terms"] = {name: own[name] for name in own if own[name] != plain[name]}
+    if detail.effects:
+        keys["effects"] = list(map(_effect_keys, detail.effects))
+    return keys | {"undo": _effect_keys(detail.undo)} if detail.undo else keys
+
+
+def _effect_keys(effect: Effect) -> _Effect:
+    undoing = [(each.duration_ns, each.fails) for each in effect.compensations]
+    return effect.prepare_ns, effect.commit_ns, effect.fails, undoing
+
+
+def _detail(keys: dict[str, Any]) -> Detail:
+    def effect(written: Any) -> Effect:
+        prepare_ns, commit_ns, fails, undoing = msgspec.convert(written, _Effect)
+        return Effect(prepare_ns, commit_ns, 0, fails, tuple(Try(*each) for each in undoing))
+
+    effects, undo = tuple(map(effect, keys.pop("effects", ()))), keys.pop("undo", None)
+    return Detail(**_checked(keys, Detail), effects=effects, undo=undo and effect(undo))
+
+
+def _checked(keys: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    return {
+        name: msgspec.convert(value, kind.__annotations__[name]) for name, value in keys.items()
+    }
+
+
+def _read(column: _Column, count: int) -> Any:
+    words = column.values.split()
+    known = np.array([word != _NO_TIME for word in words], bool)
+    values = np.array([word if word != _NO_TIME else "0" for word in words], np.int64)
+    values = np.broadcast_to(np.where(known, values * column.unit + column.origin, UNKNOWN), count)
+    return values if column.texts is None else Words(values, column.texts)
+
+
+def _history(recorded: _Recorded, name: str) -> History:
+    if recorded.checksum != _checksum(recorded):
+        raise InputError(
+            "these runs have been edited; change them with keys under 'ops', or run 'fit' again"
+        )
+    jobs = jobs_of(**{key: _read(column, recorded.count) for key, column in recorded.jobs.items()})
+    count = int(jobs.run.max()) + 1
+    runs = runs_of(jobs, **{key: _read(column, count) for key, column in recorded.runs.items()})
+    extras = msgspec.convert(json.loads(recorded.extras), _Extras, str_keys=True)
+    return history_of(
+        name,
+        jobs,
+        runs,
+        deps=np.array(recorded.deps.split(), np.int64),
+        pools=extras.pools,
+        ordered=True,
+        spend={unit: np.array(text.split(), float) for unit, text in recorded.spend.items()},
+        other_pools=extras.other_pools,
+        details={row: _detail(keys) for row, keys in extras.details.items()},
+        settings={
+            run: Settings(**_checked(keys, Settings)) for run, keys in extras.settings.items()
+        },
+        alone=recorded.alone,
+        notes=tuple(recorded.notes),
     )
-    np.savez(archive := BytesIO(), *columns, rest=json.dumps(rest).encode())
-    return encodebytes(zlib.compress(archive.getvalue(), 1)).decode()
 
 
-def _unpacked(text: str) -> History:
-    archive = np.load(BytesIO(zlib.decompressobj().decompress(b64decode(text), _MOST_BYTES)))
-    fields, terms, rows = json.loads(archive["rest"].item())
-    read = partial(msgspec.convert, dec_hook=lambda _, n: archive[f"arr_{n}"], str_keys=True)
-    kinds = History.__annotations__ | {"details": dict}  # msgspec cannot follow an effect's type.
-    history = History(**{name: read(value, kinds[name]) for name, value in fields.items()})
-    terms, details = msgspec.convert(terms, list[Terms]), {}
-    for row, number, rest in rows:
-        detail = Detail(terms[number], *rest)
-        effects, undo = tuple(map(_effect, detail.effects)), detail.undo and _effect(detail.undo)
-        details[row] = detail._replace(effects=effects, undo=undo)
-    return replace(history, details=details)
-
-
-def _effect(values: Any) -> Effect:
-    effect = Effect(*values)
-    return effect._replace(compensations=tuple(Try(*each) for each in effect.compensations))
+def _checksum(recorded: _Recorded) -> int:
+    """Of all but the notes and the names, whatever an editor does to white space."""
+    columns = [
+        each for table in (recorded.jobs, recorded.runs) for _, each in sorted(table.items())
+    ]
+    parts = [f"{each.values} {each.origin} {each.unit} {len(each.texts or ())}" for each in columns]
+    parts += [str(recorded.count), recorded.deps, recorded.extras, *sorted(recorded.spend.values())]
+    return crc32("".join("".join(parts).split()).encode())

@@ -81,13 +81,15 @@ def test_recorded_runs_of_format_1_keep_their_meaning(slots, walls):
     assert (wall.mean, wall.max) == pytest.approx((sum(walls) / 2, max(walls)))
 
 
-def test_recorded_runs_that_were_edited_or_cut_short_are_refused(tmp_path):
-    lines = Path(__file__).with_name("recorded.toml").read_text().splitlines()
-    edits = (lines[:-3] + lines[-2:], lines[:-2] + lines[-1:], [*lines, "slots = 2"])
-    for edited in (*edits, [*lines[:-9], lines[-9].swapcase(), *lines[-8:]]):
-        (path := tmp_path / "edited.toml").write_text("\n".join(edited))
-        with pytest.raises(issue_sim.InputError, match="'fit'"):
-            issue_sim.load(path)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("2 2 0 3 3 3 1 2", "9 2 0 3 3 3 1 2"), (' 0.0 0.0 0.0"', '"'), ("2 0 6 2", "")],
+)
+def test_recorded_runs_that_were_edited_or_cut_short_are_refused(tmp_path, old, new):
+    text = Path(__file__).with_name("recorded.toml").read_text()
+    (path := tmp_path / "edited.toml").write_text(text.replace(old, new))
+    with pytest.raises(issue_sim.InputError, match="run 'fit' again"):
+        issue_sim.load(path)
 
 
 def test_an_empty_value_removes_what_was_recorded():
