@@ -174,6 +174,10 @@ def _graphs(builds: list[list[_Line]], log: Path, options: ReadOptions) -> Itera
     # CMake's Ninja Multi-Config writes a build file for each configuration, and they share a log.
     files = list(filter(Path.exists, [usual, *sorted(log.parent.glob("build-*.ninja"))]))
     if not (files := [options.build_file] if options.build_file else files):
+        folder = log.resolve().parent  # A build file's `builddir` puts its log in a folder below.
+        above = filter(Path.is_file, (each / usual.name for each in folder.parents))
+        files = [file for file in islice(above, 1) if read(file).log_folder.resolve() == folder]
+    if not files:
         cause = f"the graph is in the build file, and there is no {usual}"
         raise InputError(f"{cause}; name it with --build-file FILE")
     for lines in builds:

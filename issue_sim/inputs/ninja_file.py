@@ -54,6 +54,7 @@ class BuildFile:
         self.path, self._encoding, self._characters = path, encoding, 0
         self.pools, self._found = {"console": 1}, list[Step]()
         self._read(path, scope := _Scope(ChainMap(), ChainMap({PHONY: {}, "dyndep": {}})))
+        self.log_folder = path.parent / scope.variables.get("builddir", "")
         self.steps = {output: step for step in reversed(self._found) for output in step.outputs}
         # Fortran and C++ modules have their deps written during the build, in the same syntax.
         dyndeps = sorted({step.dyndep for step in self._found if step.dyndep})

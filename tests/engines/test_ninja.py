@@ -186,12 +186,14 @@ def test_a_graph_that_the_times_contradict_is_noted(project):
     assert "build.ninja seems to have changed" in notes_of(log)
 
 
-def test_the_log_is_found_by_its_folder_or_its_header(project, tmp_path):
-    log = project(steps("a"), in_turn("a"))
+def test_the_log_is_found_by_its_folder_its_header_or_builddir(project, tmp_path):
+    log = project("builddir = out\n" + steps("a"), in_turn("a"))
     expected = records_of(log).runs[0].tasks
     assert records_of(tmp_path).runs[0].tasks == expected
     log = log.rename(tmp_path / "j4.txt")
     assert records_of(log).runs[0].tasks == expected
+    (tmp_path / "out").mkdir()
+    assert records_of(log.rename(tmp_path / "out" / ".ninja_log")).runs[0].tasks == expected
 
 
 def test_a_missing_or_foreign_build_file_is_named(project, tmp_path):
