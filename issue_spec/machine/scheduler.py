@@ -370,7 +370,7 @@ class Scheduler(Step):
         if run.aborted_at is None:
             run.aborted_at = self.now - run.origin
         settling.stop(self, run, Reason("aborted"))
-        run.cancel_due |= cancel
+        run.cancel_due = cancel
 
     def _follow_new_limits(self, port: Port, shrinks: bool) -> None:
         """The port's size or rates have changed. If it `shrinks`, claims may no longer fit (L1)."""

@@ -34,6 +34,7 @@ def _check_counts(run: Run) -> None:
 
 
 def _check_progress(run: Run) -> None:
+    assert run.is_touched is run.cancel_due is False, "I5: an input leaves nothing to the next"
     if run.phase is Phase.LIVE:
         assert run.running or (run.admitted and not run.pausers), "S6: an idle run closes"
     else:
@@ -80,6 +81,10 @@ def _check_port(port: Port) -> None:
         claims = [run.claims[op] for run in port.runs for op in _ops_in(run, states)]
         return [claim for claim in claims if port in claim.ports]
 
+    assert port.is_dirty is False, "I5: an input leaves nothing to the next"
+    is_limited = port.revision or port.rates or port.held_until is not None or port.per_key
+    is_special = is_limited or port.adopted or port.shared or port.max_pending is not None
+    assert port.plain is not bool(is_special), "a port is plain if it is only a number of slots"
     queue, holders = port.queue, {claim.holder for claim in here(IN_SLOT)}
     held = sum([holder.slots for holder in holders])
     assert port.active == held, "I3: a port's slots are held by running ops"

@@ -18,12 +18,15 @@ class Loans:
                 self.timers[subject] = None
             elif act is Act.CLEAR_TIMER:
                 del self.timers[subject]
+                assert subject.is_set is False
             elif act is Act.ASK:
                 self.asked[subject] = None
             elif act is Act.UNASK:
-                del self.asked[subject]
+                self.answer(subject, granted=False)
             elif act is Act.RELEASE:
                 del self.granted[subject]
+            if act in (Act.UNASK, Act.RELEASE):
+                assert subject.is_asked is False
 
     def answer(self, lease, granted):
         del self.asked[lease]
@@ -40,7 +43,7 @@ class Loans:
             return
         assert all(timer.kind is TimerKind.AUTOSCALE for timer in self.timers)
         assert not self.asked and not self.granted
-        assert not scheduler.open_claims and not scheduler.may_deadlock
+        assert not scheduler.open_claims and scheduler.may_deadlock is False
         assert not scheduler.nested and not scheduler.waits_for
         for run in runs:
             assert not any(run.claims) or run.phase is Phase.SUSPENDED

@@ -4,6 +4,7 @@ from issue_spec.limits import RateLimit, RetryPolicy
 from issue_spec.machine import Act, Graph, Phase, Port, Run, Scheduler
 from issue_spec.trace import Correction
 from tests.spec.desk import Desk
+from tests.spec.random_play import RandomPlay
 
 ONE_CHILD = {"fan_out": "strict", "items": 1}
 
@@ -123,3 +124,8 @@ def test_a_ports_timer_goes_with_its_run_though_issuing_is_deferred():
         1 abort     | clear p, a squashed, run aborted
         1 defer off |
     """)
+
+
+def test_a_few_random_plays_keep_the_invariants():
+    for seed in range(10, 70):
+        assert RandomPlay(seed).play()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from issue_spec.limits import BatchPolicy, Enclosing, RetryPolicy, UndoPolicy
+from issue_spec.limits import BatchPolicy, Enclosing, RateLimit, RetryPolicy, UndoPolicy
 from issue_spec.machine import Port
 from tests.spec.desk import Desk
 
@@ -182,7 +182,8 @@ def test_k8_an_op_also_stops_insisting_where_its_key_is_what_it_waits_for():
 
 
 def test_k8_an_op_goes_on_insisting_while_the_slot_that_it_waits_for_will_be_freed():
-    desk = Desk(p=1, q=1, r=1).add("x@p+q", "X").add("a@p b@r", "A").add("n@q", "N")
+    q = Port(1, "q", [RateLimit(9, 5, "t")])
+    desk = Desk(p=1, q=q, r=1).add("x@p+q", "X").add("a@p b@r", "A").add("n@q", "N")
     desk.play("0 hold q 2, 0 start X, 1 start A, 2 wake q")
     desk.follow("""
         3 nest N b |

@@ -184,6 +184,8 @@ def test_b8_later_retries_halve_the_group_so_that_one_bad_item_sinks_only_itself
 def test_j2_a_prepare_that_fails_after_its_attempt_was_stopped_is_a_failure(stop, ending, kinds):
     desk = Desk().add("a", a={"timeout_ns": 5})
     [trace] = desk.play(f"0 start, 1 request a, 1 prepare a, 5 {stop}, 6 broke a#0, 6 {ending}")
+    entry = desk.entries["a#0"][1]
+    assert (desk.runs["run"].ranked_failures()[-1].entry, entry.stage) == (entry, None)
     assert (trace.status, [failure.kind for failure in trace.failures]) == ("failed", kinds)
     assert check_traces([trace]) == []
 
@@ -234,3 +236,11 @@ def test_b7_an_op_that_leaves_its_group_takes_its_own_spend_along():
         3 start C |
         4 start D | clear a.batch, issue a+c+d
     """)
+
+
+def test_b7_an_op_that_spends_none_of_a_capped_unit_counts_as_nothing():
+    batch = {"batch": BatchPolicy("b", 9, 5, max_spend=(("t", 3),))}
+    desk = Desk().add(
+        "a b c", a=batch | {"spend": {"t": 2}}, b=batch, c=batch | {"spend": {"t": 1}}
+    )
+    desk.follow("0 start | wake a.batch at 5, clear a.batch, issue a+b+c")

@@ -76,6 +76,7 @@ def state_of(desk):
         ("6 resize lent 2", "the port cannot have this size"),
         ("6 hold p -1", "the port cannot be so held"),
         ("6 hold lent 1", "the port cannot be so held"),
+        ("6 full p k", "the port is not shared"),
         ("4 start new", "time cannot go back"),
         ("4 finish running", "time cannot go back"),
         ("4 spent running 1 tokens", "time cannot go back"),

@@ -263,3 +263,23 @@ def test_k8_a_wait_behind_a_missing_run_that_insists_raises_no_alarm():
     traces = [trace for trace in desk.traces if trace.name in ("seen", "waits")]
     assert traces[1].ops["late"].issued_ns == 1
     assert check_traces(traces, complete=False) == []
+
+
+def test_k8_ops_that_insist_go_by_priority_and_then_by_joining():
+    desk = Desk(p=1, q=1).add("x@p+q", "X").add("y@p+q", "Y", y={"priority": 1}).add("a@p", "A")
+    desk.play("0 hold q 2, 0 start X, 0 start Y, 1 start A, 2 wake q")
+    assert desk.runs["Y"].claims[0].insists and desk.runs["X"].claims[0].insists is False
+    desk.follow("""
+        3 finish a | issue y, A succeeded
+        4 finish y | issue x, Y succeeded
+    """)
+
+
+def test_k9_a_granted_op_pays_the_rates_and_runs_under_its_lease():
+    desk = Desk(p=Port(2, "p", [RateLimit(5, 10, "t")], shared=True))
+    desk.add("a@p b@p c(a)", a={"spend": {"t": 4}}, b={"spend": {"t": 2}}).follow("""
+        0 start   | ask a
+        1 grant a | issue a, wake p at 11
+    """)
+    run = desk.runs["run"]
+    assert [run.lease_of(op) for op in range(3)] == [desk.leases["a"], None, None]

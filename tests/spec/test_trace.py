@@ -60,8 +60,9 @@ def test_a_trace_means_the_same_in_any_order_of_keys():
             list(trace.ops),
             list(trace.ports),
         )
+    assert "order" not in Desk().add("a").play("0 start, 1 finish a")[0].to_dict()
     line = provider_keys()[0].to_dict()
-    for order in (["x"], ["x", "x"], ["x", "z"]):
+    for order in (["x"], ["x", "x"], ["x", "z"], [1, "x"], 5):
         assert refusal(line | {"order": order}) == "order: expected each label under ops, once"
 
 
@@ -175,7 +176,11 @@ def test_a_name_that_leads_nowhere_is_refused():
 
 def test_names_that_load_on_first_use_are_listed_and_no_others_exist(monkeypatch):
     monkeypatch.delitem(vars(issue_spec), "read_traces")
-    assert {"read_traces", "limits"} <= set(dir(issue_spec))
-    assert issue_spec.read_traces is vars(issue_spec)["read_traces"] is read_traces
+    find, names = issue_spec.on_first_use(
+        "issue_spec", {"analysis": ["analysis"], "trace_file": ["read_traces"]}
+    )
+    assert {"read_traces", "limits"} <= set(names())
+    assert find("read_traces") is vars(issue_spec)["read_traces"] is read_traces
+    assert find("analysis").__name__ == "issue_spec.analysis"
     with pytest.raises(AttributeError, match=r"^module 'issue_spec' has no attribute 'raed'$"):
-        issue_spec.raed  # noqa: B018
+        find("raed")

@@ -42,6 +42,12 @@ def test_a_file_is_one_line_of_ascii_for_each_run(path):
     assert read_traces(path) == named
 
 
+def test_a_line_may_have_another_name_than_its_trace():
+    assert json.loads(trace_file.trace_line(TRACES[0], "other")) == json.loads(FIRST) | {
+        "name": "other"
+    }
+
+
 def test_the_way_it_was_saved_makes_no_difference(path):
     for content in [
         f"\ufeff{TEXT}",
@@ -71,6 +77,7 @@ def test_a_torn_line_is_named_in_a_warning(path, rest, kept):
     with pytest.warns(TornTraceWarning) as caught:
         assert read(path, f"{FIRST}\n{SECOND[:99]}{rest}") == TRACES[::2][:kept]
     [warning] = caught
+    assert warning.filename == __file__
     assert str(warning.message) == f"{path}: line 2 is cut short; that run is left out"
 
 
