@@ -364,7 +364,7 @@ def _check_ops(trace: Trace) -> None:
             if other is not None and other not in ops:
                 key = "deps" if other in op.deps else "parent" if other == op.parent else "fallback"
                 raise TraceError(f"ops.{label}.{key}: {other!r} is not under ops")
-    effects = [effect.op for effect in trace.effects] if trace.effects else ()
+    effects = [effect.op for effect in trace.effects]
     for place, labels in ("issued", trace.issued), ("settled", trace.settled), ("effects", effects):
         for label in labels:
             if label not in ops:

@@ -19,9 +19,8 @@ def scaled(amount: float | int) -> Amount:
         return amount * ONE
     digits, _, exponent = str(amount).partition("e")
     whole, _, decimals = digits.partition(".")
-    shift = DECIMALS + int(exponent or 0) - len(decimals)
-    parts: int = int(whole + decimals) * 10 ** max(shift, 0)
-    return parts if shift >= 0 else int(-(-parts // 10**-shift))
+    parts, shift = int(whole + decimals) * ONE, int(exponent or 0) - len(decimals)
+    return int(parts * 10**shift if shift >= 0 else -(-parts // 10**-shift))
 
 
 def unscaled(amount: Amount) -> float:
@@ -40,12 +39,14 @@ class Charge:
     For K1, it added `rate_time` to the count of its key that has the number `count`.
     """
 
+    count = 0
+    rate_time = 0
+
     def __init__(self, serial: int, at: int, amounts: Amounts, lowered: Amount = 0) -> None:
         self.serial = serial
         self.at = at
         self.amounts = amounts
         self.lowered = lowered
-        self.count = self.rate_time = 0
 
 
 class Meter:

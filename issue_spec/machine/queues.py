@@ -43,7 +43,7 @@ class Lane:
     is_served = False
     version = 0  # Its places in heaps are stale unless they have this number.
 
-    def __init__(self, rank: int, key: Key) -> None:
+    def __init__(self, rank: int = 0, key: Key = None) -> None:
         self.rank = rank
         self.key = key
         self.waiters: deque[Waiter] = deque()
@@ -100,24 +100,24 @@ class Queue(Generic[W]):
     are in the lanes of `tiers`. Those that are `insisting` (K8) stand apart.
     """
 
+    lane_count = 0
+    last_number = 0
+    held_plainly = 0  # The slots of ops with neither priority nor key, which are not in `held`.
+    clock = 0  # Slot time goes by this, which stands still while the port has no size.
+    clock_at = 0
+
     def __init__(self, has_size: bool, per_key: int | None) -> None:
-        self.line = Lane(0, None)
+        self.line = Lane()
         self.tiers: dict[int, Tier] = {}
         self.insisting: list[W] = []
-        self.lane_count = 0
-        self.last_number = 0
         # Each lane is in this heap or, while its key is at its limit (K2), in that key's heap.
         self.places: list[Place] = []
         self.passed_over: dict[Key, list[Place]] = {}
         self.per_key = per_key
         self.full_keys: frozenset[Key] = frozenset()  # K9: as the server has found them.
         self.held_by_key: dict[Key, int] = {}
-        self.held: dict[tuple[int, Key], int] = {}  # By rank and key,
-        self.held_plainly = 0  # but for ops that have neither.
-        # Slot time goes by this clock, which stands still while the port has no size.
+        self.held: dict[tuple[int, Key], int] = {}  # By rank and key.
         self.has_size = has_size
-        self.clock = 0
-        self.clock_at = 0
 
     def add(self, waiter: W, now: int) -> None:
         """It joins, or has moved here."""
@@ -132,7 +132,7 @@ class Queue(Generic[W]):
             insort(self.insisting, waiter, key=order)
             return
         if line.size:
-            self.line = Lane(0, None)
+            self.line = Lane()
             self._open(line)
         (self._lane(waiter) or self._open(Lane(rank, key))).add(waiter)
         self._recall(key)
@@ -227,7 +227,7 @@ class Queue(Generic[W]):
         if lane is not None:
             tier.level = self._service(lane)
 
-    def note_held(self, holder: Waiter, more: int, has_rates: bool, now: int) -> None:
+    def note_held(self, holder: Waiter, more: int, now: int) -> None:
         """An op has taken slots or, if `more` is negative, freed them."""
         if holder.rank or holder.key is not None:
             _add(self.held, (holder.rank, holder.key), more)
@@ -242,9 +242,11 @@ class Queue(Generic[W]):
         if (lane := self._lane(holder)) is not None:
             lane.slot_time, lane.slot_time_at = self._slot_time(lane), self.clock
             lane.held += more
-            # K2: a key at its limit gains slot time as fast as any other, but not rate time.
-            if more < 0 and self.per_key is not None and has_rates:
-                lane.raise_to(self.tiers[lane.rank].level)
+
+    def raise_to_level(self, holder: Waiter) -> None:
+        """K2: a key at its limit has gained slot time as fast as any other, but not rate time."""
+        if (lane := self._lane(holder)) is not None:
+            lane.raise_to(self.tiers[lane.rank].level)
 
     def note_charged(self, holder: Waiter, charge: Charge, rate_time: int, most_lead: int) -> None:
         """An op has just taken slots at a port with rates."""

@@ -55,7 +55,7 @@ class Labels:
         return labels
 
     def __getitem__(self, op: int) -> str:
-        return self._labels[op] if op < len(self._labels) else self.all()[op]
+        return self.all()[op]
 
     def key(self, entry: Entry) -> str:
         """J3's `label#k`."""
@@ -80,7 +80,7 @@ def only_visit(run: Run, op: int) -> bool:
     """Whether the op retired at its first visit, of which its times in the run's lists say all."""
     if run.states[op] is not State.RETIRED or op in run.visits:
         return False
-    return not (op in run.children or op in run.fell_back_at or run.skipped.get(op, False))
+    return not (op in run.children or op in run.fell_back_at or run.skipped.get(op))
 
 
 def visits_of(run: Run, op: int) -> tuple[Attempt, ...]:

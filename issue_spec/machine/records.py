@@ -215,7 +215,7 @@ class Claim(Waiter):
         self.ports = run.ports_of(op)
         self.at = self.ports  # K8: those in whose queues it stands.
         if not run.plain:
-            self.at = self.ports[:1] if run.other_ports else self.ports
+            self.at = self.ports if len(self.ports) == 1 else self.ports[:1]
             self.rank, self.slots = -run.terms[op].priority, run.slots[op]
             self.amounts = amounts_of(run.spends[op]) if op in run.spends else NO_DICT
 
@@ -322,6 +322,7 @@ class Timer:
 class Entry:
     """An op's request number `request`, which is number `position` of its attempt."""
 
+    state: EntryState = EntryState.WAITING
     is_undo = False
     stage: Stage | None = None  # That of the call under way.
     compensation: tuple[Run, int] | None = None  # The op that stands for its undoing.
@@ -331,7 +332,6 @@ class Entry:
         self.request = request
         self.attempt = attempt
         self.position = position
-        self.state: EntryState = EntryState.WAITING
 
     @property
     def has_timed_out(self) -> bool:
@@ -347,14 +347,13 @@ class Ledger:
     `failed` is that prepare's entry, unless it only raised the abort's reason.
     """
 
-    def __init__(self) -> None:
-        self.requests = 0
-        self.first = 0
-        self.waiting: deque[Entry] = NO_REQUESTS
-        self.prepared: list[Entry] = []
-        self.preparing = False
-        self.closed = False
-        self.failed: Entry | None = None
+    requests = 0
+    first = 0
+    waiting: deque[Entry] = NO_REQUESTS
+    prepared: list[Entry] = NO_LIST
+    preparing = False
+    closed = False
+    failed: Entry | None = None
 
 
 class Compensation(NamedTuple):
@@ -631,7 +630,7 @@ class Step:
             self.dirty.append(port)
 
     def set_timer(
-        self, kind: TimerKind, due: int, run: Run, op: int, port: Port | None = None
+        self, kind: TimerKind, due: int, run: Run, op: int = -1, port: Port | None = None
     ) -> Timer:
         """Ask the back end for a timer."""
         timer = Timer(kind, due, run, op, port)

@@ -353,7 +353,7 @@ class Scheduler(Step):
         if run.deadline_ns is not None and not run.abandoned:
             due = run.origin + run.deadline_ns
             if due > self.now:
-                run.deadline_timer = self.set_timer(TimerKind.DEADLINE, due, run, -1)
+                run.deadline_timer = self.set_timer(TimerKind.DEADLINE, due, run)
             else:
                 self._expire(run)
         if was_suspended:

@@ -22,7 +22,7 @@ from tests.shared_data import ROOT
 
 TRANSCRIPTS = ["issuing", "journal", "pausing", "limits", "fan_out", "serving", "several_ports"]
 TRANSCRIPTS += ["branches", "batches", "undo", "nesting", "providers", "traffic"]
-TRANSCRIPTS += ["autoscaling", "readings"]
+TRANSCRIPTS += ["autoscaling", "readings", "shares"]
 LAWS = "tests/spec/laws"
 
 
@@ -35,7 +35,7 @@ PARTS = {
     "machine": (
         "*/machine/*",
         [],
-        files(*TRANSCRIPTS, "combinations", "refusals", "graph", "analysis", "trace"),
+        files(*TRANSCRIPTS, "combinations", "refusals", "graph", "analysis", "trace", "growth"),
     ),
     "laws": ("*/laws/*", [], [LAWS, *files(*TRANSCRIPTS)]),
     "rest": (

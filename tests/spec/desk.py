@@ -161,6 +161,7 @@ class Desk:
             return f"{verb} {name}"
         if act in (Act.SET_TIMER, Act.CLEAR_TIMER):
             assert subject.run is run or subject.run not in self.started
+            assert run.owner or subject.kind is TimerKind.AUTOSCALE, "a back end needs its owner"
             name = self._timer_name(subject)
             self.timers[name] = subject
             return f"wake {name} at {subject.due}" if act is Act.SET_TIMER else f"clear {name}"
@@ -273,6 +274,7 @@ class Desk:
     def _wake(self, now, name):
         self.scheduler.fire(self.timers[name], now)
         self.loans.timers.pop(self.timers[name])
+        assert self.timers[name].is_set is False
 
     def _grant(self, now, name):
         self.scheduler.grant(self.leases[name], now)

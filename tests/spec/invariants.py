@@ -26,6 +26,7 @@ def _ops_in(run: Run, states: tuple[object, ...]) -> list[int]:
 
 def _check_counts(run: Run) -> None:
     assert run.graph.zeros == [0] * len(run.graph.deps), "a run leaves its graph as it was"
+    assert run.graph.slots == [terms.slots for terms in run.graph.terms], "and its claims"
     assert sorted(run.settled) == _ops_in(run, SETTLED), "S1: each op settles once"
     assert run.unsettled == len(run.states) - len(run.settled), "S1: the unsettled are counted"
     assert run.running == len(_ops_in(run, IN_SLOT)), "S6: the running are counted"
@@ -38,6 +39,7 @@ def _check_progress(run: Run) -> None:
     if run.phase is Phase.LIVE:
         assert run.running or (run.admitted and not run.pausers), "S6: an idle run closes"
     else:
+        assert run.phase in Phase
         assert not run.running, "S6: a run closes only when nothing is running"
         assert not run.unsettled or run.phase is Phase.SUSPENDED, "S1: every op settles"
     assert sorted(run.stalled) == _ops_in(run, (State.STALLED,)), "U5: the stalled are listed"
@@ -51,7 +53,8 @@ def _check_progress(run: Run) -> None:
     else:
         assert run.admitted == run.window or not _ops_in(run, (State.READY,)), "I2: ready ops go in"
         assert timed == resting, "L6: a backoff has its timer"
-    claimed = [op for op, claim in enumerate(run.claims) if claim]
+    claimed = [op for op, claim in enumerate(run.claims) if claim is not None]
+    assert all(run.group_of(op) is run.lease_of(op) is None for op in resting), "L6: no slot"
     assert claimed == _ops_in(run, ADMITTED), "I2: just the admitted ops have claims"
 
 

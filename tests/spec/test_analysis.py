@@ -114,6 +114,7 @@ def test_a_run_of_nothing_has_an_empty_summary():
         ("z spare a(z spare)", "1 finish z, 2 finish a", "z a"),
         ("z spare a(z spare)", "1 finish z, 2 fail a, 3 fail spare", "z a spare"),
         ("z spare(z) a(spare)", "1 finish z, 2 fail a, 3 finish spare", "a spare"),
+        ("z spare(z) a(spare)", "1 fail a, 1 finish z, 3 finish spare", "z spare"),
         ("z spare(z) a(spare)", "1 fail a, 2 finish z, 3 finish spare", "z spare"),
     ],
 )

@@ -99,3 +99,7 @@ def test_g5_a_runs_labels_are_unique_and_a_child_passes_over_one_that_is_taken()
     )
     labels = Labels(desk.runs["run"], ["x", "x", "y[0]", "y"].__iter__)
     assert labels.all() == ["x", "x~2", "y[0]", "y", "y[0]~2"]
+
+
+def test_the_terms_of_every_op_count():
+    assert Graph([[], []], [PLAIN, Terms(slots=2)]).slots == [1, 2]

@@ -7,7 +7,18 @@ import pytest
 
 from issue_spec import check_traces
 from issue_spec.limits import Autoscale, BatchPolicy, RateLimit, Terms, UndoPolicy
-from issue_spec.machine import Act, Graph, Labels, Phase, Port, Run, Scheduler, State, trace_of
+from issue_spec.machine import (
+    Act,
+    Graph,
+    Labels,
+    Phase,
+    Port,
+    Run,
+    Scheduler,
+    State,
+    oldest_wait,
+    trace_of,
+)
 
 
 class Player:
@@ -185,3 +196,28 @@ def test_an_autoscaler_decides_without_going_through_the_queue():
         return lines_run(lambda: scheduler.fire(port.autoscale_timer, 0))
 
     assert cost(96) == cost(24)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda scheduler, port: oldest_wait(port, 0),
+        lambda scheduler, port: scheduler.resize(port, 9, 0),
+    ],
+    ids=["the longest wait", "the same size"],
+)
+def test_wide_ops_are_not_gone_through_for_nothing(ask):
+    def cost(n):
+        scheduler, port = Scheduler(0), Port(9)
+        scheduler.start(run_of([Terms(slots=9)] * n, port), 0)
+        return lines_run(lambda: ask(scheduler, port))
+
+    assert cost(96) == cost(24)
+
+
+@pytest.mark.pure_python
+def test_plain_ops_at_a_plain_port_pay_for_no_other_rule():
+    def cost(port, window=None):
+        return lines_run(Player([run_of([Terms()] * 20, port, window=window)]).play)
+
+    assert cost(Port(2)) < 0.95 * min(cost(Port(2), window=20), cost(Port(2, per_key=2)) * 0.8)

@@ -8,6 +8,7 @@ from issue_spec.limits import (
     BatchPolicy,
     RateLimit,
     RetryPolicy,
+    exact,
     misspelled_unit,
 )
 from issue_spec.machine import Port, shift
@@ -278,3 +279,7 @@ def test_a_misspelled_unit_is_named_with_the_first_limited_one_that_is_omitted()
     assert misspelled_unit(["tokens", "words", "dollars"], rates) is None
     capped = BatchPolicy("b", 2, 0, max_spend=(("bytes", 9),))
     assert "omits 'bytes'" in misspelled_unit(["byte"], [], capped)
+
+
+def test_l2_amounts_add_up_as_they_were_written():
+    assert (exact(0.1) * 10, exact(0.5), type(exact(2.0))) == (1, 0.5, int)

@@ -244,3 +244,72 @@ def test_b7_an_op_that_spends_none_of_a_capped_unit_counts_as_nothing():
         "a b c", a=batch | {"spend": {"t": 2}}, b=batch, c=batch | {"spend": {"t": 1}}
     )
     desk.follow("0 start | wake a.batch at 5, clear a.batch, issue a+b+c")
+
+
+@pytest.mark.parametrize(("amount", "parts"), [(1e-40, 1), (1.5e-40, 2), (1e-300, 1)])
+def test_l2_an_amount_that_is_too_small_to_count_is_rounded_up(amount, parts):
+    assert scaled(amount) == parts
+
+
+def test_l10_a_bucket_in_debt_holds_up_no_op_that_spends_none_of_its_unit():
+    desk = bucket().add("a@p", **spending(a=1)).add("free@p big@p", "B", **spending(big=11))
+    desk.play("0 start, 0 spent a 50 t")
+    desk.follow("0 start B | big faulted, issue free")
+    assert desk.runs["B"].refusals[1].words.endswith("allows only 10 in its burst")
+
+
+def headroom(desk, now):
+    return [meter.headroom(now) for meter in desk.ports["p"].meters]
+
+
+def test_k7_a_rate_keeps_the_headroom_of_the_old_one_of_its_kind_unit_and_span():
+    rates = [RateLimit(10, 100), RateLimit(10, 50, "t"), RateLimit(20, 100, "t")]
+    desk = Desk(p=Port(None, "p", rates))
+    desk.play("0 headroom p 4 t, 1 rates p 30/100/t 30/70/t 30/100 30/100/t:30")
+    assert headroom(desk, 1) == [30 - 16, 30 - 6, 30, 30]
+
+
+def test_l11_k7_a_lowering_keeps_its_place_among_the_issues():
+    desk = window().add("a@p", **spending(a=1)).add("b@p", "B", **spending(b=1))
+    desk.play("0 start, 10 headroom p 5 t, 20 start B, 30 rates p 20/100/t")
+    assert [headroom(desk, now) for now in (30, 100, 110, 120)] == [[14], [15], [19], [20]]
+    desk.add("c@p", "C").play("105 start C, 105 spent a 9 t, 105 spent b 3 t")
+    assert headroom(desk, 105) == [13]
+
+
+def test_i4_a_ports_charges_and_holds_go_with_it_to_another_clock():
+    desk = bucket().add("a@p", **spending(a=9))
+    desk.play("10 start, 10 finish a, 10 hold p 5")
+    port = desk.ports["p"]
+    port.unlisted_until = 12
+    shift(port, 1000)
+    assert (headroom(desk, 1020), port.unlisted_until, port.keeps_dates) == ([4], 1012, True)
+    [trace] = Desk(p=port).add("b@p").play("1011 start, 1015 wake p, 1016 finish b")
+    assert [change.held_until_ns for change in trace.ports["p"].changes] == [4]
+
+
+def test_l4_only_the_newest_runs_record_a_hold_and_all_say_so():
+    desk = Desk(p=None)
+    for number in range(33):
+        desk.add(f"a{number}@p", str(number))
+        desk.scheduler.start(desk.runs[str(number)], 0)
+    oldest, next_oldest = desk.play("0 hold p 5, 1 finish a0, 1 finish a1")
+    assert (oldest.ports["p"].changes, len(next_oldest.ports["p"].changes)) == ((), 1)
+    assert oldest.ports["p"].unlisted
+
+
+def test_b7_a_group_is_due_when_it_reaches_any_of_its_caps():
+    batch = {"batch": BatchPolicy("b", 9, 5, max_spend=(("t", 3), ("u", 1)))}
+    Desk().add("a", a=batch | {"spend": {"t": 3}}).follow("0 start | issue a")
+    desk = Desk().add("a b", a=batch | {"spend": {"u": 0.5}}, b=batch | {"spend": {"t": 1}})
+    desk.follow("0 start | wake a.batch at 5")
+
+
+def test_b4_k6_a_group_waits_for_its_summed_spend_within_what_its_leader_may_use():
+    terms = {"batch": BatchPolicy("b", 3, 0), "spend": {"t": 2}, "priority": -1}
+    desk = Desk(p=Port(None, "p", [RateLimit(10, 100, "t", reserve=0.5)]))
+    desk.add("x@p", **spending(x=2)).add("a@p b@p c@p", "G", a=terms, b=terms, c=terms).follow("""
+          0 start   | issue x
+          1 start G | wake p at 100
+        100 wake p  | wake p at 200, issue a+b
+    """)

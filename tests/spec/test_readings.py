@@ -6,6 +6,7 @@ from issue_spec.machine import (
     holders_of,
     oldest_wait,
     only_visit,
+    trace_of,
     visits_of,
     waiting_for,
     waits_of,
@@ -204,3 +205,25 @@ def test_k8_an_op_that_insists_waits_at_its_second_port_if_that_one_is_full():
     desk = Desk(p=1, q=1).add("x@p+q").add("a@p", "A").add("b@q c@q", "B", c={"priority": 1})
     desk.play("100 hold q 2, 100 start, 101 start A, 102 wake q, 103 start B, 104 finish a")
     assert waits(desk, 105) == ["x: slots at q since 100"]
+
+
+def test_a_change_of_a_port_is_not_in_the_trace_of_a_run_that_has_ended():
+    desk = Desk(p=2).add("a@p").add("b@p", "B")
+    desk.play("0 start, 0 start B, 1 finish a, 2 resize p 3")
+    run = desk.runs["run"]
+    assert trace_of(run, run.owner.labels).ports["p"].changes == ()
+
+
+def test_l4_a_hold_that_is_over_or_adds_nothing_is_no_change():
+    desk = Desk(p=Port(1, "p", largest=3)).add("a@p b(a)")
+    desk.play("0 hold p 1, 1 start, 1 hold p 0, 2 resize p 2, 3 pause a, 4 resize p 3, 5 resume")
+    port = desk.play("6 finish b")[1].ports["p"]
+    assert port.changes == (PortChange(1, 2), PortChange(3, 3))
+
+
+def test_a_port_waits_for_a_key_only_while_an_op_is_in_its_queue():
+    desk = Desk(p=Port(2, "p", per_key=1)).add("a@p b@p", b={"batch": BatchPolicy("pair", 2, 5)})
+    desk.play("0 start")
+    assert waiting_for(desk.ports["p"]) is None
+    desk.play("5 wake b.batch")
+    assert waiting_for(desk.ports["p"]) == "key"

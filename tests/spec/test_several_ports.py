@@ -266,12 +266,13 @@ def test_k8_a_wait_behind_a_missing_run_that_insists_raises_no_alarm():
 
 
 def test_k8_ops_that_insist_go_by_priority_and_then_by_joining():
-    desk = Desk(p=1, q=1).add("x@p+q", "X").add("y@p+q", "Y", y={"priority": 1}).add("a@p", "A")
-    desk.play("0 hold q 2, 0 start X, 0 start Y, 1 start A, 2 wake q")
-    assert desk.runs["Y"].claims[0].insists and desk.runs["X"].claims[0].insists is False
+    desk = Desk(p=1, q=1).add("x@p+q", "X").add("a@p", "A").add("y@q+p", "Y", y={"priority": 1})
+    desk.add("b@q", "B", b={"priority": 1})
+    desk.play("0 hold q 2, 0 start X, 1 start A, 2 wake q, 3 start Y, 3 start B, 4 finish a")
+    assert desk.runs["X"].claims[0].insists and desk.runs["Y"].claims[0].insists
     desk.follow("""
-        3 finish a | issue y, A succeeded
-        4 finish y | issue x, Y succeeded
+        5 finish b | issue y, B succeeded
+        6 finish y | issue x, Y succeeded
     """)
 
 

@@ -4,6 +4,8 @@ import json
 import pickle
 from copy import copy
 from dataclasses import replace
+from fractions import Fraction
+from types import MappingProxyType
 
 import pytest
 
@@ -66,6 +68,17 @@ def test_a_trace_means_the_same_in_any_order_of_keys():
         assert refusal(line | {"order": order}) == "order: expected each label under ops, once"
 
 
+def test_the_ports_of_a_trace_of_the_first_edition_keep_their_order():
+    ports = dict(reversed(LINES[2]["ports"].items()))
+    assert list(Trace.from_dict(LINES[2] | {"ports": ports}).ports) == list(ports)
+
+
+def test_a_spend_may_be_any_mapping_of_any_numbers():
+    [trace] = Desk().add("a").play("0 start, 1 finish a")
+    trace.ops["a"].spend = MappingProxyType({"t": Fraction(1, 2)})
+    assert trace.to_dict()["ops"]["a"]["spend"] == {"t": 0.5}
+
+
 def test_unknown_keys_are_passed_over():
     line = edited(LINES[2], {"host": "web-1", "ops.ask.model": {"size": [1]}})
     assert Trace.from_dict(line) == Trace.from_dict(LINES[2])
@@ -99,6 +112,7 @@ def test_what_is_no_trace_of_this_format_is_refused():
     for line in ([], {}, {"format": "1"}, {"format": True}):
         assert refusal(line) == 'not a trace, which is an object with a whole number under "format"'
     assert refusal({"format": 2}) == "trace format 2 is unknown; this release reads 1"
+    assert refusal(edited(LINES[2], {"ports.llm": {}})) == "ports.llm.slots: this key is required"
     assert refusal({"format": 1}) == "started_ns: this key is required"
 
 
@@ -114,6 +128,7 @@ def test_a_wrong_value_is_refused_by_its_place():
         ("issued.1", None, "text"),
         ("ops", [], "an object"),
         ("ops.ask", 3, "an object"),
+        ("ops.send.pauses", 1, "true or false"),
         ("ops.ask.pauses", 1, "true or false"),
         ("ops.ask.spend.tokens", "9", "a number"),
     ]:
@@ -169,6 +184,7 @@ def test_a_name_that_leads_nowhere_is_refused():
         "effects.0.op": "effects: 'x' is not under ops",
         "ops.send.deps.0": "ops.send.deps: 'x' is not under ops",
         "ops.each[0].parent": "ops.each[0].parent: 'x' is not under ops",
+        "ops.send.fallback": "ops.send.fallback: 'x' is not under ops",
         "ops.send.port": "ops.send.port: 'x' is not under ports",
     }.items():
         assert refusal(edited(LINES[2], {place: "x"})) == message

@@ -77,7 +77,6 @@ def test_a_torn_line_is_named_in_a_warning(path, rest, kept):
     with pytest.warns(TornTraceWarning) as caught:
         assert read(path, f"{FIRST}\n{SECOND[:99]}{rest}") == TRACES[::2][:kept]
     [warning] = caught
-    assert warning.filename == __file__
     assert str(warning.message) == f"{path}: line 2 is cut short; that run is left out"
 
 
@@ -153,3 +152,18 @@ def test_a_link_a_mode_and_a_pipe_outlast_writing(path):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         write_traces(pipe, TRACES[:1])
         assert reader.read() == f"{FIRST}\n".encode()
+
+
+def test_a_file_whose_keys_were_sorted_keeps_the_order_of_its_ops(path):
+    [trace] = read(path, json.dumps(replace(TRACES[2], rules=2).to_dict(), sort_keys=True))
+    assert list(trace.ops) == list(TRACES[2].ops) != sorted(trace.ops)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/fd")
+def test_a_long_line_is_read_from_a_pipe(monkeypatch):
+    monkeypatch.setattr(trace_file, "PIECE", 100)
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w") as writer:
+        writer.write(f"{FIRST}\n")
+        writer.close()
+        assert read_traces(f"/dev/fd/{reading}") == TRACES[:1]

@@ -61,7 +61,7 @@ def take(step: Step, claim: Claim, amounts: Amounts) -> None:
     """Take the op's slots and pay the rates, at all its ports."""
     for port in claim.ports:
         port.active += claim.slots
-        port.queue.note_held(claim, claim.slots, bool(port.meters), step.now)
+        port.queue.note_held(claim, claim.slots, step.now)
         if len(claim.ports) > 1:
             step.look_at(port)
         if port.meters:
@@ -79,7 +79,9 @@ def free(step: Step, claim: Claim, by: Run) -> None:
     """Give the slots back, as an op of the run `by` ends. The charges stand."""
     for port in claim.ports:
         port.active -= claim.slots
-        port.queue.note_held(claim, -claim.slots, bool(port.meters), step.now)
+        port.queue.note_held(claim, -claim.slots, step.now)
+        if port.per_key is not None and port.meters:
+            port.queue.raise_to_level(claim)
         if (autoscaler := port.autoscaler) is not None and autoscaler.policy.single_use:
             autoscaler.drop(claim.slots)
             resize(step, port, autoscaler.usable)
@@ -167,7 +169,7 @@ def autoscale_at(step: Step, port: Port, due: int) -> None:
     if timer is None or not timer.is_set or timer.due != due:
         step.clear_timer(timer)
         assert port.timer_run is not None
-        port.autoscale_timer = step.set_timer(TimerKind.AUTOSCALE, due, port.timer_run, -1, port)
+        port.autoscale_timer = step.set_timer(TimerKind.AUTOSCALE, due, port.timer_run, port=port)
 
 
 def autoscale(step: Step, port: Port, autoscaler: Autoscaler) -> None:

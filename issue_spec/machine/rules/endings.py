@@ -103,9 +103,7 @@ def end_failed(step: Step, claim: Claim) -> None:
 def _free_slot(step: Step, claim: Claim) -> None:
     """B5: a group's slot is freed by the last of its ops."""
     claim.run.running -= 1
-    if claim.timer is not None:
-        step.clear_timer(claim.timer)
-        claim.timed_out = False
+    step.clear_timer(claim.timer)
     if (group := claim.group) is None:
         capacity.free(step, claim, claim.run)
         return
@@ -209,7 +207,7 @@ def pause(step: Step, run: Run, op: int) -> None:
     if len(run.pausers) > 1:
         return
     run.pauses = plus(run.pauses, Pause(step.now - run.origin))
-    for other in run.in_canonical_order() if run.admitted > run.running else ():
+    for other in run.in_canonical_order():
         if run.states[other] is State.BACKOFF:
             step.clear_timer(run.claim_of(other).timer)
         elif run.states[other] is State.QUEUED:

@@ -62,7 +62,7 @@ def _serve_line(step: Step, port: Port, served: list[Claim]) -> bool:
             return True
         claim.is_queued = False
         queue.line.remove(claim)
-        queue.note_held(claim, claim.slots, False, step.now)
+        queue.note_held(claim, claim.slots, step.now)
         port.pending -= 1
         port.claimed -= claim.slots
         port.active += claim.slots
@@ -211,7 +211,7 @@ def _set_rate_timers(step: Step) -> None:
     for _, _, port in sorted(waits):
         head, due = step.waits.pop(port)
         if port.timer is None:
-            port.timer = step.set_timer(TimerKind.RATE, due, head.run, head.op, port)
+            port.timer = step.set_timer(TimerKind.RATE, due, head.run, port=port)
             port.timer_ticket = head.ticket
 
 

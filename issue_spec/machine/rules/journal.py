@@ -101,10 +101,11 @@ def end_call(step: Step, run: Run, entry: Entry, stage: Stage, ok: bool) -> None
     call = Call(run.calls[entry, stage].began_ns, step.now - run.origin, ok)
     if stage == "prepare":
         del run.calls[entry, stage]  # Prepares are on record in the order in which they ended.
+        ledger = run.ledgers[entry.op]
         if ok:
-            run.ledgers[entry.op].prepared.append(entry)
+            ledger.prepared = plus(ledger.prepared, entry)
         else:
-            run.ledgers[entry.op].closed = True
+            ledger.closed = True
     elif not ok:
         failure = Failure("commit" if stage == "commit" else "compensate", entry.op, entry)
         run.failures = plus(run.failures, failure)
@@ -161,7 +162,7 @@ class _Plan:
     def __init__(self, run: Run) -> None:
         policy = run.undo or UndoPolicy()
         self.call = Terms(timeout_ns=policy.timeout_ns, retry=policy.retry, always=True)
-        self.unbounded = Port(None, "open")
+        self.unbounded = Port(None)
         self.entries: list[Entry | None] = []
         self.deps: list[list[int]] = []
         self.ports: list[tuple[Port, ...]] = []

@@ -49,7 +49,7 @@ def end_insisting(step: Step) -> bool:
     """K8: no op may hold up a nested run while it waits for a slot that may be held for one."""
     held = {port for port, _ in step.waits_for}
     for _, needed in step.waits_for:
-        head = needed.queue.head() if needed.queue.insisting else None
+        head = needed.queue.head()
         if head is None or not head.insists:
             continue
         for port in head.ports:
