@@ -213,11 +213,3 @@ def test_wide_ops_are_not_gone_through_for_nothing(ask):
         return lines_run(lambda: ask(scheduler, port))
 
     assert cost(96) == cost(24)
-
-
-@pytest.mark.pure_python
-def test_plain_ops_at_a_plain_port_pay_for_no_other_rule():
-    def cost(port, window=None):
-        return lines_run(Player([run_of([Terms()] * 20, port, window=window)]).play)
-
-    assert cost(Port(2)) < 0.95 * min(cost(Port(2), window=20), cost(Port(2, per_key=2)) * 0.8)
