@@ -28,7 +28,7 @@ ErrorKinds = type[BaseException] | tuple[type[BaseException], ...]
 
 
 @dataclass
-class Options:
+class Arguments:
     """The arguments of `explore`, checked."""
 
     build: Callable[..., Any]
@@ -87,7 +87,7 @@ class Case:
     run: InterceptedRun
 
     def __init__(
-        self, options: Options, picks: Picks, random: Random | None = None, fixed: int = 0
+        self, options: Arguments, picks: Picks, random: Random | None = None, fixed: int = 0
     ) -> None:
         self.options = options
         self.schedule = Schedule(picks, options.injections, options.is_skipped, random, fixed)

@@ -14,8 +14,8 @@ from issue_runtime.api.options import Retry, Undo
 from issue_runtime.errors import Misuse
 from issue_runtime.ops import Op
 from issue_runtime.outcome import Outcome
-from issue_runtime.testing.case import Case, ErrorKinds, Options
-from issue_runtime.testing.stepped_loop import Picks, Point, Schedule
+from issue_runtime.testing.case import Arguments, Case, ErrorKinds
+from issue_runtime.testing.stepped_loop import ChoicePoint, Picks, Schedule
 from issue_runtime.testing.virtual_loop import refuse_running_loop
 from issue_spec.limits import OnFault
 
@@ -37,7 +37,7 @@ class _Fork:
     picks: list[tuple[str, int]]
     kept: int
     at: int
-    point: Point
+    point: ChoicePoint
     first: int
     tried: int = 0
 
@@ -93,7 +93,7 @@ class _Frontier:
 class _Search:
     """`shortest` is the shortest case that has failed so far."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Arguments) -> None:
         self.options, self.random = options, Random(options.seed)
         self.frontier = _Frontier(self.random, options.budget)
         self.holds_to_try: dict[str, int] = {}
@@ -252,7 +252,7 @@ def explore(build: Any, check: Any, *, replay: Picks | None = None, **options: A
     """
     __tracebackhide__ = True
     refuse_running_loop("explore")
-    checked = Options(build, check, **options)
+    checked = Arguments(build, check, **options)
     if replay is not None:
         return _replayed(checked, replay)
     search = _Search(checked)
@@ -264,7 +264,7 @@ def explore(build: Any, check: Any, *, replay: Picks | None = None, **options: A
     return found
 
 
-def _replayed(options: Options, replay: Picks) -> Exploration:
+def _replayed(options: Arguments, replay: Picks) -> Exploration:
     __tracebackhide__ = True
     if not isinstance(replay, Mapping):
         raise TypeError(f"replay is the dict that a failure prints, not {replay!r}")

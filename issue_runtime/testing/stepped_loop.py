@@ -32,7 +32,7 @@ REAL_WAIT = 10.0  # Real seconds to wait for a thread, a process or a socket.
 Picks = Mapping[str, int]
 
 
-class Point(NamedTuple):
+class ChoicePoint(NamedTuple):
     """A place with `width` ways to go on. Way 0 is the one that an undisturbed run takes.
 
     `injected` and `steps` count what came before it, and `past` is a digest of all that.
@@ -72,7 +72,7 @@ class Schedule:
     past: int = 0
     names: Counter[str] = field(default_factory=Counter)
     picks: dict[str, int] = field(default_factory=dict)
-    points: list[Point] = field(default_factory=list)
+    points: list[ChoicePoint] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
 
     def order(self, name: str, width: int) -> int:
@@ -117,7 +117,9 @@ class Schedule:
 
     def _choose(self, name: str, width: int, choice: int) -> int:
         self.remember((name, width))
-        self.points.append(Point(name, width, choice, self.injected, len(self.steps), self.past))
+        self.points.append(
+            ChoicePoint(name, width, choice, self.injected, len(self.steps), self.past)
+        )
         if choice:
             self.picks[name] = choice
         return choice

@@ -27,7 +27,7 @@ def kind_of(error: Exception | None) -> object:
     return error.rule if isinstance(error, Divergence) else type(error)
 
 
-def replay(like: Lockstep, case: Case, found: Exception) -> Failing | None:
+def retry_steps(like: Lockstep, case: Case, found: Exception) -> Failing | None:
     """Take those of the steps that can be taken, on fresh back ends, and see if they fail alike."""
     like.close()
     with type(like)(*like.makers, rules=like.rules) as lockstep:
@@ -47,7 +47,7 @@ def replay(like: Lockstep, case: Case, found: Exception) -> Failing | None:
 
 def smallest(lockstep: Lockstep, found: Exception) -> Failing:
     """A case that fails as `lockstep` just has, and from which nothing can go."""
-    best, before, tried = replay(lockstep, _taken(lockstep), found), None, set[str]()
+    best, before, tried = retry_steps(lockstep, _taken(lockstep), found), None, set[str]()
     if best is None:
         found.add_note("The same steps passed when taken again, so they are not shrunk.")
         return Failing(_taken(lockstep), found)
@@ -56,7 +56,7 @@ def smallest(lockstep: Lockstep, found: Exception) -> Failing:
         before, cuts, position = best, _cuts(best.case), 0
         while position < len(cuts):
             key = repr(cuts[position])
-            failing = None if key in tried else replay(lockstep, cuts[position], found)
+            failing = None if key in tried else retry_steps(lockstep, cuts[position], found)
             tried.add(key)
             if failing and failing.size() < best.size():
                 best, cuts = failing, _cuts(failing.case)

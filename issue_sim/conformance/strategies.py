@@ -10,7 +10,7 @@ from issue_sim.conformance.cases import Player
 from issue_sim.conformance.choices import Chooser, ModelChooser
 from issue_sim.conformance.lockstep import Backend, Lockstep
 from issue_sim.conformance.reference.steps import OPEN, AddPort, OpPlan, Rules, Start
-from issue_sim.conformance.shrinking import Case, kind_of, replay, smallest
+from issue_sim.conformance.shrinking import Case, kind_of, retry_steps, smallest
 from issue_sim.model import Model, from_dict
 
 try:
@@ -112,7 +112,7 @@ class ConformanceMachine(RuleBasedStateMachine):
             raise
         except Exception as found:
             known = self._smallest.get(kind_of(found))
-            failing = replay(self.lockstep, known, found) if known else None
+            failing = retry_steps(self.lockstep, known, found) if known else None
             failing = failing or smallest(self.lockstep, found)
             self._smallest[kind_of(found)] = failing.case
             raise failing.error from None

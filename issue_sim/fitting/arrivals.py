@@ -12,7 +12,15 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import Noted, Table, about, exactly, figure, plain, rounded, stated
+from issue_sim.fitting.document import four_figures, (
+    Keys,
+    Noted,
+    about,
+    exactly,
+    plain,
+    rounded,
+    stated,
+)
 from issue_sim.history.records import FIRST_DATE_NS, outermost
 from issue_sim.history.replay import Replay
 from issue_sim.model import Floats, Ints, is_stream, schema, validate
@@ -31,7 +39,7 @@ def take_turns(replay: Replay) -> bool:
     return replay.runs_played == 1 or bool(loop and loop.clients == 1 and not has_quota)
 
 
-def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
+def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Keys]:
     """For the runs of each workload. Raises `NoFormula` also if they are not independent."""
     jobs, runs = replay.work.jobs, replay.work.runs
     owners = outermost(replay.work)[jobs.run]
@@ -63,10 +71,10 @@ def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Table]:
 def _rate(gap_ns: float) -> str:
     """The rate of things that are so far apart."""
     unit = next((unit for unit in ("s", "min", "h") if UNITS[unit] >= gap_ns), "d")
-    return f"{figure(UNITS[unit] / gap_ns)}/{unit}"
+    return f"{four_figures(UNITS[unit] / gap_ns)}/{unit}"
 
 
-def _at_times(starts: Ints, first_ns: int, wall_ns: float) -> Table:
+def _at_times(starts: Ints, first_ns: int, wall_ns: float) -> Keys:
     """For runs that take about `wall_ns`, in a history that begins at `first_ns`."""
     offsets = starts - first_ns
     if not is_stream(len(starts), int(np.ptp(starts)), round(wall_ns)):
@@ -101,7 +109,7 @@ def _groups(starts: Floats, wall_ns: float) -> tuple[Floats, Ints]:
     return starts[firsts], np.diff(firsts, append=len(starts))
 
 
-def _steady(times: Floats) -> Table:
+def _steady(times: Floats) -> Keys:
     gaps = np.diff(times)
     if not is_stream(len(times), gaps.sum()) or come_in_spells(gaps):
         raise NoFormula(_IN_BURSTS)
@@ -113,7 +121,7 @@ def _steady(times: Floats) -> Table:
     return stated(every=distribution_of(gaps), first=phase_ns and about(phase_ns))
 
 
-def _periodic(times: Floats) -> Table | None:
+def _periodic(times: Floats) -> Keys | None:
     """Hourly rates over a day or a week, if they differ. Times count from a Monday's midnight."""
     first, last = int(times[0] // _HOUR), int(times[-1] // _HOUR)
     if last - first < 44 or _is_schedule(np.diff(times)):

@@ -15,7 +15,7 @@ import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import MAX_DURATION_NS, InputError
-from issue_sim.fitting.document import Table, exactly, rounded
+from issue_sim.fitting.document import Keys, exactly, rounded
 from issue_sim.formatting import counted, listed, some_of
 from issue_sim.history.demand import about_unfinished, as_it_went, completed
 from issue_sim.history.pools import PoolTimes, by_sizes, times_by_pool
@@ -37,9 +37,9 @@ class Overheads(NamedTuple):
     by_pool: tuple[tuple[str, int], ...] = ()
     staging_ns_per_gb: int = 0
 
-    def keys(self) -> Table:
+    def keys(self) -> Keys:
         """As a model file has them."""
-        keys: Table = {"ports": {pool: {"overhead": exactly(ns)} for pool, ns in self.by_pool}}
+        keys: Keys = {"ports": {pool: {"overhead": exactly(ns)} for pool, ns in self.by_pool}}
         if self.staging_ns_per_gb:
             keys["staging_per_gb"] = exactly(self.staging_ns_per_gb)
         return keys

@@ -34,7 +34,7 @@ _EFFORT = 14_000  # ops of the model, at each size
 _ENOUGH_RUNS, _ENOUGH_REPLICATIONS = 100, 12
 _PARTS = 10  # to estimate a standard error from
 _BEYOND_CHANCE, _USUAL_CHANCE = 4, 2.5  # standard errors
-_MOST_BY_CHANCE, _MOST_TOO_LOW = 0.04, 0.025  # of a figure of a long record
+_MOST_BY_CHANCE, _MOST_TOO_LOW = 0.04, 0.025  # of a metric of a long record
 _FEWEST_FOR = {0.95: 2, 0.5: 20, 0.99: 500}  # values, by quantile
 
 
@@ -56,7 +56,7 @@ class Check:
     verdict: Literal["agree", "unsure"]
 
 
-class Figure(NamedTuple):
+class Metric(NamedTuple):
     """A `quantile`, or else the mean, `of` all runs or of one workload, tenant or port."""
 
     kind: Literal["time", "tenant", "wait", "missed", "failed"]
@@ -69,20 +69,20 @@ class Figure(NamedTuple):
         return self.kind in ("missed", "failed")
 
 
-MEAN, P50, P95 = (Figure("time", "", quantile) for quantile in (None, 0.5, 0.95))
+MEAN, P50, P95 = (Metric("time", "", quantile) for quantile in (None, 0.5, 0.95))
 
 
-def statistic(values: Floats, quantile: float | None = None) -> float:
+def quantile_or_mean(values: Floats, quantile: float | None = None) -> float:
     """A quantile, by rank as every command gives it, or else the mean."""
     if quantile is None:
         return round(float(values.mean()), 9)
     return float(np.quantile(values, quantile, method="inverted_cdf"))
 
 
-class Playing:
+class Observed:
     """Some replications at one choice of sizes. A replay's workloads have their runs' `tags`.
 
-    `values` are in order of time, under the figure that is their mean.
+    `values` are in order of time, under the metric that is their mean.
     """
 
     def __init__(self, played: Iterable[Tables], tags: Mapping[str, Ints] | None = None) -> None:
@@ -93,7 +93,7 @@ class Playing:
                     parts[mean].append(values)
         self.values = {mean: np.concatenate(each, dtype=float) for mean, each in parts.items()}
 
-    def figures(self) -> Iterator[Figure]:
+    def metrics(self) -> Iterator[Metric]:
         """All that a target can name."""
         for mean, values in self.values.items():
             yield mean
@@ -101,44 +101,46 @@ class Playing:
                 if not mean.is_share and len(values) >= fewest:
                     yield mean._replace(quantile=quantile)
 
-    def _values_of(self, figure: Figure) -> Floats:
-        return self.values.get(figure._replace(quantile=None), np.zeros(0))
+    def _values_of(self, metric: Metric) -> Floats:
+        return self.values.get(metric._replace(quantile=None), np.zeros(0))
 
-    def count(self, figure: Figure) -> int:
+    def count(self, metric: Metric) -> int:
         """How many values it rests on."""
-        return len(self._values_of(figure))
+        return len(self._values_of(metric))
 
-    def __getitem__(self, figure: Figure) -> float:
-        return statistic(self._values_of(figure), figure.quantile) if self.count(figure) else 0
+    def __getitem__(self, metric: Metric) -> float:
+        return (
+            quantile_or_mean(self._values_of(metric), metric.quantile) if self.count(metric) else 0
+        )
 
-    def error(self, figure: Figure, unit: float, count: int | None = None) -> float:
-        """The relative standard error of the figure plus `unit`, by the method of batch means.
+    def error(self, metric: Metric, unit: float, count: int | None = None) -> float:
+        """The relative standard error of the metric plus `unit`, by the method of batch means.
 
         With a `count`, it is that of a sample of so many values.
         """
-        if len(values := self._values_of(figure)) < 2:
+        if len(values := self._values_of(metric)) < 2:
             return 0
         parts = np.array_split(values, min(_PARTS, len(values)))
-        logs = np.log([statistic(part, figure.quantile) + unit for part in parts])
+        logs = np.log([quantile_or_mean(part, metric.quantile) + unit for part in parts])
         variance = logs.var() / (len(parts) - 1)
         return math.sqrt(variance * len(values) / (count or len(values)))
 
 
-def _series(tables: Tables, tags: Mapping[str, Ints] | None) -> Iterator[tuple[Figure, Any]]:
+def _series(tables: Tables, tags: Mapping[str, Ints] | None) -> Iterator[tuple[Metric, Any]]:
     runs, visits = tables.runs, tables.visits
     groups = {name or "": runs.workload == code for code, name in enumerate(tables.workloads)}
     if tags:
         groups = {name: np.isin(runs.tag, own) for name, own in tags.items()}
     seconds, failed = runs.wall_ns / NS_PER_SECOND, runs.status != STATUSES.index("succeeded")
     for name, own in (groups | {"": runs.counted}).items():
-        yield Figure("time", name), seconds[own & runs.counted]
-        yield Figure("missed", name), ~runs.succeeded[own & runs.counted]
-        yield Figure("failed", name), failed[own & runs.counted]
+        yield Metric("time", name), seconds[own & runs.counted]
+        yield Metric("missed", name), ~runs.succeeded[own & runs.counted]
+        yield Metric("failed", name), failed[own & runs.counted]
     for code in np.flatnonzero(np.bincount(runs.tenant + 1)[1:] >= len(seconds) / 100).tolist():
-        yield Figure("tenant", tables.tenants[code]), seconds[runs.counted & (runs.tenant == code)]
+        yield Metric("tenant", tables.tenants[code]), seconds[runs.counted & (runs.tenant == code)]
     waits = (visits.issued_ns - visits.queued_ns) / NS_PER_SECOND
     for code, port in enumerate(tables.ports):
-        yield Figure("wait", port), waits[visits.port == code]
+        yield Metric("wait", port), waits[visits.port == code]
 
 
 class Checker:
@@ -147,18 +149,18 @@ class Checker:
     def __init__(self, replay: Replay, workloads: Mapping[str, Ints]) -> None:
         self._replay, self._workloads = replay, workloads
         self.recorded = {n: p.slots for n, p in replay.ports.items() if p.price and not p.built_in}
-        self._replayed: dict[tuple[int | None, ...], Playing] = {}
+        self._replayed: dict[tuple[int | None, ...], Observed] = {}
 
-    def replayed(self, slots: Slots) -> Playing:
+    def replayed(self, slots: Slots) -> Observed:
         """Each choice of sizes is played once."""
         if (key := tuple(slots.values())) not in self._replayed:
             tables = tabulate(self._replay.with_slots(slots).script())
-            self._replayed[key] = Playing([tables], self._workloads)
+            self._replayed[key] = Observed([tables], self._workloads)
         return self._replayed[key]
 
     def played(
         self, model: Model, slots: Slots, seed: int = 0, replications: int | None = None
-    ) -> Playing:
+    ) -> Observed:
         """Replications that are as long as the record, or as there is time for."""
         replay, workloads = self._replay, []
         share = max(_LARGE / replay.ops_played, _LONG_RECORD / replay.runs_played)
@@ -173,28 +175,28 @@ class Checker:
         enough = max(_ENOUGH_REPLICATIONS, _ENOUGH_RUNS // replay.runs_played)
         count = replications or min(math.ceil(_EFFORT / replay.ops_played), enough)
         numbers = range(count if model.is_random else 1)
-        return Playing(tabulate(sized.script(seed, number)) for number in numbers)
+        return Observed(tabulate(sized.script(seed, number)) for number in numbers)
 
-    def check(self, slots: Slots, playing: Playing) -> Check:
+    def check(self, slots: Slots, observed: Observed) -> Check:
         """The figures that are shown."""
         replayed = self.replayed(slots)
-        theirs, ours = (replayed[MEAN], replayed[P95]), (playing[MEAN], playing[P95])
+        theirs, ours = (replayed[MEAN], replayed[P95]), (observed[MEAN], observed[P95])
         close = all(abs(error) <= CLOSE for error in map(relative_error, ours, theirs))
         runs, as_recorded = self._replay.runs_played, slots == self.recorded
         return Check(slots, as_recorded, runs, *theirs, *ours, "agree" if close else "unsure")
 
-    def compared(self, model: Model) -> list[tuple[Slots, Playing]]:
-        """The model's playing at each size. Raises `NoFormula` if it would change an answer."""
+    def compared(self, model: Model) -> list[tuple[Slots, Observed]]:
+        """What the model gives at each size. Raises `NoFormula` if it would change an answer."""
         for port in self.recorded:
             if model.widest_claim(port) != self._replay.widest_claim(port):
                 raise NoFormula(f"formulas would lose the widest job on {shortened(port)}")
-        leeway, playings = self._leeway(model), list[tuple[Slots, Playing]]()
+        leeway, by_size = self._leeway(model), list[tuple[Slots, Observed]]()
         for slots in self._sizes(model):
-            playings.append((slots, playing := self.played(model, slots)))
-            for figure in (replayed := self.replayed(slots)).figures():
-                if not self._agrees(slots, figure, playing, playings[0][1], leeway):
-                    raise NoFormula(_in_words(slots, figure, playing[figure], replayed[figure]))
-        return sorted(playings, key=lambda each: [size or math.inf for size in each[0].values()])
+            by_size.append((slots, observed := self.played(model, slots)))
+            for metric in (replayed := self.replayed(slots)).metrics():
+                if not self._agrees(slots, metric, observed, by_size[0][1], leeway):
+                    raise NoFormula(_in_words(slots, metric, observed[metric], replayed[metric]))
+        return sorted(by_size, key=lambda each: [size or math.inf for size in each[0].values()])
 
     def _leeway(self, model: Model) -> float:
         """By how many slots the model may stray.
@@ -238,62 +240,59 @@ class Checker:
     def _is_ample(self, slots: Slots, port: str) -> bool:
         """Whether the port makes hardly any work wait, and turns hardly any away."""
         sized, floor = self.replayed(slots), self.replayed(dict.fromkeys(slots))
-        wait, missed = Figure("wait", port), Figure("missed")
+        wait, missed = Metric("wait", port), Metric("missed")
         is_prompt = sized[wait] <= floor[wait] + _NO_WAIT * floor[MEAN]
         return is_prompt and sized[missed] <= floor[missed] + _SAME_SHARE
 
     def _agrees(
-        self, slots: Slots, figure: Figure, playing: Playing, floor: Playing, leeway: float
+        self, slots: Slots, metric: Metric, observed: Observed, floor: Observed, leeway: float
     ) -> bool:
-        """Whether the figure is the replay's, within `leeway` slots.
+        """Whether the metric is the replay's, within `leeway` slots.
 
         `floor` is the model with no bounds. Its noise is one that no number of slots takes away.
         """
         replayed = self.replayed(slots)
-        ours, theirs, count = playing[figure], replayed[figure], replayed.count(figure)
-        unit = _SAME_SHARE if figure.is_share else _SAME * replayed[MEAN] + 1e-9
-        slack = _SAME * theirs * (5 if figure.quantile == 0.99 else 1)
-        slack = max(slack, unit if figure.is_share or figure.kind == "wait" else 1e-9)
-        if abs(ours - theirs) <= slack or not playing.count(figure):
+        ours, theirs, count = observed[metric], replayed[metric], replayed.count(metric)
+        unit = _SAME_SHARE if metric.is_share else _SAME * replayed[MEAN] + 1e-9
+        slack = _SAME * theirs * (5 if metric.quantile == 0.99 else 1)
+        slack = max(slack, unit if metric.is_share or metric.kind == "wait" else 1e-9)
+        if abs(ours - theirs) <= slack or not observed.count(metric):
             return True
-        error = playing.error(figure, unit)
+        error = observed.error(metric, unit)
         # Only a mean time can rule chance out: a quantile jumps, so few parts hide its spread.
-        if not (figure.quantile or figure.is_share):
-            spread = math.hypot(error, playing.error(figure, unit, count))
+        if not (metric.quantile or metric.is_share):
+            spread = math.hypot(error, observed.error(metric, unit, count))
             if abs(math.log((ours + unit) / (theirs + unit))) > _BEYOND_CHANCE * spread:
                 return False
-        own = MEAN._replace(quantile=figure.quantile) if figure.kind == "wait" else figure
+        own = MEAN._replace(quantile=metric.quantile) if metric.kind == "wait" else metric
         of_floor = floor.error(own, unit, replayed.count(own)) * (floor[own] + unit)
         chance = _USUAL_CHANCE * leeway * max(of_floor, error * (ours + unit))
-        if figure in (MEAN, P50, P95) and count >= _LONG_RECORD:
-            # Where a slot gains little, a few percent in a figure is worth several slots.
+        if metric in (MEAN, P50, P95) and count >= _LONG_RECORD:
+            # Where a slot gains little, a few percent in a metric is worth several slots.
             chance = min(chance, _MOST_BY_CHANCE * theirs)
             if ours < theirs:  # A slot too few costs more than a slot too many.
                 chance, leeway = min(chance, _MOST_TOO_LOW * theirs), min(leeway, 0.5)
         if (beyond := abs(ours - theirs) - max(slack, chance)) <= 0:
             return True
-        return leeway > 0 and beyond <= leeway * self._slot(slots, figure, more=ours < theirs)
+        return leeway > 0 and beyond <= leeway * self._slot(slots, metric, more=ours < theirs)
 
-    def _slot(self, slots: Slots, figure: Figure, more: bool) -> float:
-        """What a slot `more` on each bounded port takes off the figure, or a slot fewer adds."""
+    def _slot(self, slots: Slots, metric: Metric, more: bool) -> float:
+        """What a slot `more` on each bounded port takes off the metric, or a slot fewer adds."""
         moved = {port: size and size + (1 if more else -1) for port, size in slots.items()}
         if any(n is not None and n < self._replay.widest_claim(port) for port, n in moved.items()):
             return math.inf
-        change = self.replayed(moved)[figure] - self.replayed(slots)[figure]
+        change = self.replayed(moved)[metric] - self.replayed(slots)[metric]
         return -change if more else change
 
 
-def _in_words(slots: Slots, figure: Figure, ours: float, theirs: float) -> str:
-    what = f"p{figure.quantile * 100:.0f}" if figure.quantile else "mean"
-    what = (
-        f"share of {figure.kind} runs"
-        if figure.is_share
-        else f"{what} wait"
-        if figure.kind == "wait"
-        else what
-    )
-    whose = f" for {shortened(figure.of)}" if figure.of else ""
-    write = percent if figure.is_share else duration
+def _in_words(slots: Slots, metric: Metric, ours: float, theirs: float) -> str:
+    what = f"p{metric.quantile * 100:.0f}" if metric.quantile else "mean"
+    if metric.is_share:
+        what = f"share of {metric.kind} runs"
+    elif metric.kind == "wait":
+        what += " wait"
+    whose = f" for {shortened(metric.of)}" if metric.of else ""
+    write = percent if metric.is_share else duration
     bounded = {port: size for port, size in slots.items() if size}
     return (
         f"with {sizes(bounded) if bounded else 'slots for all'}, formulas give a {what} of"

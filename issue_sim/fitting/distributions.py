@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import chdtrc, fdtrc, ndtr, ndtri
 
-from issue_sim.fitting.document import Table, about
+from issue_sim.fitting.document import Keys, about
 from issue_sim.history.records import means_by
 from issue_sim.model import Floats, Ints
 
@@ -41,7 +41,7 @@ def distribution_of(
     return {"dist": "empirical", "samples": list(map(write, _samples(ordered, _slice_means)))}
 
 
-def distribution_of_counts(counts: ArrayLike) -> int | Table:
+def distribution_of_counts(counts: ArrayLike) -> int | Keys:
     """As `distribution_of`, in whole numbers that all lie within the recorded ones."""
     ordered = np.sort(np.asarray(counts, np.float64))
     least, most = int(ordered[0]), int(ordered[-1])
@@ -55,7 +55,7 @@ def distribution_of_counts(counts: ArrayLike) -> int | Table:
     return {"dist": "empirical", "samples": list(map(round, _samples(ordered, _spread_over)))}
 
 
-def censored_lognormal(whole: Floats, timeout: float, timed_out: int) -> Table | None:
+def censored_lognormal(whole: Floats, timeout: float, timed_out: int) -> Keys | None:
     """The lognormal, if there is one, that explains both the whole durations and the timeouts."""
     ordered, attempts = np.sort(whole), len(whole) + timed_out
     if len(ordered) < _FEWEST_FOR_A_CURVE or not 0 < ordered[0] < ordered[-1]:

@@ -11,7 +11,7 @@ from issue_sim.errors import MAX_DURATION_NS
 from issue_sim.formatting import printable
 from issue_sim.model.files import UNITS
 
-Table = dict[str, Any]
+Keys = dict[str, Any]
 
 _WIDTH = 100
 _MOST_IN_ROWS = 200  # A longer list is not for reading, and stays on one line.
@@ -45,7 +45,7 @@ def exactly(ns: float) -> str:
     return f"{text}{Decimal(rest) / UNITS[unit]:f}{unit}"
 
 
-def figure(amount: float) -> float:
+def four_figures(amount: float) -> float:
     """A measured amount, to four figures, and whole if it can be."""
     return round(amount) if amount >= 1_000 or rounded(amount, 4) % 1 == 0 else rounded(amount, 4)
 
@@ -60,7 +60,7 @@ def as_name(text: str) -> str:
     return text.encode(errors="replace").decode() or "unnamed"
 
 
-def stated(**keys: Any) -> Table:
+def stated(**keys: Any) -> Keys:
     """The keys whose value is not empty, zero, false or None."""
     return {key: value for key, value in keys.items() if value}
 
@@ -72,16 +72,18 @@ def plain(value: Any) -> Any:
     return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def as_toml(heading: Sequence[str], document: Table) -> str:
+def as_toml(heading: Sequence[str], document: Keys) -> str:
     """The file, under the paragraphs of `heading`. Libraries are slow or write no comments."""
     lines = [line for text in heading for line in wrap(_escaped(text), _WIDTH - 2)]
     return "\n".join([*(f"# {line}" for line in lines), "", *_section((), document)]) + "\n"
 
 
-def _section(path: tuple[str, ...], table: Table) -> Iterator[str]:
+def _section(path: tuple[str, ...], table: Keys) -> Iterator[str]:
     # Keys and names alternate along a path, and a table of names holds only tables.
     of_names = len(path) % 2 and path[-1] in _TABLES_OF_NAMES
     inner = dict(table) if of_names else {key: table[key] for key in _SECTIONS if key in table}
+    if path[:1] == ("recorded",):  # Its tables are too long to stand inline.
+        inner = {key: each for key, each in table.items() if isinstance(each, dict)}
     if path and not (of_names and table):
         yield from ("", f"[{'.'.join(map(_key, path))}]")
     for key, value in table.items():

@@ -10,9 +10,9 @@ import numpy as np
 from issue_sim.errors import MAX_ATTEMPTS
 from issue_sim.fitting.arrivals import arrivals_of
 from issue_sim.fitting.distributions import NoFormula, come_in_spells, differ_by, distribution_of
-from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure, stated
+from issue_sim.fitting.document import Keys, Noted, about, as_name, exactly, four_figures, stated
 from issue_sim.fitting.families import Cohort, Family, Graphs
-from issue_sim.fitting.ops import InnerRuns, OpKeys, commonest, retry_keys
+from issue_sim.fitting.ops import OpKeys, RunsByAttempt, commonest, retry_keys
 from issue_sim.history.records import Ending, History, Settings, means_by
 from issue_sim.history.replay import Replay, port_keys
 from issue_sim.model import OPEN, STAGING, Ints, PortModel
@@ -28,7 +28,7 @@ _A_FEW = 3
 class Formulas(NamedTuple):
     """A model file's keys, and the `runs` in the history of each workload that arrives."""
 
-    document: Table
+    document: Keys
     runs: dict[str, Ints]
 
 
@@ -61,7 +61,7 @@ def formulas_for(replay: Replay, *, every_op: bool) -> Iterator[Formulas]:
                 yield Formulas(_document(replay, workloads), runs)
 
 
-def _document(replay: Replay, workloads: dict[str, Table]) -> Table:
+def _document(replay: Replay, workloads: dict[str, Keys]) -> Keys:
     use_can_grow = any("recorded_rate" in keys for keys in workloads.values())
     ports = {
         name: _port_keys(port, use_can_grow)
@@ -76,7 +76,7 @@ def _document(replay: Replay, workloads: dict[str, Table]) -> Table:
     return {"name": name, **top, **keys}
 
 
-def _port_keys(port: PortModel, use_can_grow: bool) -> Table:
+def _port_keys(port: PortModel, use_can_grow: bool) -> Keys:
     """Those of the replay, as a person would write them."""
     written = {
         "overhead": port.overhead_ns and Noted(about(port.overhead.mean), "start-up, in a slot"),
@@ -85,7 +85,7 @@ def _port_keys(port: PortModel, use_can_grow: bool) -> Table:
             | stated(unit=r.unit is not None and as_name(r.unit))
             for r in port.rates
         ],
-        "slowdown": {str(n): figure(f) for n, f in zip(*port.slowdown or (), strict=True)},
+        "slowdown": {str(n): four_figures(f) for n, f in zip(*port.slowdown or (), strict=True)},
         "recorded_use": use_can_grow and port.recorded_use,
     }
     return port_keys(port, {key: value or None for key, value in written.items()})
@@ -102,7 +102,7 @@ def _names(
     return names
 
 
-def _inner_runs(history: History, cohorts: Sequence[Cohort], names: Sequence[str]) -> InnerRuns:
+def _inner_runs(history: History, cohorts: Sequence[Cohort], names: Sequence[str]) -> RunsByAttempt:
     inner = (each for each in zip(cohorts, names, strict=True) if each[0].is_inner)
     by_row = defaultdict(list)
     for run, name in sorted((run, name) for cohort, name in inner for run in cohort.runs.tolist()):
@@ -137,11 +137,13 @@ def _scale(history: History, families: Sequence[Family]) -> tuple[History, Noted
     wanted = (means_by(kinds, logs**2) - shared).clip(0)
     rests = np.exp(rests * np.sqrt(wanted / np.maximum(means_by(kinds, rests**2), 1e-12)))
     unscaled = (means_by(kinds, durations) * rests / means_by(kinds, rests)).round()
-    scale = Noted(distribution_of(scales / scales.mean(), figure), "a run's ops are slow together")
+    scale = Noted(
+        distribution_of(scales / scales.mean(), four_figures), "a run's ops are slow together"
+    )
     return history.with_cells(rows, duration=unscaled), scale
 
 
-def _run_settings(history: History, cohort: Cohort) -> Table:
+def _run_settings(history: History, cohort: Cohort) -> Keys:
     """What only our own traces have. Where runs differ, the commonest setting wins."""
     if not history.settings:
         return {}
@@ -177,7 +179,7 @@ def _run_settings(history: History, cohort: Cohort) -> Table:
     return keys
 
 
-def _tenants(history: History, workloads: Sequence[Ints]) -> Iterator[Table]:
+def _tenants(history: History, workloads: Sequence[Ints]) -> Iterator[Keys]:
     """The share of each workload's runs by key. Keys that are large in none are lumped together."""
     keys = history.runs.key
     tallies = [Counter(keys[runs].tolist()) for runs in workloads]
@@ -190,7 +192,10 @@ def _tenants(history: History, workloads: Sequence[Ints]) -> Iterator[Table]:
         if come_in_spells(keys[runs].ranks() * 2_654_435_761 % 2**32):
             raise NoFormula("runs with one key come in spells")
         named = ((key or "no key", count) for key, count in tally.most_common() if key in large)
-        tenants: Table = {as_name(key): figure(count / len(runs)) for key, count in named}
+        tenants: Keys = {as_name(key): four_figures(count / len(runs)) for key, count in named}
         if small := [count for key, count in tally.items() if key not in large]:
-            tenants["other keys"] = {"share": figure(sum(small) / len(runs)), "keys": len(small)}
+            tenants["other keys"] = {
+                "share": four_figures(sum(small) / len(runs)),
+                "keys": len(small),
+            }
         yield {} if tally.keys() == {""} else {"tenants": tenants}

@@ -10,9 +10,9 @@ import numpy as np
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError
 from issue_sim.fitting.backtesting import Calibrator, TaskTimes, lacks_starts, relative_error
-from issue_sim.fitting.checking import CLOSE, Check, Checker, Figure, Playing, statistic
+from issue_sim.fitting.checking import CLOSE, Check, Checker, Metric, Observed, quantile_or_mean
 from issue_sim.fitting.distributions import NoFormula
-from issue_sim.fitting.document import Noted, Table, as_name, as_toml, plain
+from issue_sim.fitting.document import Keys, Noted, as_name, as_toml, plain
 from issue_sim.fitting.formulas import formulas_for
 from issue_sim.formatting import counted, some_of
 from issue_sim.history.keys import to_keys
@@ -73,12 +73,12 @@ class Fit:
 
 
 class _Draft(NamedTuple):
-    """A model, the recorded `runs` of each workload, and its `playing` at the recorded sizes."""
+    """A model, the recorded `runs` of each workload, and what it gives at the recorded sizes."""
 
     model: Model
-    document: Table
+    document: Keys
     runs: Mapping[str, Ints]
-    playing: Playing
+    observed: Observed
     notes: Sequence[str]
     checks: Sequence[Check] = ()
 
@@ -156,16 +156,16 @@ def _by_formulas(played: Replay, every_op: bool, seed: int, replications: int | 
         checker = checker or Checker(played, formulas.runs)
         try:
             model = from_dict(plain(formulas.document))
-            playings = checker.compared(model)
+            by_size = checker.compared(model)
         except InputError as error:
             reason = f"formulas for them would be refused ({error})"
         except NoFormula as difference:
             reason = str(difference)
         else:
             if seed or replications:
-                playings = [(n, checker.played(model, n, seed, replications)) for n, _ in playings]
-            checks = [checker.check(*each) for each in playings]
-            own = next(playing for slots, playing in playings if slots == checker.recorded)
+                by_size = [(n, checker.played(model, n, seed, replications)) for n, _ in by_size]
+            checks = [checker.check(*each) for each in by_size]
+            own = next(observed for slots, observed in by_size if slots == checker.recorded)
             return _Draft(model, formulas.document, formulas.runs, own, [], checks)
     raise NoFormula(reason)
 
@@ -176,14 +176,15 @@ def _as_recorded(played: Replay, reason: str) -> _Draft:
         name: np.flatnonzero((runs.outer < 0) & runs.workload.equal(name))
         for name in runs.workload[runs.outer < 0].used()
     }
-    playing = Playing([tabulate(played.script(), visits=False)], by_name)
+    observed = Observed([tabulate(played.script(), visits=False)], by_name)
     note = (
         f"The model keeps the recorded runs, since {reason}. It gives the same answers as the"
         " history, and still takes --set ops.NAME.KEY and --traffic."
     )
     document = to_keys(played)
-    document["recorded"]["runs"] = Noted(document["recorded"]["runs"], "put keys above this table")
-    return _Draft(played, document, by_name, playing, [note])
+    recorded = document["recorded"]
+    recorded["count"] = Noted(recorded["count"], "put your own keys above this table")
+    return _Draft(played, document, by_name, observed, [note])
 
 
 def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
@@ -200,11 +201,12 @@ def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
     for name, played_rows in draft.runs.items():
         runs = rows[played_rows]
         own = runs[timed[runs] & alike[runs]] if (timed & alike)[runs].any() else runs[timed[runs]]
-        if len(own) and (mean := Figure("time", name)) in draft.playing.values:
+        if len(own) and (mean := Metric("time", name)) in draft.observed.values:
             seconds = walls[own] / NS_PER_SECOND
-            recorded = statistic(seconds), statistic(seconds, 0.95), 1 - float(failed[own].mean())
-            simulated = draft.playing[mean], draft.playing[mean._replace(quantile=0.95)]
-            succeeded = 1 - draft.playing[Figure("failed", name)]
+            times = quantile_or_mean(seconds), quantile_or_mean(seconds, 0.95)
+            recorded = *times, 1 - float(failed[own].mean())
+            simulated = draft.observed[mean], draft.observed[mean._replace(quantile=0.95)]
+            succeeded = 1 - draft.observed[Metric("failed", name)]
             left, error = int(gave_up[runs].sum()), relative_error(simulated[0], recorded[0])
             yield Agreement(name, len(own), *recorded, *simulated, succeeded, left, error)
 

@@ -17,7 +17,7 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import Noted, Table, about, as_name, exactly, figure, stated
+from issue_sim.fitting.document import Keys, Noted, about, as_name, exactly, four_figures, stated
 from issue_sim.fitting.families import NO_DETAIL, Family
 from issue_sim.formatting import counted
 from issue_sim.history.records import UNKNOWN, Ending, History, means_by
@@ -27,7 +27,7 @@ from issue_spec.limits import RetryPolicy
 Value = TypeVar("Value", bound=Hashable)
 
 # By the row of an attempt, the workload of each run inside it and whether that run succeeded.
-InnerRuns = Mapping[int, list[tuple[str, bool]]]
+RunsByAttempt = Mapping[int, list[tuple[str, bool]]]
 
 _LONGEST_TURN = 12  # inner runs
 _NEVER = 1e-6  # as a chance
@@ -38,9 +38,9 @@ def commonest(values: Iterable[Value]) -> Value:
     return Counter(values).most_common(1)[0][0]
 
 
-def retry_keys(retry: RetryPolicy | None) -> Table:
+def retry_keys(retry: RetryPolicy | None) -> Keys:
     """Without those that have their default."""
-    keys: Table = {"attempts": min(retry.attempts, MAX_ATTEMPTS)} if retry else {}
+    keys: Keys = {"attempts": min(retry.attempts, MAX_ATTEMPTS)} if retry else {}
     if retry and retry.backoff_ns:
         longest = retry.max_backoff_ns is not None and exactly(retry.max_backoff_ns)
         keys |= stated(backoff=exactly(retry.backoff_ns), max_backoff=longest, jitter=retry.jitter)
@@ -52,7 +52,7 @@ def retry_keys(retry: RetryPolicy | None) -> Table:
 class OpKeys:
     """The `rows` of a family that are attempts at work, and how each counts as having ended."""
 
-    def __init__(self, history: History, family: Family, inner: InnerRuns) -> None:
+    def __init__(self, history: History, family: Family, inner: RunsByAttempt) -> None:
         self.history, self.family, self.inner = history, family, inner
         jobs, first = history.jobs, family.ops[0]
         self.pools = [jobs.pool.at(first), *history.other_pools.get(first, ())]
@@ -81,17 +81,15 @@ class OpKeys:
             if row in inner and not (own_fault and self.endings[n] == Ending.FAILED):
                 self.endings[n] = Ending.FINISHED
 
-    def all(self, staged: bool, curves: bool) -> Table:
+    def all(self, staged: bool, curves: bool) -> Keys:
         """Input counts only if it is `staged`. Without `curves`, durations are samples."""
         jobs, family, terms = self.history.jobs, self.family, self.terms
         keys = stated(**{key: [dep.label for dep in deps] for key, deps in family.links.items()})
         if "fallback" in keys:
             keys["fallback"] = keys["fallback"][0]
         keys["port"] = self.pools if self.pools[1:] else self.pools[0]
-        keys |= (
-            self._width() | self._times(curves) | self._retry() | self._spend() | self._effects()
-        )
-        keys |= self._inner_runs("count" in keys)
+        keys |= self._width() | self._times(curves) | self._retry()
+        keys |= self._spend() | self._effects() | self._inner_runs("count" in keys)
         wanted = [each.wanted for each in self.first_details if each.wanted is not None]
         if terms.conditional and wanted:
             keys["when"] = _share(sum(wanted), len(wanted), "time")
@@ -106,10 +104,10 @@ class OpKeys:
             input_bytes=staged and round(jobs.input_bytes[family.ops].mean()),
         )
 
-    def _width(self) -> Table:
+    def _width(self) -> Keys:
         """An op that some runs lack is a fan-out that is at times empty, and passes order on."""
         family, fan_out = self.family, self.terms.fan_out
-        keys: Table = {"copies": int(family.widths[0])} if family.needs_copies else {}
+        keys: Keys = {"copies": int(family.widths[0])} if family.needs_copies else {}
         counts = family.widths.tolist()
         if fan_out:
             children = Counter(each.parent for each in self.first_details)
@@ -120,12 +118,12 @@ class OpKeys:
         keys["count"] = distribution_of_counts(counts + [0] * family.absent)
         return keys | stated(tolerant=fan_out == "tolerant")
 
-    def _times(self, curves: bool) -> Table:
+    def _times(self, curves: bool) -> Keys:
         """How long attempts take, and how often they fail or hang."""
         endings, timeout = self.endings, self.terms.timeout_ns or math.inf
         returned, failed = (self.durations[endings == e] for e in (Ending.FINISHED, Ending.FAILED))
         timed_out, ended = int(np.sum(endings == Ending.TIMED_OUT)), len(returned) + len(failed)
-        keys: Table = {}
+        keys: Keys = {}
         tail = None
         if not ended:
             longest = self.durations.max(initial=0)
@@ -142,7 +140,8 @@ class OpKeys:
             duration = tail or distribution_of(whole, below=timeout if curves else 0)
             keys["duration"] = Noted(duration, f"from {counted(len(whole), 'attempt')}")
             if weights is not None:
-                keys["weights"] = Noted(list(map(figure, weights)), "each one's time over the mean")
+                written = list(map(four_figures, weights))
+                keys["weights"] = Noted(written, "each one's time over the mean")
         if len(failed):
             keys["fails"] = _share(len(failed), ended, "attempt")
             in_time = endings != Ending.TIMED_OUT
@@ -168,7 +167,7 @@ class OpKeys:
             return None
         return np.asarray(means / means.mean())
 
-    def _retry(self) -> Table:
+    def _retry(self) -> Keys:
         if self.is_ours or not len(self.retries):
             # A retry may be for some kinds of error only, and a trace does not say which.
             known = [each.retried for each in self.details if each.retried is not None]
@@ -184,7 +183,7 @@ class OpKeys:
         backoff_ns = max(0, int(np.median(waits))) if len(waits) else 0
         return {"retry": retry_keys(RetryPolicy(attempts, backoff_ns, factor=1))}
 
-    def _batch(self) -> Table | None:
+    def _batch(self) -> Keys | None:
         if not (batch := self.terms.batch):
             return None
         item_ns = max((each.item_ns for each in self.details), default=0)
@@ -196,7 +195,7 @@ class OpKeys:
             name=as_name(f"{batch.name} {batch.serial}" if batch.serial else batch.name),
         )
 
-    def _spend(self) -> Table:
+    def _spend(self) -> Keys:
         """What was reserved and, where the work corrected that, what was spent."""
         history, spend, spent = self.history, {}, {}
         rates = [rate for pool in self.pools for rate in history.pools[pool].rates]
@@ -213,10 +212,10 @@ class OpKeys:
             if unit in corrected:
                 pairs = zip(self.details, reserved.tolist(), strict=True)
                 used = [(each.used or {}).get(unit, own) for each, own in pairs]
-                spent[as_name(unit)] = distribution_of(used, figure)
+                spent[as_name(unit)] = distribution_of(used, four_figures)
         return stated(spend=spend, spent=spent)
 
-    def _effects(self) -> Table:
+    def _effects(self) -> Keys:
         """What the attempts that returned left behind: effects, an undo or a pause."""
         pairs = zip(self.details, self.endings.tolist(), strict=False)
         returned = [each for each, ending in pairs if ending == Ending.FINISHED]
@@ -230,7 +229,7 @@ class OpKeys:
             keys |= stated(undo=time, undo_fails=undo.get("chance"))
         return keys
 
-    def _inner_runs(self, has_count: bool) -> Table:
+    def _inner_runs(self, has_count: bool) -> Keys:
         """If the op has a count, `tolerant` is about its children and cannot be said of runs."""
         rows = self.rows.tolist() if self.inner else []
         names = [[name for name, _ in self.inner.get(row, ())] for row in rows]
@@ -241,9 +240,9 @@ class OpKeys:
         turns = np.diff((np.cumsum([0, *map(len, names)]) / len(turn)).round())
         returned = self.history.jobs.ending[self.rows] == Ending.FINISHED
         count = distribution_of_counts(turns[returned] if returned.any() else turns)
-        keys: Table = {"run": turn if turn[1:] else turn[0]} | (
-            {} if count == 1 else {"turns": count}
-        )
+        keys: Keys = {"run": turn if turn[1:] else turn[0]}
+        if count != 1:
+            keys["turns"] = count
         if (window := max(each.window for each in self.details)) > 1:
             keys["window"] = window
             ordered = (each.ordered for each, own in zip(self.details, names, strict=True) if own)
@@ -261,7 +260,7 @@ def _turn(rows: Sequence[list[str]]) -> list[str]:
     raise NoFormula("nested runs come in no one order")
 
 
-def _effect(observed: Sequence[Effect]) -> Table:
+def _effect(observed: Sequence[Effect]) -> Keys:
     """A stage that took no time was not reached. A failed prepare counts as a failed attempt."""
     commits = [each for each in observed if each.commit_ns or each.fails == "commit"]
     compensations = [call for each in observed for call in each.compensations]
@@ -273,15 +272,15 @@ def _effect(observed: Sequence[Effect]) -> Table:
     keys = {stage: distribution_of(ns) for stage, ns in times.items() if any(ns)}
     if failures := sum(each.fails == "commit" for each in commits):
         calls = len(commits if any(times["commit"]) else observed)
-        return keys | {"fails": "commit", "chance": figure(failures / calls)}
+        return keys | {"fails": "commit", "chance": four_figures(failures / calls)}
     if failures := sum(call.fails for call in compensations):
-        return keys | {"fails": "compensate", "chance": figure(failures / len(compensations))}
+        return keys | {"fails": "compensate", "chance": four_figures(failures / len(compensations))}
     return keys
 
 
 def _share(count: int, total: int, noun: str) -> Noted:
-    return Noted(figure(count / total), f"{count:,} of {counted(total, noun)}")
+    return Noted(four_figures(count / total), f"{count:,} of {counted(total, noun)}")
 
 
 def _at_most(most: float, amount: float) -> float:
-    return min(figure(amount), float(most))
+    return min(four_figures(amount), float(most))

@@ -12,7 +12,7 @@ from issue_sim.errors import MAX_DURATION_NS, InputError, listed, unknown
 from issue_sim.history.records import FINDINGS, Detail, Ending, History, Settings, stem
 from issue_sim.measure import Flags
 from issue_sim.model import schema
-from issue_sim.model.distributions import Stream
+from issue_sim.model.distributions import RandomStream
 from issue_sim.model.ports import OPEN
 from issue_sim.model.validation import place_of, read_at, validate
 from issue_spec.limits import PLAIN, BatchPolicy
@@ -56,7 +56,7 @@ def _with_workload_keys(work: History, workload: str | None, keys: Any, ports: s
         change = partial(_with_op_keys, work, workload, name, ports=ports)
         work = read_at(place_of("ops", name), change, own)
     if written.scale is not None:
-        factors = written.scale.draw(Stream("scale"), len(runs))
+        factors = written.scale.draw(RandomStream("scale"), len(runs))
         work = scaled(work, np.where(runs, factors, 1)[work.jobs.run])
     changes: dict[str, Any] = {key: keys[key] for key in ("window", "on_fault") if key in keys}
     if written.deadline is not None:
@@ -118,7 +118,7 @@ def _with_op_keys(
         given["batch"] = {"size": recorded.batch.size, **given["batch"]}
     if recorded.retry and isinstance(given.get("retry"), Mapping):
         given["retry"] = {"attempts": recorded.retry.attempts, **given["retry"]}
-    op, stream = validate({"port": OPEN, **given}, schema.Op), Stream("ops", name)
+    op, stream = validate({"port": OPEN, **given}, schema.Op), RandomStream("ops", name)
     if op.count is not None:
         counts = op.count.draw_whole(stream.part("count"), len(work.runs))
         work = _with_counts(work, rows, counts.tolist())

@@ -17,7 +17,7 @@ from issue_sim.history.records import Ending, History, Settings
 from issue_sim.history.scripts import runs_to_play, with_steps_before
 from issue_sim.model import Duration, Floats, Ints, RunScript, Script, is_stream, more_arrivals
 from issue_sim.model.building import BYTES_PER_GB
-from issue_sim.model.distributions import Stream
+from issue_sim.model.distributions import RandomStream
 from issue_sim.model.model import Model, check_traffic, model_file
 from issue_sim.model.ports import OPEN, STAGING, PortModel, ports_from, with_built_in_ports
 from issue_sim.model.validation import blaming_set, key_path, place_of, read_at, set_keys, validate
@@ -109,7 +109,7 @@ class Replay(Model):
         work, jobs = self.work, self.work.jobs
         for name in overheads:
             own = jobs.pool.equal(name) & (jobs.ending != Ending.NO_WORK)
-            drawn = self.ports[name].overhead.draw_whole(Stream("overhead", name), len(jobs))
+            drawn = self.ports[name].overhead.draw_whole(RandomStream("overhead", name), len(jobs))
             work = work.with_cells(own, startup=drawn[own])
         if ns_per_gb := self.staging_ns_per_gb:
             staging = np.rint(jobs.input_bytes * (ns_per_gb / BYTES_PER_GB)).astype(np.int64)

@@ -16,9 +16,9 @@ from issue_sim.model.distributions import (
     Duration,
     Empirical,
     Exponential,
-    Group,
     Ints,
-    Stream,
+    PositiveCount,
+    RandomStream,
     Time,
 )
 from issue_sim.model.files import parse_rate
@@ -60,7 +60,7 @@ class Arrivals:
     period_ns: int | None = None
     rates: tuple[float, ...] = ()
     samples: tuple[Ints, ...] = ()
-    together: Group = field(default_factory=Group)
+    together: PositiveCount = field(default_factory=PositiveCount)
     concurrent: int | None = None
     think: Duration = field(default_factory=Duration)
     derived: bool = False
@@ -79,7 +79,7 @@ class Arrivals:
         if isinstance(self.together.value, Empirical):
             return float(self.together.value.values.round().clip(1).mean())
         draws = 1 if self.together.is_fixed else _DRAWS_FOR_A_MEAN
-        return float(self.together.draw_whole(Stream("mean"), draws).mean())
+        return float(self.together.draw_whole(RandomStream("mean"), draws).mean())
 
     @cached_property
     def per_period(self) -> float:
@@ -137,7 +137,7 @@ class Arrivals:
             runs = round(len(times) * self.group)
         return more.lasting(runs, min(round(self.warmup * factor), runs - 1))
 
-    def times(self, stream: Stream, shared: Stream) -> tuple[NDArray[Any], int]:
+    def times(self, stream: RandomStream, shared: RandomStream) -> tuple[NDArray[Any], int]:
         """Each run's arrival, and how many of them are the warm-up.
 
         In a closed loop, an arrival is the time since another run's end. `shared` is the same for
@@ -167,7 +167,9 @@ class Arrivals:
             warmup = int(np.count_nonzero(times < self.periods[0] * self.period_ns))
         return times, warmup
 
-    def _in_periods(self, period_ns: int, stream: Stream, shared: Stream) -> NDArray[Any]:
+    def _in_periods(
+        self, period_ns: int, stream: RandomStream, shared: RandomStream
+    ) -> NDArray[Any]:
         warmup, periods = self.periods
         drawn = periods
         while True:
@@ -184,13 +186,13 @@ class Arrivals:
         times_ns: NDArray[Any] = starts_ns + within_ns[kept]
         return times_ns
 
-    def _sampled(self, periods: int, shared: Stream) -> tuple[Ints, Ints]:
+    def _sampled(self, periods: int, shared: RandomStream) -> tuple[Ints, Ints]:
         """The period of each arrival in so many periods, and its time within that period."""
         picks = (shared.uniform(periods) * len(self.samples)).astype(np.int64)
         picked = [self.samples[pick] for pick in picks.tolist()]
         return np.arange(periods).repeat(list(map(len, picked))), np.concatenate(picked)
 
-    def _paced(self, periods: int, period_ns: int, stream: Stream) -> tuple[Ints, Ints]:
+    def _paced(self, periods: int, period_ns: int, stream: RandomStream) -> tuple[Ints, Ints]:
         """As `_sampled`: a Poisson process of rate 1, on a clock that counts expected arrivals."""
         step_ns = period_ns / len(self.rates)
         expected = np.array([0, *self.rates]).cumsum() * step_ns / NS_PER_SECOND

@@ -35,7 +35,7 @@ Value = Annotated[float, Meta(extra_json_schema={"minimum": 0})] | str
 Z95 = 1.6448536269514722  # the 95th percentile of the standard normal distribution
 
 
-class Stream:
+class RandomStream:
     """An endless sequence of random numbers. Each depends only on the key and on its position.
 
     So what is drawn for one purpose never depends on what is drawn for another, or on when.
@@ -47,13 +47,13 @@ class Stream:
         self._key = key
         self._start = start
 
-    def part(self, *names: object) -> "Stream":
+    def part(self, *names: object) -> "RandomStream":
         """An independent stream, at the same position."""
-        return Stream(*self._key, *names, start=self._start)
+        return RandomStream(*self._key, *names, start=self._start)
 
-    def at(self, start: int) -> "Stream":
+    def at(self, start: int) -> "RandomStream":
         """This stream, from that position on."""
-        return Stream(*self._key, start=start)
+        return RandomStream(*self._key, start=start)
 
     def uniform(self, size: int, each: int = 1) -> Floats:
         """Numbers from [0, 1): `each` of them for every one of `size` positions."""
@@ -101,7 +101,7 @@ class Exponential(_Distribution, frozen=True):
         [mean] = self.numbers
         return mean, mean**2, 3 * mean
 
-    def sample(self, stream: Stream, size: int) -> Floats:
+    def sample(self, stream: RandomStream, size: int) -> Floats:
         values: Floats = -self.numbers[0] * np.log1p(-stream.uniform(size))
         return values
 
@@ -122,7 +122,7 @@ class Lognormal(_Distribution, frozen=True):
         mean = p50 * math.exp(self.sigma**2 / 2)
         return mean, mean**2 * math.expm1(self.sigma**2), p95
 
-    def sample(self, stream: Stream, size: int) -> Floats:
+    def sample(self, stream: RandomStream, size: int) -> Floats:
         """By the Box-Muller transform, which takes the same two numbers for every value."""
         pairs = stream.uniform(size, 2)
         normal = np.sqrt(-2 * np.log1p(-pairs[::2])) * np.cos(2 * math.pi * pairs[1::2])
@@ -140,7 +140,7 @@ class Uniform(_Distribution, frozen=True):
         low, high = self.numbers
         return (low + high) / 2, (high - low) ** 2 / 12, high
 
-    def sample(self, stream: Stream, size: int) -> Floats:
+    def sample(self, stream: RandomStream, size: int) -> Floats:
         low, high = self.numbers
         values: Floats = low + (high - low) * stream.uniform(size)
         return values
@@ -158,7 +158,7 @@ class Triangular(_Distribution, frozen=True):
         variance = ((high - low) ** 2 - (mode - low) * (high - mode)) / 18
         return (low + mode + high) / 3, variance, high
 
-    def sample(self, stream: Stream, size: int) -> Floats:
+    def sample(self, stream: RandomStream, size: int) -> Floats:
         low, mode, high = map(float, self.numbers)
         below = stream.uniform(size) * (high - low)
         rising = low + np.sqrt(below * (mode - low))
@@ -181,7 +181,7 @@ class Empirical(_Distribution, frozen=True):
     def moments(self) -> tuple[float, float, float]:
         return float(self.values.mean()), float(self.values.var()), float(self.values[-1])
 
-    def sample(self, stream: Stream, size: int) -> Floats:
+    def sample(self, stream: RandomStream, size: int) -> Floats:
         return self.values[(stream.uniform(size) * len(self.values)).astype(np.int64)]
 
 
@@ -241,14 +241,14 @@ class Quantity:
     def _moments(self) -> tuple[float, float, float]:
         return (self.value, 0, self.value) if self.is_fixed else self.value.moments()
 
-    def draw(self, stream: Stream, size: int) -> Floats:
+    def draw(self, stream: RandomStream, size: int) -> Floats:
         """So many values."""
         if self.is_fixed:
             return np.full(size, float(self.value))
         values: Floats = np.minimum(self.value.sample(stream, size), float(self.most))
         return values
 
-    def draw_whole(self, stream: Stream, size: int) -> Ints:
+    def draw_whole(self, stream: RandomStream, size: int) -> Ints:
         """So many values, rounded."""
         if self.is_fixed:
             return np.full(size, self.value, np.int64)
@@ -303,7 +303,8 @@ class Duration(Quantity):
     def read_fixed(cls, written: Any) -> int:
         if isinstance(written, bool) or not isinstance(written, int | float | str):
             raise InputError(f"expected seconds, or text such as '1h30m', not {quoted(written)}")
-        return parse_duration(written)
+        # Format 1 takes empty text for no time.
+        return parse_duration(written.strip() or 0 if isinstance(written, str) else written)
 
     read_parameter = read_fixed
 
@@ -337,16 +338,16 @@ class Count(Quantity):
         super().__init__(round(value) if isinstance(value, float) else value)
 
 
-class Group(Count):
+class PositiveCount(Count):
     """A count of one or more."""
 
     fixed: ClassVar[Any] = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
 
-    def draw_whole(self, stream: Stream, size: int) -> Ints:
+    def draw_whole(self, stream: RandomStream, size: int) -> Ints:
         return super().draw_whole(stream, size).clip(1)
 
 
-class Claim(Group):
+class SlotCount(PositiveCount):
     """A number of slots."""
 
     fixed, most = Annotated[int, Meta(ge=1, le=MAX_SLOTS)], MAX_SLOTS

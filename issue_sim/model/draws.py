@@ -14,7 +14,7 @@ import numpy as np
 
 from issue_sim.errors import MAX_DURATION_NS
 from issue_sim.model import schema
-from issue_sim.model.distributions import Amount, Count, Duration, Floats, Ints, Stream
+from issue_sim.model.distributions import Amount, Count, Duration, Floats, Ints, RandomStream
 from issue_sim.model.ports import PortModel
 from issue_sim.model.script import Effect, InnerRuns, OpScript, RunScript, Try, Work, from_columns
 from issue_sim.model.workloads import OpModel, WorkloadModel
@@ -33,7 +33,7 @@ class Source(NamedTuple):
     workload: WorkloadModel
     ports: Mapping[str, PortModel]
     inner: Mapping[str, WorkloadModel]
-    stream: Stream
+    stream: RandomStream
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,7 +143,7 @@ def _families(source: Source) -> Iterator[tuple[Hashable, list[int]]]:
             yield key, ordinals
 
 
-def _tenants(tenants: Mapping[str, schema.Tenant], stream: Stream, size: int) -> Columns:
+def _tenants(tenants: Mapping[str, schema.Tenant], stream: RandomStream, size: int) -> Columns:
     """Each run's tenant and key."""
     bounds = np.cumsum([tenant.share for tenant in tenants.values()])
     picks = (bounds[:-1] / bounds[-1]).searchsorted(stream.part("tenant").uniform(size), "right")
@@ -173,7 +173,7 @@ class _Family:
         self.inner_runs = self.inner_streams(source.stream)
         self._drawn = 0
 
-    def inner_streams(self, stream: Stream) -> list[Iterator[RunScript]]:
+    def inner_streams(self, stream: RandomStream) -> list[Iterator[RunScript]]:
         """The runs of each workload that the op runs."""
         _, ports, inner, _ = self.source
         parts = ((inner[name], stream.part("run", n)) for n, name in enumerate(self.op.run))
@@ -330,7 +330,7 @@ class _Items:
             columns["later"] = [partial(_call, compensations, item) for item in range(size)]
         return from_columns(Effect, **columns)
 
-    def _times(self, time: Duration, stream: Stream) -> Ints:
+    def _times(self, time: Duration, stream: RandomStream) -> Ints:
         """Durations that take their run's scale."""
         if isinstance(self.run_scales, float):
             return time.draw_whole(stream, self.size)
@@ -345,7 +345,9 @@ def _rounded(times_ns: Floats) -> Ints:
     return np.rint(np.minimum(times_ns, float(MAX_DURATION_NS))).astype(np.int64)
 
 
-def _spends(units: Mapping[str, Amount], stream: Stream, size: int) -> Iterable[Mapping[str, Any]]:
+def _spends(
+    units: Mapping[str, Amount], stream: RandomStream, size: int
+) -> Iterable[Mapping[str, Any]]:
     if all(each.is_fixed for each in units.values()):
         return repeat({unit: each.value for unit, each in units.items()})
     amounts = (each.draw(stream.part(unit), size).tolist() for unit, each in units.items())

@@ -15,7 +15,7 @@ from issue_sim.formatting import duration, some_of
 from issue_sim.model import schema
 from issue_sim.model.arrivals import Arrivals
 from issue_sim.model.building import check_size, workloads_from
-from issue_sim.model.distributions import Stream
+from issue_sim.model.distributions import RandomStream
 from issue_sim.model.draws import Source, first_runs
 from issue_sim.model.ports import OPEN, PortModel, ports_from, with_built_in_ports
 from issue_sim.model.script import Script
@@ -55,7 +55,7 @@ class Model:
         """One replication. Its runs are drawn as they are read, and can be read once."""
         runs = []
         for index, each in enumerate(self.workloads):
-            stream = Stream(int(seed) % 2**128, int(replication), self._stream_name(each))
+            stream = RandomStream(int(seed) % 2**128, int(replication), self._stream_name(each))
             times = self.arrivals(seed, replication, index)
             runs.append(first_runs(Source(each, self.ports, self.inner, stream), *times))
         merged = heapq.merge(*runs, key=attrgetter("arrival_ns")) if runs[1:] else runs[0]
@@ -64,7 +64,7 @@ class Model:
     def arrivals(self, seed: int, replication: int, index: int) -> tuple[NDArray[Any], int]:
         """When the runs of the workload with this index arrive, and how many are the warm-up."""
         each = self.workloads[index]
-        shared = Stream(int(seed) % 2**128, int(replication), "arrivals")
+        shared = RandomStream(int(seed) % 2**128, int(replication), "arrivals")
         return each.arrivals.times(shared.part(self._stream_name(each)), shared)
 
     def _stream_name(self, each: WorkloadModel) -> str | None:

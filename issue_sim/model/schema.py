@@ -20,14 +20,14 @@ from issue_sim.errors import (
 )
 from issue_sim.model.distributions import (
     Amount,
-    Claim,
     Count,
     Distribution,
     Duration,
-    Group,
+    PositiveCount,
     PositiveTime,
     Quantity,
     Scale,
+    SlotCount,
     Time,
     Value,
 )
@@ -194,7 +194,9 @@ class Op(_Keys):
     paired_deps: Annotated[tuple[str, ...] | str, _about("Each copy waits for its share.")] = ()
     weights: Annotated[tuple[Weight, ...], _about("Scale each child's or copy's time.")] = ()
     tolerant: Annotated[bool, _about("A child's fault fails nothing.")] = False
-    slots: Annotated[Claim, _about("The slots that it claims.")] = field(default_factory=Claim)
+    slots: Annotated[SlotCount, _about("The slots that it claims.")] = field(
+        default_factory=SlotCount
+    )
     priority: Annotated[int, Meta(ge=-(10**9), le=10**9), _about("Higher goes first.")] = 0
     spend: Annotated[dict[Name, Amount] | None, _about("By unit, for rates.")] = None
     spent: Annotated[dict[Name, Amount] | None, _about("Corrects `spend` at the end.")] = None
@@ -228,7 +230,9 @@ class Arrivals(_Keys):
     think: Annotated[Duration | None, _about("With `concurrent`, from an end to a start.")] = None
     samples: Annotated[Steps[Times] | None, _about("Each `period` plays one list.")] = None
     period: Annotated[PositiveTime | None, _about("What a list of rates or a sample spans.")] = None
-    together: Annotated[Group, _about("The runs of one arrival.")] = field(default_factory=Group)
+    together: Annotated[PositiveCount, _about("The runs of one arrival.")] = field(
+        default_factory=PositiveCount
+    )
     runs: Annotated[int, Meta(ge=1, le=MAX_RUNS), _about("Per replication.")] | None = None
     warmup: Annotated[int, Meta(ge=0), _about("Runs left out of the figures.")] | None = None
 

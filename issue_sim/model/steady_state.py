@@ -73,7 +73,7 @@ class _Use:
         return max([port.load(self.busy), *map(self.of_rate, port.rates)])
 
 
-class _Run(NamedTuple):
+class _MeanRun(NamedTuple):
     """A mean run: how long it takes if nothing waits, and what it asks of each port."""
 
     seconds: float
@@ -84,7 +84,7 @@ class _Flow(NamedTuple):
     """The runs of a workload that have no end: a mean `run`, its `ops`, and how many a second."""
 
     arrivals: Arrivals
-    run: _Run
+    run: _MeanRun
     ops: float
     rate: float
 
@@ -101,7 +101,7 @@ class SteadyState:
         self._arrivals, self._ports = [each.arrivals for each in workloads], ports
         self._flows: dict[Arrivals, _Flow] = {}
         endless = [w for w in workloads if w.arrivals.per_second or w.arrivals.concurrent]
-        inside: dict[str, _Run] = {}
+        inside: dict[str, _MeanRun] = {}
         for name, each in inner.items() if endless else ():  # The innermost come first.
             inside[name] = _mean_run(each, inside, ports)
         for each in endless:
@@ -244,8 +244,8 @@ def _burstiness(arrivals: Arrivals) -> float:
 
 
 def _mean_run(
-    each: WorkloadModel, inside: Mapping[str, _Run], ports: Mapping[str, PortModel]
-) -> _Run:
+    each: WorkloadModel, inside: Mapping[str, _MeanRun], ports: Mapping[str, PortModel]
+) -> _MeanRun:
     uses: dict[str, _Use] = defaultdict(_Use)
     ends: list[float] = []
     deadline = _seconds(each.workload.deadline_ns)
@@ -269,7 +269,7 @@ def _mean_run(
         for port in op.ports:
             uses[port].add(_Use(busy, squares, spent, patience), times)
         ends.append(max((ends[dep] for dep in deps), default=0) + seconds * attempts)
-    return _Run(min(max(ends), deadline), uses)
+    return _MeanRun(min(max(ends), deadline), uses)
 
 
 def _mean_attempt_ns(each: WorkloadModel, ordinal: int, port: PortModel) -> float:

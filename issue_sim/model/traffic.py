@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from issue_sim.errors import MAX_RUNS, InputError
-from issue_sim.model.distributions import Floats, Ints, Stream
+from issue_sim.model.distributions import Floats, Ints, RandomStream
 from issue_sim.model.files import UNITS
 
 _LIKE_BY_CHANCE = 3  # standard deviations between the counts of two days that are alike
@@ -61,7 +61,7 @@ def _copies(
     total = max(round(count * factor), 1)
     layer, originals = np.divmod(np.arange(total), count)
     if rest := total % count:
-        originals[-rest:] = Stream("traffic").uniform(count).argsort()[:rest]
+        originals[-rest:] = RandomStream("traffic").uniform(count).argsort()[:rest]
     layers = ceil(total / count)
     days, own, counts = np.unique(day, return_inverse=True, return_counts=True)
     first, size, place = (np.zeros(len(days), np.int64) for _ in range(3))

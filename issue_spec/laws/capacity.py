@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from issue_spec.laws.run import NEVER, Run, Violation, seconds
 from issue_spec.laws.sweeps import Amount, Level
-from issue_spec.laws.usage import Change, Holding, Key, KnownPort, Usage, Visit, slots_in_use
+from issue_spec.laws.usage import Holding, Key, KnownPort, Spending, Usage, Visit, slots_in_use
 from issue_spec.limits import RateLimit, exact
 
 # Rates, with the number of changes that led to them.
@@ -105,7 +105,7 @@ class Bucket:
     def __init__(self, usage: Usage, rate: RateLimit, *, at_most: bool) -> None:
         self._pace = Fraction(exact(rate.limit), rate.per_ns)
         self._at_most = at_most
-        self._changes: defaultdict[int, list[Change]] = defaultdict(list)
+        self._changes: defaultdict[int, list[Spending]] = defaultdict(list)
         changes = usage.changes(rate.unit, at_most=at_most)
         # A refund by a run that is missing would explain any excess.
         is_open = not usage.complete and any(it.is_correction and it.more < 0 for it in changes)

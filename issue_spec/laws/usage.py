@@ -135,7 +135,7 @@ class Holding(NamedTuple):
         return sum(visit.spend(unit) for visit in self.members) if self.is_whole else 0
 
 
-class Change(NamedTuple):
+class Spending(NamedTuple):
     """At `at_ns`, the charge of an issue at `date_ns` was made or corrected by so much."""
 
     at_ns: int
@@ -206,7 +206,7 @@ class Usage:
             for at_ns, date_ns, more, is_correction in self.changes(unit, at_most=at_most)
         )
 
-    def changes(self, unit: str | None, *, at_most: bool) -> list[Change]:
+    def changes(self, unit: str | None, *, at_most: bool) -> list[Spending]:
         """The charges for a unit or for issues, and their corrections.
 
         Within an instant, corrections come in the order that makes them the most, or the least.
@@ -214,7 +214,7 @@ class Usage:
         changes = []
         for holding in self.holdings:
             amount, date_ns = holding.charge(unit), holding.visit.left_ns
-            changes.append(Change(date_ns, date_ns, amount, False))
+            changes.append(Spending(date_ns, date_ns, amount, False))
             corrections = [
                 (visit.run.trace.started_ns + correction.at_ns, exact(correction.spend[unit]))
                 for visit in (holding.members if holding.is_whole else ())
@@ -224,7 +224,7 @@ class Usage:
             if len(holding.members) > 1:
                 corrections.sort(key=lambda it: (it[0], it[1] if at_most else -it[1]))
             for at_ns, corrected in corrections:
-                changes.append(Change(at_ns, date_ns, corrected - amount, True))
+                changes.append(Spending(at_ns, date_ns, corrected - amount, True))
                 amount = corrected
         return changes
 

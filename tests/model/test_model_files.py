@@ -118,7 +118,6 @@ BAD_MODELS = [
     (with_op(effects=[{"commit": "1x"}]), "ops.a.effects[0].commit", "unknown unit 'x'"),
     (with_op(effects=[{}] * 1001), "ops.a.effects", "length <= 1000"),
     (with_op(port="opne"), "ops.a.port", "did you mean 'open'?"),
-    (with_op(duration=""), "ops.a.duration", "no duration"),
     (with_op(duration=-1), "ops.a.duration", "negative"),
     (with_op(duration=float("nan")), "ops.a.duration", "NaN"),
     (with_op(duration=True), "ops.a.duration", "text such as '1h30m', not true"),
@@ -310,3 +309,8 @@ def test_brackets_in_text_and_comments_neither_count_nor_hide_others(value):
 @pytest.mark.parametrize("key", ["abort_at", "pause_for", "staging_per_gb"])
 def test_a_bad_setting_at_the_top_is_not_blamed_on_a_workload(key):
     assert refusal(from_dict, {key: "soon", "workloads": {"w": with_op()}}).place == key
+
+
+def test_an_empty_duration_in_a_stored_model_is_no_time():
+    [only] = from_dict(with_op(duration="")).ops()
+    assert only.duration.value == 0

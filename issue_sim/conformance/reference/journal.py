@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from issue_sim.conformance.reference.ports import Claim, Queues
-from issue_sim.conformance.reference.state import Flow, Op
+from issue_sim.conformance.reference.state import Op, Process
 from issue_sim.conformance.reference.steps import Stage, UndoPlan
 
 RULE_OF_STAGE = {"prepare": "J2", "commit": "J5", "compensate": "J6"}
@@ -43,7 +43,7 @@ class Journal:
         self.calls: dict[str, tuple[Stage, Entry]] = {}
         self.failures: list[str] = []
 
-    def call(self, stage: Stage, entry: Entry) -> Flow:
+    def call(self, stage: Stage, entry: Entry) -> Process:
         """Wait for the participant's answer, and return whether it went well."""
         self.world.tell(entry.op.run, stage, entry.key, ("receipt",) if entry.has_receipt else ())
         self.calls[entry.key] = stage, entry
@@ -54,7 +54,7 @@ class Journal:
         self.world.reach(RULE_OF_STAGE[stage], f"failed {stage}", not ok)
         return ok
 
-    def commit(self, aborted: Callable[[], bool]) -> Flow:
+    def commit(self, aborted: Callable[[], bool]) -> Process:
         """J4, J7, U1."""
         in_order = _in_order(self.entries)
         self.world.reach("J3", "entries prepared out of order", self.entries != in_order)
@@ -65,18 +65,18 @@ class Journal:
                 if not entry.has_receipt:
                     self.failures.append(entry.op.label)
 
-    def compensate(self, entries: list[Entry]) -> Flow:
+    def compensate(self, entries: list[Entry]) -> Process:
         """J5, J6, L7: in reverse, and on past a failure. Returns whether all went well."""
         all_ok = True
         for entry in reversed(_in_order(entries)):
             all_ok &= yield from self.compensate_one(entry, self.call_at_once)
         return all_ok
 
-    def compensate_in_parallel(self) -> Flow:
+    def compensate_in_parallel(self) -> Process:
         """U3."""
         begun: list[Entry] = []
 
-        def compensate(entry: Entry) -> Flow:
+        def compensate(entry: Entry) -> Process:
             yield from self.compensate_one(entry, self.call_in_a_slot)
             self.world.wake(self)
 
@@ -87,7 +87,7 @@ class Journal:
                     self.world.drive(compensate(entry))
             yield self
 
-    def compensate_one(self, entry: Entry, call: Callable[[Entry], Flow]) -> Flow:
+    def compensate_one(self, entry: Entry, call: Callable[[Entry], Process]) -> Process:
         """U2."""
         world, ok = self.world, (yield from call(entry))
         for retry in range(self.policy.attempts - 1):
@@ -102,11 +102,11 @@ class Journal:
         self.entries.remove(entry)
         return ok
 
-    def call_at_once(self, entry: Entry) -> Flow:
+    def call_at_once(self, entry: Entry) -> Process:
         self.set_timeout(entry)
         return self.call("compensate", entry)
 
-    def call_in_a_slot(self, entry: Entry) -> Flow:
+    def call_in_a_slot(self, entry: Entry) -> Process:
         """U3. It is woken once in the round that issues it, and again after the last round (I5)."""
         ports = [self.queues.ports[name] for name in entry.op.plan.ports]
         self.queues.join(claim := Claim(entry.op.run, self.run_key, ports))

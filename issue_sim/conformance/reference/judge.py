@@ -208,7 +208,7 @@ STATUS = "a run reports failure if and only if an op failed"
 NO_IDLE_SLOT = "a ready op starts while its port has room"
 
 
-class Violation(NamedTuple):
+class BrokenRule(NamedTuple):
     rule: str
     what: str
 
@@ -245,7 +245,7 @@ class SafetyJudge(Judge):
                     self.take(each)
         return []
 
-    def violations(self, seen: Sequence[Event]) -> Iterator[Violation]:
+    def violations(self, seen: Sequence[Event]) -> Iterator[BrokenRule]:
         """Follow the events of one step, which may interleave in any way."""
         for event in sorted(seen, key=lambda event: event.kind != "issued"):
             run = self.runs.get(event.run)
@@ -262,7 +262,7 @@ class SafetyJudge(Judge):
             holders = [op for op in running if op.plan.port == name]
             if port.slots is not None and len(holders) > port.slots:
                 listed = ", ".join(map(str, holders))
-                yield Violation(WITHIN_SIZE, f"{name!r} has {port.slots}, and runs {listed}")
+                yield BrokenRule(WITHIN_SIZE, f"{name!r} has {port.slots}, and runs {listed}")
             self.world.reach(WITHIN_SIZE, "full port", len(holders) == port.slots)
 
     def cancellable(self) -> list[int]:
@@ -271,15 +271,15 @@ class SafetyJudge(Judge):
     def may_stop(self, run: Run) -> bool:
         return run in self.cancelled or (self.fail_fast and bool(run.those("faulted")))
 
-    def issued(self, run: Run, op: Op) -> Iterator[Violation]:
+    def issued(self, run: Run, op: Op) -> Iterator[BrokenRule]:
         if op.state != "waiting":
-            yield Violation(ONCE, f"{op} started again")
+            yield BrokenRule(ONCE, f"{op} started again")
         for needed in op.upstream():
             if needed.state == "faulted":
-                yield Violation(NOT_AFTER_FAULT, f"{op} started, though {needed} had failed")
+                yield BrokenRule(NOT_AFTER_FAULT, f"{op} started, though {needed} had failed")
         for dep in op.deps:
             if dep.state != "retired":
-                yield Violation(AFTER_DEPS, f"{op} started before {dep} had returned")
+                yield BrokenRule(AFTER_DEPS, f"{op} started before {dep} had returned")
         op.state, op.at_work = "running", True
         if run.phase == "ended":
             self.leave(op)
@@ -288,34 +288,34 @@ class SafetyJudge(Judge):
         if not self.cancels:
             op.state, op.at_work = "left", False
 
-    def stopped(self, run: Run, op: Op, kind: str) -> Iterator[Violation]:
+    def stopped(self, run: Run, op: Op, kind: str) -> Iterator[BrokenRule]:
         """Settlements are optional, so they count only as news that work was cut short.
 
         Work can also be cancelled just as a step ends it, and then it has not ended so.
         """
         if op.state in ("running", "left") or (self.cancels and kind == "cancelled"):
             if not self.may_stop(run):
-                yield Violation(ALL_RUN, f"{op} was cut short")
+                yield BrokenRule(ALL_RUN, f"{op} was cut short")
             self.world.reach(ALL_RUN, "cancelled work")
             op.state, op.at_work = "cancelled", False
 
-    def ended(self, run: Run, status: str) -> Iterator[Violation]:
+    def ended(self, run: Run, status: str) -> Iterator[BrokenRule]:
         name, faulted = f"run {run.number}", run.those("faulted")
         if run.phase == "ended":
-            yield Violation(STATUS, f"{name} ended twice")
+            yield BrokenRule(STATUS, f"{name} ended twice")
         if run in self.cancelled:
             unfinished = [op for op in run.ops if op.state != "retired"]
             if status == "succeeded" and unfinished:
-                yield Violation(STATUS, f"{name} succeeded, though {unfinished[0]} had not")
+                yield BrokenRule(STATUS, f"{name} succeeded, though {unfinished[0]} had not")
         elif status != ("failed" if faulted else "succeeded"):
             truth = f"{faulted[0]} had failed" if faulted else "no op had failed"
             truth = "its caller had not" if status == "cancelled" else truth
-            yield Violation(STATUS, f"{name} {status}, though {truth}")
+            yield BrokenRule(STATUS, f"{name} {status}, though {truth}")
         for op in self.owed(run):
-            yield Violation(ALL_RUN, f"{name} {status}, though {op} never started")
+            yield BrokenRule(ALL_RUN, f"{name} {status}, though {op} never started")
         for op in run.those("running"):
             if not self.may_stop(run):
-                yield Violation(ALL_RUN, f"{name} {status} while {op} was still at work")
+                yield BrokenRule(ALL_RUN, f"{name} {status} while {op} was still at work")
             self.leave(op)
         run.phase = "ended"
 
@@ -323,7 +323,7 @@ class SafetyJudge(Judge):
         """The ready ops that the run has yet to start."""
         return [] if self.may_stop(run) else [op for op in run.ops if op.ready()]
 
-    def delays(self) -> Iterator[Violation]:
+    def delays(self) -> Iterator[BrokenRule]:
         """What is wrong unless the scheduler goes on by itself, with no further step."""
         live = self.live()
         owed = [op for run in live for op in self.owed(run)]
@@ -332,12 +332,12 @@ class SafetyJudge(Judge):
             if left := self.those("left"):
                 left[0].at_work = True
             elif owed:
-                yield Violation(ALL_RUN, f"nothing is at work, and {owed[0]} does not start")
+                yield BrokenRule(ALL_RUN, f"nothing is at work, and {owed[0]} does not start")
             else:
                 name = f"run {live[0].number}"
-                yield Violation(STATUS, f"nothing is at work, and {name} does not end")
+                yield BrokenRule(STATUS, f"nothing is at work, and {name} does not end")
         for op in owed if self.no_idle_slot else ():
             port, slots = op.plan.port, self.ports[op.plan.port].slots
             held = sum(other.plan.port == port for other in self.those("running", "left"))
             if slots is None or held < slots:
-                yield Violation(NO_IDLE_SLOT, f"{port!r} has room, and {op} does not start")
+                yield BrokenRule(NO_IDLE_SLOT, f"{port!r} has room, and {op} does not start")

@@ -4,7 +4,7 @@ from functools import partial
 
 from issue_sim.conformance.reference.journal import Entry, Journal
 from issue_sim.conformance.reference.ports import Claim, Issue, Queues
-from issue_sim.conformance.reference.state import ADMITTED, SETTLED, Flow, Op, canonical_order
+from issue_sim.conformance.reference.state import ADMITTED, SETTLED, Op, Process, canonical_order
 from issue_sim.conformance.reference.steps import Finish, Start, UndoPlan, entries
 
 _RULE_OF_ABORT = {"queued": "S5", "running": "S5", "backoff": "L6", "compensate": "J6"}
@@ -319,7 +319,7 @@ class Run:
             causes = tuple(op.label for op in several + self.those("stalled"))
             self.world.tell(self.number, "suspended", detail=causes)
 
-    def close(self) -> Flow:
+    def close(self) -> Process:
         """J4, J5, U3."""
         self.phase, journal = "closing", self.journal
         if self.status() == "succeeded":
@@ -353,7 +353,7 @@ class Attempt:
         run.world.cancel_timer(op)
         op.state, op.attempts, op.last_group_size = "running", op.attempts + 1, len(issue.ops)
 
-    def flow(self) -> Flow:
+    def flow(self) -> Process:
         finish = yield from self.work()
         self.working = False
         requests, ending = self.request(finish.effects), finish.ending
@@ -371,7 +371,7 @@ class Attempt:
         else:
             yield from self.fail(ending != "fails_for_good", is_failure=ending != "raises_abort")
 
-    def work(self) -> Flow:
+    def work(self) -> Process:
         """Follow the steps for the op's work until it ends, and return how it did.
 
         An end by cancellation counts as raising the abort's reason does: a fault, but no failure.
@@ -416,7 +416,7 @@ class Attempt:
         self.op.requests += count
         return [Entry(self.op, n) for n in range(self.op.requests - count, self.op.requests)]
 
-    def prepare(self, requests: list[Entry]) -> Flow:
+    def prepare(self, requests: list[Entry]) -> Process:
         """J2, J7, L5. Returns whether all were prepared."""
         for entry in requests:
             survives = self.cut_short_by == "cancellation" and self.op.plan.swallows
@@ -432,7 +432,7 @@ class Attempt:
         self.prepared.append(entry)
         self.run.journal.entries.append(entry)
 
-    def fail(self, may_retry: bool, is_failure: bool) -> Flow:
+    def fail(self, may_retry: bool, is_failure: bool) -> Process:
         """L6, L7, J2."""
         run, op = self.run, self.op
 

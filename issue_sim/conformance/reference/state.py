@@ -13,7 +13,7 @@ from issue_sim.conformance.reference.steps import Event, OpPlan, entries
 # Steps take whole seconds, but a bucket may allow an issue between them.
 Seconds = int | Fraction
 # A rule that takes several inputs is a generator. It yields what it waits for, such as an op.
-Flow = Generator[object, Any, Any]
+Process = Generator[object, Any, Any]
 
 ADMITTED = ("queued", "running", "backoff")
 SETTLED = ("retired", "faulted", "squashed")
@@ -30,7 +30,7 @@ class World:
     def __init__(self) -> None:
         self.now: Seconds = 0
         self.timers: dict[object, Timer] = {}
-        self.flows: dict[object, Flow] = {}
+        self.flows: dict[object, Process] = {}
         # Inputs that follow this one before any timer, such as the end of work that it cancels.
         self.next_inputs: list[Callable[[], object]] = []
         # The runs that the input in hand has touched, and the events that it has caused.
@@ -46,7 +46,7 @@ class World:
     def cancel_timer(self, owner: object) -> None:
         self.timers.pop(owner, None)
 
-    def drive(self, flow: Flow, value: object = None) -> None:
+    def drive(self, flow: Process, value: object = None) -> None:
         """Let a flow go on until it waits or ends."""
         with suppress(StopIteration):
             self.flows[flow.send(value)] = flow
