@@ -12,11 +12,12 @@ from issue_sim.fitting.distributions import (
     distribution_of,
     distribution_of_counts,
 )
-from issue_sim.fitting.document import four_figures, (
+from issue_sim.fitting.document import (
     Keys,
     Noted,
     about,
     exactly,
+    four_figures,
     plain,
     rounded,
     stated,
