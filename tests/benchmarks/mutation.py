@@ -23,6 +23,7 @@ from tests.shared_data import ROOT
 TRANSCRIPTS = ["issuing", "journal", "pausing", "limits", "fan_out", "serving", "several_ports"]
 TRANSCRIPTS += ["branches", "batches", "undo", "nesting", "providers", "traffic"]
 TRANSCRIPTS += ["autoscaling", "readings", "shares"]
+OTHERS = ["combinations", "refusals", "graph", "analysis", "trace"]
 LAWS = "tests/spec/laws"
 
 
@@ -32,17 +33,9 @@ def files(*names):
 
 # What is mutated, what of that is left to another part, and the tests.
 PARTS = {
-    "machine": (
-        "*/machine/*",
-        [],
-        files(*TRANSCRIPTS, "combinations", "refusals", "graph", "analysis", "trace", "growth"),
-    ),
+    "machine": ("*/machine/*", [], files(*TRANSCRIPTS, *OTHERS, "growth")),
     "laws": ("*/laws/*", [], [LAWS, *files(*TRANSCRIPTS)]),
-    "rest": (
-        "*",
-        ["*/machine/*", "*/laws/*"],
-        files("limits", "graph", "analysis", "trace", "trace_file"),
-    ),
+    "rest": ("*", ["*/machine/*", "*/laws/*"], files(*TRANSCRIPTS, *OTHERS, "trace_file")),
 }
 # pytest starts anew for each of thousands of mutants, so it is stripped to the bone.
 UNUSED_PLUGINS = "cacheprovider doctest faulthandler junitxml logging pastebin threadexception"

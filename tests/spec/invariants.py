@@ -87,7 +87,7 @@ def _check_port(port: Port) -> None:
     assert port.is_dirty is False, "I5: an input leaves nothing to the next"
     is_limited = port.revision or port.rates or port.held_until is not None or port.per_key
     is_special = is_limited or port.adopted or port.shared or port.max_pending is not None
-    assert port.plain is not bool(is_special), "a port is plain if it is only a number of slots"
+    assert port.plain is (not is_special), "a port is plain if it is only a number of slots"
     queue, holders = port.queue, {claim.holder for claim in here(IN_SLOT)}
     held = sum([holder.slots for holder in holders])
     assert port.active == held, "I3: a port's slots are held by running ops"

@@ -76,7 +76,7 @@ def fault_finally(step: Step, run: Run, op: int, is_failure: bool) -> None:
     """S2, and perhaps S4. A fallback leaves the failure to the op that it stands in for."""
     is_failure = _settle_faulted(step, run, op, is_failure)
     reason = Reason("upstream", op)
-    for dependent in sorted(_blocked_behind(run, op), key=run.rank):
+    for dependent in sorted(_blocked_behind(run, op)):
         _squash(step, run, dependent, reason)
     if is_failure and run.on_fault in ("halt", "cancel"):
         stop(step, run, Reason("halted", op))
