@@ -1,7 +1,7 @@
 """A user's graph, checked and laid out by ordinal (G2 to G5)."""
 
 from collections.abc import Hashable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Final
 
 from issue_runtime.api.nodes import NO_OPTIONS, Node, as_node, deps_of
@@ -47,6 +47,12 @@ def _shape_of(deps: list[tuple[int, ...]], terms: list[Terms], named: list[int])
     return shape
 
 
+@lru_cache(64, typed=True)
+def _shared_names(only: Hashable) -> tuple[Any, ...]:
+    """Many runs of one op may be waiting, so they share this."""
+    return (only,)
+
+
 class Layout:
     """`names` are the graph's keys, and `ops` the user's own objects, by ordinal.
 
@@ -65,6 +71,8 @@ class Layout:
         first = self.ops[0] if len(self.ops) == 1 else None
         if not isinstance(first, Node) or first.deps or first.options is not NO_OPTIONS:
             self._lay_out(entries)
+        else:
+            self.names = _shared_names(self.names[0])
 
     def _lay_out(self, entries: dict[Any, Any]) -> None:
         named = self.ops
