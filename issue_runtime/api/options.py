@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from itertools import count, islice
+from operator import is_
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
@@ -229,8 +230,8 @@ class Batch(Generic[Item, T, Opts]):
                 f"{name} was given {len(items)} items and returned {len(results)} results; "
                 "return one for each item, in order"
             )
-        before, after = list(map(id, items)), list(map(id, lent))
-        if before != after and sorted(before) == sorted(after):
+        is_changed = not all(map(is_, items, lent))
+        if is_changed and sorted(map(id, items)) == sorted(map(id, lent)):
             raise ValueError(
                 f"{name} reordered its list of items, so its results could go to the wrong ops; "
                 "reorder a copy, and return the results in the order of the list"

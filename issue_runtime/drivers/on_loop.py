@@ -19,7 +19,8 @@ Crash: TypeAlias = Callable[[BaseException], None]
 
 # So that the loop stays responsive, each of its turns does only so much.
 LONGEST_TURN_NS: Final = 2_000_000
-MOST_JOBS_PER_TURN: Final = 24
+FEWEST_JOBS_PER_TURN: Final = 16
+MOST_JOBS_PER_TURN: Final = 128
 MOST_CALLS_PER_TURN: Final = 128
 SHORTEST_SNOOZE: Final = 0.001  # The tick of uvloop's timers.
 
@@ -37,6 +38,7 @@ class LoopDriver(Driver):
         self._crash = crash
         self._started = self._created = self._begun = 0  # How many jobs have got so far.
         self._without_task: deque[Job] = deque()
+        self._jobs_per_turn = FEWEST_JOBS_PER_TURN  # It doubles while turns end in time.
         self._first_of_next_turn = 0
         self._turn_began = 0
         self._calls: deque[tuple[int, Callable[[], None]]] = deque()  # Each behind so many jobs.
@@ -51,7 +53,7 @@ class LoopDriver(Driver):
         self._create_tasks()
 
     def _create_tasks(self) -> None:
-        while self._created < min(self._started, self._begun + MOST_JOBS_PER_TURN):
+        while self._created < min(self._started, self._begun + self._jobs_per_turn):
             self._created += 1
             self._create_task(self._without_task.popleft())
 
@@ -64,8 +66,10 @@ class LoopDriver(Driver):
         if job.serial >= self._first_of_next_turn:
             self._first_of_next_turn, self._turn_began = self._created, self._now()
         elif self._now() - self._turn_began > LONGEST_TURN_NS:
-            self._first_of_next_turn = job.serial
+            self._first_of_next_turn, self._jobs_per_turn = job.serial, FEWEST_JOBS_PER_TURN
             return False
+        elif job.serial + 1 == self._first_of_next_turn and self._without_task:
+            self._jobs_per_turn = min(2 * self._jobs_per_turn, MOST_JOBS_PER_TURN)
         self._begun += 1
         self._create_tasks()
         return True
