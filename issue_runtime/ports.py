@@ -144,10 +144,10 @@ class Port:
         layout = self._plain_block if is_plain else None
         if layout is None:
             port = SimpleNamespace(_binding=self._binding)  # Not itself, as it may keep this.
-            layout = Layout({"slot": Node(_Block, (), port, label, options)})
+            layout = Layout({"slot": Node(_SlotBlock, (), port, label, options)})
             if is_plain:
                 self._plain_block = layout
-        block = _Block()
+        block = _SlotBlock()
         block.run = BlockRun(layout, None, NO_RUN_OPTIONS if key is None else RunOptions(key=key))
         return block
 
@@ -163,7 +163,7 @@ class Port:
         return "OPEN" if self is OPEN else f"Port({size}, name={self._name!r})"
 
 
-class _Block:
+class _SlotBlock:
     """Leaving never waits, so no cancellation can keep the slot."""
 
     __slots__ = ("run",)

@@ -197,7 +197,8 @@ class Stream(Generic[Item]):
                 if self._meter is not None:  # First, so that the run is undone if this raises.
                     self._meter.count(run.record.status == "succeeded")
                 self._window.take()
-                self._note_change()
+                if self._waiting:
+                    self._note_change()
                 return self._item_of.pop(run), Outcome(run)
             if self._error is not None or (self._pulling_ended.is_set() and not self._item_of):
                 await self._close()
@@ -273,6 +274,7 @@ class Stream(Generic[Item]):
             self._fail(run.fatal)
         else:
             self._window.end(run)
+        if self._waiting:
             self._note_change()
 
     # Stopping

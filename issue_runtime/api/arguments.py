@@ -54,7 +54,7 @@ def function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a function, not {value!r:.80}; pass it without calling it")
 
 
-def listed(rule: str, given: Any) -> tuple[Any, ...]:
+def as_tuple(rule: str, given: Any) -> tuple[Any, ...]:
     """`given` as a tuple. The `rule` says what it should have been."""
     if not isinstance(given, (tuple, list)) and (
         not isinstance(given, Iterable) or isinstance(given, (str, Mapping))

@@ -59,9 +59,9 @@ class Options:
     ) -> None:
         self.names = () if deps is None else _parameter_names(deps)
         self.more_deps = () if deps is None else tuple(deps.values())
-        after = arguments.listed("after is a list of ops", after)
+        after = arguments.as_tuple("after is a list of ops", after)
         self.more_deps += after if fallback is None else (*after, fallback)
-        self.middleware = arguments.listed("middleware is a list", middleware)
+        self.middleware = arguments.as_tuple("middleware is a list", middleware)
         for layer in self.middleware:
             if not any(hasattr(layer, hook) for hook in HOOKS):
                 raise TypeError(f"{layer!r} is no middleware: it has none of {', '.join(HOOKS)}")
@@ -139,7 +139,7 @@ class RunOptions:
             raise TypeError(f"a key is text, a whole number or a UUID, not {key!r:.80}")
         if undo is not None and not isinstance(undo, Undo):
             raise TypeError(f"a run's undo must be given as Undo(...), not {undo!r}")
-        self.observers: tuple[Observer, ...] = arguments.listed("observers is a list", observers)
+        self.observers: tuple[Observer, ...] = arguments.as_tuple("observers is a list", observers)
         for observer in self.observers:
             arguments.function("an observer", observer)
         self.signal = checked_signal(signal)

@@ -120,7 +120,7 @@ class Rate:
 def rate_limits(rates: Iterable[Rate]) -> tuple[RateLimit, ...]:
     """A port's rates in the spec's terms."""
     rule = "rates is a list such as [Rate(500, per=60)]"
-    listed = arguments.listed(rule, rates)
+    listed = arguments.as_tuple(rule, rates)
     if not all(isinstance(rate, Rate) for rate in listed):
         raise TypeError(f"{rule}, not {rates!r}")
     return tuple(rate._policy for rate in listed)

@@ -49,13 +49,14 @@ class LoopDriver(Driver):
     def start(self, job: Job) -> None:
         job.serial = self._started
         self._started += 1
-        self._without_task.append(job)
-        self._create_tasks()
-
-    def _create_tasks(self) -> None:
-        while self._created < min(self._started, self._begun + self._jobs_per_turn):
+        if job.serial == self._created < self._begun + self._jobs_per_turn and self._may_create():
             self._created += 1
-            self._create_task(self._without_task.popleft())
+            self._create_task(job)
+        else:
+            self._without_task.append(job)
+
+    def _may_create(self) -> bool:
+        return True
 
     def _create_task(self, job: Job) -> None:
         raise NotImplementedError
@@ -71,7 +72,10 @@ class LoopDriver(Driver):
         elif job.serial + 1 == self._first_of_next_turn and self._without_task:
             self._jobs_per_turn = min(2 * self._jobs_per_turn, MOST_JOBS_PER_TURN)
         self._begun += 1
-        self._create_tasks()
+        if self._may_create():
+            while self._created < min(self._started, self._begun + self._jobs_per_turn):
+                self._created += 1
+                self._create_task(self._without_task.popleft())
         return True
 
     def call_soon(self, call: Callable[[], None]) -> None:
@@ -214,9 +218,8 @@ class TrioDriver(LoopDriver):
     def has_backlog(self) -> bool:
         return self._begun < self._started
 
-    def _create_tasks(self) -> None:
-        if self._begun == self._created:
-            super()._create_tasks()
+    def _may_create(self) -> bool:
+        return self._begun == self._created
 
     def _create_task(self, job: Job) -> None:
         # Other jobs wait only through `wait` and `give_turn`, which have shields of their own.

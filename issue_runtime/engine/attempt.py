@@ -33,7 +33,7 @@ class Attempt(RunJob):
         super().__init__(run, run.context, name)
         self.op = op
         self.options = run.layout.nodes[op].options
-        self.number = run.spec.attempt(op)
+        self.number = run.spec.attempt(op) if run.spec.failed_attempts else 1
         self.part: Part | None = None
         self.requests: Requests | None = None
         self._pause: tuple[object] | None = None

@@ -12,8 +12,8 @@ from issue_runtime.api import arguments
 from issue_runtime.api.nodes import NO_OPTIONS
 from issue_runtime.api.settlements import Faulted, Retired, Settled, Squashed
 from issue_runtime.drivers.loops import ClockReading
+from issue_runtime.engine.iterators import SharedIterator, can_run_out, count_reads
 from issue_runtime.engine.layout import Layout
-from issue_runtime.engine.replay import Replay, can_run_out, count_reads
 from issue_spec import Trace, machine
 from issue_spec.limits import NS_PER_SECOND, Spend
 from issue_spec.machine import IN_SLOT, SETTLED, Failure, Labels, Reason, Refusal, Run, State
@@ -49,7 +49,7 @@ class Results:
         self._unfinished = ""
         self._readers = layout.shape.readers.copy()
         self._labels: Labels | None = None
-        self._replays: dict[int, tuple[object, ref[Replay]]] = EMPTY
+        self._shared: dict[int, tuple[object, ref[SharedIterator]]] = EMPTY
 
     @property
     def labels(self) -> Labels:
@@ -73,17 +73,17 @@ class Results:
         if may_be_reread and op < len(layout.ops) and can_run_out(kind):
             is_named = layout.find(layout.ops[op]) is not None
             if is_named + count_reads(layout.graph, op) > 1:
-                value = self._replay_of(value)
+                value = self._share(value)
         self.values[op] = value
 
-    def _replay_of(self, source: Any) -> Replay:
+    def _share(self, source: Any) -> SharedIterator:
         """Two ops may return one iterator, each for a fan-out of its own."""
-        known = self._replays.get(id(source))
-        replay = (known and known[1]()) or Replay(source, was_read=known is not None)
+        known = self._shared.get(id(source))
+        shared = (known and known[1]()) or SharedIterator(source, was_read=known is not None)
         if len(self.layout.graph.child_terms) > 1:
-            self._replays = self._replays or {}
-            self._replays[id(source)] = source, ref(replay)
-        return replay
+            self._shared = self._shared or {}
+            self._shared[id(source)] = source, ref(shared)
+        return shared
 
     def value(self, op: int) -> Any:
         """That of an op that has retired."""
@@ -164,10 +164,10 @@ class Results:
         if not self.item_arguments or self.item_arguments.pop(op, None) is None:
             for dep in self.layout.shape.deps[op]:
                 self._lose_reader(dep)
-            if op in self.spec.children:
+            if self.spec.children and op in self.spec.children:
                 for child in self.spec.children[op]:
                     self._lose_reader(child)
-            elif op in self.layout.graph.fallbacks:
+            elif self.layout.graph.branches and op in self.layout.graph.fallbacks:
                 self._lose_reader(self.layout.graph.fallbacks[op])
         if not self._readers[op]:
             self.values[op] = None
@@ -257,7 +257,7 @@ class Results:
 
 
 def _for_reader(value: Any) -> Any:
-    return value.for_reader() if type(value) is Replay else value
+    return value.for_reader() if type(value) is SharedIterator else value
 
 
 def take_named(values: list[Any], names: tuple[str, ...]) -> dict[str, Any] | None:

@@ -125,7 +125,8 @@ class RunState(Dispatched):
 
     def add_job(self, of: int | Entry, job: Job) -> None:
         """An attempt or a participant's call is under way."""
-        self.jobs = self.jobs or {}
+        if self.jobs is EMPTY:
+            self.jobs = {}
         self.jobs[of] = job
 
     def call_soon(self, call: Callable[[], None] | None) -> None:

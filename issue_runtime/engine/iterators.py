@@ -29,7 +29,7 @@ def count_reads(graph: Graph, op: int) -> int:
     return reads
 
 
-class Replay:
+class SharedIterator:
     """Keeps what an iterator gives, as it is asked for, so that each reader gets all of it.
 
     Readers may be in threads. One that `was_read` before must not pass for an empty one.
