@@ -79,9 +79,9 @@ def canonical_order(
     nodes: list[Node] = []
     deps: list[tuple[int, ...]] = []
     ordinals: dict[int, int] = {}
+    # Each node on the way down, its deps yet to be looked at, and the ordinals of the others.
+    path: list[tuple[Node, Iterator[Node], list[int]]] = []
     for entry in entries:
-        # Each node on the way down, its deps yet to be looked at, and the ordinals of the others.
-        path: list[tuple[Node, Iterator[Node], list[int]]] = []
         if id(entry) not in ordinals:
             path.append((entry, iter(deps_of(entry)), []))
         while path:

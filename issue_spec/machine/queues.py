@@ -277,7 +277,7 @@ class Queue(Generic[W]):
     # Lanes and their heaps
 
     def _lane(self, waiter: Waiter) -> Lane | None:
-        tier = self.tiers.get(waiter.rank)
+        tier = self.tiers.get(waiter.rank) if self.tiers else None
         return None if tier is None else tier.lanes.get(waiter.key)
 
     def _open(self, lane: Lane) -> Lane:

@@ -78,16 +78,17 @@ def snapshot(run: Run) -> Run:
 
 def only_visit(run: Run, op: int) -> bool:
     """Whether the op retired at its first visit, of which its times in the run's lists say all."""
-    if run.states[op] is not State.RETIRED or op in run.visits:
+    if run.states[op] is not State.RETIRED or op in run.visits or op in run.group_traces:
         return False
     return not (op in run.children or op in run.fell_back_at or run.skipped.get(op))
 
 
 def visits_of(run: Run, op: int) -> tuple[Attempt, ...]:
     """The op's visits to its port that are over."""
-    if only_visit(run, op):
-        return (Attempt(run.queued_at[op], run.issued_at[op], run.settled_at[op], "returned"),)
-    return run.visits.get(op, ())
+    if (group := run.group_traces.get(op)) is None and not only_visit(run, op):
+        return run.visits.get(op, ())
+    queued, issued, ended = run.queued_at[op], run.issued_at[op], run.settled_at[op]
+    return (Attempt(queued, issued, ended, "returned", None, (), group),)
 
 
 def timing_of(run: Run, op: int) -> Timing:

@@ -200,6 +200,7 @@ class Claim(Waiter):
     left: tuple[Port, ...] = ()  # K8: the ports in whose queues it has stood before.
     timer: Timer | None = None  # Its wait limit, timeout or backoff.
     group: Group | None = None
+    group_trace: GroupTrace | None = None
     lease: Lease | None = None  # Asked for, or granted.
     charges: list[tuple[Port, Charge]] = NO_LIST
     corrections: list[Correction] = NO_LIST
@@ -236,12 +237,10 @@ class Claim(Waiter):
 
     def record(self, at: int, backoff_until: int | None = None) -> None:
         """Put the visit on its run's record, as it ends."""
-        run, op, group = self.run, self.op, self.group
+        run, op = self.run, self.op
         issued = None if self.ending == "withdrawn" else run.issued_at[op]
         visit = Attempt(run.queued_at[op], issued, at, self.ending, backoff_until)
-        visit.corrections = tuple(self.corrections)
-        if group is not None:
-            visit.group = GroupTrace(group.number, group.size, group.leader is self)
+        visit.corrections, visit.group = tuple(self.corrections), self.group_trace
         run.visits = put(run.visits, op, (*run.visits.get(op, ()), visit))
 
 
@@ -249,14 +248,10 @@ class Group:
     """Batched ops, oldest first: those that wait together, or an attempt that serves several."""
 
     handle: Any = None
-    # While it waits
     due = False
     timer: Timer | None = None
     load: Load | None = None  # Kept, as a waiting head is looked at again whenever an op joins.
-    # Once it has issued
-    leader: Claim | None = None
-    number = 0
-    size = 0
+    leader: Claim | None = None  # Once it has issued, the op whose turn it was.
 
     def __init__(self, port: Port, name: GroupName, claims: Iterable[Claim] = ()) -> None:
         self.port = port
@@ -434,7 +429,9 @@ class Run:
     # The record, from which timings and the trace are made when somebody asks.
     issued: list[int] = NO_LIST
     settled: list[int] = NO_LIST
-    visits: dict[int, tuple[Attempt, ...]] = NO_DICT  # Unless the op's times below say it all.
+    # An op that retires at its first visit has only its times in the lists below, and any group.
+    visits: dict[int, tuple[Attempt, ...]] = NO_DICT
+    group_traces: dict[int, GroupTrace] = NO_DICT
     launches: dict[int, int] = NO_DICT
     reasons: dict[int, Reason] = NO_DICT
     refusals: dict[int, Refusal] = NO_DICT

@@ -148,7 +148,7 @@ class Scheduler(Step):
     def finish(self, run: Run, op: int, now: int, pause: bool = False) -> None:
         """The work has returned in time and its requests are prepared, so the op retires."""
         claim = self._running(run, op, now)
-        ledger = run.ledgers.get(op)
+        ledger = run.ledgers.get(op) if run.ledgers else None
         if ledger is not None and (ledger.waiting or ledger.preparing or ledger.closed):
             raise Refused("the op has requests that are not prepared")
         self._accept(now, not claim.timed_out, "the attempt has timed out")

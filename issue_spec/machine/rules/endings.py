@@ -12,8 +12,10 @@ from issue_spec.trace import Pause
 def retire(step: Step, claim: Claim) -> None:
     """The attempt has succeeded."""
     run, op = claim.run, claim.op
-    if claim.group is not None or claim.corrections or op in run.visits:
+    if claim.corrections or (run.visits and op in run.visits):
         claim.record(step.now - run.origin)
+    elif claim.group_trace is not None:
+        run.group_traces = put(run.group_traces, op, claim.group_trace)
     _free_slot(step, claim)
     run.claims[op] = None
     run.admitted -= 1

@@ -9,6 +9,7 @@ from issue_spec.machine.queues import order
 from issue_spec.machine.records import NO_LIST, Claim, Group, Lease, Load, Port, Step, plus
 from issue_spec.machine.rules import capacity, journal, waiting
 from issue_spec.machine.states import Act, State, TimerKind
+from issue_spec.trace import GroupTrace
 
 
 def issue(step: Step) -> None:
@@ -188,11 +189,12 @@ def _take(step: Step, head: Claim, amounts: Amounts, batch: list[Claim]) -> None
         waiting.close_group(waited)
         waited.port.batches += 1
         group = Group(waited.port, waited.name, batch)
-        group.leader, group.number, group.size = head, waited.port.batches, len(batch)
+        group.leader, along = head, GroupTrace(waited.port.batches, len(batch))
         for claim in batch:
             if claim is not head:
                 waiting.leave(step, claim)
-            claim.group = group
+            claim.group, claim.group_trace = group, along
+        head.group_trace = GroupTrace(along.number, along.size, leads=True)
     if not head.insists:
         head.at[0].queue.note_served(head)
     capacity.take(step, head, amounts)
@@ -236,7 +238,7 @@ def _begin_attempt(step: Step, claim: Claim) -> None:
     run.states[op] = State.RUNNING
     run.issued_at = run.dated(run.issued_at, op, step.now - run.origin)
     run.running += 1
-    if op not in run.failed_attempts:
+    if not run.failed_attempts or op not in run.failed_attempts:
         run.issued = plus(run.issued, op)
     terms = run.terms[op]
     if terms is not PLAIN and terms.timeout_ns is not None:

@@ -28,7 +28,7 @@ def settle(
     for dependent in run.dependents[op]:
         if serves_all or run.terms[dependent].always:
             _count_down(run, dependent, at)
-    served = run.graph.stands_in_for.get(op)
+    served = run.graph.stands_in_for.get(op) if run.graph.branches else None
     if served is not None and run.states[served] is State.FALLING_BACK:
         run.fallen_back = plus(run.fallen_back, (served, is_failure))
 
@@ -44,7 +44,7 @@ def _count_down(run: Run, op: int, at: int) -> None:
 def retire(step: Step, run: Run, op: int, is_news: bool = True) -> None:
     """Settle an op as retired, and skip the fallbacks that it has not needed (B3)."""
     settle(step, run, op, State.RETIRED, False, is_news)
-    while _may_fall_back(run, op):
+    while run.graph.branches and _may_fall_back(run, op):
         op = run.graph.fallbacks[op]
         run.skipped = put(run.skipped, op, True)
         settle(step, run, op, State.RETIRED)
