@@ -11,7 +11,18 @@ from issue_sim.history.findings import error_of
 from issue_sim.history.replay import Replay
 from issue_sim.measure import BATCH_TO_FILL, time_of_period
 from issue_sim.model import Model
-from issue_sim.results import Analysis, Plan, Point, PortUse, RateUse, Result, Runs, Settings, Slots
+from issue_sim.results import (
+    Analysis,
+    Plan,
+    Point,
+    PortUse,
+    RateUse,
+    Result,
+    Runs,
+    Settings,
+    Slots,
+    Study,
+)
 from issue_spec.limits import NS_PER_SECOND
 
 _WORTH_A_MENTION, _LIMITING = 0.05, 0.3
@@ -29,7 +40,9 @@ def finished(result: AnyResult, model: Model) -> AnyResult:
     if result.unsupported and not isinstance(result, Analysis):
         sentences.append(f"The runs played cannot support an answer. {result.unsupported}")
     if isinstance(model, Replay):
-        doubts = () if isinstance(result, Plan) else _about_doubts(model)  # A plan has a range.
+        # These give the cautious end of a range, and say so themselves.
+        is_tradeoff = isinstance(result, Study) and result.question == "tradeoff"
+        doubts = () if is_tradeoff or isinstance(result, Plan) else _about_doubts(model)
         sentences = [*_about_cores(model), *_about_distance(model), *doubts, *sentences]
         result = replace(result, record=model.record)
     return replace(result, conclusion=" ".join(filter(None, sentences)))
@@ -279,7 +292,7 @@ def _about_doubts(model: Replay) -> Iterator[str]:
     if doubts := model.doubts - model.kept:
         yield (
             f"{unexplained(doubts)}. Here jobs are held back as they were: more slots may gain more"
-            " than is shown, and fewer may lose more."
+            " than is shown, and fewer slots or more traffic may lose more."
         )
 
 

@@ -7,16 +7,17 @@ from typing import Unpack
 
 from issue_sim import formatting
 from issue_sim.errors import InputError
-from issue_sim.measure import without_limits
+from issue_sim.history.replay import Replay
 from issue_sim.model import Model
 from issue_sim.planning.axes import Vary
-from issue_sim.planning.conclusions import about_sizes, close_call
+from issue_sim.planning.conclusions import about_sizes, close_call, unexplained
 from issue_sim.planning.histories import cautious
 from issue_sim.planning.plans import may_do_too, to_be_safe, why_not
 from issue_sim.planning.search import Search
 from issue_sim.planning.sizing import Planner
 from issue_sim.planning.targets import subject, targets_for
 from issue_sim.planning.trials import Options, Setup, set_up
+from issue_sim.planning.what_if import unhindered
 from issue_sim.results import Point, Study, Target
 
 _USUAL_LEVELS = (1.05, 1.15, 1.3, 1.6, 2.2)  # times the best possible
@@ -58,7 +59,7 @@ def _usual(setup: Setup) -> tuple[Target, ...]:
     model = setup.model
     endless = {
         name: replace(port, rates=model.ports[name].rates)
-        for name, port in without_limits(model).ports.items()
+        for name, port in unhindered(model).ports.items()
         if name not in setup.fixed and not port.built_in
     }
     ideal = replace(model.with_slots(dict.fromkeys(endless)), ports={**model.ports, **endless})
@@ -78,7 +79,9 @@ def _rounded_up(seconds: float) -> str:
 
 
 def _study(setup: Setup, searches: dict[Target, Search]) -> Study:
-    model, last = setup.model, None
+    # Unlike the setup's, a search's model knows which ports of a history have been given sizes.
+    tightest = next(iter(searches.values()))
+    model, last = tightest.model, None
     points, notes, unmet, unproven = [], [], [], {}
     for level, search in searches.items():
         if search.best is None:
@@ -94,6 +97,9 @@ def _study(setup: Setup, searches: dict[Target, Search]) -> Study:
                 notes.append(f"{_takes(point)}. {to_be_safe(point, safe)}")
             notes += [f"{level.text}: {may_do_too(trial)}" for trial in search.doubtful()[:1]]
     sentences = list(_conclude(points, priced=model.priced))
+    sized = {axis.port for axis in tightest.axes}
+    if isinstance(model, Replay) and (doubts := model.findings.doubts & sized):
+        sentences.insert(0, f"{unexplained(doubts)}: what follows is the cautious end.")
     if points and unmet:
         sentences.append(f"No size meets {formatting.listed(level.text for level in unmet)}.")
     if points and unproven:

@@ -26,6 +26,8 @@ from issue_sim.planning.targets import times_of
 from issue_sim.planning.trials import Options, Trial, set_up
 from issue_sim.results import SURE, Analysis, Plan, Point, Target, Verdict
 
+ONLY_AS_PLAYED = "That holds for the runs played, and more runs may bring a worse one."
+
 _DEAR = 30_000  # ops in a playing, from which a larger size is not played only to be shown
 _MOST_NAMED = 3
 _OFTEN = 0.5  # of runs
@@ -109,9 +111,7 @@ def _points(search: Search, reach: int, answer: Point, safe: Trial | None) -> li
     choices.update(choice for choice, trial in search.tried.items() if trial is safe)
     points = {}  # by name, since choices past an autoscaler's `max` are all the same
     for trial in map(search.trial, sorted(choices, key=search.rank)):
-        point = trial.point()
-        if point.met and trial is not safe and point.replications < answer.replications:
-            point = _as_glimpsed(point, answer)
+        point = beside(answer, trial, safe)
         points[formatting.chosen(point)] = point
     points[formatting.chosen(answer)] = answer
     return list(points.values())
@@ -139,9 +139,16 @@ def _neighbours(search: Search, reach: int) -> Iterator[Choice]:
         yield neighbour
 
 
-def _as_glimpsed(point: Point, answer: Point) -> Point:
-    """Without a low chance or a wide interval, which would only tell how little it was played."""
-    is_sure = (point.likelihood or 0) >= min(SURE, answer.likelihood or 0)
+def beside(answer: Point, trial: Trial, safe: Trial | None) -> Point:
+    """Another trial's point, to be shown beside the answer.
+
+    One that meets the targets on fewer replications loses a low chance or a wide interval, which
+    would make it look riskier than the answer only because it was played less.
+    """
+    point = trial.point()
+    if not point.met or trial is safe or point.replications >= answer.replications:
+        return point
+    is_sure = (point.likelihood or 0) >= (SURE if safe else min(SURE, answer.likelihood or 0))
     verdicts = []
     for each in point.verdicts:
         is_clear = each.interval is not None and each.interval[1] <= each.target.limit
@@ -170,7 +177,7 @@ def _advice(model: Model, chosen: Point, safe: Trial | None) -> Iterator[str]:
             yield f"It is a close call, {formatting.likelihood(chosen.likelihood)} likely to hold."
             yield to_be_safe(chosen, safe)
         if any(verdict.likelihood is None for verdict in chosen.verdicts):
-            yield "That holds for the runs played, and more runs may bring a worse one."
+            yield ONLY_AS_PLAYED
 
 
 def _figure(verdict: Verdict) -> str:
@@ -225,7 +232,7 @@ def why_not(largest: Trial, analysis: Analysis) -> str:
     elif largest.met:
         reason = f"The recorded waits call for more than {formatting.chosen(largest.point())}."
     else:
-        reason = _with_no_limits(largest, analysis) or _waiting(largest, analysis)
+        reason = with_no_limits(largest, analysis) or _waiting(largest, analysis)
     return f"No sizes meet {listed(target.text for target in largest.targets)}. {reason}"
 
 
@@ -242,7 +249,7 @@ def _overload(largest: Trial, analysis: Analysis, name: str) -> str:
     return sentence
 
 
-def _with_no_limits(largest: Trial, analysis: Analysis) -> str | None:
+def with_no_limits(largest: Trial, analysis: Analysis) -> str | None:
     """The reason, if a target is missed even when no port bounds anything."""
     ideal = largest.trials.without_limits([verdict.target for verdict in largest.missed])
     if ideal.met:
@@ -272,7 +279,7 @@ def _too_slow(target: Target, ideal: Analysis) -> str:
     if sum(shares[op.workload] * (op.path.held - op.path.run) for op in ops) > 0:
         return "most of that time its ops are held by the run's own window, or by a pause"
     too_long = "the critical path is too long"
-    steps = [op.label for op in ops if op.critical >= _OFTEN]
+    steps = dict.fromkeys(op.label for op in ops if op.critical >= _OFTEN)
     too_long += f", most of all {formatting.some_of(steps)}" if steps else ""
     # No limit is left, so only a batch or a wait that was recorded can keep an op back.
     if any(port.queue.other and port.queue.for_other for port in ideal.ports.values()):

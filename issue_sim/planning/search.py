@@ -16,6 +16,7 @@ from typing import Literal
 
 from issue_sim.measure import MAX_REPLICATIONS
 from issue_sim.planning.axes import AUTOSCALING, Axis, Choice, sizes_in, with_choice
+from issue_sim.planning.targets import is_measured
 from issue_sim.planning.trials import Trial, Trials, fixed_cost
 from issue_sim.results import SURE, Target
 
@@ -130,14 +131,18 @@ class Search:
         if self.best is None or _chance(self.answer) >= SURE:
             return None
         most = self.trials.setup.replications or max(self.answer.played, _FEW)
+        unsure = set()
         for trial in map(self.trial, self._upward(self.best)):
             trial.extend(0 if trial.overloaded else min(_FEW, trial.usual))
             while _chance(trial) < SURE and trial.played < most:
                 if _chance(trial) < _PROMISING and trial.played >= trial.usual:
                     break
                 trial.play_on(most)
-            if _chance(trial) >= SURE:
+            # One whose runs went exactly as those of a smaller one is surer only by chance.
+            runs = trial.played, trial.measurement.of().all.mean
+            if _chance(trial) >= SURE and runs not in unsure:
                 return trial
+            unsure.add(runs)
         return None
 
     def _upward(self, choice: Choice) -> Iterator[Choice]:
@@ -172,6 +177,8 @@ class Search:
             if in_detail:
                 trial.extend(1, in_detail=True)
             trial.look()
+            if model.traffic < self.model.traffic:  # It may have no run of a rare workload.
+                trial.targets = [t for t in self.targets if is_measured(t, trial.measurement)]
             self.tried[choice] = trial
         return self.tried[choice]
 
@@ -339,9 +346,8 @@ class Search:
     def _is_impossible(self) -> bool:
         """Whether it is certain that no choice will do, when the largest does not."""
         largest, slows = self.trial(self.top), any(port.slows for port in self.model.ports.values())
-        if largest.draws.demand.exceeds(largest.model) and not slows:
-            return True
-        return not (self.model.order_matters or self.trials.without_limits(self.targets).met)
+        is_overloaded = largest.draws.demand.exceeds(largest.model) and not slows
+        return is_overloaded or self.trials.miss_with_no_limits(self.targets)
 
     def _rechecked(self, best: Choice | None) -> Choice | None:
         """The answer, after trying the cheaper choices that may do although a larger one misses.

@@ -15,7 +15,7 @@ from issue_sim.measure import Steps, Tables
 from issue_sim.model import Floats, Ints, Model
 from issue_sim.planning.axes import AUTOSCALING, Axis, Choice, Vary, axes_in, combinations
 from issue_sim.planning.search import NEAR, ROUGH, Search
-from issue_sim.planning.targets import allows, share_of, times_of
+from issue_sim.planning.targets import allows, is_measured, share_of
 from issue_sim.planning.trials import Setup, Trials
 from issue_sim.results import SURE, Slots, Target
 from issue_spec.limits import NS_PER_SECOND
@@ -154,10 +154,7 @@ class Planner:
 def _applies(target: Target, part: Trials) -> bool:
     """Whether a part of a history has anything that the target is about."""
     if target.port and (target.workload or target.tenant):
-        try:
-            times_of(target, part.sample)  # Only playing shows whose ops come to a port.
-        except InputError:
-            return False
+        return is_measured(target, part.sample)  # Only playing shows whose ops come to a port.
     return (
         (target.workload is None or target.workload in part.model.workload_names)
         and (target.tenant is None or target.tenant in part.model.tenants_of(target.workload))

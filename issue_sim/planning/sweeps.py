@@ -1,18 +1,18 @@
 """`sweep`: every combination of sizes, and what the curve shows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import inf, prod
 from typing import Unpack
 
 from issue_sim.errors import InputError
-from issue_sim.formatting import chosen, duration, listed, percent
+from issue_sim.formatting import chosen, figure, listed, percent, statistic
 from issue_sim.model import Model
 from issue_sim.planning.axes import Vary, axes_in, combinations
 from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
 from issue_sim.planning.trials import Options, Setup, Trial, Trials, set_up
-from issue_sim.results import Point, Settings, Slots, Sweep
+from issue_sim.results import Point, Settings, Slots, Sweep, Target
 
 MAX_POINTS = 10_000
 _EFFORT = 2_000_000  # in ops
@@ -64,7 +64,8 @@ def sweep(
             random=model.is_random,
             analysis=trial.analysis() if analyse else None,
         )
-        return setup.answer(result, () if unsupported else _conclude(points, best), notes)
+        sentences = () if unsupported else _conclude(points, best)
+        return replace(setup, model=model).answer(result, sentences, notes)
 
 
 def _play(
@@ -95,10 +96,19 @@ def _sound(points: Sequence[Point]) -> list[Point]:
     return [point for point in steady if _success(point) * _NEARLY >= most]
 
 
-def _knee(sound: Sequence[Point]) -> Point:
-    """The cheapest point whose p95 is nearly the least."""
-    least = min(point.wall.p95 for point in sound)
-    return min((each for each in sound if each.wall.p95 <= least * _NEARLY), key=_cheapest_first)
+def _p95(point: Point) -> float:
+    return point.wall.p95
+
+
+def _tabled(point: Point) -> float:
+    """The figure that its table shows: that of the first target, or else the p95."""
+    return point.verdicts[0].value if point.verdicts else point.wall.p95
+
+
+def _knee(points: Sequence[Point], of: Callable[[Point], float] = _p95) -> Point:
+    """The cheapest point whose figure is nearly the least."""
+    least = min(map(of, points))
+    return min((each for each in points if of(each) <= least * _NEARLY), key=_cheapest_first)
 
 
 def _best(played: dict[Trial, Point]) -> Trial:
@@ -119,19 +129,27 @@ def _conclude(points: Sequence[Point], best: Point) -> Iterator[str]:
         return
     if best.verdicts:
         yield from _about_targets(points, best)
-    sound = sorted(_sound(points), key=_cheapest_first)
-    first, knee = sound[0], _knee(sound)
-    figure = "The run time" if first.wall.p50 == first.wall.max else "The p95"
-    curve = f"{figure} is {duration(first.wall.p95)} with {chosen(first)}"
-    if knee is not first:
-        curve += f", and {duration(knee.wall.p95)} with {chosen(knee)}"
-    has_larger = knee.cost < sound[-1].cost or (knee is not sound[-1] and not knee.settings)
-    yield f"{curve}; more slots gain less than 2%." if has_larger else f"{curve}."
+    sound = _sound(points)
+    if finite := [point for point in sound if _tabled(point) < inf]:
+        yield _about_curve(finite)
     if len(steady) < len(points):
         yield f"It is overloaded at {len(points) - len(steady):,} of the {len(points):,} points."
     if failing := sorted(steady, key=_success)[: min(len(steady) - len(sound), _MOST_NAMED)]:
         *many, few = (f"{percent(1 - _success(p))} with {chosen(p)}" for p in (*failing, safest))
         yield f"Of the runs, {listed(many)} do not succeed, against {few}."
+
+
+def _about_curve(points: Sequence[Point]) -> str:
+    """The figure at the cheapest point, and where it levels off."""
+    first, knee = min(points, key=_cheapest_first), _knee(points, _tabled)
+    target = first.verdicts[0].target if first.verdicts else Target("p95", inf)
+    is_fixed = first.wall.p50 == first.wall.max and not first.verdicts
+    name = "run time" if is_fixed else statistic(target).removeprefix("the ")
+    ends = [first] if knee is first else [first, knee]
+    curve = ", and ".join(f"{figure(target, _tabled(each))} with {chosen(each)}" for each in ends)
+    alike = (each for each in points if each.settings == knee.settings)
+    has_larger = any(_cheapest_first(each) > _cheapest_first(knee) for each in alike)
+    return f"The {name} is {curve}{'; larger sizes tried gain less than 2%' if has_larger else ''}."
 
 
 def _about_targets(points: Sequence[Point], best: Point) -> Iterator[str]:

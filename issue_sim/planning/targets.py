@@ -103,7 +103,10 @@ def _with_owner(model: Model, target: Target) -> Target:
     kind = "workload or tenant" if meanings else "workload"
     meanings |= {name: (name, None) for name in workloads}
     if target.workload not in meanings:
-        raise InputError(unknown(kind, target.workload, meanings))
+        cause = unknown(kind, target.workload, meanings)
+        if model.traffic < 1 and not model.is_random:
+            cause = f"among the runs that are left at {model.traffic:g} times the traffic, {cause}"
+        raise InputError(cause)
     workload, tenant = meanings[target.workload]
     return replace(target, workload=workload, tenant=tenant)
 
@@ -118,6 +121,15 @@ def times_of(target: Target, measurement: Measurement, control: Control | None =
     if target.wait:
         return measurement.waits(target.port, target.workload, control, target.tenant)
     return measurement.of(target.workload, control, target.tenant)
+
+
+def is_measured(target: Target, measurement: Measurement) -> bool:
+    """Whether any of the runs or ops that the target is about were played."""
+    try:
+        times_of(target, measurement)
+    except InputError:
+        return False
+    return True
 
 
 def share_of(target: Target) -> float:

@@ -14,6 +14,7 @@ from issue_sim.measure import FEWEST_CONTROLLED, Control, Demand, Experiment, Me
 from issue_sim.model import Floats, Model
 from issue_sim.planning.conclusions import explained, finished
 from issue_sim.planning.targets import is_clear, judge, tail_of, targets_for, times_of
+from issue_sim.planning.what_if import unhindered
 from issue_sim.results import Analysis, Choices, Point, Settings, Slots, Target, Verdict
 
 # A choice whose true figure is nearer than this to its target may be judged either way.
@@ -166,11 +167,16 @@ class Trials:
 
     def without_limits(self, targets: Sequence[Target]) -> "Trial":
         """The model in which no port holds anything back, played until its verdict is clear."""
-        known = Measurement() if self.model.is_random else self.sample
-        measurement = self._played.setdefault(None, known)
-        trial = Trial(self, measure.without_limits(self.model), {}, {}, targets, measurement)
+        model = unhindered(self.model)
+        is_sampled = not (model.is_random or any(port.slows for port in model.ports.values()))
+        measurement = self._played.setdefault(None, self.sample if is_sampled else Measurement())
+        trial = Trial(self, model, {}, {}, targets, measurement)
         trial.settle(trial.usual)
         return trial
+
+    def miss_with_no_limits(self, targets: Sequence[Target]) -> bool:
+        """Whether it is certain that neither larger ports nor less traffic would meet them."""
+        return not (self.model.order_matters or self.without_limits(targets).met)
 
 
 class _Judgement(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from math import inf, isfinite
 from typing import Any, Unpack
 
@@ -59,8 +60,8 @@ class _Variant:
         [self.trial] = Trials(setup, model, {"variant": name}).in_full(f"Playing {name}", [{}])
         self.name, self.model, self.point, self.base = name, model, self.trial.point(), base or self
         # No cost counts an unbounded port, so it comes before the cost.
-        unbounded = [port for port in model.ports.values() if not (port.slots or port.built_in)]
-        self.price = len(unbounded), self.point.cost
+        self.unbounded = {n for n, port in model.ports.items() if not (port.slots or port.built_in)}
+        self.price = len(self.unbounded), self.point.cost
         succeeded = self.point.shares["succeeded"]
         self.fails_more = succeeded < self.base.point.shares["succeeded"] - _MORE_FAILURES
 
@@ -100,7 +101,10 @@ class _Variant:
         return [self.less(self.base, of) for of in self.subjects]
 
     @cached_property
-    def extra_cost(self) -> Difference:
+    def extra_cost(self) -> Difference | None:
+        """None if either has no known cost."""
+        if inf in (self.point.cost, self.base.point.cost):
+            return None
         parts = min(len(each.trial.measurement.bills) for each in (self.base, self))
         return Difference(self.name, COST, *difference(self.base._monthly, self._monthly, parts))
 
@@ -118,11 +122,14 @@ def compare(
     """
     with set_up(model, targets, **options) as setup:
         played = _play(setup, variants)
-    # A port with no price would count as costing 1, and an unbounded one as costing nothing.
-    priced = all(each.model.priced for each in played)
+    priced = all(each.model.priced for each in played)  # A port with no price would count as 1.
+    sized = {name for each in played for name, port in each.model.ports.items() if port.slots}
+    for each in played:
+        if each.unbounded & sized:  # Its cost would leave out a port that others pay for.
+            each.point = replace(each.point, cost=inf, cost_per_month=inf, cost_per_run=inf)
     differences = []
     for each in played[1:]:
-        differences += [*filter(None, each.extra_times), *([each.extra_cost] if priced else [])]
+        differences += filter(None, [*each.extra_times, each.extra_cost if priced else None])
     meeting = [each for each in played if setup.targets and each.point.met]
     proven = [each for each in meeting if not each.point.unsupported]
     unsupported = meeting[0].point.unsupported if meeting and not proven else None
@@ -135,6 +142,8 @@ def compare(
     else:
         best = min(proven or ranked, key=_fastest_first, default=None)
     sentences = [*_about_targets(proven, setup.targets), *_about_time_and_cost(ranked, priced)]
+    if ranked and played[0].point.overloaded:
+        sentences.insert(0, "The model as it is cannot keep up.")
     study = Study(
         question="compare",
         points=tuple(each.point for each in played),
@@ -145,7 +154,9 @@ def compare(
         unsupported=unsupported,
     )
     notes = (note for each in played for note in _notes(each))
-    return setup.answer(study, () if unsupported else sentences, notes)
+    # A history's caveats depend on which of its ports have been given sizes.
+    model = setup.model.with_slots(dict.fromkeys(sized & setup.model.used_ports))
+    return replace(setup, model=model).answer(study, () if unsupported else sentences, notes)
 
 
 def _play(setup: Setup, variants: Variants) -> list[_Variant]:
@@ -209,7 +220,7 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
     for each in ranked[1:]:
         if each.price < unbeaten[-1].price:
             unbeaten.append(each)
-    for each in unbeaten:
+    for dearer, each in pairwise([first, *unbeaten]):
         saves = each.price < base.price and each.point.cost < base.point.cost
         if priced and each is unbeaten[-1] and saves:
             is_said = each is first and not rivals
@@ -217,7 +228,7 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
             yield "It also costs least." if is_said else least
         elif each not in (first, base):
             cheaper = "costs less" if priced else "takes fewer slots"
-            yield f"{each} is the fastest that {cheaper} than that{_effects(each, priced)}."
+            yield f"{each} is the fastest that {cheaper} than {dearer}{_effects(each, priced)}."
 
 
 def _is_clearly_slower(rival: _Variant, first: _Variant) -> bool:
@@ -232,14 +243,14 @@ def _effects(variant: _Variant, priced: bool) -> str:
     target, parts = variant.subjects[0], []
     if time := variant.extra_times[0]:
         parts.append(f"{formatting.statistic(target)} {_movement(target, time)}")
-    if priced:
-        change, (low, high) = variant.extra_cost.change, variant.extra_cost.interval or (0, 0)
+    if priced and (extra := variant.extra_cost):
+        change, (low, high) = extra.change, extra.interval or (0, 0)
         amount = f"{formatting.cost(abs(change))} {'less' if change < 0 else 'more'}"
         if low < 0 < high or not change:
             parts.append(f"at {'about ' if low else ''}the same cost")
         else:
             parts.append(f"for {'about ' if low else ''}{amount} a month")
-    return f": {', '.join(parts)}" if parts else ""
+    return f"{':' if time else ','} {', '.join(parts)}" if parts else ""
 
 
 def _movement(target: Target, time: Difference) -> str:

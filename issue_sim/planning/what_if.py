@@ -17,6 +17,7 @@ from issue_sim import formatting
 from issue_sim.errors import MAX_COUNT
 from issue_sim.measure import Batches, Control, Experiment, Measurement, difference, without_limits
 from issue_sim.model import Model
+from issue_sim.model.ports import PortModel, Slowdown
 from issue_sim.planning.conclusions import conclude, rate_wait, share_of_runs, slot_wait
 from issue_sim.planning.targets import share_of, times_of, value_of
 from issue_sim.results import Analysis, Gain, Interval, OpUse, Target
@@ -110,6 +111,21 @@ def _with_port(name: str, model: Model, **changes: Any) -> Model:
     return replace(model, ports={**model.ports, name: replace(model.ports[name], **changes)})
 
 
+def _best_pace(port: PortModel) -> Slowdown | None:
+    """A slowdown's factor below 1 stands for faster slots, which are no limit to be lifted."""
+    least = min(port.slowdown.factors) if port.slowdown else 1
+    return Slowdown((1,), (least,)) if least < 1 else None
+
+
+def unhindered(model: Model) -> Model:
+    """The model in which no port holds an op back, and each works at its best pace."""
+    ports = {
+        name: replace(port, slowdown=_best_pace(model.ports[name]))
+        for name, port in without_limits(model).ports.items()
+    }
+    return replace(model, ports=ports)
+
+
 # The bottleneck
 
 
@@ -147,7 +163,7 @@ def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Change]]:
         if port.per_key and use.queue.for_other:
             yield f"waiting for a key's limit on {name}", partial(with_port, per_key=None)
         if port.slows:
-            unslowed = partial(with_port, slowdown=None, cores=None)
+            unslowed = partial(with_port, slowdown=_best_pace(port), cores=None)
             yield f"slowing down under load on {name}", unslowed
 
 
@@ -225,7 +241,7 @@ def _eased_limits(model: Model, analysis: Analysis) -> Iterator[_Improvement]:
                 text = f"{_RATE_ADDED:.0%} more than {limit} on {name}"
                 yield _Improvement("rate", name, text, partial(_with_port, name, rates=rates))
     if queued and any(p.slots or p.rates or p.per_key or p.slows for p in model.ports.values()):
-        yield _Improvement("limits", "", "no limit on any port", without_limits)
+        yield _Improvement("limits", "", "no limit on any port", unhindered)
 
 
 def _improvements(model: Model, analysis: Analysis) -> list[_Improvement]:

@@ -51,7 +51,8 @@ def test_more_runners_faster_ones_and_more_shards_differ_as_worked_by_hand():
     assert study.conclusion == (
         'The cheapest that meets p95<=16m is "shards".'
         ' The fastest is "more": the p95 falls by 10m, for 2,920 more a month.'
-        ' "shards" is the fastest that costs less than that: the p95 falls by 5m, at the same cost.'
+        ' "shards" is the fastest that costs less than "more": the p95 falls by 5m,'
+        " at the same cost."
     )
 
 
@@ -184,7 +185,7 @@ def test_a_variant_is_a_name_and_keys(text, expected):
         (4, 2.5, "The headroom is 150%"),
         (20, 0.5, "There is no headroom"),
         (0.01, 64, "the most that was tried"),
-        (21, None, "It misses max<=20s even at"),
+        (21, None, "It misses max<=20s at any traffic"),
     ],
 )
 def test_even_arrivals_have_headroom_until_the_port_is_full(seconds, traffic, words):
