@@ -24,7 +24,6 @@ from issue_runtime.api.options import (
     work_name,
 )
 from issue_runtime.dispatch.binding import PortBinding
-from issue_runtime.dispatch.leases import AdoptedLimiter
 from issue_runtime.errors import Mismatch, NotAnOp
 from issue_spec.limits import PLAIN, FanOut, OnFault, Terms, misspelled_unit
 
@@ -176,8 +175,10 @@ class Node:
         self.label: str | None = label
         self.options = options
         self.claimed = False
-        is_adopted = isinstance(_binding_of(port).lessor, AdoptedLimiter)
-        if is_adopted and (options.terms.slots > 1 or options.slots or options.batch):
+        binding = _binding_of(port)
+        if options is NO_OPTIONS:
+            return
+        if binding.spec.adopted and (options.terms.slots > 1 or options.slots or options.batch):
             raise ValueError("an adopted limiter grants single slots; use a Port(n) to claim more")
         if isinstance(options.spend, dict):
             self.check_units(options.spend)

@@ -7,7 +7,7 @@ from typing import Any, Final
 from issue_runtime.api.nodes import NO_OPTIONS, Node, as_node, deps_of
 from issue_runtime.api.options import work_name
 from issue_runtime.errors import NotAnOp, OpReused
-from issue_spec.limits import PLAIN, Terms
+from issue_spec.limits import Terms
 from issue_spec.machine import Graph, canonical_order
 
 SMALL: Final = 32  # Up to so many ops share a shape, and are searched without an index.
@@ -17,11 +17,11 @@ MOST_SHAPES: Final = 512
 class Shape:
     """All that follows from a graph's deps and terms alone. Runs of one small shape share this.
 
-    `named` has the ordinal of each of the graph's entries.
+    `named` has the ordinal of each of the graph's entries. A graph with no options has no `terms`.
     """
 
     def __init__(self, deps: list[tuple[int, ...]], terms: list[Terms], named: list[int]) -> None:
-        self.graph = graph = Graph(deps, terms)
+        self.graph = graph = Graph(deps, terms or None)
         self.deps = [tuple(own) for own in graph.deps] if graph.fallbacks else deps
         self.terms = terms  # Held, as the shape is looked up by their `id`s.
         self.named = named
@@ -32,7 +32,7 @@ class Shape:
 
 
 _shapes: Final[dict[object, Shape]] = {}
-_LONE: Final = Shape([()], [PLAIN], [0])
+_LONE: Final = Shape([()], [], [0])
 
 
 def _shape_of(deps: list[tuple[int, ...]], terms: list[Terms], named: list[int]) -> Shape:
@@ -68,8 +68,7 @@ class Layout:
         self.nodes: list[Node] = self.ops
         self.shape = _LONE
         self._index: dict[object, int] | None = None
-        first = self.ops[0] if len(self.ops) == 1 else None
-        if not isinstance(first, Node) or first.deps or first.options is not NO_OPTIONS:
+        if len(self.ops) != 1 or not _is_plain(self.ops[0]) or self.nodes[0].deps:
             self._lay_out(entries)
         else:
             self.names = _shared_names(self.names[0])
@@ -77,9 +76,11 @@ class Layout:
     def _lay_out(self, entries: dict[Any, Any]) -> None:
         named = self.ops
         self.ops, deps = canonical_order(named, deps_of, partial(_label_in, entries, {}))
-        self.nodes = [as_node(op) for op in self.ops]
+        self.nodes, terms = self.ops, []
+        if not all(_is_plain(op) for op in self.ops):
+            self.nodes = [as_node(op) for op in self.ops]
+            terms = [node.options.terms for node in self.nodes]
         ordinals = {id(op): at for at, op in enumerate(self.ops)}
-        terms = [node.options.terms for node in self.nodes]
         self.shape = _shape_of(deps, terms, [ordinals[id(op)] for op in named])
         graph = self.graph
         for op, fallback in graph.fallbacks.items():  # B3.
@@ -133,6 +134,10 @@ class Layout:
             if label is None:
                 labels[op] = work_name(self.nodes[op].work)
         return labels
+
+
+def _is_plain(op: object) -> bool:
+    return isinstance(op, Node) and op.options is NO_OPTIONS
 
 
 def _label_in(entries: dict[Any, Any], keys: dict[int, object], op: Any) -> str:

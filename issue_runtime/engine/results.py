@@ -22,6 +22,7 @@ MOST_CHILDREN: Final = 10_000_000
 EMPTY: Final[dict[Any, Any]] = {}  # Shared, to save making one. Replace it before adding anything.
 NO_ANSWERS: Final[Mapping[str, Any]] = MappingProxyType({})
 
+_SHARED: Final = SharedIterator  # Compiled code finds a constant sooner than an import.
 _REFUSALS: Final = {
     None: errors.ClaimTooLarge,
     "queue_full": errors.QueueFull,
@@ -257,7 +258,7 @@ class Results:
 
 
 def _for_reader(value: Any) -> Any:
-    return value.for_reader() if type(value) is SharedIterator else value
+    return value.for_reader() if type(value) is _SHARED else value
 
 
 def take_named(values: list[Any], names: tuple[str, ...]) -> dict[str, Any] | None:

@@ -84,12 +84,13 @@ class RunState(Dispatched):
                 self.bindings = binding.alone or (binding,)
                 return binding.spec_alone, None
         found: dict[PortBinding, None] = {}
-        firsts = [self._spec_port(node.port, found) for node in nodes]
-        others = {
-            op: tuple([self._spec_port(port, found) for port in node.options.other_ports])
-            for op, node in enumerate(nodes)
-            if node.options.other_ports
-        }
+        firsts: list[machine.Port] = []
+        others: dict[int, tuple[machine.Port, ...]] = {}
+        for op, node in enumerate(nodes):
+            is_as_last = op > 0 and node.port is nodes[op - 1].port
+            firsts.append(firsts[-1] if is_as_last else self._spec_port(node.port, found))
+            if more := node.options.other_ports:
+                others[op] = tuple([self._spec_port(port, found) for port in more])
         self.bindings = tuple(found)
         return firsts, others
 
