@@ -1,19 +1,16 @@
-"""Nothing recurses over a graph. The benchmark takes this to a million ops."""
+"""Nothing recurses over a graph."""
 
 import issue_runtime as issue
-import issue_sim
-from tests.benchmarks import shapes
 
 OPS = 30_000
 
 
 async def test_a_long_chain_runs_from_its_last_op():
-    *_, last = shapes.build(shapes.chain(OPS), issue.OPEN).values()
+    async def count(ctx, before=0):
+        return before + 1
+
+    last = issue.op(count, port=issue.OPEN)
+    for _ in range(OPS - 1):
+        last = issue.op(count, last, port=issue.OPEN)
     outcome = await issue.retire({"last": last})
-    assert outcome.status == "succeeded"
-    assert len(issue.critical_path(outcome)) == OPS
-
-
-def test_a_long_chain_is_simulated():
-    (trace,) = issue_sim.simulate(shapes.model_of(shapes.chain(OPS)))
-    assert trace.wall_ns == sum(map(shapes.duration, range(OPS))) * 10**9
+    assert outcome.value(last) == len(issue.critical_path(outcome)) == OPS

@@ -31,10 +31,8 @@ class Pattern:
     scale: float = 0  # the deviation of the log of a run's factor
     linked: bool = False  # a long build has more tests after it
     slowdown: float = 0  # the factor grows by so much for each further slot in use
-    set_at_start: bool = False
     patience: float = math.inf  # the mean time for which a run waits for its build to start
     tests: int = 3
-    startup: float = 0  # the time for which a job holds its slot before it starts
 
 
 @dataclass
@@ -101,18 +99,17 @@ def serve(runs, pattern, slots, *, patient=True):
                 run.rows.append((job, queued, "", queued + run.patience))
             else:
                 starting.append((run, job, queued))
-        factor = pace(len(running) + len(starting)) if pattern.set_at_start else 1
         for run, job, queued in starting:
-            due = progress + pattern.startup + run.work[job] * factor
+            due = progress + run.work[job]
             heapq.heappush(running, (due, next(order), run, job, queued, now))
-        slower = 1 if pattern.set_at_start else pace(max(1, len(running)))
+        slower = pace(max(1, len(running)))
         ends = now + (running[0][0] - progress) * slower if running else math.inf
         if coming and not pattern.clients and coming[0].arrival < ends:
             progress, now = progress + (coming[0].arrival - now) / slower, coming[0].arrival
             arrive()
         elif running:
             now, (progress, _, run, job, queued, started) = ends, heapq.heappop(running)
-            run.rows.append((job, queued, started + pattern.startup, now))
+            run.rows.append((job, queued, started, now))
             run.left -= 1
             queue += [(run, test, now) for test in range(1, len(run.work)) if not job]
             if not run.left:
