@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from issue_sim.backends.rehearsal import rehearse_script
+from issue_sim.backends.simulator import play
 from issue_sim.conformance.campaign import assert_lawful
 from issue_sim.conformance.reference import steps
 from issue_sim.model import from_dict
@@ -78,6 +82,7 @@ def played(trace):
     }
 
 
+@pytest.mark.parametrize("player", [play, rehearse_script], ids=["simulator", "runtime"])
 def test_each_back_end_matches_every_recorded_run(shared, player):
     for run in recorded_runs(shared):
         traces = player(from_dict(run["model"]).script(0))

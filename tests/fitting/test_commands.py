@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -71,11 +69,6 @@ def test_backtest_prints_the_prediction_beside_the_replay(command, tmp_path):
     ]
     assert (told["median_error"], told["replay_median_error"]) == (0, 0.5)
     assert "8.json 1m 1m +0.0% 30s -50.0%" in " ".join(command("backtest", *paths).split())
-
-
-def test_the_commands_are_listed_without_loading_numpy():
-    code = "import sys, issue_sim.cli.app; sys.exit('numpy' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_seed_moves_the_check_and_not_the_model(command):

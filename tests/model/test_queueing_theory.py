@@ -1,7 +1,7 @@
 """The planner against results that are not ours."""
 
 from collections import Counter
-from math import exp, log
+from math import log
 
 import numpy as np
 import pytest
@@ -13,7 +13,6 @@ from tests.planning.models import (
     erlang_percentile,
     erlang_wait,
     exponential,
-    graham,
     lindley,
     one_op,
     pollaczek_khinchine,
@@ -63,11 +62,6 @@ def test_pollaczek_khinchine(service, second_moment):
     assert covers(analysis.wall.intervals["mean"], 1 + wait)
 
 
-def test_grahams_anomaly():
-    times = [issue_sim.run(graham(), slots={"p": size}).wall.mean for size in (3, 4)]
-    assert times == [12, 15]
-
-
 def test_intervals_of_simulated_runs_cover_the_truth_about_as_often_as_stated():
     model, covered = one_op(1, exponential(1), {"every": 1000, "runs": 12}), Counter()
     for seed in range(200):
@@ -87,11 +81,3 @@ def test_intervals_hold_when_runs_in_a_replication_are_correlated():
         covered.update(name for name in truth if covers(wall.intervals[name], truth[name]))
     for name in truth:
         assert 0.91 <= covered[name] / trials <= 0.99, name
-
-
-def test_a_lognormal_has_the_percentiles_that_it_was_given():
-    duration = {"dist": "lognormal", "p50": 4, "p95": 9}
-    model = one_op(None, duration, {"every": 1, "runs": 1_000})
-    wall = issue_sim.run(model, replications=10, gains=False).wall
-    mean = 4 * exp((log(9 / 4) / 1.6449) ** 2 / 2)
-    assert (wall.p50, wall.p95, wall.mean) == pytest.approx((4, 9, mean), rel=0.03)

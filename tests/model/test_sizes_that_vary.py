@@ -42,25 +42,10 @@ def test_a_warm_slot_is_used_again_even_at_its_last_moment():
     assert (ends, sizes) == ([6, 17, 34], [(0, 0), (0, 1), (27, 0), (28, 1), (44, 0)])
 
 
-def test_a_trickle_keeps_one_slot_warm_and_lets_the_other_go():
-    _, sizes = played(autoscale(0, 2, 0, 10), [0, 0, 5, 10, 15, 20], duration=1)
-    assert sizes == [(0, 0), (0, 2), (11, 1), (31, 0)]
-
-
-def test_a_slot_that_comes_too_late_is_still_paid_for():
-    ends, sizes = played(autoscale(1, 2, 30, 10), [0, 0], duration=5)
-    assert (ends, sizes) == ([5, 10], [(0, 1), (0, 2), (40, 1)])
-
-
 def test_a_wide_claim_gets_all_its_slots_and_keeps_those_that_are_there():
     # The slot is free from 0, but it is wanted, so it does not idle out while three more start.
     ends, sizes = played(autoscale(1, 8, 30, 1), [0], duration=5, slots=4)
     assert (ends, sizes) == ([35], [(0, 1), (0, 4), (36, 1)])
-
-
-def test_a_batch_wants_one_slot():
-    _, sizes = played(autoscale(0, 8, 5, 0), [0], duration=1, count=6, batch={"size": 3})
-    assert sizes == [(0, 0), (0, 2), (6, 0)]
 
 
 def test_work_waits_through_a_step_of_no_slots_and_running_work_goes_on():

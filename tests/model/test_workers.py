@@ -42,10 +42,6 @@ def test_the_first_replication_is_what_simulate_gives():
     assert wall.p95 == np.quantile(walls, 0.95, method="inverted_cdf")
 
 
-def test_rehearse_gives_the_traces_that_simulate_does():
-    assert issue_sim.rehearse(MODEL, seed=2) == issue_sim.simulate(MODEL, seed=2)
-
-
 def test_a_real_rehearsal_stretched_by_an_odd_speed_breaks_no_law():
     retry = {"attempts": 3, "backoff": 0.7, "factor": 1.3}
     port, arrivals = {"rates": [{"limit": 5, "per": 3}]}, {"rate": 4, "runs": 60}
