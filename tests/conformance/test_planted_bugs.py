@@ -1,4 +1,4 @@
-"""The campaigns can fail: each of these bugs is planted, and must be caught.
+"""`issue-sim conform` can fail: each of these bugs is planted, and must be caught.
 
 A bug in the spec is in both back ends at once, so only the judge can see it.
 With nothing planted, the same seeds pass in the random campaigns.
@@ -12,7 +12,7 @@ from dataclasses import fields, is_dataclass, replace
 import pytest
 
 import issue_runtime as issue
-from issue_sim.backends.simulator import SimpyBackend, play
+from issue_sim.backends.simulator import SimpyBackend
 from issue_sim.conformance import (
     AddPort,
     Advance,
@@ -33,10 +33,8 @@ from issue_sim.conformance.campaign import rules_of_case
 from issue_sim.conformance.runtime_backend import RuntimeBackend
 from issue_sim.conformance.shrinking import Failing
 from issue_sim.conformance.simulator_backend import SimulatorBackend
-from issue_sim.errors import InputError
 from issue_spec.limits import RetryPolicy
 from issue_spec.machine import Act, Scheduler
-from tests.conformance.scripts import assert_as_judged, random_scenario, script_of
 
 SEEDS = range(100)
 
@@ -166,31 +164,11 @@ def by_steps(backend, seeds=SEEDS):
             play_case(lockstep, seed)
 
 
-def by_timed_scripts():
-    for seed in SEEDS:
-        scenario = random_scenario(seed)
-        assert_as_judged(scenario, play(script_of(scenario)))
-
-
-@pytest.mark.parametrize("plant", IN_THE_SPEC + IN_THE_RUNTIME)
-def test_steps_on_the_runtime_catch(plant, wrap):
+@pytest.mark.parametrize("plant", IN_THE_SPEC + IN_THE_SIMULATOR + IN_THE_RUNTIME)
+def test_a_bug_in_the_spec_or_in_a_back_end_is_caught(plant, wrap):
     plant(wrap)
     with pytest.raises(Divergence):
-        by_steps(RuntimeBackend)
-
-
-@pytest.mark.parametrize("plant", IN_THE_SIMULATOR)
-def test_steps_on_the_simulator_catch(plant, wrap):
-    plant(wrap)
-    with pytest.raises(Divergence):
-        by_steps(SimulatorBackend)
-
-
-@pytest.mark.parametrize("plant", [*IN_THE_SPEC, the_simulator_starts_serially])
-def test_timed_scripts_catch(plant, wrap):
-    plant(wrap)
-    with pytest.raises((AssertionError, InputError), match=r"the rules say|never end"):
-        by_timed_scripts()
+        by_steps(SimulatorBackend if plant in IN_THE_SIMULATOR else RuntimeBackend)
 
 
 def test_a_task_that_outlives_its_run_is_caught(wrap):

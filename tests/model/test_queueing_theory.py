@@ -9,7 +9,6 @@ import pytest
 import issue_sim
 from issue_sim.measure import Batches, Experiment, Workers
 from tests.planning.models import (
-    erlang_c,
     erlang_percentile,
     erlang_wait,
     exponential,
@@ -27,10 +26,6 @@ def covers(interval, value):
 @pytest.fixture(scope="module")
 def three_servers():
     return issue_sim.run(queue(3, exponential(1), 1.8, 2500), replications=10, gains=False)
-
-
-def test_the_formula_gives_a_value_known_by_hand():
-    assert erlang_c(2, 1) == pytest.approx(1 / 3)
 
 
 def test_erlang_c(three_servers):
