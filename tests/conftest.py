@@ -1,12 +1,14 @@
-"""What holds for the whole suite: seeded properties, and nothing leaked or left unretrieved."""
+"""What the whole suite has: seeded properties, the command, and checks that nothing leaks."""
 
 import asyncio
+import json
 import logging
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 from pytest_asyncio import is_async_test
+from typer.testing import CliRunner
 
 from tests.shared_data import SHARED
 
@@ -25,6 +27,25 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the recorded data in a folder 'shared' beside the checkout")
     return SHARED
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Calls `issue-sim` in this process, in an empty folder, and checks its exit code."""
+    from issue_sim.cli.app import app  # The tests of the spec and the runtime do without it.
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("issue_sim.measure.cores", lambda: 1)
+
+    def call(*arguments, exits=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == exits, result.output
+        if exits == 2:
+            assert not result.stdout
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.output
+
+    return call
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 import issue_sim
 from issue_sim.backends import collected_rarely
 from tests.fitting.histories import Pattern, demand, serve, write_history
+from tests.history import queues
 
 ALLOWANCE = 1.25
 P95_TARGET = 0.15
@@ -41,8 +42,7 @@ PATTERNS = {
 
 
 def replayed_p95(runs, pattern, slots):
-    walls = sorted(serve(runs, pattern, slots)[1])
-    return walls[math.ceil(0.95 * len(walls)) - 1]
+    return queues.p95(serve(runs, pattern, slots)[1])
 
 
 def errors_of(model, target, right, p95):

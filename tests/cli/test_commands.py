@@ -214,18 +214,6 @@ def test_without_its_dependencies_the_command_says_so():
     assert (done.returncode, "needs typer" in done.stderr) == (2, True)
 
 
-def test_each_recorded_workflow_takes_its_critical_path_or_its_work(command, shared):
-    all_facts = json.loads((shared / "wfformat-facts.json").read_text())
-    paths = sorted((shared / "wfformat").glob("*.json"))
-    assert {path.name for path in paths} == set(all_facts)
-    for path in paths:
-        facts = all_facts[path.name]
-        for size, fact in (("open", "critical_path_seconds"), (1, "work_seconds")):
-            result = command("run", path, "--slots", f"cores={size}", "--no-gains", "--json")
-            assert result["wall"]["mean"] == pytest.approx(facts[fact]), path.name
-            assert result["recorded"] == facts["recorded_makespan_seconds"]
-
-
 @pytest.mark.parametrize("name", ["ci", "llm", "release"])
 def test_the_shipped_models_keep_up_and_fit_a_terminal(command, name):
     text = command("run", ROOT / "models" / f"{name}.toml", "--replications", 2, "--no-gains")

@@ -1,20 +1,17 @@
 """`issue-sim conform`."""
 
-import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
-from typer.testing import CliRunner
 
-from issue_sim.cli.app import app
 from issue_sim.conformance import Hold, RuntimeBackend
 
 
-def conform(*arguments, exits=0):
-    result = CliRunner().invoke(app, ["conform", *arguments])
-    assert result.exit_code == exits, result.output
-    return result.stdout
+@pytest.fixture
+def conform(command):
+    return partial(command, "conform")
 
 
 @pytest.fixture
@@ -25,23 +22,23 @@ def the_runtime_ignores_holds(monkeypatch):
     )
 
 
-def test_it_counts_the_cases_that_reached_each_rule():
-    apart = [json.loads(conform("--cases", "1", "--seed", seed, "--json")) for seed in "345"]
-    whole = json.loads(conform("--cases", "3", "--seed", "3", "--json"))
+def test_it_counts_the_cases_that_reached_each_rule(conform):
+    apart = [conform("--cases", "1", "--seed", seed, "--json") for seed in "345"]
+    whole = conform("--cases", "3", "--seed", "3", "--json")
     assert (whole["cases"], whole["divergence"]) == (3, None)
     assert whole["reached"]
     for rule in [*whole["reached"], *whole["not_reached"]]:
         assert whole["reached"].get(rule, 0) == sum(rule in one["reached"] for one in apart)
 
 
-def test_it_says_which_rules_few_cases_missed():
+def test_it_says_which_rules_few_cases_missed(conform):
     said = conform("--cases", "2")
     assert "agree on 2 cases" in said
     assert "Not reached: " in said
 
 
-def test_a_divergence_exits_1_with_a_shrunk_case_and_its_seed(the_runtime_ignores_holds):
-    result = json.loads(conform("--json", exits=1))
+def test_a_divergence_exits_1_with_a_shrunk_case_and_its_seed(conform, the_runtime_ignores_holds):
+    result = conform("--json", exits=1)
     seed, message = result["divergence"]["seed"], result["divergence"]["message"]
     assert result["cases"] == seed + 1
     assert message.count("Hold(") == 1
@@ -49,12 +46,12 @@ def test_a_divergence_exits_1_with_a_shrunk_case_and_its_seed(the_runtime_ignore
     assert message in conform("--seed", str(seed), "--cases", "1", exits=1)
 
 
-def test_a_back_end_that_raises_has_diverged(monkeypatch):
+def test_a_back_end_that_raises_has_diverged(conform, monkeypatch):
     monkeypatch.setattr(RuntimeBackend, "take", lambda self, step: {}["oops"])
     assert "KeyError: 'oops'" in conform(exits=1)
 
 
-def test_no_cases_are_refused_since_they_could_not_fail():
+def test_no_cases_are_refused_since_they_could_not_fail(conform):
     conform("--cases", "0", exits=2)
 
 

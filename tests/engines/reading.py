@@ -1,5 +1,7 @@
 """What the tests of all readers ask of a file."""
 
+import csv
+import io
 import re
 from types import SimpleNamespace
 
@@ -10,6 +12,9 @@ from issue_sim.history.records import UNKNOWN, Ending
 from issue_sim.inputs.loading import read_history
 from issue_sim.model.files import ReadOptions
 from issue_spec.machine.graph import Labeller
+
+S = 10**9
+MINUTE = 60 * S
 
 
 def records_of(source, workflow=None, **options):
@@ -51,6 +56,24 @@ def _run(history, number):
 
 def deps_of(run):
     return {task.name: task.deps for task in run.tasks}
+
+
+def table(*rows):
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+def tasks(records):
+    return [task for run in records.runs for task in run.tasks]
+
+
+def seconds(records):
+    return [task.duration / S for task in tasks(records)]
+
+
+def noted(result, words):
+    return any(words in note for note in result.notes)
 
 
 def reasons(records):

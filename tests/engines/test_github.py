@@ -5,9 +5,7 @@ from datetime import datetime, timedelta
 from itertools import count
 
 import pytest
-from typer.testing import CliRunner
 
-from issue_sim.cli.app import app
 from tests.engines.reading import deps_of, notes_of, played, records_of, refusal
 
 MINUTE = 60 * 10**9
@@ -253,13 +251,8 @@ def test_a_missing_workflow_and_other_lists_are_refused(saved, tmp_path):
     assert "Skipped jobs: 1" in refusal(saved(ci_run()[3:4])[0], workflow)
 
 
-@pytest.mark.parametrize(
-    "command",
-    ["plan --target mean<=10m --workers 1", "fit -o m.toml", "backtest"],
-)
-def test_the_commands_take_the_workflow(saved, tmp_path, monkeypatch, command):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.parametrize("question", ["plan --target mean<=10m", "fit -o m.toml", "backtest"])
+def test_the_commands_take_the_workflow(saved, command, question):
     saved([each for n in range(3) for each in ci_run(60 * n, run_id=n)])
-    result = CliRunner().invoke(app, [*command.split(), "jobs.json", "--workflow", "ci.yml"])
-    assert result.exit_code == 0, result.output
-    assert "Skipped jobs: 3" in " ".join(result.output.split())
+    text = command(*question.split(), "jobs.json", "--workflow", "ci.yml")
+    assert "Skipped jobs: 3" in " ".join(text.split())

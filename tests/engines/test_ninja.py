@@ -3,10 +3,8 @@
 from random import Random
 
 import pytest
-from typer.testing import CliRunner
 
 import issue_sim
-from issue_sim.cli.app import app
 from issue_sim.inputs import ninja_file
 from tests.engines.reading import deps_of, notes_of, order_of, played, records_of, refusal
 
@@ -238,13 +236,13 @@ def test_steps_share_the_cores_of_the_recording_machine(project):
     assert "--cores" in refusal(log, cores=0)
 
 
-def test_no_file_that_was_read_is_overwritten(project, tmp_path):
+def test_no_file_that_was_read_is_overwritten(project, command, tmp_path):
     (tmp_path / "more.ninja").write_text(steps("a"))
     log = project("include more.ninja\n", in_turn("a"))
     for name in ("build.ninja", "more.ninja", ".ninja_log"):
         before = (tmp_path / name).read_text()
-        result = CliRunner().invoke(app, ["run", str(log.parent), "--trace", str(tmp_path / name)])
-        assert result.exit_code and (tmp_path / name).read_text() == before
+        assert "also an input" in command("run", log.parent, "--trace", name, exits=2)
+        assert (tmp_path / name).read_text() == before
 
 
 @pytest.mark.parametrize(

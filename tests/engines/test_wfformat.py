@@ -9,24 +9,19 @@ from tests.shared_data import SHARED
 S = 10**9
 
 
-def wall_seconds(model, **slots):
-    [trace] = simulate(model.with_slots(slots))
-    assert trace.status == "succeeded"
-    return trace.wall_ns / S
-
-
 @pytest.mark.parametrize("path", sorted(SHARED.glob("wfformat/*.json")), ids=lambda path: path.stem)
-def test_a_recorded_workflow_agrees_with_independent_figures(shared, path):
+def test_a_recorded_workflow_agrees_with_independent_figures(shared, command, path):
     facts = json.loads((shared / "wfformat-facts.json").read_text())[path.name]
-    model = load(path)
     [run] = records_of(path).runs
     assert len(run.tasks) == facts["tasks"]
     assert sum(len(task.deps) for task in run.tasks) == facts["edges"]
-    assert model.ports["cores"].slots == facts["total_cores"]
+    assert load(path).ports["cores"].slots == facts["total_cores"]
     assert run.wall / S == facts["recorded_makespan_seconds"]
-    critical_path = wall_seconds(model, cores=None)
-    assert critical_path == pytest.approx(facts["critical_path_seconds"], abs=1e-6)
-    assert wall_seconds(model, cores=1) == pytest.approx(facts["work_seconds"], abs=1e-6)
+    for size, fact in ("open", "critical_path_seconds"), (1, "work_seconds"):
+        result = command("run", path, f"--slots=cores={size}", "--no-gains", "--json")
+        assert result["shares"]["succeeded"] == 1
+        assert result["wall"]["mean"] == pytest.approx(facts[fact], abs=1e-6)
+        assert result["recorded"] == facts["recorded_makespan_seconds"]
 
 
 @pytest.fixture

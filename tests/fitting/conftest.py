@@ -1,9 +1,5 @@
 import pytest
 
-from tests.cli.conftest import command
-
-__all__ = ["command"]
-
 
 @pytest.fixture(autouse=True)
 def brief_simulations(monkeypatch, request):

@@ -43,10 +43,6 @@ def fitted(records, **options):
     return fit
 
 
-def noted(fit, text):
-    return any(text in note for note in fit.notes)
-
-
 def is_recorded(fit):
     return "recorded" in fit.keys
 

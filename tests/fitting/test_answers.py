@@ -11,8 +11,9 @@ from pytest import approx
 
 import issue_runtime as issue
 import issue_sim
+from tests.engines.reading import noted
 from tests.fitting.histories import DAY, HOUR, history
-from tests.fitting.records import fitted, is_recorded, lognormal, noted, op, simulated, table
+from tests.fitting.records import fitted, is_recorded, lognormal, op, simulated, table
 
 
 def saved(fit, folder):

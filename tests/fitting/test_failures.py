@@ -29,15 +29,11 @@ def success(fit):
     return each.recorded_succeeded, each.simulated_succeeded
 
 
-def fit_closely(traces):
-    return fitted(traces, replications=10)
-
-
 @pytest.mark.parametrize("trouble", [failing(ValueError), failing(None, seconds=99)])
 def test_errors_that_were_not_retried_are_not_retried_in_the_model(trouble):
     options = {"port": issue.OPEN, "timeout": 5, "retry": issue.Retry(3, on=ConnectionError)}
     traces = recorded(lambda run: issue.op(failing(None) if run % 5 else trouble, **options), 50)
-    fit = fit_closely(traces)
+    fit = fitted(traces, replications=10)
     assert fit.keys["ops"]["a"]["not_retried"] == 1
     assert success(fit) == (0.8, approx(0.8, abs=0.06))
     assert issue_sim.backtest(traces).median_error == 0
@@ -54,7 +50,7 @@ def test_a_spend_that_raised_is_a_failure():
     def build(run):
         return issue.op(failing(None), port=issue.OPEN, spend=lambda: {"t": 1 / (run % 2)})
 
-    fit = fit_closely(recorded(build, 20))
+    fit = fitted(recorded(build, 20), replications=10)
     assert success(fit) == (0.5, approx(0.5, abs=0.08))
     assert not any("Options varied" in note for note in fit.notes)
 

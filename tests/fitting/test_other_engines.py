@@ -8,7 +8,8 @@ from pytest import approx
 
 import issue_sim
 from issue_sim import InputError
-from tests.fitting.records import fitted, instance, noted, seconds, table, wall
+from tests.engines.reading import noted
+from tests.fitting.records import fitted, instance, seconds, table, wall
 
 OVERHEAD, PER_GB = 7, 3
 

@@ -6,7 +6,8 @@ from pytest import approx
 import issue_runtime as issue
 import issue_sim
 from issue_sim.conformance.choices import model_keys
-from tests.fitting.records import fitted, lognormal, noted, op, seconds
+from tests.engines.reading import noted
+from tests.fitting.records import fitted, lognormal, op, seconds
 
 WORK = lognormal(1, 2)
 

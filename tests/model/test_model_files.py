@@ -15,16 +15,13 @@ from issue_sim.model import PortModel, files, from_dict
 from issue_sim.model.distributions import Empirical, Exponential, Lognormal, Triangular, Uniform
 from issue_sim.model.schema import json_schema
 from issue_spec.limits import RateLimit, RetryPolicy, Terms
+from tests.planning.models import op
 from tests.shared_data import ROOT
 
 S, MS = 10**9, 10**6
 SAMPLES = Path(__file__).parent / "format_1"
 EVERY_KEY = (SAMPLES / "every-key.toml").read_text()
 ONE_OP = '[ops.a]\nport = "open"\nduration = 1\n'
-
-
-def op(**keys):
-    return {"port": "open", "duration": 1, **keys}
 
 
 def with_op(**keys):

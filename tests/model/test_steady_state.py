@@ -4,6 +4,7 @@ import pytest
 
 import issue_sim
 from issue_sim.model import from_dict
+from tests.planning.models import erlang_b
 
 S = 10**9
 ABOUT_A_MINUTE = {"dist": "exponential", "mean": 60}
@@ -22,13 +23,6 @@ def quota(**arrivals):
 def loss_system(slots, **arrivals):
     """500 erlangs."""
     return model_of({"slots": slots, "max_pending": 0}, {"rate": "500/min", **arrivals})
-
-
-def erlang_b(slots, erlangs):
-    loss = 1.0
-    for n in range(1, slots + 1):
-        loss = erlangs * loss / (n + erlangs * loss)
-    return loss
 
 
 def spans(model):

@@ -7,12 +7,9 @@ import pytest
 import issue_sim
 from issue_sim.errors import InputError
 from issue_sim.model import from_dict
+from tests.planning.models import op
 
 S = 10**9
-
-
-def op(**keys):
-    return {"port": "open", "duration": 1, **keys}
 
 
 def trace_of(**ops):

@@ -12,6 +12,10 @@ def exponential(mean):
     return {"dist": "exponential", "mean": mean}
 
 
+def op(**keys):
+    return {"port": "open", "duration": 1, **keys}
+
+
 def one_op(slots, duration, arrivals=None, port=None, settings=None, **op):
     """One op, `job`, on one port, `p`."""
     return from_dict(
@@ -38,6 +42,14 @@ def graham():
         for n, time in enumerate(times, 1)
     }
     return from_dict({"name": "graham", "ports": {"p": {"slots": 3}}, "ops": ops})
+
+
+def erlang_b(servers, erlangs):
+    """The share of arrivals that find all servers busy, when none may wait."""
+    blocked = 1.0
+    for server in range(1, servers + 1):
+        blocked = erlangs * blocked / (server + erlangs * blocked)
+    return blocked
 
 
 def erlang_c(servers, erlangs):

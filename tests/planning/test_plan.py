@@ -152,16 +152,16 @@ def test_an_impossible_target_says_why(model, vary, reason):
     assert reason in plan.conclusion
 
 
-def three_stages():
+def three_stages(**op):
     stages = zip("abc", ([], ["a"], ["b"]), strict=True)
-    ops = {name: {"port": name, "duration": 1, "count": 12, "deps": deps} for name, deps in stages}
+    ops = {name: {"port": name, "deps": deps, **op} for name, deps in stages}
     ports = {"a": {"price": 1}, "b": {"price": 2}, "c": {"price": 5}}
     return from_dict({"ports": ports, "ops": ops})
 
 
 def test_a_search_too_large_to_prove_still_answers_and_says_so(monkeypatch):
     monkeypatch.setattr(search, "EFFORT", 60_000)
-    model = three_stages()
+    model = three_stages(duration=1, count=12)
     plan = issue_sim.plan(model, "max<=6")
     assert not plan.exhaustive and "--exhaustive" in plan.notes[0]
     proven = issue_sim.plan(model, "max<=6", exhaustive=True)
@@ -229,11 +229,8 @@ def test_weighing_replications_by_their_crowding_narrows_an_interval_that_still_
 
 
 def test_the_search_over_three_ports_finds_what_trying_every_choice_does():
-    duration = {"dist": "uniform", "min": 0.999, "max": 1}
-    stages = zip("abc", ([], ["a"], ["b"]), strict=True)
-    ops = {n: {"port": n, "duration": duration, "count": 6, "deps": deps} for n, deps in stages}
-    ports = {"a": {"price": 1}, "b": {"price": 2}, "c": {"price": 5}}
-    model, ranges = from_dict({"ports": ports, "ops": ops}), dict.fromkeys("abc", range(1, 7))
+    model = three_stages(duration={"dist": "uniform", "min": 0.999, "max": 1}, count=6)
+    ranges = dict.fromkeys("abc", range(1, 7))
     for limit in (4, 6, 9):
         found, proven = (
             issue_sim.plan(model, f"mean<={limit}", ranges, replications=1, exhaustive=exhaustive)

@@ -7,16 +7,7 @@ import pytest
 import issue_sim
 from issue_sim import InputError, from_dict
 from issue_sim.conformance.choices import model_keys
-from tests.planning.models import exponential, one_op
-
-
-def erlang_b(servers, erlangs):
-    """The share of arrivals that find all servers busy, when none may wait."""
-    blocked = 1.0
-    for server in range(1, servers + 1):
-        blocked = erlangs * blocked / (server + erlangs * blocked)
-    return blocked
-
+from tests.planning.models import erlang_b, exponential, one_op
 
 NO_QUEUE = one_op(2, exponential(1), {"rate": 3, "runs": 150, "warmup": 10}, {"max_pending": 0})
 

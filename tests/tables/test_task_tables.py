@@ -1,5 +1,3 @@
-import csv
-import io
 from datetime import datetime, timedelta
 from random import Random
 
@@ -9,28 +7,13 @@ from issue_sim import InputError
 from issue_sim.inputs.loading import read_history
 from issue_sim.inputs.tables import links as linking
 from issue_sim.inputs.tables import sheet
-from tests.engines.reading import deps_of, reasons, records_of
+from tests.engines.reading import S, deps_of, reasons, records_of, seconds, table, tasks
 
-S = 10**9
 CLEAN = 'task,duration,deps,pool\na,1.5,,cpu\ncafé,1440,a,cpu\nc,2,"a,café",gpu\n'
-
-
-def table(*rows):
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()
-
-
-def tasks(records):
-    return [task for run in records.runs for task in run.tasks]
 
 
 def shape(run):
     return sorted((task.name, task.duration / S, task.deps, task.pool) for task in run.tasks)
-
-
-def seconds(records):
-    return [task.duration / S for task in tasks(records)]
 
 
 SAME_AS_CLEAN = {

@@ -5,19 +5,12 @@ import re
 import pytest
 
 from issue_sim import InputError
-from tests.engines.reading import deps_of, reasons
-from tests.tables.test_task_tables import seconds, tasks
-
-MINUTE = 60 * 10**9
+from tests.engines.reading import MINUTE, deps_of, noted, reasons, seconds, tasks
 
 
 def dated(*lines):
     """A table in which @10:05 is that time on one day."""
     return re.sub(r"@(\d\d:\d\d)", r"2025-06-02T\1:00", "\n".join(lines))
-
-
-def noted(records, words):
-    return any(words in note for note in records.notes)
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,18 @@ import pytest
 
 import issue_sim
 from issue_sim import InputError
-from tests.engines.reading import deps_of, reasons, records_of, refusal
-from tests.tables.test_task_tables import S, seconds, table, tasks
-from tests.tables.test_tools import MINUTE, noted
+from tests.engines.reading import (
+    MINUTE,
+    S,
+    deps_of,
+    noted,
+    reasons,
+    records_of,
+    refusal,
+    seconds,
+    table,
+    tasks,
+)
 
 
 def at(minutes):
