@@ -97,9 +97,13 @@ async def test_the_provider_refuses_nothing(example, monkeypatch, used_by_others
 
 @pytest.mark.parametrize(
     ("status", "code", "tries", "ours"),
-    [(429, "rate_limit_exceeded", 2, 200), (503, None, 2, 200), (400, None, 1, 502),
-     (429, "insufficient_quota", 1, 429)],
-)  # fmt: skip
+    [
+        (429, "rate_limit_exceeded", 2, 200),
+        (503, None, 2, 200),
+        (400, None, 1, 502),
+        (429, "insufficient_quota", 1, 429),
+    ],
+)
 async def test_only_the_port_retries_and_it_obeys_retry_after(example, status, code, tries, ours):
     llm, arrivals, issues = example.port_within(example.Quota()), [], []
 

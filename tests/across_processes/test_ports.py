@@ -187,9 +187,14 @@ async def test_a_cancel_at_any_moment_leaves_no_slot_taken(server, name):
 
 @pytest.mark.parametrize(
     ("loss", "denied"),
-    [("all", "+@all"), ("since a snapshot", "+@all"), ("flushed", "+@all"), ("frozen", "+@all"),
-     ("since a snapshot", "-@dangerous")],
-)  # fmt: skip
+    [
+        ("all", "+@all"),
+        ("since a snapshot", "+@all"),
+        ("flushed", "+@all"),
+        ("frozen", "+@all"),
+        ("since a snapshot", "-@dangerous"),
+    ],
+)
 async def test_work_goes_on_after_an_outage_and_within_the_limits(own_server, name, loss, denied):
     rates = [Rate(100, 10**6, "tokens"), Rate(100, 10**6, "tokens", burst=100)]
     one, other = twins(own_server, name, 1, own_server.url_of_user(denied), rates=rates)
@@ -276,7 +281,7 @@ async def test_a_wrong_password_is_named_and_not_shown(server, caplog):
     assert f"127.0.0.1:{server.port}: invalid username-password" in message
 
 
-async def test_so_is_an_address_where_no_server_listens(caplog):
+async def test_an_address_where_no_server_listens_is_named(caplog):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         place = f"127.0.0.1:{deaf.getsockname()[1]}"

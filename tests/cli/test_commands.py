@@ -22,7 +22,7 @@ def test_run_prints_the_time_the_limit_the_ports_and_the_critical_path(command, 
     assert ["split[3]", "p", "1s", "1s"] in rows(text)
 
 
-def test_run_as_json(command, model):
+def test_run_gives_its_figures_as_json(command, model):
     result = command("run", model, "--slots", "p=1", "--json")
     assert [result["wall"][figure] for figure in ("mean", "p50", "p95", "p99")] == [5] * 4
     port = result["ports"]["p"]
@@ -54,7 +54,7 @@ def test_a_sweep_skips_the_middle_of_rows_that_read_alike(command, model):
     ]
 
 
-def test_plan(command, model):
+def test_plan_gives_the_size_beside_one_that_misses(command, model):
     result = command("plan", model, "--target", "p95<=3s", "--vary", "p=1..64", "--json")
     assert (result["feasible"], result["slots"]) == (True, {"p": 2})
     text = command("plan", model, "--target", "p95<=3s")

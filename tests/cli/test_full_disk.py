@@ -34,7 +34,7 @@ def test_the_error_names_the_file(command, model, arguments):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_so_does_a_print(command, model):
+def test_a_print_that_fails_names_standard_output(command, model):
     command("run", model, "--no-gains", "--trace", "runs.jsonl")
     call = [sys.executable, "-c", "from issue_sim.cli import main; main()", "check", "runs.jsonl"]
     with open("/dev/full", "w") as full:

@@ -196,13 +196,13 @@ def test_each_member_of_rules_asks_for_something_by_itself():
 
 
 def test_the_default_rules_ask_for_nothing_that_the_extended_ones_add():
-    released = {"AddPort", "Start", "Finish", "PrepareNow", "Correct", "Answer", "Abort", "Resume"}
-    released |= {"Abandon", "Advance", "Resize", "Hold", "OpPlan", "RatePlan", "rates", "unit"}
-    released |= {"deps", "priority", "slots", "spend", "timeout", "attempts", "backoff", "fan_out"}
-    released |= {"items", "on_fault", "window", "aborted", "ending", "effects", "pauses"}
-    released |= {"catches", "ok", "new_signal", "halt"}
+    default = {"AddPort", "Start", "Finish", "PrepareNow", "Correct", "Answer", "Abort", "Resume"}
+    default |= {"Abandon", "Advance", "Resize", "Hold", "OpPlan", "RatePlan", "rates", "unit"}
+    default |= {"deps", "priority", "slots", "spend", "timeout", "attempts", "backoff", "fan_out"}
+    default |= {"items", "on_fault", "window", "aborted", "ending", "effects", "pauses"}
+    default |= {"catches", "ok", "new_signal", "halt"}
     steps = repr([step for seed in range(50) for step, _ in transcript(seed)])
-    assert {*re.findall(r"(\w+)[(=]", steps), *re.findall(r"on_fault='(\w+)", steps)} == released
+    assert {*re.findall(r"(\w+)[(=]", steps), *re.findall(r"on_fault='(\w+)", steps)} == default
 
 
 @settings(max_examples=30)

@@ -69,10 +69,22 @@ def test_seeded_models_reach_the_rare_paths_and_log_no_modelled_failure(caplog):
         for trace in traces_on_both(issue_sim.from_dict(model_keys(seed))):
             reached.update(reached_by(trace))
     wanted = {
-        "abandoned", "aborted", "batch failed", "batch returned", "expired", "fell_back_ns",
-        "inner run cancelled", "key", "no slots", "queue_full", "skipped", "stalled_ns",
-        "undo retried", "wait_too_long", "waited for several ports",
-    }  # fmt: skip
+        "abandoned",
+        "aborted",
+        "batch failed",
+        "batch returned",
+        "expired",
+        "fell_back_ns",
+        "inner run cancelled",
+        "key",
+        "no slots",
+        "queue_full",
+        "skipped",
+        "stalled_ns",
+        "undo retried",
+        "wait_too_long",
+        "waited for several ports",
+    }
     assert not wanted - reached.keys()
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
 

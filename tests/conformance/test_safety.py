@@ -240,7 +240,7 @@ def test_a_scheduler_that_waits_outside_the_loop_is_refused_and_not_accused(back
         campaign(backend)
 
 
-def test_the_state_machine_refuses_it_once():
+def test_the_state_machine_refuses_such_a_scheduler_at_its_first_case():
     made = []
 
     class Machine(ConformanceMachine):

@@ -104,7 +104,7 @@ def test_a_folders_runs_arrive_when_they_did_and_share_runners(saved, tmp_path):
     assert "passed over: 1, such as '9.json'" in notes_of(tmp_path, workflow)
 
 
-def test_a_port_for_each_set_of_labels(saved):
+def test_each_set_of_labels_is_a_port(saved):
     labels = [["self-hosted", "gpu"], ["GPU", "self-hosted"], ["self-hosted"]]
     files = saved([job(f"test ({n})", 0, n, n + 1, labels=each) for n, each in enumerate(labels)])
     assert list(records_of(*files).pools) == ["self-hosted", "self-hosted,gpu"]

@@ -51,7 +51,7 @@ def test_a_sound_participant_survives_all_that_is_injected():
     assert is_sound(asking(Machines()), undo=Undo(retry=Retry(2, on=OSError), timeout=5))
 
 
-def test_a_prepare_that_acts_and_then_fails():
+def test_a_prepare_that_acts_and_then_fails_is_found():
     class Eager(Machines):
         def prepare(self, ctx, name):
             ctx.opts.add(name)
@@ -61,7 +61,7 @@ def test_a_prepare_that_acts_and_then_fails():
     assert is_sound(asking(Eager()), skip="fault after the prepare *")
 
 
-def test_a_commit_that_acts_and_leaves_no_receipt():
+def test_a_commit_that_acts_and_leaves_no_receipt_is_found():
     class Trusting(Machines):
         def compensate(self, ctx, name, receipt):
             if receipt is not None:
@@ -79,7 +79,7 @@ def test_an_undo_that_is_retried_by_a_test_meets_the_faults_that_it_accepts():
     assert cases(lambda error: False) == cases(OSError) < cases(InjectedFault)
 
 
-def test_a_compensation_that_cannot_be_repeated():
+def test_a_compensation_that_cannot_be_repeated_is_found():
     class Strict(Machines):
         def compensate(self, ctx, name, receipt):
             if name in undone:
@@ -111,7 +111,7 @@ def test_a_failed_compensation_reaches_the_check_with_one_injection():
 
 
 @pytest.mark.parametrize(("caught", "leaks"), [(Exception, True), (BaseException, False)])
-def test_cleaning_up_that_misses_a_cancellation(caught, leaks):
+def test_cleaning_up_that_misses_a_cancellation_is_found(caught, leaks):
     async def borrow(ctx):
         ctx.opts.add("lock")
         try:

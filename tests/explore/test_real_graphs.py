@@ -14,7 +14,7 @@ from issue_runtime.testing import InjectedFault, explore
 from tests.explore.graphs import Ledger, apart, every_case, graph_of, orders, passes, sleeper
 
 
-def test_the_simplest_call_and_its_async_form():
+def test_build_and_check_may_be_plain_or_async():
     def build():
         return {"a": issue.op(lambda ctx: ctx.opts, port=issue.OPEN)}
 

@@ -119,7 +119,7 @@ def test_a_failed_build_took_the_time_that_it_took():
     assert size(fit.model, "p95<=3.5s") == size(issue_sim.load(rows), "p95<=3.5s") == {"gpu": 2}
 
 
-def test_so_did_a_failed_run_of_ours():
+def test_a_failed_run_of_ours_took_the_time_that_it_took():
     work = {"a": op(lognormal(1, 2), fails=0.5)}
     traces = simulated(work, arrivals={"rate": 0.5, "runs": 300})
     fit = fitted(traces)

@@ -82,13 +82,13 @@ def test_an_op_that_never_ran_is_kept_and_named():
     assert fit.toml.count("a guess: no attempt ran to its end") == 2
 
 
-def test_effects_that_sometimes_fail():
+def test_an_effect_that_sometimes_fails_has_its_chance():
     effect = {"prepare": "1s", "commit": "2s", "compensate": "3s", "fails": "commit"}
     a = fitted(repeated({"a": op(effects=[{**effect, "chance": 0.3}])}, 200)).keys["ops"]["a"]
     assert a == op("1s", effects=[{**effect, "chance": approx(0.3, abs=0.07)}])
 
 
-def test_an_abandoned_pause():
+def test_an_abandoned_pause_comes_back():
     ops = {"a": op(pauses=True), "b": op(deps="a")}
     keys = fitted(simulated(ops, on_pause="abandon", pause_for=9)).keys
     assert (keys["on_pause"], keys["pause_for"]) == ("abandon", "9s")
@@ -102,7 +102,7 @@ def test_children_that_always_differ_in_the_same_way_get_weights():
     assert fmean(walls) == approx(10, rel=0.05)
 
 
-def test_a_trace_with_only_the_required_keys():
+def test_a_trace_with_only_the_required_keys_can_be_fitted():
     times = {"ready_ns": 0, "issued_ns": 1_000, "settled_ns": 6_000}
     line = {"format": 1, "started_ns": 0, "wall_ns": 6_000, "status": "succeeded", "primary": None}
     line |= {"ports": {"p": {"slots": 8}}, "issued": ["a"], "settled": ["a"]}

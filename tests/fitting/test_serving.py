@@ -77,7 +77,7 @@ def test_batches_of_one_size_cannot_show_how_their_time_grows():
     assert noted(fit, "show no growth with size")
 
 
-def test_recordings_at_two_sizes_show_it():
+def test_batches_of_two_sizes_show_how_their_time_grows():
     def recorded(size, first):
         ops = {"a": op(2, count=4, batch={"size": size, "max_wait": 1, "per_item": 1})}
         arrivals = {"every": 20, "first": first, "runs": 10}

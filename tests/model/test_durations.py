@@ -73,7 +73,7 @@ def test_every_spelling_of_one_duration_agrees(h, m, s, ms):
     ("written", "per_second"),
     [("36/h", 0.01), ("3 per 5 min", 0.01), ("864 / Day", 0.01), (2.5, 2.5)],
 )
-def test_a_rate(written, per_second):
+def test_a_rate_is_read_per_second(written, per_second):
     assert parse_rate(written) == pytest.approx(per_second)
 
 

@@ -255,7 +255,7 @@ def test_what_cannot_be_read_is_refused(tmp_path, monkeypatch):
     ("newline", "encoding", "named"),
     [("\r\n", "utf-8-sig", None), ("\r", "utf-8", None), ("\n", "utf-16", "utf-16")],
 )
-def test_a_file_as_other_systems_save_it(tmp_path, newline, encoding, named):
+def test_a_file_is_read_as_other_systems_save_it(tmp_path, newline, encoding, named):
     path = tmp_path / "Saved.TOML"
     path.write_text(ONE_OP, encoding=encoding, newline=newline)
     model = load(path, encoding=named)

@@ -28,7 +28,7 @@ def three_servers():
     return issue_sim.run(queue(3, exponential(1), 1.8, 2500), replications=10, gains=False)
 
 
-def test_erlang_c(three_servers):
+def test_several_servers_wait_as_erlang_c_says(three_servers):
     wall, port = three_servers.wall, three_servers.ports["p"]
     assert covers(wall.intervals["mean"], 1 + erlang_wait(3, 1.8))
     assert covers(wall.intervals["p95"], erlang_percentile(3, 1.8, 0.95))
@@ -39,7 +39,7 @@ def test_erlang_c(three_servers):
     assert port.offered_load == pytest.approx(0.6, abs=0.015)
 
 
-def test_littles_law(three_servers):
+def test_the_runs_present_obey_littles_law(three_servers):
     port = three_servers.ports["p"]
     assert port.busy + port.waiting == pytest.approx(1.8 * three_servers.wall.mean, rel=0.02)
     assert port.waiting == pytest.approx(1.8 * port.queue.mean, rel=0.02)
@@ -50,7 +50,7 @@ def test_littles_law(three_servers):
     [(1, 1), ({"dist": "uniform", "min": 0, "max": 2}, 4 / 3)],
     ids=["M/D/1", "M/G/1"],
 )
-def test_pollaczek_khinchine(service, second_moment):
+def test_one_server_waits_as_pollaczek_and_khinchine_say(service, second_moment):
     analysis = issue_sim.run(queue(1, service, 0.5, 2000), replications=8, gains=False)
     wait = pollaczek_khinchine(0.5, 1, second_moment)
     assert analysis.ports["p"].queue.mean == pytest.approx(wait, rel=0.08)

@@ -162,7 +162,7 @@ def test_b5_a_batch_works_for_an_op_that_is_cancelled_just_after_it_has_issued()
         ("{ timeout = 4, retry = { attempts = 2, backoff = 1 } }", 2 + 3 * 9),
     ],
 )
-def test_how_long_an_undo_takes(undo, end):
+def test_an_undo_takes_as_long_as_its_policy_says(undo, end):
     traces = simulated(f"""
         undo = {undo}
         ops.make = {{ port = "two", duration = 1, count = 3, undo = 10 }}
@@ -292,7 +292,7 @@ def test_keys_that_do_not_go_together_are_refused(text, message):
         ("rates = [{ limit = 9, per = 99, unit = 't' }]", "count = 3, spend.t = 7, spent.t = 1", 3),
     ],
 )
-def test_limits_as_they_are_sold(play, port, op, end):
+def test_each_kind_of_limit_binds_on_both_back_ends(play, port, op, end):
     model = model_of(f"ports.p = {{ {port} }}\nops.a = {{ port = 'p', duration = 1, {op} }}")
     assert ends(play(model)) == [("succeeded", end)]
 

@@ -42,7 +42,7 @@ def test_a_large_pool_loses_what_erlang_b_says():
     analysis = issue_sim.run(loss_system(510), replications=3, gains=False)
     assert analysis.shed == pytest.approx(erlang_b(510, 500), rel=0.3)
     assert analysis.ports["p"].busy == pytest.approx(500 * (1 - erlang_b(510, 500)), rel=0.015)
-    # A thousand runs, which showed no loss at this size, gave it as the answer.
+    # A thousand runs would end before this size had lost any.
     assert not issue_sim.plan(loss_system(600), "shed<=1%", {"p": [434]}, replications=1).feasible
 
 

@@ -36,7 +36,7 @@ def labels(chart):
     }
 
 
-def test_a_row_is_split_as_the_op_s_timing_is():
+def test_a_row_is_split_as_the_ops_timing_is():
     seen = set()
     ops = {
         "call": {"port": "open", "duration": 1, "fails": True, "fallback": "spare"},
@@ -70,7 +70,7 @@ def test_a_sample_of_too_many_ops_keeps_the_critical_path_and_says_so(monkeypatc
     assert {step.label for step in analysis.critical_path} <= {row.label for row in chart.rows}
 
 
-def test_the_curve_holds_the_sweep_s_times_and_the_target():
+def test_the_curve_holds_the_sweeps_times_and_the_target():
     sweep = issue_sim.sweep(graham(), {"p": [3, 4, 5]}, "max<=13")
     [chart] = sections(sweep)["curve"].charts
     assert (chart.data[0]["x"], chart.data[0]["y"], rules(chart)) == ([3, 4, 5], [12, 15, 12], [13])

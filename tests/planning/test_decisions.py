@@ -56,7 +56,7 @@ def test_more_runners_faster_ones_and_more_shards_differ_as_worked_by_hand():
     )
 
 
-def test_a_difference_covers_erlang_s_and_is_that_of_the_figures_shown():
+def test_a_difference_covers_erlangs_and_is_that_of_the_figures_shown():
     study = issue_sim.compare(
         queue(5, exponential(1), 3, 300), {"more": {"ports.p.slots": 6}}, replications=20
     )
@@ -274,7 +274,7 @@ def test_a_plan_finds_the_fewest_spare_slots():
     assert issue_sim.plan(model, "wait.mean<=2m", vary).settings["ports.p.autoscale.spare"] == 2
 
 
-def test_a_pool_s_bounds_can_be_limited_or_a_fixed_size_asked_for():
+def test_a_pools_bounds_can_be_limited_or_a_fixed_size_asked_for():
     plan = issue_sim.plan(pool(), "max<=24m", {"p.min": [1, 2], "p.max": range(1, 9)})
     assert list(plan.settings.values()) == [1, 2]
     assert issue_sim.plan(pool(), "max<=24m", {"p": range(1, 9)}).cost == 6

@@ -114,7 +114,7 @@ def test_failed_and_aborted_runs_are_timed_and_their_shares_stated():
     assert "do not succeed" in analysis.conclusion
 
 
-def test_how_often_each_op_is_on_the_critical_path():
+def test_each_op_has_its_share_of_the_critical_paths():
     ops = {
         "fixed": {"port": "open", "duration": 3},
         "random": {"port": "open", "duration": {"dist": "uniform", "min": 0, "max": 4}},

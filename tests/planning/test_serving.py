@@ -107,7 +107,7 @@ def test_a_port_is_overloaded_only_if_full_batches_cannot_keep_up():
     assert issue_sim.run(batched(2, 10)).overloaded
 
 
-def test_a_batch_s_size_and_wait_can_vary():
+def test_the_size_and_wait_of_a_batch_can_vary():
     vary = {"ops.job.batch.size": [2, 4], "ops.job.batch.max_wait": ["100ms", "5s"]}
     sweep = issue_sim.sweep(batched(1, 0), vary)
     assert [point.overloaded for point in sweep.points] == [True, True, False, False]
@@ -115,7 +115,7 @@ def test_a_batch_s_size_and_wait_can_vary():
     assert (plan.slots, plan.settings["ops.job.batch.size"]) == ({"p": 1}, 4)
 
 
-def test_a_plan_that_misses_for_a_batch_s_wait_says_so():
+def test_a_plan_that_misses_for_the_wait_of_a_batch_says_so():
     model = one_op(1, 1, {"every": 60, "runs": 10}, batch={"size": 8, "max_wait": 30})
     assert "try a shorter `max_wait`" in issue_sim.plan(model, "max<=5").conclusion
     assert "max_wait" not in issue_sim.plan(one_op(1, 9), "max<=5").conclusion
@@ -146,7 +146,7 @@ def test_the_runs_of_a_stream_count_as_ops_of_the_run_around_them():
     assert "What limits it is waiting for a slot on p" in issue_sim.run(stream(2, 6)).conclusion
 
 
-def test_it_is_a_stream_s_own_ops_that_are_made_faster():
+def test_it_is_a_streams_own_ops_that_are_made_faster():
     analysis = issue_sim.run(stream(6, 2))
     assert [op.nested for op in analysis.ops] == [False, True]
     faster = {gain.change: gain.mean for gain in analysis.gains if gain.kind == "op"}
@@ -177,7 +177,7 @@ def test_a_recorded_stream_keeps_its_port_full_but_is_no_overload(model):
 
 
 @pytest.mark.parametrize(("every", "load"), [(2, 1.5), (4, 0.75)])
-def test_a_recorded_agent_s_load_is_that_of_its_sessions(every, load):
+def test_a_recorded_agents_load_is_that_of_its_sessions(every, load):
     loop = {"port": "open", "run": "turn", "turns": 3}
     workloads = {
         "session": {"ops": {"loop": loop}, "arrivals": {"every": every, "runs": 40}},
@@ -207,7 +207,7 @@ def test_the_time_of_an_undo_counts_once_however_many_calls_overlap(parallel, se
 
 
 @pytest.mark.parametrize(("parallel", "on_slots", "on_rate"), [(True, 1.3, 0.3), (False, 0.3, 0.2)])
-def test_a_parallel_undo_is_part_of_its_port_s_load(parallel, on_slots, on_rate):
+def test_a_parallel_undo_is_part_of_its_ports_load(parallel, on_slots, on_rate):
     ops = {
         "vm": {"port": "api", "duration": 5, "undo": 20},
         "dns": {"port": "api", "duration": 1, "deps": ["vm"], "fails": True},
@@ -220,7 +220,7 @@ def test_a_parallel_undo_is_part_of_its_port_s_load(parallel, on_slots, on_rate)
     assert analysis.overloaded == parallel
 
 
-def test_a_stream_s_window_can_vary():
+def test_a_streams_window_can_vary():
     plan = issue_sim.plan(stream(1, 1), "max<=3", {"workloads.job.ops.all.window": [2, 4, 8]})
     assert (plan.slots, [*plan.settings.values()]) == ({"p": 4}, [4])
 

@@ -37,7 +37,7 @@ def test_with_every_port_fixed_a_plan_takes_the_first_value_that_will_do():
     assert not issue_sim.plan(MODEL, "max<=2", {"window": [1, 2]}, slots={"p": 4}).feasible
 
 
-def test_a_port_s_size_is_a_size_under_its_key_too():
+def test_a_ports_size_is_a_size_under_its_key_too():
     assert issue_sim.plan(MODEL, "max<=4", {"ports.p.slots": range(1, 9)}).slots == {"p": 3}
 
 

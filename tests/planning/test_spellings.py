@@ -25,7 +25,7 @@ parse_ranges = partial(parse_vary, one_op(1, 1))
         ("a:b<c>:mean<=1h", ("mean", 3600, "a:b<c>", False)),
     ],
 )
-def test_targets(text, meaning):
+def test_a_target_is_read_in_any_spelling(text, meaning):
     target = parse_target(text)
     assert (target.statistic, target.limit, target.workload, target.strict) == meaning
 
@@ -45,12 +45,12 @@ def test_targets(text, meaning):
         ("wait.shed<=3%", "not waits"),
     ],
 )
-def test_bad_targets(text, cause):
+def test_a_bad_target_is_refused_with_its_cause(text, cause):
     with pytest.raises(InputError, match=cause):
         parse_target(text)
 
 
-def test_sizes():
+def test_sizes_are_read_as_lists_and_ranges():
     texts = ["a=1..3", "b = 8..24:8", "c=2, 4,OPEN", "d=e=5-6"]
     expected = {"a": [1, 2, 3], "b": [8, 16, 24], "c": [2, 4, None], "d=e": [5, 6]}
     assert parse_ranges(texts) == expected
@@ -61,7 +61,7 @@ def test_sizes():
     "texts",
     [["a"], ["=3"], ["a="], ["a=-1"], ["a=1.5"], ["a=4..2"], ["a=1..4:0"], ["a=1..9999999999"]],
 )
-def test_bad_sizes(texts):
+def test_bad_sizes_are_refused(texts):
     with pytest.raises(InputError, match="--vary"):
         parse_ranges(texts)
 

@@ -36,7 +36,7 @@ def test_a_target_limits_the_waits_of_all_ops_or_of_one_port(target, sizes, valu
 
 
 @pytest.mark.parametrize("port", ["us-east.gpu", "gpu:a100", "wait"])
-def test_a_port_s_name_may_have_dots_and_colons(port):
+def test_a_ports_name_may_have_dots_and_colons(port):
     assert issue_sim.plan(two_pools(port), f"{port}.wait.max<=10s").slots[port] == 2
 
 

@@ -87,7 +87,7 @@ START_UNIX = 1_709_164_770
         ("%Y%m%d%H%M%S", 0),
     ],
 )
-def test_dates_in_any_spelling(read, spelling, hours_ahead):
+def test_dates_are_read_in_any_spelling(read, spelling, hours_ahead):
     start = START + timedelta(hours=hours_ahead)
     times = [moment.strftime(spelling) for moment in (start, start + timedelta(seconds=90))]
     [run] = read(table(["name", "start", "end"], ["a", *times])).runs
@@ -110,7 +110,7 @@ def test_dates_in_any_spelling(read, spelling, hours_ahead):
         (" (days)", 45_365.5, 45_365.501041667),
     ],
 )
-def test_times_without_dates(read, unit, start, end):
+def test_times_need_no_dates(read, unit, start, end):
     records = read(table(["name", f"start{unit}", f"end{unit}"], ["a", start, end]))
     assert seconds(records) == pytest.approx([90], abs=1e-3)
 
@@ -130,7 +130,7 @@ def test_an_unclear_date_order_is_asked_for(read):
     assert "read as dmy" in read(text.replace("02/02", "01/02")).notes[0]
 
 
-def test_airflow(read):
+def test_airflows_export_is_read(read):
     records = read(
         "task_id,dag_id,run_id,start_date,end_date,duration,state,job_id,pool,pool_slots,queue,"
         "queued_dttm\n"
@@ -147,7 +147,7 @@ def test_airflow(read):
     assert reasons(records) == {"the status is upstream failed": (3,)}
 
 
-def test_github_actions(read):
+def test_githubs_export_is_read(read):
     def job(attempt, conclusion, name, *minutes):
         times = [f"2024-03-01T10:{minute:02}:00Z" for minute in minutes]
         return [77, attempt, "CI", "completed", conclusion, *times, name, '["ubuntu-latest"]']
@@ -189,7 +189,7 @@ def test_gitlab_jobs_wait_for_their_stage_and_a_retry_for_its_failure(read):
 
 
 @pytest.mark.parametrize("job_id", ["JobID", "JobIDRaw", "job_id"])
-def test_slurm(read, job_id):
+def test_slurms_export_is_read(read, job_id):
     day = "2024-03-14T10:00:00|2024-03-14T10:00:05"
     records = read(
         f"{job_id}|JobName|Partition|AllocCPUS|State|Submit|Start|Elapsed|\n"
@@ -360,7 +360,7 @@ def test_an_empty_header_switches_a_role_off(read):
 
 
 @pytest.mark.parametrize("cell", ["1234", "1,234", "1 234", "1234.0", "1.234e3"])
-def test_a_whole_number_in_any_locale(read, cell):
+def test_a_whole_number_is_read_in_any_locale(read, cell):
     [run] = read(table(["name", "duration", "input bytes"], ["a", 1, cell])).runs
     assert run.tasks[0].input_bytes == 1234
 

@@ -290,7 +290,7 @@ def test_the_higher_priority_goes_first(minutes, header):
     assert minutes(text, {"priority": ""}, p=1) == [11]
 
 
-def test_a_priority_in_any_spelling(read):
+def test_a_priority_is_read_in_any_spelling(read):
     text = 'job,minutes,priority\na,5,"1,200"\nb,1,-2.0\nc,1,1 300\nd,1,4.29E+03'
     assert [task.priority for task in tasks(read(text))] == [1200, -2, 1300, 4290]
     ranked = tasks(read(text.replace("E+03", "E+09")))  # too large for a model

@@ -61,7 +61,7 @@ def test_a_cursor_of_rows_is_a_table():
     database.close()
 
 
-def test_json_in_each_way_that_it_is_saved(save, tmp_path):
+def test_json_is_read_in_each_way_that_it_is_saved(save, tmp_path):
     def dumped(value):
         return json.dumps(value, default=str)
 
@@ -98,7 +98,7 @@ def test_what_is_no_table_is_refused(source, cause):
     assert cause in refusal(source)
 
 
-def test_gitlabs_api():
+def test_gitlabs_jobs_are_read_as_its_api_gives_them():
     def job(number, name, stage, start, end, status="success"):
         return {
             "id": number,
@@ -123,7 +123,7 @@ def test_gitlabs_api():
     assert (seconds(records), list(records.pools)) == ([240, 120], ["docker"])
 
 
-def test_buildkites_api():
+def test_buildkites_builds_are_read_as_its_api_gives_them():
     def job(name, *times, state="passed", kind="script"):
         keys = ("created_at", "runnable_at", "started_at", "finished_at")
         moments = {key: at(time) for key, time in zip(keys, (0, *times), strict=False)}
@@ -171,7 +171,7 @@ SWF = """\
 """
 
 
-def test_the_standard_workload_format(read):
+def test_the_standard_workload_format_is_read(read):
     records = read(SWF, "log.swf", columns={"key": "user"})
     assert [
         (run.start / S - 1e9, run.key, task.started, task.duration / S, task.claim, task.ending)
