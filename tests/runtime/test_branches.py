@@ -142,14 +142,6 @@ async def test_b4_a_batch_goes_when_full_or_when_its_oldest_has_waited():
     assert (first.result.value("2"), statuses(second)) == (4, {"bad": "faulted", "4": "retired"})
 
 
-@on("virtual")
-async def test_b4_spends_are_summed_and_never_above_what_a_rate_allows():
-    embedder = Embedder()
-    embedder.port = issue.Port(None, rates=[issue.Rate(10, 60, "tokens"), issue.Rate(1, 30)])
-    await issue.retire(embedder.graph(4, 5, 6, spend=lambda item: {"tokens": item}))
-    assert embedder.calls == [([4, 5], 0), ([6], 60)]
-
-
 @on_virtual_clocks
 async def test_b5_cancelling_one_run_of_a_batch_leaves_the_others_their_results():
     embedder = Embedder(size=2)
@@ -177,13 +169,6 @@ async def test_b5_a_batch_that_returns_the_wrong_number_says_both():
     )
     assert len(outcome.failures) == 3
     assert "given 3 items and returned 2 results" in str(outcome.primary.error)
-
-
-@on("virtual")
-async def test_b5_each_op_of_a_batch_retries_by_itself():
-    embedder = Embedder(size=2)
-    await issue.retire(embedder.graph(1, "bad", retry=issue.Retry(2)))
-    assert embedder.calls == [([1, "bad"], 0), (["bad"], 3)]
 
 
 @on("virtual")

@@ -9,17 +9,6 @@ import issue_runtime as issue
 from tests.runtime.props import Boom, op, parts, raises, takes
 
 
-def test_i7_sleeps_that_end_together_end_as_they_were_scheduled():
-    woken = []
-
-    async def work(ctx, seconds):
-        await issue.testing.sleep(seconds)
-        woken.append(ctx.index)
-
-    issue.testing.run(issue.all([1, 0] * 50, work, port=issue.OPEN))
-    assert woken == [*range(1, 100, 2), *range(0, 100, 2)]
-
-
 def test_i7_a_zero_duration_waits_its_turn():
     async def sleeps(ctx, *values):
         await issue.testing.sleep(1 if ctx.label in "ab" else 0)

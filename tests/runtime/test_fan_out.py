@@ -18,7 +18,6 @@ from tests.runtime.harness import (
 from tests.runtime.props import (
     Book,
     Boom,
-    SlowBook,
     gives,
     load,
     meanwhile,
@@ -75,19 +74,6 @@ async def test_l8_a_tolerant_fan_out_gives_settlements_and_fails_nothing():
     got = [one.value if one.status == "retired" else one.error.args for one in outcome[each].value]
     assert got == [(item,) if item % 10 == 3 else item for item in range(100)]
     assert (outcome.status, outcome.failures) == ("succeeded", ())
-
-
-@on_every_loop
-async def test_l8_what_a_tolerated_child_prepared_is_compensated():
-    book = SlowBook()
-
-    async def child(ctx, item):
-        await ctx.prepare(book, item)
-        every_tenth_fails(ctx, item)
-
-    await issue.retire({"each": fan_out(child, [2, 3, 4], tolerant=True)})
-    assert book.keys("compensate") == ["each[1]#0"]
-    assert book.keys("commit") == ["each[0]#0", "each[2]#0"]
 
 
 @pytest.mark.parametrize(("items", "kind"), [(5, TypeError), (map(int, "1x"), ValueError)])

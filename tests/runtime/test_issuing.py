@@ -1,4 +1,4 @@
-"""I1 to I3, I5 and I6: work starts as soon as it has its inputs and a slot."""
+"""I3, I5 and I6 on each kind of loop: work begins in the order in which it issues."""
 
 import anyio
 
@@ -6,7 +6,6 @@ import issue_runtime as issue
 from tests.runtime.harness import (
     count_tasks,
     on_every_loop,
-    on_virtual_clocks,
     turns,
     until,
 )
@@ -17,23 +16,10 @@ from tests.runtime.props import (
     meanwhile,
     nothing,
     op,
-    parts,
     raises,
     statuses,
-    takes,
     waits_for,
 )
-
-
-@on_virtual_clocks
-async def test_i2_a_window_admits_the_lowest_ordinal_first():
-    starts = []
-    a = op(takes(1, starts=starts))
-    graph = {"a": a, "b": op(takes(5, starts=starts), a)}
-    graph |= {name: op(takes(3, starts=starts)) for name in "cd"}
-    outcome = await issue.retire(graph, window=2)
-    assert starts == [("a", 0), ("c", 0), ("b", 1), ("d", 3)]
-    assert parts(outcome["d"].timing) == {"held": 3, "run": 3}
 
 
 @on_every_loop

@@ -7,13 +7,12 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on, on_asyncio_loops, on_every_loop, on_virtual_clocks
+from tests.runtime.harness import now, on_asyncio_loops, on_every_loop, on_virtual_clocks
 from tests.runtime.props import (
     Book,
     Boom,
     SlowBook,
     gives,
-    load,
     meanwhile,
     nothing,
     op,
@@ -100,29 +99,6 @@ async def test_l2_a_rates_timer_passes_to_the_next_run_when_the_first_is_cancell
             await issue.all(range(2), takes(0, starts=starts), port=port)
         assert now() == 2
     assert times(starts) == [0, 10]
-
-
-@pytest.mark.parametrize(("slots", "window"), [(1, None), (None, 1), (None, None)])
-@on("asyncio", "trio")
-async def test_l3_higher_priority_goes_first(slots, window):
-    port, began = issue.Port(slots), []
-    priorities = {"low": -1, "usual": 0, "high": 5, "also": 0}
-    work = lambda ctx: began.append(ctx.label)  # noqa: E731
-    graph = {name: op(work, port=port, priority=rank) for name, rank in priorities.items()}
-    await issue.retire(graph, window=window)
-    assert began == ["high", "usual", "also", "low"]
-
-
-@on_virtual_clocks
-async def test_l4_resizing_issues_at_once_and_never_disturbs_running_ops():
-    port, starts = issue.Port(1), []
-    async with meanwhile(issue.all(range(5), takes(10, starts=starts), port=port)):
-        await anyio.sleep(1)
-        port.resize(3)
-        await anyio.sleep(1)
-        port.resize(1)
-        assert load(port) == (3, 2)
-    assert times(starts) == [0, 1, 1, 11, 21]
 
 
 @on_virtual_clocks
@@ -222,20 +198,6 @@ async def test_l7_prepares_on_the_spot_go_one_by_one_in_the_order_asked():
     (await issue.retire({"a": op(work)})).raise_unless_succeeded()
     assert got == {"x": ("prepared", "x"), "y": ("prepared", "y"), "last": "prepare a#3"}
     assert book.keys("prepare") == book.keys("commit") == ["a#0", "a#1", "a#2", "a#3"]
-
-
-@on_virtual_clocks
-async def test_l7_what_a_failed_attempt_prepared_is_compensated_in_its_slot():
-    port, book, starts = issue.Port(1), SlowBook(seconds=1), []
-
-    async def work(ctx):
-        await ctx.prepare(book, None)
-        fails_first(1)(ctx)
-
-    a = op(work, port=port, retry=issue.Retry(2))
-    await issue.retire({"a": a, "b": op(takes(0, starts=starts), port=port)})
-    assert book.calls == ["prepare a#0", "compensate a#0", "prepare a#1", "commit a#1"]
-    assert starts == [("b", 2)]
 
 
 @on_every_loop

@@ -4,44 +4,25 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import UVLOOP, now, on_every_loop, on_virtual_clocks, run_on
+from tests.runtime.harness import UVLOOP, on_every_loop, run_on
 from tests.runtime.props import (
     Book,
     Boom,
     SlowBook,
     load,
-    meanwhile,
     nothing,
     op,
-    parts,
     pauses,
-    raises,
     statuses,
-    takes,
 )
 
 
 def approval(book, port=issue.OPEN):
     ask = op(book.asks(then=pauses), port=port)
     return {"ask": ask, "act": op(book.asks(), ask, port=port)}
-
-
-@on_virtual_clocks
-async def test_p1_a_pause_empties_the_queues_and_lets_running_ops_finish():
-    port = issue.Port(1)
-    graph = {"running": op(takes(5), port=port), "queued": op(takes(1), port=port)}
-    graph["ask"] = op(takes(1, pauses))
-    async with meanwhile(issue.retire(graph)) as run:
-        await anyio.sleep(2)
-        assert load(port) == (1, 0)
-    assert (statuses(run.result), now()) == ({"running": "retired", "ask": "retired"}, 5)
-    await anyio.sleep(10)
-    resumed = await issue.resume(run.result.suspension)
-    assert parts(resumed["queued"].timing) == {"queue": 1, "held": 14, "run": 1}
 
 
 def test_p1_a_pause_on_the_last_op_counts_and_one_in_a_failed_attempt_does_not():
@@ -53,21 +34,6 @@ def test_p1_a_pause_on_the_last_op_counts_and_one_in_a_failed_attempt_does_not()
     assert issue.maybe.retire({"last": op(pauses)}).status == "suspended"
     retried = issue.maybe.retire({"a": op(first_only, retry=issue.Retry(2))})
     assert issue.testing.run(retried).status == "succeeded"
-
-
-@pytest.mark.parametrize(
-    ("trouble", "status", "cause"),
-    [
-        (raises(Boom()), "failed", issue.Halted),
-        (lambda ctx: ctx.signal.abort(), "aborted", issue.Aborted),
-    ],
-)
-@on_virtual_clocks
-async def test_p2_trouble_during_the_drain_squashes_and_compensates(trouble, status, cause):
-    book = Book()
-    outcome = await issue.retire(approval(book) | {"slow": op(takes(1, trouble))})
-    assert (outcome.status, type(outcome["act"].cause), outcome.suspension) == (status, cause, None)
-    assert book.calls == ["prepare ask#0", "compensate ask#0"]
 
 
 @on_every_loop

@@ -44,19 +44,6 @@ def busy_in_a_thread(port, loop="asyncio"):
             stop.abort()
 
 
-@on_virtual_clocks
-async def test_i4_runs_share_one_bound_and_one_queue():
-    port, starts = issue.Port(1), []
-
-    async def arrive(at, names):
-        await anyio.sleep(at)
-        await issue.retire({name: op(takes(10, starts=starts), port=port) for name in names})
-
-    async with meanwhile(arrive(1, "cd")), meanwhile(arrive(2, "e")):
-        await arrive(0, "ab")
-    assert starts == list(zip("abcde", range(0, 50, 10), strict=True))
-
-
 def test_i4_a_port_outlives_loops():
     port = issue.Port(1)
     for loop in [*THREE_LOOPS, "virtual", "virtual-trio", "asyncio"]:

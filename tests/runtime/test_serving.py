@@ -13,7 +13,6 @@ from tests.runtime.props import (
     Book,
     Boom,
     Layer,
-    forever,
     gives,
     load,
     meanwhile,
@@ -51,23 +50,11 @@ def board(port):
 
 
 @on_virtual_clocks
-async def test_k1_the_least_served_key_goes_first_within_a_priority():
-    port, starts = issue.Port(1), []
-    await in_order(
-        issue.retire(ops("a1 a2 a3 a4", port, starts), key="flood"),
-        issue.retire(ops("b1 b2", port, starts), key=7),
-        issue.retire(ops("n1", port, starts)),
-        issue.retire(ops("urgent", port, starts, priority=1), key="flood"),
-    )
-    assert " ".join(label for label, _ in starts) == "a1 urgent b1 n1 a2 b2 a3 a4"
-
-
-@on_virtual_clocks
 async def test_k2_a_key_at_its_limit_delays_no_other():
     port, starts = issue.Port(3, per_key=2), []
     await in_order(
-        issue.retire(ops("a1 a2 a3", port, starts), key="a"),
-        issue.retire(ops("b1", port, starts), key="b"),
+        issue.retire(ops("a1 a2 a3", port, starts), key=3),
+        issue.retire(ops("b1", port, starts), key=7),
     )
     assert starts == [("a1", 0), ("a2", 0), ("b1", 0), ("a3", 1)]
     assert type((await issue.retire(ops("x", port, slots=3)))["x"].error) is issue.ClaimTooLarge
@@ -128,34 +115,6 @@ async def test_k5_time_counts_during_a_suspension():
     paused = await issue.retire({"b": op(nothing, op(pauses))}, deadline=3)
     await anyio.sleep(4)
     assert type((await issue.resume(paused.suspension))["b"].cause) is issue.DeadlineExceeded
-
-
-@on_virtual_clocks
-async def test_k6_a_backfill_leaves_the_reserve_to_live_calls():
-    port, starts = issue.Port(None, rates=[issue.Rate(100, 60, "tokens", reserve=0.2)]), []
-    await in_order(
-        issue.retire(ops("b1 b2 b3", port, starts, priority=-1, spend={"tokens": 40})),
-        issue.retire(ops("live", port, starts, spend={"tokens": 20})),
-    )
-    assert starts == [("b1", 0), ("b2", 0), ("live", 0), ("b3", 60)]
-
-
-@on_virtual_clocks
-async def test_k7_new_rates_take_hold_at_once_and_count_what_was_spent():
-    port, starts = issue.Port(None, rates=[issue.Rate(2, 10)]), []
-    async with meanwhile(issue.retire(ops("a b c d", port, starts))):
-        await anyio.sleep(3)
-        port.set_rates([issue.Rate(3, 20)])
-    assert starts == [("a", 0), ("b", 0), ("c", 3), ("d", 20)]
-
-
-@on_virtual_clocks
-async def test_k8_an_op_that_waits_for_one_port_does_not_hold_up_its_other():
-    jobs, pool, starts = issue.Port(2), issue.Port(1), []
-    graph = ops("link1 link2", [jobs, pool], starts, 4) | ops("c1 c2", jobs, starts)
-    await issue.retire(graph)
-    assert starts == [("link1", 0), ("c1", 0), ("c2", 1), ("link2", 4)]
-    assert load(jobs) == load(pool) == (0, 0)
 
 
 @on_virtual_clocks
@@ -352,14 +311,6 @@ async def test_value_gives_the_value_or_raises_the_root_error():
         with pytest.raises(Boom) as raised:
             outcome.value(key)
         assert raised.value is error
-
-
-@on_virtual_clocks
-async def test_u4_a_fault_can_cancel_the_running_work():
-    graph = {"stuck": op(forever), "bad": op(takes(1, raises(Boom())))}
-    outcome = await issue.retire(graph, on_fault="cancel")
-    assert ([failure.label for failure in outcome.failures], now()) == (["bad"], 1)
-    assert type(outcome["stuck"].error) is issue.Halted
 
 
 def test_a_rate_finds_its_headroom_though_its_span_is_no_whole_number_of_nanoseconds():

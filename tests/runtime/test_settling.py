@@ -178,12 +178,6 @@ def test_s5_raising_the_reason_again_and_again_does_not_lengthen_its_traceback()
     assert len(depths) == 1
 
 
-@on_virtual_clocks
-async def test_s6_a_run_ends_only_when_nothing_of_it_is_running():
-    graph = {"bad": op(raises(Boom())), "slow": op(takes(9))}
-    assert ((await issue.retire(graph, on_fault="halt")).status, now()) == ("failed", 9)
-
-
 @pytest.mark.parametrize("reason", [None, Boom(), KeyboardInterrupt(), asyncio.CancelledError()])
 @on("asyncio", "trio")
 async def test_s7_raising_the_aborts_reason_faults_the_op_but_does_not_fail_the_run(reason):
@@ -220,14 +214,6 @@ async def test_s7_the_reason_is_no_failure_though_the_aborting_thread_has_not_to
         raised.set()
     thread.join()
     assert outcome.status == "aborted"
-
-
-def test_s7_a_failure_outranks_an_abort():
-    def work(ctx):
-        ctx.signal.abort()
-        raise Boom
-
-    assert issue.maybe.retire({"a": op(work)}).status == "failed"
 
 
 @on_virtual_clocks

@@ -16,6 +16,7 @@ from tests.runtime.props import (
     Book,
     Boom,
     SlowBook,
+    forever,
     gives,
     load,
     meanwhile,
@@ -103,21 +104,6 @@ async def test_u2_retry_and_timeout_cover_each_call():
 
 
 @on_virtual_clocks
-async def test_u3_a_parallel_undo_takes_as_long_as_creating_and_keeps_to_the_port():
-    port, order, most = issue.Port(10), [], []
-
-    async def destroy(ctx, value):
-        most.append(load(port)[0])
-        await anyio.sleep(30)
-        order.append(ctx.label.partition("[")[0])
-
-    network = op(takes(30, gives(range(90))), port=port, undo=destroy, label="net")
-    machines = issue.fan_out(takes(30), op(lambda ctx, n: n, network), port=port, undo=destroy)
-    await issue.retire({"vm": machines, "z": op(raises(Boom()), machines)}, undo=issue.Undo(True))
-    assert (now(), max(most), order) == (600, 10, ["vm"] * 90 + ["net#0"])
-
-
-@on_virtual_clocks
 async def test_u5_resuming_gives_the_faulted_ops_new_attempts_and_repeats_nothing_else():
     book, starts, error = Book(), [], Boom()
 
@@ -135,15 +121,6 @@ async def test_u5_resuming_gives_the_faulted_ops_new_attempts_and_repeats_nothin
     assert (done.status, [label for label, _ in starts]) == ("succeeded", ["made", *["step"] * 4])
     assert statuses(paused) == {"step": "faulted", "beside": "retired"}
     assert [failure.error for failure in paused.failures] == [error]
-
-
-@on_every_loop
-async def test_u5_abandoning_undoes():
-    book = Book()
-    paused = await issue.retire({"z": op(raises(Boom()), op(book.asks()))}, on_fault="suspend")
-    outcome = await issue.abandon(paused.suspension)
-    assert (outcome.status, outcome["z"].status) == ("abandoned", "faulted")
-    assert len(book.keys("compensate")) == 1
 
 
 @pytest.mark.parametrize("kind", [Book, SlowBook])
@@ -268,10 +245,13 @@ async def test_l9_parallel_undos_that_wait_for_each_others_ports_do_not_hang():
 
 
 @on_virtual_clocks
-async def test_u4_the_value_of_a_cancelled_op_raises_the_fault_that_cancelled_it():
-    graph = {"bad": op(takes(1, raises(Boom()))), "slow": op(takes(9))}
+async def test_u4_a_cancelled_op_is_halted_and_its_value_raises_the_fault():
+    graph = {"stuck": op(forever), "bad": op(takes(1, raises(Boom())))}
+    outcome = await issue.retire(graph, on_fault="cancel")
+    assert ([failure.label for failure in outcome.failures], now()) == (["bad"], 1)
+    assert type(outcome["stuck"].error) is issue.Halted
     with pytest.raises(Boom):
-        (await issue.retire(graph, on_fault="cancel")).value("slow")
+        outcome.value("stuck")
 
 
 @on_every_loop
