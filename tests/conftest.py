@@ -1,4 +1,4 @@
-"""What the whole suite has: seeded properties, the command, and checks that nothing leaks."""
+"""What the whole suite has: seeded properties, common fixtures, and checks that nothing leaks."""
 
 import asyncio
 import json
@@ -46,6 +46,24 @@ def command(tmp_path, monkeypatch):
         return json.loads(result.stdout) if "--json" in arguments else result.output
 
     return call
+
+
+@pytest.fixture
+def cluster():
+    """Dask with two workers on loopback. It does not retry work that kills its worker."""
+    dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        ) as cluster,
+    ):
+        yield cluster
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,6 +14,7 @@ from aiohttp import web
 
 import issue_runtime as issue
 from issue_spec import read_traces
+from tests.runtime.props import board
 from tests.shared_data import ROOT
 from tests.test_docs import run
 
@@ -51,10 +52,6 @@ async def ask(http, path, prompt="a b c"):
         return response.status, await response.text()
 
 
-def load(port):
-    return issue.scoreboard({"llm": port})["llm"]
-
-
 def slow_quota(example, tokens):
     """It holds so many tokens, and all but never refills."""
     return example.Quota(requests=tokens / 10**4, tokens=tokens / 10**4, seconds=60 * 10**4)
@@ -71,7 +68,7 @@ async def test_a_flood_gets_clean_429s_and_a_quiet_tenant_is_served(example, rou
     async with serving(example, llm, before=held) as (http, provider):
         flood = [asyncio.create_task(ask(http, f"/noisy/{route}")) for _ in range(12)]
         quiet = asyncio.create_task(ask(http, f"/quiet/{route}"))
-        while sum(call.done() for call in flood) + load(llm).pending < 12:
+        while sum(call.done() for call in flood) + board(llm).pending < 12:
             await asyncio.sleep(0.005)
         async with http.get("/debug/runs") as response:
             assert "noisy" in await response.text()
@@ -79,7 +76,7 @@ async def test_a_flood_gets_clean_429s_and_a_quiet_tenant_is_served(example, rou
         answers = await asyncio.gather(*flood)
         assert (await quiet, set(answers)) == (REPLY, {REPLY, (429, "QueueFull")})
     assert [request.status for request in provider.log] == [200] * (answers.count(REPLY) + 1)
-    assert load(llm).active == 0
+    assert board(llm).active == 0
 
 
 @pytest.mark.parametrize("used_by_others", [0, 103])
@@ -124,7 +121,7 @@ async def test_a_stream_that_the_provider_refuses_is_a_clean_429(example):
     llm = example.port_within(example.Quota())
     async with serving(example, llm, slow_quota(example, 50)) as (http, _):
         assert await ask(http, "/ann/stream") == (429, "RateLimitError")
-    assert load(llm).active == 0
+    assert board(llm).active == 0
 
 
 def test_retry_after_is_read_in_all_its_forms(example):

@@ -15,6 +15,7 @@ import issue_runtime as issue
 from issue_runtime import Rate
 from issue_runtime.redis import RedisLimits, SharedLimitsError
 from tests.across_processes.local_redis import PASSWORD
+from tests.runtime.props import board
 
 LEASE = 1.0
 
@@ -28,13 +29,9 @@ async def call(port, work=lambda ctx: None, key=None, **options):
     return (await issue.retire({"call": issue.op(work, port=port, **options)}, key=key))["call"]
 
 
-def load(port):
-    return issue.scoreboard({"p": port})["p"]
-
-
 async def waits_for(port, reason):
     with anyio.fail_after(30):
-        while load(port).waiting_for != reason:
+        while board(port).waiting_for != reason:
             await anyio.sleep(0.005)
 
 
@@ -59,7 +56,7 @@ async def test_a_live_holder_keeps_its_slot_though_it_blocks_its_loop(server, na
         waiting = asyncio.get_running_loop().run_in_executor(None, asyncio.run, call(other))
         await waits_for(other, "slots")
         time.sleep(2 * LEASE)
-        assert load(other).pending == 1
+        assert board(other).pending == 1
     assert (await waiting).status == "retired"
 
 
@@ -72,10 +69,10 @@ async def test_a_correction_makes_room_for_the_other(server, name, rate):
     async with one.slot(spend={"tokens": 90}) as ctx:
         waiting = asyncio.create_task(call(other, spend={"tokens": 50}))
         await waits_for(other, "rate")
-        assert load(other).headroom == {rate: approx(10, abs=0.01)}
+        assert board(other).headroom == {rate: approx(10, abs=0.01)}
         ctx.spent(tokens=20)
         await waiting
-    assert load(other).headroom == {rate: approx(30, abs=0.01)}
+    assert board(other).headroom == {rate: approx(30, abs=0.01)}
 
 
 @pytest.mark.parametrize("rate", KINDS.values(), ids=KINDS)
@@ -85,7 +82,7 @@ async def test_headroom_that_one_sets_binds_the_other(server, name, rate):
     one.set_headroom(90, "tokens")
     await call(one)  # So the server has heard.
     assert (await call(other, spend={"tokens": 15})).status == "retired"
-    assert load(other).headroom == {rate: approx(5, abs=0.01)}
+    assert board(other).headroom == {rate: approx(5, abs=0.01)}
 
 
 @pytest.mark.parametrize("rate", KINDS.values(), ids=KINDS)
@@ -96,7 +93,7 @@ async def test_headroom_of_one_unit_lifts_no_rate_of_another(server, name, rate)
     await waits_for(other, "rate")
     other.set_headroom(20)
     await asyncio.wait([waiting], timeout=LEASE / 2)
-    assert load(other).headroom == {rate: approx(10, abs=0.01), requests: 20}
+    assert board(other).headroom == {rate: approx(10, abs=0.01), requests: 20}
     assert waiting.cancel()
     await asyncio.wait([waiting])
 
@@ -143,7 +140,7 @@ async def test_connections_do_not_grow_with_the_ports(own_server):
 
     gate, ports = asyncio.Event(), [port(n // 2) for n in range(300)]
     calls = asyncio.gather(*(call(each, lambda ctx: gate.wait()) for each in ports))
-    while sum(load(each).waiting_for == "slots" for each in ports) < 150 and not calls.done():
+    while sum(board(each).waiting_for == "slots" for each in ports) < 150 and not calls.done():
         await asyncio.sleep(0.05)
     connections = len(own_server.client.client_list()) - 1
     gate.set()
@@ -219,7 +216,7 @@ async def test_work_goes_on_after_an_outage_and_within_the_limits(own_server, na
         await waits_for(other, "slots")
         assert not waiting.done()
     assert (await waiting).status == "retired"
-    assert list(load(other).headroom.values()) == approx([10, 10], abs=0.01)
+    assert list(board(other).headroom.values()) == approx([10, 10], abs=0.01)
 
 
 @asynccontextmanager

@@ -85,21 +85,6 @@ def test_workers_do_not_outlive_a_command_that_is_killed(tmp_path):
         assert b"Traceback" not in read_until()
 
 
-@pytest.fixture
-def cluster():
-    distributed = pytest.importorskip("distributed")
-    loopback = "127.0.0.1:0"
-    with distributed.LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=loopback,
-        worker_dashboard_address=loopback,
-        scheduler_kwargs={"dashboard": False},
-    ) as cluster:
-        yield cluster
-
-
 def test_a_cluster_gives_the_answer_that_one_process_does(command, model, cluster):
     model.write_text(RANDOM)
     question = "plan", model, "--target", "p95<=3.5", "--replications", 6, "--json"

@@ -4,9 +4,11 @@ import asyncio
 import importlib.util
 import inspect
 import signal
+import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial, wraps
+from textwrap import dedent
 
 import anyio
 import pytest
@@ -14,6 +16,7 @@ import trio
 import trio.testing
 
 import issue_runtime as issue
+from tests.shared_data import ROOT
 
 PATIENCE = 60
 
@@ -91,7 +94,16 @@ def on(*loops):
 
 on_every_loop = on("asyncio", "eager", "uvloop", "trio")
 on_asyncio_loops = on("asyncio", "eager", "uvloop")
+on_a_clock = on("virtual")
 on_virtual_clocks = on("virtual", "virtual-trio")
+
+
+def printed_by(program, *arguments):
+    """Runs it in a process of its own, which must end well and complain of nothing."""
+    command = [sys.executable, "-c", dedent(program), *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 def on_trio():

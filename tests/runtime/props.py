@@ -26,6 +26,10 @@ def gives(value):
     return lambda ctx, *values: value
 
 
+def given(value):
+    return op(gives(value))
+
+
 def raises(error):
     def fail(ctx, *values):
         raise error
@@ -61,10 +65,14 @@ def statuses(outcome):
     return {name: settlement.status for name, settlement in outcome.items()}
 
 
+def board(port):
+    return issue.scoreboard({"p": port})["p"]
+
+
 def load(port):
     """Slots in use, and ops in the queue."""
-    board = issue.scoreboard({"port": port})["port"]
-    return board.active, board.pending
+    shown = board(port)
+    return shown.active, shown.pending
 
 
 def parts(timing):

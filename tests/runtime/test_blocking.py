@@ -4,8 +4,6 @@ import asyncio
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -16,18 +14,15 @@ import pytest
 import issue_runtime as issue
 from issue_runtime import OPEN, in_process, in_thread, on_executor
 from tests.runtime import blocking_work as work
-from tests.shared_data import ROOT
-
-
-def given(value):
-    return issue.op(lambda ctx: value, port=OPEN)
+from tests.runtime.harness import printed_by
+from tests.runtime.props import given, load
 
 
 async def settle(function, *values, **options):
     port = issue.Port(1)
     op = issue.op(function, *map(given, values), port=port, **options)
     outcome = await issue.retire({"op": op, "next": issue.op(lambda ctx: 1, port=port)})
-    assert (outcome["next"].status, issue.scoreboard({"p": port})["p"].active) == ("retired", 0)
+    assert (outcome["next"].status, load(port)) == ("retired", (0, 0))
     return outcome["op"]
 
 
@@ -123,9 +118,9 @@ def test_a_timed_out_op_keeps_its_slot_until_the_work_has_ended(wrap, backend, t
     async def open_gate(ctx):
         await until((tmp_path / "gate.began").exists)
         await anyio.sleep(0.03)
-        load = issue.scoreboard({"p": port})["p"]
+        active, _ = load(port)
         gate.touch()
-        return load.active
+        return active
 
     slow = issue.op(wrap(work.wait_for_file), given(gate), port=port, timeout=0.01)
     graph = {"slow": slow, "held": issue.op(open_gate, port=OPEN)}
@@ -212,7 +207,8 @@ async def test_a_worker_killed_just_as_a_call_reaches_it_is_replaced():
 
 
 FORKS = """
-import asyncio, os, sys, issue_runtime as issue
+import asyncio, os, warnings, issue_runtime as issue
+warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
 
 def parent_of_worker():
     op = issue.op(issue.in_process(os.getppid), port=issue.OPEN)
@@ -229,9 +225,7 @@ if not os.fork():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_has_workers_of_its_own_and_holds_up_none_of_its_parents():
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKS]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
-    assert (done.stdout, done.stderr) == ("True\n", "")
+    assert printed_by(FORKS) == "True\n"
 
 
 async def test_a_killed_process_faults_its_own_op_only(tmp_path):
@@ -244,18 +238,18 @@ async def test_a_killed_process_faults_its_own_op_only(tmp_path):
     assert (await bystander).value == "ended"
 
 
-def test_a_program_with_idle_workers_exits_quietly():
+def test_a_program_with_idle_workers_exits_quietly(monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error")
     program = (
         "import asyncio, os, issue_runtime as issue\n"
         "pid = issue.op(issue.in_process(os.getpid), port=issue.OPEN)\n"
         "print(asyncio.run(issue.retire({'pid': pid})).status)"
     )
-    command = [sys.executable, "-W", "error", "-c", program]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert (done.stdout, done.stderr) == ("succeeded\n", "")
+    assert printed_by(program) == "succeeded\n"
 
 
-def test_a_worker_prints_at_once_and_says_why_it_lacks_a_function():
+def test_a_worker_prints_at_once_and_says_why_it_lacks_a_function(monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "")
     program = (
         "import asyncio, issue_runtime as issue\n"
         "def local(): ...\n"
@@ -263,10 +257,7 @@ def test_a_worker_prints_at_once_and_says_why_it_lacks_a_function():
         "    [one] = asyncio.run(issue.all(['said'], issue.in_process(fn), port=issue.OPEN))\n"
         "print(one.error, flush=True)"
     )
-    command = [sys.executable, "-c", program]
-    env = {**os.environ, "PYTHONUNBUFFERED": ""}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=120)
-    assert done.stdout.startswith("said\nlocal or its arguments cannot be unpickled")
+    assert printed_by(program).startswith("said\nlocal or its arguments cannot be unpickled")
 
 
 async def test_work_that_a_pool_has_not_begun_is_withdrawn_by_a_timeout(tmp_path):

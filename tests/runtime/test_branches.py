@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on, on_every_loop, on_virtual_clocks
+from tests.runtime.harness import now, on, on_a_clock, on_every_loop, on_virtual_clocks
 from tests.runtime.props import (
     Book,
     Boom,
@@ -132,7 +132,7 @@ class Embedder:
         }
 
 
-@on("virtual")
+@on_a_clock
 async def test_b4_a_batch_goes_when_full_or_when_its_oldest_has_waited():
     embedder = Embedder()
     async with meanwhile(issue.retire(embedder.graph(1, 2))) as first:
@@ -171,7 +171,7 @@ async def test_b5_a_batch_that_returns_the_wrong_number_says_both():
     assert "given 3 items and returned 2 results" in str(outcome.primary.error)
 
 
-@on("virtual")
+@on_a_clock
 async def test_l9_a_batch_cannot_reenter_its_port_after_its_oldest_op_has_left():
     port = issue.Port(1)
 

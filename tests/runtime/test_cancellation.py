@@ -17,6 +17,7 @@ from tests.runtime.harness import (
     count_tasks,
     now,
     on,
+    on_a_clock,
     on_asyncio_loops,
     on_every_loop,
     on_trio,
@@ -143,7 +144,7 @@ NATIVE = [natively, natively_at_every_turn, by_scope_and_natively]
         ("trio", by_scope, True),
     ],
 )
-def test_m6_cancelling_at_every_turn_of_the_loop(loop, cancel, pause, caplog):
+def test_m6_cancelling_at_any_turn_of_the_loop_leaks_nothing(loop, cancel, pause, caplog):
     async def main():
         reached, tasks = set(), count_tasks()
         for turn in itertools.count():
@@ -162,7 +163,7 @@ def test_m6_cancelling_at_every_turn_of_the_loop(loop, cancel, pause, caplog):
 
 
 @on_every_loop
-async def test_m6_thousands_of_runs_on_shared_ports_with_random_timeouts():
+async def test_m6_thousands_of_runs_with_random_timeouts_keep_their_ports_sound():
     pick = random.Random(0)
     ports = [issue.Port(20), issue.Port(8), issue.Port.adopt(anyio.CapacityLimiter(30))]
     running, most, books, ends = dict.fromkeys(ports, 0), dict.fromkeys(ports, 0), [], []
@@ -432,7 +433,7 @@ async def test_m6_cancelling_a_wide_run_ends_only_so_many_ops_in_a_turn():
     assert max(b - a for a, b in itertools.pairwise(counts)) < 800
 
 
-@on("virtual")
+@on_a_clock
 async def test_s5_many_runs_that_wait_for_a_rate_are_aborted_in_parts_too():
     port, stop = issue.Port(None, rates=[issue.Rate(1, 60)]), issue.Signal()
     runs = [issue.retire({"a": op(nothing, port=port)}, signal=stop) for _ in range(1000)]
@@ -441,7 +442,7 @@ async def test_s5_many_runs_that_wait_for_a_rate_are_aborted_in_parts_too():
     assert (await issue.retire({"a": op(nothing, port=port)}))["a"].timing.queue == 59
 
 
-@on("virtual")
+@on_a_clock
 async def test_l2_no_correction_is_lost_among_many_in_one_turn():
     port = issue.Port(None, rates=[issue.Rate(1000, 60, "tokens")])
 

@@ -4,41 +4,25 @@ import asyncio
 import os
 import threading
 
-import dask
 import pytest
-from distributed import Client, KilledWorker, LocalCluster
+from distributed import Client, KilledWorker
 
 import issue_runtime as issue
 from issue_runtime.blocking import calls
 from tests.runtime import blocking_work as work
-
-LOOPBACK = "127.0.0.1:0"
+from tests.runtime.props import given, load
 
 
 @pytest.fixture
-def client(monkeypatch):
+def client(cluster, monkeypatch):
     monkeypatch.setattr(calls, "DASK_POLL", 0.02)
-    with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=LOOPBACK,
-            worker_dashboard_address=LOOPBACK,
-            scheduler_kwargs={"dashboard": False},
-        ) as cluster,
-        Client(cluster) as client,
-    ):
+    with Client(cluster) as client:
         yield client
 
 
-def test_work_on_a_cluster(client, tmp_path):
+def test_work_on_a_cluster_ends_or_faults_as_it_would_here(client, tmp_path):
     executor = client.get_executor()  # Without pure=False, which we must not need.
     port = issue.Port(2)
-
-    def given(value):
-        return issue.op(lambda ctx: value, port=issue.OPEN)
 
     async def settle(function, *values, **options):
         remote = issue.on_executor(executor, function)
@@ -46,9 +30,6 @@ def test_work_on_a_cluster(client, tmp_path):
             {"op": issue.op(remote, *map(given, values), port=port, **options)}
         )
         return outcome["op"]
-
-    def slots_in_use():
-        return issue.scoreboard({"p": port})["p"].active
 
     async def values_arrive_untouched():
         settled = await settle(work.describe, (sum, [1, 2]), deps={"key": given("k")})
@@ -65,7 +46,7 @@ def test_work_on_a_cluster(client, tmp_path):
         while not (tmp_path / "gate.began").exists():
             await asyncio.sleep(0.005)
         await asyncio.sleep(0.2)
-        in_use = slots_in_use()
+        in_use, _ = load(port)
         gate.touch()
         assert (in_use, type((await late).error)) == (1, TimeoutError)
 
@@ -97,4 +78,4 @@ def test_work_on_a_cluster(client, tmp_path):
     asyncio.run(failures_fault_the_op())
     asyncio.run(with_no_worker_left_a_timeout_or_a_cancel_ends_the_op())
     asyncio.run(a_closed_client_is_named())
-    assert slots_in_use() == 0
+    assert load(port) == (0, 0)

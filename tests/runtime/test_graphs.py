@@ -231,3 +231,14 @@ async def test_runs_of_one_shape_keep_their_own_names_ports_and_options(size):
             assert traced.priority == priority
         assert (op(nothing) in outcome, "c0" in outcome, [] in outcome) == (False, False, False)
         assert [load(port) for port in ports] == [(0, 0)] * size
+
+
+async def test_a_long_chain_runs_from_its_last_op_with_no_recursion():
+    async def count(ctx, before=0):
+        return before + 1
+
+    last = op(count)
+    for _ in range(29_999):
+        last = op(count, last)
+    outcome = await issue.retire({"last": last})
+    assert outcome.value(last) == len(issue.critical_path(outcome)) == 30_000

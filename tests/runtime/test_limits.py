@@ -164,7 +164,7 @@ async def test_l6_backoffs_grow_to_their_cap_and_the_last_error_settles_the_op()
     assert len(outcome.failures) == 1
 
 
-@on_every_loop
+@on_virtual_clocks
 async def test_l6_only_the_named_errors_are_retried_with_jitter_within_its_bounds():
     retry = issue.Retry(3, backoff=0.002, factor=1, jitter=0.5, on=(KeyError, Boom))
     graph = {"a": op(fails_first(2), retry=retry), "b": op(fails_first(1, OSError()), retry=retry)}

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on, on_every_loop, on_virtual_clocks, turns
+from tests.runtime.harness import now, on_a_clock, on_every_loop, on_virtual_clocks, turns
 from tests.runtime.props import (
     Book,
     Boom,
@@ -108,7 +108,7 @@ async def test_m1_a_before_hook_that_hangs_is_timed_out_and_the_work_never_begin
     assert isinstance(outcome["a"].error, TimeoutError)
 
 
-@on("virtual")
+@on_a_clock
 async def test_m1_work_is_cancelled_though_a_before_hook_swallowed_the_cancellation():
     async def deaf(ctx):
         with suppress(asyncio.CancelledError):

@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import on, on_virtual_clocks, turns, until
+from tests.runtime.harness import on, on_a_clock, on_virtual_clocks, turns, until
 from tests.runtime.props import (
     Boom,
     SlowBook,
@@ -24,7 +24,6 @@ from tests.runtime.props import (
     takes,
 )
 
-on_a_clock = on("virtual")
 tenant, region = ContextVar("tenant", default=None), ContextVar("region", default=None)
 
 

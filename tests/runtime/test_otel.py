@@ -27,7 +27,7 @@ def links_by_name(provider):
     return [(span.name, [names[link.context.span_id] for link in span.links]) for span in spans]
 
 
-def test_a_span_per_op_with_its_deps_and_waits(provider):
+def test_each_op_has_a_span_with_its_deps_and_waits(provider):
     def fails(ctx, *values):
         raise OSError("no disk")
 

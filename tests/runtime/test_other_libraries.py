@@ -1,26 +1,18 @@
-"""M5 with the libraries that keep state by task, and I4 across a fork."""
+"""M5 with the libraries that keep state by task, and I4 across a fork.
+
+Libraries that patch asyncio for good get a process of their own.
+"""
 
 import asyncio
-import subprocess
 import sys
-from textwrap import dedent
 
 import anyio
 import pytest
 import trio
 
 import issue_runtime as issue
-from tests.runtime.harness import on, on_asyncio_loops, turns
+from tests.runtime.harness import on, on_asyncio_loops, printed_by, turns
 from tests.runtime.props import op
-
-
-def run_script(script):
-    """In a process of its own, as these patch asyncio for good."""
-    done = subprocess.run(
-        [sys.executable, "-c", dedent(script)], capture_output=True, text=True, timeout=120
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.split()
 
 
 @on_asyncio_loops
@@ -59,7 +51,7 @@ async def test_m5_on_trio_too_a_task_is_named_after_its_op():
 
 
 def test_m5_sentry_tags_each_event_with_its_own_op():
-    pairs = run_script("""
+    pairs = printed_by("""
         import asyncio
         import sentry_sdk
         from sentry_sdk.integrations.asyncio import AsyncioIntegration
@@ -85,7 +77,7 @@ def test_m5_sentry_tags_each_event_with_its_own_op():
             await issue.all(range(40), work, port=issue.Port(5))
 
         asyncio.run(main())
-    """)
+    """).split()
     assert pairs[::2] == pairs[1::2] == [str(number) for number in range(40)]
 
 
@@ -113,7 +105,8 @@ async def test_m5_sqlalchemy_sessions_scoped_by_task_are_not_shared(scope, tmp_p
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="nest_asyncio is for Python before 3.14")
 def test_m5_nest_asyncio_may_be_applied_before_our_import():
-    assert run_script("""
+    assert (
+        printed_by("""
         import asyncio, nest_asyncio
         nest_asyncio.apply(asyncio.new_event_loop())
         import issue_runtime as issue
@@ -126,7 +119,9 @@ def test_m5_nest_asyncio_may_be_applied_before_our_import():
             return asyncio.run(issue.retire({"in": issue.op(inner, port=issue.OPEN)})).value("in")
 
         print(asyncio.run(issue.retire({"out": issue.op(outer, port=issue.Port(1))})).value("out"))
-    """) == ["nested"]
+    """)
+        == "nested\n"
+    )
 
 
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="the call graph came with Python 3.14")
@@ -149,7 +144,8 @@ async def test_m5_the_call_graph_shows_an_ops_frames():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 def test_i4_a_child_forked_while_a_thread_has_a_run_on_a_port_starts_clean():
-    assert run_script("""
+    assert (
+        printed_by("""
         import asyncio, os, sys, threading, warnings
         import issue_runtime as issue
 
@@ -171,4 +167,6 @@ def test_i4_a_child_forked_while_a_thread_has_a_run_on_a_port_starts_clean():
             sys.exit()
         print(os.wait()[1])
         end.set()
-    """) == ["child", "0"]
+    """)
+        == "child\n0\n"
+    )

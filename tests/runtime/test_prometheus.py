@@ -29,7 +29,7 @@ def call(port, key=None, seconds=2, **options):
     return asyncio.ensure_future(issue.retire({"call": op}, key=key))
 
 
-def test_load_waits_run_times_sheds_and_headroom(registry):
+def test_a_scrape_has_load_waits_run_times_sheds_and_headroom(registry):
     port = issue.Port(1, max_pending=2, rates=[issue.Rate(100, 60, "tokens"), issue.Rate(9, 60)])
 
     async def main():

@@ -3,10 +3,8 @@
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on
+from tests.runtime.harness import now, on_a_clock
 from tests.runtime.props import Boom, gives, nothing, op, raises, takes
-
-on_a_clock = on("virtual")
 
 
 @on_a_clock

@@ -133,7 +133,7 @@ def test_a_timeout_undoes_the_attempt_before_the_retry():
     assert log == [("a",), "undo A", ("a",), ("b", "A")]
 
 
-def test_any_number_of_steps():
+def test_there_may_be_any_number_of_steps():
     assert run([])["s"].value is None
     count = [Step(lambda ctx: 0)] + [Step(lambda ctx, n: n + 1)] * 5000
     assert run(count)["s"].value == 5000

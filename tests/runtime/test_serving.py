@@ -13,6 +13,7 @@ from tests.runtime.props import (
     Book,
     Boom,
     Layer,
+    board,
     gives,
     load,
     meanwhile,
@@ -43,10 +44,6 @@ def ops(labels, port, starts=None, seconds=1, **options):
     return {
         label: op(takes(seconds, starts=starts), port=port, **options) for label in labels.split()
     }
-
-
-def board(port):
-    return issue.scoreboard({"p": port})["p"]
 
 
 @on_virtual_clocks

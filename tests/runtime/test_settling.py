@@ -96,7 +96,7 @@ async def test_s4_a_halt_squashes_the_unissued_and_lets_the_issued_finish():
 
 
 @on_every_loop
-async def test_s5_abort_for_waiting_queued_and_running_ops():
+async def test_s5_an_abort_squashes_waiting_and_queued_ops_and_tells_running_ones():
     port, stop, gate, reason = issue.Port(1), issue.Signal(), anyio.Event(), Boom()
 
     async def stubborn(ctx):
@@ -261,7 +261,7 @@ async def test_s9_the_timing_parts_add_up_on_the_real_clock_too():
 
 
 @on_virtual_clocks
-async def test_s10_the_critical_path_on_a_diamond():
+async def test_s10_the_critical_path_takes_the_longer_side_of_a_diamond():
     top = op(takes(1), label="top")
     legs = [op(takes(5), top, label="long"), op(takes(3), top, label="short")]
     outcome = await issue.retire({"end": op(takes(1), *legs)})

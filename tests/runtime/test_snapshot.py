@@ -7,7 +7,7 @@ from dataclasses import asdict
 import anyio
 
 import issue_runtime as issue
-from tests.runtime.harness import on, on_virtual_clocks, until
+from tests.runtime.harness import on, on_a_clock, on_virtual_clocks, until
 from tests.runtime.props import Boom, SlowBook, gives, meanwhile, nothing, op, raises
 
 
@@ -54,7 +54,7 @@ async def test_a_snapshot_says_what_each_op_waits_for():
     assert str(issue.snapshot()) == "0 live runs"
 
 
-@on("virtual")
+@on_a_clock
 async def test_a_large_snapshot_is_grouped_and_cut():
     port = issue.Port(4, name="llm")
     wide = issue.fan_out(ask, op(gives(range(1000))), port=port)
@@ -105,7 +105,7 @@ async def test_a_snapshot_sees_into_threads_and_can_be_taken_from_one():
     assert seen.runs[0].ops[0].function.endswith("blocks")
 
 
-@on("virtual")
+@on_a_clock
 async def test_a_snapshot_finds_the_line_that_blocks_the_loop():
     def wait_for_a_watchdog():
         with ThreadPoolExecutor() as watchdog:
@@ -125,7 +125,7 @@ async def test_a_snapshot_finds_the_line_that_blocks_the_loop():
     ]
 
 
-@on("virtual")
+@on_a_clock
 async def test_a_signal_handler_may_take_a_snapshot_at_any_line():
     counts, earlier = set(), sys.gettrace()
 

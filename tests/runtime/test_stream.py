@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 import issue_runtime as issue
-from tests.runtime.harness import now, on, on_every_loop, on_virtual_clocks, turns
+from tests.runtime.harness import now, on, on_a_clock, on_every_loop, on_virtual_clocks, turns
 from tests.runtime.props import Book, Boom, SlowBook, forever, gives, load, meanwhile, op, takes
 
 
@@ -163,7 +163,7 @@ async def test_an_exit_in_work_ends_the_stream():
             await asyncio.sleep(0.01)
 
 
-@on("virtual")
+@on_a_clock
 async def test_progress_has_a_rate_and_the_time_left_if_the_length_is_known(capsys):
     def build(item):
         return {"a": op(takes(2, lambda ctx: 1 / item))}
