@@ -83,8 +83,19 @@ def test_l8_items_that_cannot_be_listed_fault_the_fan_out(items, kind):
 
 
 def test_l8_endless_items_are_refused():
-    outcome = issue.maybe.retire({"each": fan_out(nothing, itertools.repeat(0))})
+    class Endless:
+        def __iter__(self):
+            return itertools.repeat(0)
+
+    outcome = issue.maybe.retire({"each": fan_out(nothing, Endless())})
     assert "at most 10,000,000 items" in str(outcome["each"].error)
+
+
+@pytest.mark.pure_python
+def test_l8_an_endless_iterator_is_read_only_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr("issue_runtime.engine.results.MOST_CHILDREN", 100)
+    outcome = issue.maybe.retire({"each": fan_out(nothing, items := itertools.count())})
+    assert ("at most 100 items" in str(outcome["each"].error), next(items)) == (True, 101)
 
 
 @on("asyncio", "trio")
