@@ -16,8 +16,13 @@ from issue_runtime.errors import Misuse
 from issue_runtime.testing import scripted
 from issue_runtime.testing.virtual_loop import VirtualLoop, refuse_running_loop
 from issue_sim.backends.simulator import Playing
-from issue_sim.backends.timers import ABORT, AFTER_END, ARRIVAL, AUTOSCALE, REST, Cancel
 from issue_sim.backends.work import (
+    ABORT,
+    AFTER_END,
+    ARRIVAL,
+    AUTOSCALE,
+    REST,
+    Cancel,
     Schedules,
     TimedWork,
     autoscaled_sizes,
@@ -29,7 +34,7 @@ from issue_sim.errors import InputError
 from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, as_work
 from issue_spec import IssueError, Trace, machine
 
-Graph = dict[str, issue.Op[Any, Any]]
+_OpsByLabel = dict[str, issue.Op[Any, Any]]
 
 MIN_SPEED, MAX_SPEED = 1e-3, 1e9
 
@@ -153,7 +158,7 @@ class _Rehearsal:
                 await self.sleep(run.arrival_ns - self.now, ARRIVAL)
                 self.group.create_task(self.play_loop(run, graph))
 
-    async def play_loop(self, run: RunScript, graph: Graph) -> None:
+    async def play_loop(self, run: RunScript, graph: _OpsByLabel) -> None:
         """A run and, in a closed loop, those that follow it."""
         while True:
             await self.play_run(run, graph)
@@ -173,7 +178,7 @@ class _Rehearsal:
         task.add_done_callback(ended)
         return task.cancel
 
-    async def play_run(self, run: RunScript, graph: Graph) -> Trace:
+    async def play_run(self, run: RunScript, graph: _OpsByLabel) -> Trace:
         index, workload, signal = next(self.indexes), run.workload, issue.Signal()
 
         def keep(trace: Trace) -> Trace:
@@ -214,7 +219,7 @@ class _Rehearsal:
             outcome = await go_on(suspension)
         return outcome
 
-    def graph(self, run: RunScript) -> Graph:
+    def graph(self, run: RunScript) -> _OpsByLabel:
         workload, graph = run.workload, run.workload.graph
         ops: list[issue.Op[Any, Any]] = []
         for op, script in enumerate(run.ops):

@@ -11,17 +11,14 @@ from mypy_extensions import mypyc_attr
 from simpy.core import EmptySchedule
 
 from issue_sim.backends import NEVER, collected_rarely
-from issue_sim.backends.timers import (
+from issue_sim.backends.work import (
     ABORT,
     AFTER_END,
     ARRIVAL,
     AUTOSCALE,
     CANCELLED,
     REST,
-    Alarm,
     Cancel,
-)
-from issue_sim.backends.work import (
     Schedules,
     Sizes,
     TimedWork,
@@ -52,7 +49,28 @@ from issue_spec.machine import (
 )
 
 _NEWS: Final = (Act.SET_TIMER, Act.SETTLED, Act.EFFECT, Act.QUEUED, Act.EXPIRED)
-_REST: Final[object] = REST  # Another module's name is slow to look up.
+
+
+@mypyc_attr(native_class=False)  # Its base class is not compiled.
+class Alarm(simpy.Event):
+    """A timeout with one callback, which finds what it is about in `subject`.
+
+    It is the one kind of SimPy event that we use, since a process would schedule its timeout a step
+    late, and so reorder ties.
+    """
+
+    __slots__ = ("callbacks", "env", "subject")
+
+    subject: Any
+    _ok = True
+    _value = None
+
+    __init__ = object.__init__  # Its maker fills it in, which is far quicker when compiled.
+
+    def cancel(self) -> None:
+        """Let it go off with no effect."""
+        self.callbacks = []
+        self.subject = None
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -399,7 +417,7 @@ class Simulator(SimpyBackend):
         end = self._spare_ends.pop() if self._spare_ends else _PlainEnd(self.env)
         end.owner, end.op, end.due = owner, op, self.scheduler.now + duration_ns
         end.alarm.callbacks = self._on_finish
-        self._schedule(end.alarm, _REST, self.ahead_ns + duration_ns)
+        self._schedule(end.alarm, REST, self.ahead_ns + duration_ns)
         if owner.may_cancel:
             owner.under_way[op] = end.alarm
 

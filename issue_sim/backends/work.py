@@ -3,17 +3,41 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from heapq import heappop, heappush
+from typing import Final, Protocol
 
-from issue_sim.backends.timers import CANCELLED, INNER, PORTS, REST, SCHEDULE, Cancel, Timers
 from issue_sim.errors import MAX_STEPS_PLAYED, InputError
 from issue_sim.model.ports import PortModel, Schedule
 from issue_sim.model.script import InnerRuns, RunScript, Script, Try
 from issue_sim.model.validation import place_of
 from issue_spec.machine import Port, StreamWindow
 
-Call = Callable[[], object]
+# The ranks of timers, which order them within one instant (I7). The two back ends set some timers
+# at different moments, so the order of setting would not do.
+CANCELLED: Final = -3  # Work that was cancelled ends.
+INNER: Final = -2  # An attempt starts, cancels or hears of a run inside it.
+SCHEDULE: Final = -1  # A port takes its next size.
+ARRIVAL: Final = 0
+ABORT: Final = 1
+REST: Final = 2  # All of the spec's timers, and the ends of work.
+AFTER_END: Final = 3  # A closed loop starts its next run.
+PORTS: Final = 4  # And upward: each port's slowed work in turn.
+AUTOSCALE: Final = 2**29  # Autoscalers decide when all else is done.
+
+Callback = Callable[[], object]
+Cancel = Callable[[], object]
 Sizes = list[tuple[int, int]]  # from each time on, so many slots exist
 Resize = Callable[[Port, int], object]
+
+
+class Timers(Protocol):
+    """A back end's clock, in the script's nanoseconds."""
+
+    @property
+    def now(self) -> int:
+        """The time since the script began."""
+
+    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
+        """Set a timer, and return what cancels it."""
 
 
 def port_of(name: str, port: PortModel) -> Port:
@@ -107,10 +131,10 @@ class SlowedWork:
         self._in_use = self._read_at = self._begun = 0
         self._progress = 0.0
         self._ends: list[tuple[float, int]] = []  # a heap, with each piece's number
-        self._pieces: dict[int, tuple[int, Call]] = {}
+        self._pieces: dict[int, tuple[int, Callback]] = {}
         self._cancel_timer: Cancel = lambda: None
 
-    def begin(self, work_ns: int, slots: int, done: Call) -> Cancel:
+    def begin(self, work_ns: int, slots: int, done: Callback) -> Cancel:
         """Call `done` when so much work is over, unless it is cancelled first."""
         self._add_slots(slots)
         self._begun += 1
@@ -160,7 +184,7 @@ class TimedWork:
         self,
         timers: Timers,
         this: Try,
-        done: Call,
+        done: Callback,
         slowed: SlowedWork | None = None,
         slots: int = 1,
         start_run: StartRun | None = None,
@@ -170,7 +194,7 @@ class TimedWork:
         self.cancelled = False
         self._timers = timers
         self._done = done
-        then: Call = self._end
+        then: Callback = self._end
         if this.inner and start_run and not this.fails:
             then = partial(self._begin_turns, this.inner, start_run)
         self._stop: Cancel | _Turns | None = (

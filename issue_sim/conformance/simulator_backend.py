@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from issue_sim.backends.simulator import SimpyBackend
-from issue_sim.backends.timers import CANCELLED
+from issue_sim.backends.work import CANCELLED
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, OpPlan, RatePlan, Step, UndoPlan
 from issue_spec import Trace, limits, machine

@@ -15,12 +15,12 @@ import numpy as np
 
 from issue_sim.fitting.distributions import NoFormula
 from issue_sim.fitting.document import as_name
-from issue_sim.history.records import Detail, Ending, History, Words, classes_of, stem
+from issue_sim.history.records import Ending, History, JobDetail, Words, classes_of, stem
 from issue_sim.model import Ints
 from issue_spec.errors import CycleError
 from issue_spec.machine.graph import Labeller, canonical_order
 
-NO_DETAIL = Detail()
+NO_DETAIL = JobDetail()
 
 _MOST_UNMERGED = 20  # In a graph of up to so many ops, each keeps its own name.
 _MOST_MERGED_BY_NAME = 200  # Beyond so many ops in the model, names are ignored.

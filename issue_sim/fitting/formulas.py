@@ -13,7 +13,7 @@ from issue_sim.fitting.distributions import NoFormula, come_in_spells, differ_by
 from issue_sim.fitting.document import Keys, Noted, about, as_name, exactly, four_figures, stated
 from issue_sim.fitting.families import Cohort, Family, Graphs
 from issue_sim.fitting.ops import OpKeys, RunsByAttempt, commonest, retry_keys
-from issue_sim.history.records import Ending, History, Settings, means_by
+from issue_sim.history.records import Ending, History, RunSettings, means_by
 from issue_sim.history.replay import Replay, port_keys
 from issue_sim.model import OPEN, STAGING, Ints, PortModel
 from issue_sim.model.schema import DEFAULT_RESUMES
@@ -106,7 +106,7 @@ def _inner_runs(history: History, cohorts: Sequence[Cohort], names: Sequence[str
     inner = (each for each in zip(cohorts, names, strict=True) if each[0].is_inner)
     by_row = defaultdict(list)
     for run, name in sorted((run, name) for cohort, name in inner for run in cohort.runs.tolist()):
-        succeeded = history.settings.get(run, Settings()).succeeded
+        succeeded = history.settings.get(run, RunSettings()).succeeded
         by_row[int(history.runs.outer[run])].append((name, succeeded))
     return dict(by_row)
 
@@ -147,7 +147,10 @@ def _run_settings(history: History, cohort: Cohort) -> Keys:
     """What only our own traces have. Where runs differ, the commonest setting wins."""
     if not history.settings:
         return {}
-    jobs, runs = history.jobs, [history.settings.get(n, Settings()) for n in cohort.runs.tolist()]
+    jobs, runs = (
+        history.jobs,
+        [history.settings.get(n, RunSettings()) for n in cohort.runs.tolist()],
+    )
     on_fault, undo = commonest(run.on_fault for run in runs), commonest(run.undo for run in runs)
     # Those of inner runs vary if they are inherited, which the model does too.
     deadline_ns, count = Counter(run.deadline_ns for run in runs).most_common(1)[0]

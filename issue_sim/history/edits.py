@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from issue_sim.errors import MAX_DURATION_NS, InputError, listed, unknown
-from issue_sim.history.records import FINDINGS, Detail, Ending, History, Settings, stem
+from issue_sim.history.records import FINDINGS, Ending, History, JobDetail, RunSettings, stem
 from issue_sim.measure import Flags
 from issue_sim.model import schema
 from issue_sim.model.distributions import RandomStream
@@ -62,7 +62,7 @@ def _with_workload_keys(work: History, workload: str | None, keys: Any, ports: s
     if written.deadline is not None:
         changes["deadline_ns"] = written.deadline.ns
     changed = np.flatnonzero(runs).tolist() if changes else []
-    settings = {run: work.settings.get(run, Settings())._replace(**changes) for run in changed}
+    settings = {run: work.settings.get(run, RunSettings())._replace(**changes) for run in changed}
     return replace(work, settings={**work.settings, **settings})
 
 
@@ -98,9 +98,9 @@ def jobs_named(work: History, name: str, workload: str | None) -> Flags:
     return own
 
 
-def with_details(work: History, rows: Flags, change: Callable[[Detail], Detail]) -> History:
+def with_details(work: History, rows: Flags, change: Callable[[JobDetail], JobDetail]) -> History:
     """With the details of these jobs changed."""
-    new = {row: change(work.details.get(row, Detail())) for row in np.flatnonzero(rows).tolist()}
+    new = {row: change(work.details.get(row, JobDetail())) for row in np.flatnonzero(rows).tolist()}
     # Another engine's attempts stay jobs of their own, and each takes its time and goes on.
     plain = rows & ~work.detailed(lambda _: True)
     work = work.with_cells(plain & (work.jobs.ending < Ending.NO_WORK), ending=Ending.FINISHED)
@@ -151,7 +151,7 @@ def _with_op_keys(
     return work
 
 
-def _detail(detail: Detail, name: str, op: schema.Op, keys: Mapping[str, Any]) -> Detail:
+def _detail(detail: JobDetail, name: str, op: schema.Op, keys: Mapping[str, Any]) -> JobDetail:
     terms = detail.terms
     if op.timeout is not None:
         terms = replace(terms, timeout_ns=op.timeout.ns)

@@ -11,19 +11,17 @@ import numpy as np
 from msgspec import Meta
 
 from issue_sim.errors import InputError
+from issue_sim.history import history_of, jobs_of, runs_of
 from issue_sim.history.records import (
     FINDINGS,
     UNKNOWN,
-    Detail,
     History,
-    Jobs,
+    JobColumns,
+    JobDetail,
     Pool,
-    Runs,
-    Settings,
+    RunColumns,
+    RunSettings,
     Words,
-    history_of,
-    jobs_of,
-    runs_of,
 )
 from issue_sim.history.replay import Replay, replay
 from issue_sim.model import Ints
@@ -36,10 +34,10 @@ from issue_spec.limits import PLAIN
 _ON_A_LINE = 20
 _NO_TIME = "?"
 
-_Effect = tuple[int, int, Stage | None, list[tuple[int, bool]]]
+_StoredEffect = tuple[int, int, Stage | None, list[tuple[int, bool]]]
 
 
-class _Column(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+class _StoredColumn(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Whole numbers in text, which is far quicker to parse than a list. One stands for all rows.
 
     Each is an index into any `texts`, or else counts so many `unit`s past `origin`.
@@ -55,8 +53,8 @@ class _Recorded(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """`extras` is JSON, for what only some jobs and runs have."""
 
     count: Annotated[int, Meta(ge=1, le=20_000_000)]
-    jobs: dict[str, _Column]
-    runs: dict[str, _Column]
+    jobs: dict[str, _StoredColumn]
+    runs: dict[str, _StoredColumn]
     deps: str
     extras: str
     spend: dict[str, str] = {}
@@ -121,32 +119,34 @@ def _lines(numbers: list[Any]) -> str:
     return "\n".join(" ".join(words[n : n + _ON_A_LINE]) for n in range(0, len(words), _ON_A_LINE))
 
 
-def _columns(table: Jobs | Runs) -> dict[str, _Column]:
+def _columns(table: JobColumns | RunColumns) -> dict[str, _StoredColumn]:
     names = (each.name for each in fields(table) if each.name not in FINDINGS)
     return {name: _column(getattr(table, name)) for name in names}
 
 
-def _column(column: Ints | Words) -> _Column:
+def _column(column: Ints | Words) -> _StoredColumn:
     if isinstance(column, Words):
         used, codes = np.unique(column.codes, return_inverse=True)
-        return _Column(_lines(_one_if_alike(codes)), [column.texts[n] for n in used])
+        return _StoredColumn(_lines(_one_if_alike(codes)), [column.texts[n] for n in used])
     known = column != UNKNOWN
     origin = int(column[known].min()) if known.any() else 0
     unit = int(np.gcd.reduce(column[known] - origin)) or 1
     counts = _one_if_alike(np.where(known, (column - origin) // unit, -1))
-    return _Column(_lines([None if each < 0 else each for each in counts]), None, origin, unit)
+    return _StoredColumn(
+        _lines([None if each < 0 else each for each in counts]), None, origin, unit
+    )
 
 
 def _one_if_alike(numbers: Ints) -> list[int]:
     return list(numbers[: None if np.ptp(numbers) else 1].tolist())
 
 
-def _changed(values: Detail | Settings) -> dict[str, Any]:
+def _changed(values: JobDetail | RunSettings) -> dict[str, Any]:
     usual = values._field_defaults
     return {name: value for name, value in values._asdict().items() if value != usual[name]}
 
 
-def _detail_keys(detail: Detail) -> dict[str, Any]:
+def _detail_keys(detail: JobDetail) -> dict[str, Any]:
     keys = _changed(detail)
     if "terms" in keys:
         own, plain = msgspec.to_builtins((detail.terms, PLAIN))
@@ -156,18 +156,18 @@ def _detail_keys(detail: Detail) -> dict[str, Any]:
     return keys | {"undo": _effect_keys(detail.undo)} if detail.undo else keys
 
 
-def _effect_keys(effect: Effect) -> _Effect:
+def _effect_keys(effect: Effect) -> _StoredEffect:
     undoing = [(each.duration_ns, each.fails) for each in effect.compensations]
     return effect.prepare_ns, effect.commit_ns, effect.fails, undoing
 
 
-def _detail(keys: dict[str, Any]) -> Detail:
+def _detail(keys: dict[str, Any]) -> JobDetail:
     def effect(written: Any) -> Effect:
-        prepare_ns, commit_ns, fails, undoing = msgspec.convert(written, _Effect)
+        prepare_ns, commit_ns, fails, undoing = msgspec.convert(written, _StoredEffect)
         return Effect(prepare_ns, commit_ns, 0, fails, tuple(Try(*each) for each in undoing))
 
     effects, undo = tuple(map(effect, keys.pop("effects", ()))), keys.pop("undo", None)
-    return Detail(**_checked(keys, Detail), effects=effects, undo=undo and effect(undo))
+    return JobDetail(**_checked(keys, JobDetail), effects=effects, undo=undo and effect(undo))
 
 
 def _checked(keys: Mapping[str, Any], kind: Any) -> dict[str, Any]:
@@ -176,7 +176,7 @@ def _checked(keys: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     }
 
 
-def _read(column: _Column, count: int) -> Any:
+def _read(column: _StoredColumn, count: int) -> Any:
     words = column.values.split()
     known = np.array([word != _NO_TIME for word in words], bool)
     values = np.array([word if word != _NO_TIME else "0" for word in words], np.int64)
@@ -204,7 +204,7 @@ def _history(recorded: _Recorded, name: str) -> History:
         other_pools=extras.other_pools,
         details={row: _detail(keys) for row, keys in extras.details.items()},
         settings={
-            run: Settings(**_checked(keys, Settings)) for run, keys in extras.settings.items()
+            run: RunSettings(**_checked(keys, RunSettings)) for run, keys in extras.settings.items()
         },
         alone=recorded.alone,
         notes=tuple(recorded.notes),

@@ -40,7 +40,7 @@ def _last_room(use: Steps, moments: Ints, most_in_use: Ints) -> Ints:
 
 
 class PoolTimes(NamedTuple):
-    """The jobs that have a start and an end in one pool. See `Jobs` for the last four columns."""
+    """The jobs that have a start and an end in one pool. `JobColumns` explains the last four."""
 
     inferred: bool  # It has no stated size, but jobs waited while it was at its peak.
     peak: int
@@ -55,7 +55,9 @@ class PoolTimes(NamedTuple):
 def times_by_pool(history: History) -> dict[str, PoolTimes]:
     """For each pool whose jobs have times."""
     jobs, ready = history.jobs, history.ready
-    queues = {name: _Queue(history, name, rows, ready) for name, rows in _timed(history).items()}
+    queues = {
+        name: _TimedJobs(history, name, rows, ready) for name, rows in _timed(history).items()
+    }
     # A job cannot start before all its pools have room, so each is told of the others.
     free = np.full(len(jobs), UNKNOWN)
     for queue in queues.values():
@@ -117,7 +119,7 @@ def by_sizes(history: History) -> list[Ints]:
     return np.split(np.argsort(stretch, kind="stable"), np.cumsum(np.bincount(stretch))[:-1])
 
 
-class _Queue:
+class _TimedJobs:
     """The timed jobs of one pool, and the `sizes` that they met, as stated or as their times show.
 
     A job's *gap* runs from when it was ready and had room until its work began. If the pool is

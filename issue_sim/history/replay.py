@@ -13,7 +13,7 @@ from issue_sim.errors import InputError, quoted, unknown
 from issue_sim.history import edits
 from issue_sim.history.demand import Loop
 from issue_sim.history.findings import Findings, walls_in
-from issue_sim.history.records import Ending, History, Settings
+from issue_sim.history.records import Ending, History, RunSettings
 from issue_sim.history.scripts import runs_to_play, with_steps_before
 from issue_sim.model import Duration, Floats, Ints, RunScript, Script, is_stream, more_arrivals
 from issue_sim.model.building import BYTES_PER_GB
@@ -332,7 +332,7 @@ class Replay(Model):
         factors = np.where(edits.jobs_named(self.work, label, workload), scale, 1)
         return self._with_work(edits.scaled(self.work, factors))
 
-    def _with_settings(self, change: Callable[[Settings], Settings]) -> Self:
+    def _with_settings(self, change: Callable[[RunSettings], RunSettings]) -> Self:
         old = self.work.settings
         new = {run: change(own) for run, own in old.items()}
         return self if new == old else self._with_work(replace(self.work, settings=new))

@@ -9,7 +9,15 @@ import numpy as np
 
 from issue_sim.history import records
 from issue_sim.history.demand import Loop
-from issue_sim.history.records import FINDINGS, UNKNOWN, Detail, Ending, History, Settings, Words
+from issue_sim.history.records import (
+    FINDINGS,
+    UNKNOWN,
+    Ending,
+    History,
+    JobDetail,
+    RunSettings,
+    Words,
+)
 from issue_sim.model import Ints, RunScript, Try, Work, Workload
 from issue_sim.model.ports import OPEN
 from issue_sim.model.script import Effect, InnerRuns, OpScript, from_columns
@@ -20,7 +28,7 @@ _MOST_NAMES = 1_000  # of the jobs that are runs by themselves; past it, ids in 
 _DELAY_WORTH_PLAYING = 0.02  # of a job's duration
 _RUNS_AT_ONCE = 4_096
 _OF_A_STEP = dict.fromkeys((*FINDINGS, "priority", "input_bytes"), 0) | {"claim": 1, "retry_of": -1}
-_PLAIN, _USUAL = Detail(), Settings()
+_PLAIN, _USUAL = JobDetail(), RunSettings()
 
 
 def runs_to_play(
@@ -32,7 +40,7 @@ def runs_to_play(
     as the pool had room, and queue in the order of their recorded starts. In a closed loop, each
     run after the first few starts when another ends. Any other arrives when it did.
     """
-    runs = _Runs(_with_waits(history, kept, held))
+    runs = _RunScripts(_with_waits(history, kept, held))
     if not loops:
         return runs
     arriving: list[RunScript] = []
@@ -101,7 +109,7 @@ def with_steps_before(
     return longer.taken(rows=np.append(np.arange(count), rows - 0.5).argsort(kind="stable"))
 
 
-class _Runs:
+class _RunScripts:
     """Most runs only take time and spend. Those stay in columns until they are played."""
 
     def __init__(self, history: History) -> None:

@@ -49,7 +49,7 @@ def slowdown_of(history: History, times: PoolTimes) -> Slowed | None:
     """None unless the record shows it beyond doubt."""
     if times.peak < 2:
         return None
-    sample = _Sample(history, times)
+    sample = _LikeJobs(history, times)
     if not sample.rises() or sample.has_another_cause():
         return None
     # Some servers set a call's time as it arrives, and others share themselves out as it runs.
@@ -68,7 +68,7 @@ def _kinds(history: History, rows: Ints) -> Ints:
     return classes_of(history.runs.workload.codes[jobs.run[rows]], names, jobs.claim[rows])
 
 
-class _Sample:
+class _LikeJobs:
     """The jobs that finished, each compared with its like, and weighted by their usual time."""
 
     def __init__(self, history: History, times: PoolTimes) -> None:

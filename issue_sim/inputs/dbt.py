@@ -21,7 +21,14 @@ from msgspec import Meta, Struct, field
 from issue_sim.errors import MAX_DURATION_NS, MAX_SLOTS, InputError, naming, quoted
 from issue_sim.history.records import UNKNOWN, Ending, History, Pool
 from issue_sim.inputs import note_on
-from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs, linked, with_graph_checked
+from issue_sim.inputs.jobs import (
+    Job,
+    RecordedRun,
+    deps_first,
+    history_of_runs,
+    linked,
+    with_graph_checked,
+)
 from issue_sim.measure import Steps
 from issue_sim.model.files import parse_duration, parse_json, read_text
 from issue_sim.model.validation import validate
@@ -133,7 +140,7 @@ def read_dbt(data: Mapping[str, Any], path: Path, encoding: str | None) -> Histo
             raise InputError(f"it does not belong to {path}, which ran {quoted(absent[0])}")
         ordered = _in_order(jobs, manifest, record.args)
     name = manifest.metadata.project_name or "dbt"
-    run = Run(record.metadata.invocation_id or path.name, name, ordered, 0, wall)
+    run = RecordedRun(record.metadata.invocation_id or path.name, name, ordered, 0, wall)
     notes += _notes(record, manifest, times[0], times[-1])
     pools = {POOL: Pool(threads or None)}
     history = history_of_runs(name, [run], pools=pools, alone=True, notes=tuple(notes))

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from issue_sim.errors import MAX_DEPS, MAX_OPS, InputError
-from issue_sim.history import records
-from issue_sim.history.records import UNKNOWN, Detail, Ending, History, Settings
+from issue_sim.history import history_of, jobs_of, runs_of
+from issue_sim.history.records import UNKNOWN, Ending, History, JobDetail, RunSettings
 from issue_sim.inputs import note_on
 from issue_sim.model import OPEN, Floats
 from issue_spec.errors import CycleError
@@ -19,11 +19,11 @@ from issue_spec.machine.graph import canonical_order
 Node = TypeVar("Node", bound=Hashable)
 
 _MOST_PASSED_ON = 256
-_USUAL = Settings()
+_USUAL = RunSettings()
 
 
 class Job(Struct, eq=False):
-    """A row of a history's `Jobs`. A fan-out's child has the fan-out as its `parent`."""
+    """A row of a history's `JobColumns`. A fan-out's child has the fan-out as its `parent`."""
 
     name: str
     pool: str
@@ -42,7 +42,7 @@ class Job(Struct, eq=False):
     parent: "Job | None" = None
     other_pools: tuple[str, ...] = ()
     spend: Mapping[str, float] | None = None
-    detail: Detail | None = None
+    detail: JobDetail | None = None
 
     @property
     def deps_ended(self) -> int:
@@ -50,7 +50,7 @@ class Job(Struct, eq=False):
         return max((dep.ended for dep in self.deps), default=UNKNOWN)
 
 
-class Run(NamedTuple):
+class RecordedRun(NamedTuple):
     """Its `jobs` stand in the order that breaks ties. It may have started inside an `outer` job."""
 
     title: str
@@ -60,10 +60,10 @@ class Run(NamedTuple):
     wall: int = UNKNOWN
     key: str = ""
     outer: Job | None = None
-    settings: Settings = _USUAL
+    settings: RunSettings = _USUAL
 
 
-def history_of_runs(name: str, runs: Sequence[Run], **rest: Any) -> History:
+def history_of_runs(name: str, runs: Sequence[RecordedRun], **rest: Any) -> History:
     """The `rest` is as for `history_of`."""
     every = [job for run in runs for job in run.jobs]
     rows: dict[Job | None, int] = {None: -1} | {job: row for row, job in enumerate(every)}
@@ -71,17 +71,17 @@ def history_of_runs(name: str, runs: Sequence[Run], **rest: Any) -> History:
     columns = {column: list(map(attrgetter(column), every)) for column in plain}
     columns["kind"] = [job.kind or job.name for job in every]
     columns["retry_of"] = [rows[job.retry_of] for job in every]
-    jobs = records.jobs_of(run=[n for n, run in enumerate(runs) for _ in run.jobs], **columns)
+    jobs = jobs_of(run=[n for n, run in enumerate(runs) for _ in run.jobs], **columns)
     title, workload, _, start, wall, key, outer, settings = zip(*runs, strict=True)
     of_runs = {"workload": workload, "title": title, "key": key, "start": start, "wall": wall}
     spend: dict[str, Floats] = defaultdict(lambda: np.zeros(len(every)))
     for row, job in enumerate(every):
         for unit, amount in job.spend.items() if job.spend else ():
             spend[unit][row] = amount
-    return records.history_of(
+    return history_of(
         name,
         jobs,
-        records.runs_of(jobs, outer=[rows[job] for job in outer], **of_runs),
+        runs_of(jobs, outer=[rows[job] for job in outer], **of_runs),
         deps=[(row, rows[dep]) for row, job in enumerate(every) for dep in job.deps],
         ordered=True,
         spend=dict(spend),

@@ -13,8 +13,9 @@ import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError, naming, quoted
+from issue_sim.history import joined
 from issue_sim.history.keys import from_keys
-from issue_sim.history.records import FIRST_DATE_NS, History, joined
+from issue_sim.history.records import FIRST_DATE_NS, History
 from issue_sim.history.replay import replay
 from issue_sim.inputs import note_on
 from issue_sim.inputs.dbt import read_dbt

@@ -5,8 +5,11 @@ start. Nothing marks where a build begins. Now and then it rewrites the log in n
 each output's last line; CMake makes it do so whenever it regenerates.
 """
 
+import posixpath
 import re
-from collections.abc import Iterator, Reversible, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Reversible, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,27 +17,198 @@ from typing import NamedTuple
 
 import numpy as np
 
-from issue_sim.errors import InputError, naming, quoted
+from issue_sim.errors import MAX_FILE_BYTES, MAX_NESTING, InputError, naming, quoted, unknown
 from issue_sim.history.pools import time_without_room
 from issue_sim.history.records import UNKNOWN, History, Pool
 from issue_sim.inputs import left_out, note_on
-from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs, linked, with_graph_checked
-from issue_sim.inputs.ninja_file import PHONY, BuildFile, Step, canonical
+from issue_sim.inputs.jobs import (
+    Job,
+    RecordedRun,
+    deps_first,
+    history_of_runs,
+    linked,
+    with_graph_checked,
+)
 from issue_sim.measure import Steps
 from issue_sim.model import OPEN, STAGING
-from issue_sim.model.files import ReadOptions
+from issue_sim.model.files import ReadOptions, read_text
 
 POOL = "jobs"
+PHONY = "phony"
+
+_NAME = r"[A-Za-z0-9_.-]+"
+_LINE = re.compile(r" *#.*\n?|((?:[^$\n]++|\$[\s\S]?)*+)\n?")
+_CONTINUATION = re.compile(r"(\$\$)|\$\n *")
+_BINDING = re.compile(rf" *({_NAME}) *= *(.*)")
+_WORD = re.compile(r"\|[|@]?|:|(?:[^$ :|]++|\$.?)++")
+_ESCAPE = re.compile(rf"\$(?:([$ :^])|\{{({_NAME})\}}|([A-Za-z0-9_-]+))?")
+_MOST_CHARACTERS = 4 * MAX_FILE_BYTES  # of all files and all that their variables expand to
+_FILE_CHARACTERS = 4_096  # what any file counts for, so that their number is limited too
+
 
 _OLDEST, _NEWEST = 5, 7  # versions of the log
 _BY_LONGEST_CHAIN = 6  # The log of ninja 1.12, which changed the order of service.
-_LINE = re.compile(r"(\d{1,12})\t(\d{1,12})\t(-?\d{1,20})\t([^\t]+)\t[0-9a-fA-F]+\s*")
+_LOG_LINE = re.compile(r"(\d{1,12})\t(\d{1,12})\t(-?\d{1,20})\t([^\t]+)\t[0-9a-fA-F]+\s*")
 _MS, _SECOND = 10**6, 10**9
 _MOST_COMPARED = 100
 _CONVINCING_SHARE = 0.25  # of all waiting, at the peak: then the peak was the limit
 
 
-class _Line(NamedTuple):
+# The build file. Ninja's own tools show neither pools nor the order of the steps, and some of them
+# rewrite the log.
+
+
+@dataclass(eq=False, slots=True)
+class BuildStep:
+    """A `build` statement. `number` is its place among them, with includes in their places."""
+
+    number: int
+    rule: str
+    outputs: list[str]
+    inputs: list[str]
+    order_only: list[str]
+    pool: str
+    dyndep: str
+
+    def __str__(self) -> str:
+        return self.outputs[0]
+
+
+class _Scope(NamedTuple):
+    variables: ChainMap[str, str]
+    rules: ChainMap[str, dict[str, str]]
+
+
+class BuildFile:
+    """`steps` by each of their outputs, and `pools` with their depths, where 0 is no limit."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._encoding, self._characters = path, encoding, 0
+        self.pools, self._found = {"console": 1}, list[BuildStep]()
+        self._read(path, scope := _Scope(ChainMap(), ChainMap({PHONY: {}, "dyndep": {}})))
+        self.log_folder = path.parent / scope.variables.get("builddir", "")
+        self.steps = {output: step for step in reversed(self._found) for output in step.outputs}
+        # Fortran and C++ modules have their deps written during the build, in the same syntax.
+        dyndeps = sorted({step.dyndep for step in self._found if step.dyndep})
+        self.missing_dyndeps = [name for name in dyndeps if not (path.parent / name).is_file()]
+        self._found = []
+        for name in set(dyndeps).difference(self.missing_dyndeps):
+            self._read(path.parent / name, scope)
+        for more in self._found:
+            if step := self.steps.get(more.outputs[0]):
+                step.inputs += more.inputs
+                self.steps.update(dict.fromkeys(more.outputs, step))
+
+    def deps_of(self, step: BuildStep) -> list[BuildStep]:
+        """The steps that make its inputs of any kind."""
+        deps = map(self.steps.get, (*step.inputs, *step.order_only))
+        # Old versions of CMake wrote phony targets that name themselves.
+        return [dep for dep in deps if dep and not (dep is step and step.rule == PHONY)]
+
+    def _read(self, path: Path, scope: _Scope, depth: int = 0) -> None:
+        with naming(path):
+            if depth > MAX_NESTING:
+                raise InputError(f"it includes itself, or includes nest over {MAX_NESTING} deep")
+            is_empty = depth and path.is_file() and not path.stat().st_size
+            text = "" if is_empty else read_text(path, self._encoding)
+            self._count(len(text) + _FILE_CHARACTERS)
+            for line, statement, bindings in _statements(text):
+                try:
+                    self._apply(statement, bindings, scope, depth)
+                except InputError as error:
+                    raise error if error.file else InputError(error.cause, f"line {line}") from None
+
+    def _apply(self, statement: str, bindings: dict[str, str], scope: _Scope, depth: int) -> None:
+        keyword, _, rest = statement.partition(" ")
+        if keyword == "build":
+            self._found.append(self._step(rest, bindings, scope))
+        elif keyword == "rule":
+            scope.rules[rest.strip()] = bindings
+        elif keyword == "pool":
+            slots = self._expanded(bindings.get("depth", ""), scope.variables.get).strip()
+            if not re.fullmatch("[0-9]{1,9}", slots):
+                raise InputError("a pool needs a line such as 'depth = 4'")
+            self.pools[rest.strip()] = int(slots)
+        elif keyword in ("include", "subninja"):
+            path = self.path.parent / self._expanded(rest.strip(), scope.variables.get)
+            own = _Scope(scope.variables.new_child(), scope.rules.new_child())
+            self._read(path, own if keyword == "subninja" else scope, depth + 1)
+        elif binding := _BINDING.fullmatch(statement):
+            scope.variables[binding[1]] = self._expanded(binding[2], scope.variables.get)
+        elif keyword != "default":
+            raise InputError(f"{quoted(statement)} is no statement of ninja's")
+
+    def _step(self, text: str, bindings: dict[str, str], scope: _Scope) -> BuildStep:
+        def variable(name: str) -> str:
+            return self._expanded(bindings.get(name, f"${{{name}}}"), scope.variables.get)
+
+        def setting(name: str) -> str:
+            """A step's own value goes before its rule's, and that before the file's."""
+            of_rule = None if name in bindings else scope.rules[rule].get(name)
+            return variable(name) if of_rule is None else self._expanded(of_rule, variable)
+
+        words = _WORD.findall(text)
+        colon = words.index(":") if ":" in words[:-1] else 0
+        if not colon or words[0].startswith("|"):
+            raise InputError("write 'build OUTPUTS: RULE INPUTS'")
+        if (rule := words.pop(colon + 1)) not in scope.rules:
+            raise InputError(unknown("rule", rule, scope.rules))
+        if (pool := setting("pool")) and pool not in self.pools:
+            raise InputError(unknown("pool", pool, self.pools))
+        step = BuildStep(len(self._found), rule, [], [], [], pool, setting("dyndep"))
+        paths, lists = step.outputs, {":": step.inputs, "||": step.order_only, "|@": []}
+        for word in words:  # A validation, after |@, is no dep.
+            if word in lists:
+                paths = lists[word]
+            elif word != "|":
+                paths.append(canonical(self._expanded(word, variable)))
+        return step
+
+    def _expanded(self, text: str, variable: Callable[[str], str | None]) -> str:
+        def value(escape: re.Match[str]) -> str:
+            if not escape.lastindex:
+                raise InputError("a '$' that stands for itself is written '$$'")
+            self._count(len(found := escape[1] or variable(escape[2] or escape[3]) or ""))
+            return found
+
+        return _ESCAPE.sub(value, text) if "$" in text else text
+
+    def _count(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            limit = _MOST_CHARACTERS >> 20
+            raise InputError(f"with its includes and variables it passes the limit of {limit} MiB")
+
+
+def canonical(path: str) -> str:
+    """A path as the log has it. On Windows the build file may have either kind of slash."""
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+def _statements(text: str) -> Iterator[tuple[int, str, dict[str, str]]]:
+    """Each line that is not indented: its number, its text and the bindings indented under it."""
+    statement: tuple[int, str, dict[str, str]] | None = None
+    number = 1
+    for match in _LINE.finditer(text):
+        line = _CONTINUATION.sub(r"\1", line) if "\n" in (line := match[1] or "") else line
+        if line[:1].strip():
+            if statement:
+                yield statement
+            statement = number, line, {}
+        elif statement and (binding := _BINDING.fullmatch(line)):
+            statement[2][binding[1]] = binding[2]
+        elif line.strip():
+            cause = "an indented line has spaces and then NAME = VALUE, under a statement"
+            raise InputError(cause, f"line {number}")
+        number += match[0].count("\n")
+    if statement:
+        yield statement
+
+
+# The log
+
+
+class _LogLine(NamedTuple):
     """`file_time` is the output's or, from version 6, mostly the step's start. 0 is unknown.
 
     It shows the `earliest` and the `latest` date at which the line's build can have begun.
@@ -55,7 +229,7 @@ def read_ninja(text: str, path: Path, options: ReadOptions) -> History:
     rewritten = lines[: _count_rewritten(lines, version)]
     builds = list(filter(None, [rewritten, *_split(lines[len(rewritten) :], version)]))
     graphs = list(_graphs(builds, path, options))
-    runs, gone = list[Run](), list[int]()
+    runs, gone = list[RecordedRun](), list[int]()
     for logged, graph in zip(builds, graphs, strict=True):
         gone += (line.number for line in logged if line.output not in graph.steps)
         known = [line for line in logged if line.output in graph.steps]
@@ -73,7 +247,7 @@ def read_ninja(text: str, path: Path, options: ReadOptions) -> History:
             else:
                 _set_size(jobs)
             wall = max(job.ended for job in jobs)
-            runs.append(Run(title, "ninja", jobs, min(0, wall), wall))
+            runs.append(RecordedRun(title, "ninja", jobs, min(0, wall), wall))
     if gone:
         notes.append(left_out(f"{graphs[-1].path.name} has no such output", gone))
     missing = [name for graph in dict.fromkeys(graphs) for name in graph.missing_dyndeps]
@@ -85,19 +259,19 @@ def read_ninja(text: str, path: Path, options: ReadOptions) -> History:
     return with_graph_checked(history, graphs[-1].path.name, 0)
 
 
-def _read_log(text: str) -> tuple[int, list[_Line], list[str]]:
+def _read_log(text: str) -> tuple[int, list[_LogLine], list[str]]:
     """Its version, its lines and notes."""
     header = re.match(r"\s*# ninja log v(\d{1,3})\b", text)
     if not header or (version := int(header[1])) < _OLDEST:
         raise InputError(f"a ninja log begins '# ninja log v{_OLDEST}', or with a later version")
     lines, damaged = [], []
     for number, line in enumerate(text.split("\n"), 1):
-        if (cells := _LINE.fullmatch(line)) and int(cells[1]) <= int(cells[2]):
+        if (cells := _LOG_LINE.fullmatch(line)) and int(cells[1]) <= int(cells[2]):
             start, end, date = int(cells[1]) * _MS, int(cells[2]) * _MS, int(cells[3])
             # Windows counts hundreds of nanoseconds. The seconds of old versions are no use.
             date = date if date > 10**17 else date * 100 if date > 10**15 else 0
             output = canonical(cells[4])
-            lines.append(_Line(end, start, number, output, date, date - end, date - start))
+            lines.append(_LogLine(end, start, number, output, date, date - end, date - start))
         elif line.strip() and not line.startswith("#"):
             damaged.append(number)
     if not lines:
@@ -113,9 +287,9 @@ def _error(file_time: int) -> int:
     return 20 * _MS if file_time % _SECOND else 2 * _SECOND
 
 
-def _split(lines: Sequence[_Line], version: int) -> Iterator[list[_Line]]:
+def _split(lines: Sequence[_LogLine], version: int) -> Iterator[list[_LogLine]]:
     """A build ends where time runs back, an output comes again, or file times leap ahead."""
-    build: dict[str, _Line] = {}
+    build: dict[str, _LogLine] = {}
     ended = newest = newest_before = 0
     for line in lines:
         # In version 5 a step that copies or links a file has that file's old time.
@@ -130,7 +304,7 @@ def _split(lines: Sequence[_Line], version: int) -> Iterator[list[_Line]]:
     yield sorted(build.values())
 
 
-def _is_just_late(line: _Line, build: Reversible[_Line], ended: int) -> bool:
+def _is_just_late(line: _LogLine, build: Reversible[_LogLine], ended: int) -> bool:
     """Whether a line was only written a little out of turn, and does not begin a build."""
     if ended - line.ended >= _SECOND:
         return False
@@ -140,10 +314,10 @@ def _is_just_late(line: _Line, build: Reversible[_Line], ended: int) -> bool:
     return line.started >= min(each.ended for each in recent)  # so it is not a first step
 
 
-def _count_rewritten(lines: Sequence[_Line], version: int) -> int:
+def _count_rewritten(lines: Sequence[_LogLine], version: int) -> int:
     """How many of the first lines were rewritten: they repeat no output, and are out of order."""
 
-    def began_before(line: _Line, date: int) -> bool:
+    def began_before(line: _LogLine, date: int) -> bool:
         return line.latest + _error(line.file_time) < date
 
     outputs: set[str] = set()
@@ -167,7 +341,7 @@ def _count_rewritten(lines: Sequence[_Line], version: int) -> int:
     return len(outputs)
 
 
-def _graphs(builds: list[list[_Line]], log: Path, options: ReadOptions) -> Iterator[BuildFile]:
+def _graphs(builds: list[list[_LogLine]], log: Path, options: ReadOptions) -> Iterator[BuildFile]:
     """For each build, the build file that has most of its outputs."""
     read = cache(lambda file: BuildFile(file, options.encoding))
     usual = log.with_name("build.ninja")
@@ -193,9 +367,9 @@ def _graphs(builds: list[list[_Line]], log: Path, options: ReadOptions) -> Itera
         yield read(file)
 
 
-def _told_apart(lines: Sequence[_Line], graph: BuildFile) -> Iterator[list[_Line]]:
+def _told_apart(lines: Sequence[_LogLine], graph: BuildFile) -> Iterator[list[_LogLine]]:
     """Where the log alone shows no new build, a step that an earlier one needed does."""
-    build, upstream = list[_Line](), set[Step]()
+    build, upstream = list[_LogLine](), set[BuildStep]()
     for line in lines:
         if (step := graph.steps[line.output]) in upstream:
             yield build
@@ -208,12 +382,12 @@ def _told_apart(lines: Sequence[_Line], graph: BuildFile) -> Iterator[list[_Line
     yield build
 
 
-def _jobs(lines: Sequence[_Line], graph: BuildFile, version: int) -> list[Job]:
+def _jobs(lines: Sequence[_LogLine], graph: BuildFile, version: int) -> list[Job]:
     """Ninja serves in build-file order. From 1.12, the longest chain of commands goes first.
 
     That is `EdgeCmp`, and then `EdgePriorityLess` with `Plan::ComputeCriticalPath`, in its source.
     """
-    origin, jobs = min(line.started for line in lines), dict[Step, Job]()
+    origin, jobs = min(line.started for line in lines), dict[BuildStep, Job]()
     for line in lines:
         step = graph.steps[line.output]
         job = jobs[step] = Job(str(step), POOL, line.ended - line.started, step.rule)
@@ -237,7 +411,7 @@ def _port(pool: str) -> str:
     return f"{pool} pool" if pool in (POOL, OPEN, STAGING) else pool
 
 
-def _is_one_build(lines: Sequence[_Line], jobs: Sequence[Job]) -> bool:
+def _is_one_build(lines: Sequence[_LogLine], jobs: Sequence[Job]) -> bool:
     """Whether these lines of a rewritten log agree with the graph, and on when the build began."""
     dated = [line for line in lines if line.file_time]
     earliest = max((line.earliest for line in dated), default=0)
@@ -257,7 +431,7 @@ def _set_size(jobs: Sequence[Job]) -> None:
             job.pool_size = use.peak if job.pool == POOL else 0
 
 
-def _notes(runs: Sequence[Run]) -> Iterator[str]:
+def _notes(runs: Sequence[RecordedRun]) -> Iterator[str]:
     if len(runs) > 1:
         steps = [sum(job.kind != PHONY for job in run.jobs) for run in runs]
         yield (

@@ -10,8 +10,8 @@ import numpy as np
 
 from issue_sim.errors import MAX_RUN_DEPTH, InputError, naming
 from issue_sim.formatting import counted
-from issue_sim.history.records import UNKNOWN, Detail, Ending, History, Pool, Settings
-from issue_sim.inputs.jobs import Job, Run, deps_first, history_of_runs
+from issue_sim.history.records import UNKNOWN, Ending, History, JobDetail, Pool, RunSettings
+from issue_sim.inputs.jobs import Job, RecordedRun, deps_first, history_of_runs
 from issue_sim.inputs.traces import SLACK, PortNames, Recording, end_of, on_one_clock, overfill
 from issue_sim.measure import Steps
 from issue_sim.model.script import Effect, Try
@@ -24,7 +24,7 @@ _ENDINGS = {
     "timed_out": Ending.TIMED_OUT,
     "aborted": Ending.CANCELLED,
 }
-_NO_DETAIL = Detail()
+_NO_DETAIL = JobDetail()
 
 _Nest = list[Recording]  # a run that is inside no other, and then all inside it, level by level
 
@@ -50,7 +50,7 @@ def history_of_traces(recordings: Iterable[Recording], name: str) -> History:
         raise InputError("a number is too large, so these traces are damaged") from None
 
 
-def _runs(nest: _Nest, name: str) -> Iterator[Run]:
+def _runs(nest: _Nest, name: str) -> Iterator[RecordedRun]:
     inside, around = defaultdict(list), dict[Enclosing | None, Job]()
     for each in nest[1:]:
         inside[each.trace.inside].append(each.trace)
@@ -61,7 +61,7 @@ def _runs(nest: _Nest, name: str) -> Iterator[Run]:
         around |= attempts.around
         workload, times = trace.name or ("" if outer else name), (trace.started_ns, trace.wall_ns)
         key, settings = trace.key or "", _settings(trace)
-        yield Run(each.title, workload, attempts.jobs, *times, key, outer, settings)
+        yield RecordedRun(each.title, workload, attempts.jobs, *times, key, outer, settings)
 
 
 def _nests(runs: Sequence[Recording]) -> list[_Nest]:
@@ -155,7 +155,7 @@ def _size(port: PortTrace) -> int | None:
     return max([1, *(change.slots or 0 for change in port.changes)]) if slots == 0 else slots
 
 
-def _settings(trace: Trace) -> Settings:
+def _settings(trace: Trace) -> RunSettings:
     pauses = [
         max(0, pause.ended_ns - pause.suspended_ns)
         for pause in trace.pauses
@@ -166,7 +166,7 @@ def _settings(trace: Trace) -> Settings:
     # A deadline, or the end of an outer run, aborts a run in the replay too.
     by_outer = trace.inside is not None and trace.cancelled_ns == trace.aborted_ns
     aborted = trace.aborted_ns is not None and not (trace.expired or by_outer)
-    return Settings(
+    return RunSettings(
         trace.on_fault,
         trace.window,
         trace.deadline_ns,
@@ -233,7 +233,7 @@ class _Attempts:
         op = self._trace.ops[label]
         asked = op.attempts or op.refused or (op.skipped and label not in self._not_needed)
         wanted = not op.skipped if op.conditional and asked else None
-        common = Detail(_terms(op), wanted=wanted, pauses=op.pauses)
+        common = JobDetail(_terms(op), wanted=wanted, pauses=op.pauses)
         jobs = [self._attempt(label, *each, common) for each in enumerate(_issued(op), 1)]
         settled = UNKNOWN if op.settled_ns is None else self._trace.started_ns + op.settled_ns
         if op.refusal in ("queue_full", "wait_too_long"):
@@ -255,7 +255,7 @@ class _Attempts:
         self.jobs += jobs
         return jobs[0]
 
-    def _attempt(self, label: str, number: int, visit: Attempt, detail: Detail) -> Job:
+    def _attempt(self, label: str, number: int, visit: Attempt, detail: JobDetail) -> Job:
         op, origin = self._trace.ops[label], self._trace.started_ns
         job = Job(label, op.port, ending=_ENDINGS[visit.ending], queued=origin + visit.queued_ns)
         job.started, job.ended = origin + (visit.issued_ns or 0), origin + visit.ended_ns
@@ -338,7 +338,7 @@ def _time_inside(runs: Iterable[Trace], begin: int, end: int) -> int:
     return total
 
 
-def _around(detail: Detail, runs: Sequence[Trace], returned: bool) -> Detail:
+def _around(detail: JobDetail, runs: Sequence[Trace], returned: bool) -> JobDetail:
     """With how the runs inside an attempt followed one another."""
     # A little is taken off each end, since a run's start and end are read on two clocks.
     spans = [(run.started_ns, run.started_ns + run.wall_ns * 99 // 100) for run in runs]

@@ -11,9 +11,10 @@ from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError
 from issue_sim.formatting import counted, duration, listed, percent
 from issue_sim.measure.demand import Demand
-from issue_sim.measure.detail import DAY, HOUR, WEEK, Detail, Period, detail_of
+from issue_sim.measure.detail import DAY, HOUR, WEEK, Detail, MeasuredPeriods, detail_of
+from issue_sim.measure.estimates import Control
 from issue_sim.measure.measurement import Measurement, run_times_of
-from issue_sim.measure.run_times import PERCENTILES, Control
+from issue_sim.measure.run_times import PERCENTILES
 from issue_sim.measure.tables import RunTable
 from issue_sim.measure.tabulating import OpKey, OpTotals, Tabulator
 from issue_sim.model import Ints, Model, PortModel, is_stream
@@ -44,7 +45,7 @@ def analyse_model(
     The run times are those of the `whole`, if more were played than were measured in detail.
     """
     played, control = whole or (detailed, None)
-    overloaded, period = demand.overloaded_ports(model, played), Period.of(model)
+    overloaded, period = demand.overloaded_ports(model, played), MeasuredPeriods.of(model)
     ports = {
         name: _port_use(name, detailed, demand, port, name in overloaded)
         for name, port in model.ports.items()
@@ -254,7 +255,7 @@ def time_of_period(seconds: float, period: float) -> str:
     return f"{hours:02}:00" if period == DAY else f"{_DAYS[hours // 24 % 7]} {hours % 24:02}:00"
 
 
-def _by_time(detail: Detail, period: Period) -> tuple[TimeOfPeriod, ...]:
+def _by_time(detail: Detail, period: MeasuredPeriods) -> tuple[TimeOfPeriod, ...]:
     """A row for each step in which runs arrived."""
     seconds, steps = period.length_ns / NS_PER_SECOND, sorted(detail.by_time.items())
     runs = sum(times.count for _, (times, _) in steps)

@@ -81,7 +81,7 @@ class Detail(NamedTuple):
     load: Mapping[str, LoadCurve] = {}
 
 
-class Period(NamedTuple):
+class MeasuredPeriods(NamedTuple):
     """A model's longest period, cut into `steps`, and measured from `begin_ns` to `end_ns`."""
 
     length_ns: int
@@ -104,7 +104,9 @@ class Period(NamedTuple):
         return cls(length_ns, steps, warmup * length_ns, periods * length_ns)
 
 
-def measured_spans(tables: Tables, period: Period | None, *, drains: bool) -> tuple[Floats, Floats]:
+def measured_spans(
+    tables: Tables, period: MeasuredPeriods | None, *, drains: bool
+) -> tuple[Floats, Floats]:
     """When measuring begins and ends in each replication.
 
     It covers whole periods, or else goes from the first counted run's arrival to the last one's.
@@ -122,7 +124,7 @@ def measured_spans(tables: Tables, period: Period | None, *, drains: bool) -> tu
 
 def detail_of(tables: Tables, model: Model | None) -> Detail:
     """The detail of a model's replications, or of a record. Pictures go with the examples."""
-    period, runs, visits = Period.of(model) if model else None, tables.runs, tables.visits
+    period, runs, visits = MeasuredPeriods.of(model) if model else None, tables.runs, tables.visits
     # Where the filling of the queues is left out, their draining would dilute the figures.
     warms_up = model and model.runs_per_second and model.runs_measured() < model.runs_played
     begins_ns, ends_ns = measured_spans(tables, period, drains=not warms_up)
@@ -146,7 +148,7 @@ def detail_of(tables: Tables, model: Model | None) -> Detail:
     )
 
 
-def _by_time(tables: Tables, period: Period) -> dict[int, StepTotals]:
+def _by_time(tables: Tables, period: MeasuredPeriods) -> dict[int, StepTotals]:
     runs, totals = tables.runs, {}
     steps = (runs.arrival_ns % period.length_ns * period.steps // period.length_ns).astype(np.int64)
     for step in np.unique(steps[runs.counted]).tolist():

@@ -12,7 +12,7 @@ MOST_SAMPLES: Final = 4
 _MOST_KEPT_OPS: Final = 50_000
 
 
-class Sample:
+class TraceSample:
     """Every so many of a workload's runs, thinned out as they come so that memory is bounded."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Sample:
         ]
 
 
-def examples_of(samples: Mapping[str | None, Sample]) -> tuple[Example, ...]:
+def examples_of(samples: Mapping[str | None, TraceSample]) -> tuple[Example, ...]:
     """Those of each workload, the one with most runs first."""
     examples: list[Example] = []
     for name, sample in sorted(samples.items(), key=lambda named: -named[1].offered):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.errors import InputError, quoted
-from issue_sim.measure.detail import HOUR, Detail, Period, added, measured_spans
-from issue_sim.measure.run_times import Batches, Control, RunTimes
+from issue_sim.measure.detail import HOUR, Detail, MeasuredPeriods, added, measured_spans
+from issue_sim.measure.estimates import Control
+from issue_sim.measure.run_times import Batches, RunTimes
 from issue_sim.measure.tables import Steps
 from issue_sim.measure.tabulating import Tables
 from issue_sim.model import Floats, Ints, Model
@@ -23,7 +24,7 @@ _STAGES = 4
 _FEWEST_FOR_A_TREND = 40  # runs
 
 
-class Group(NamedTuple):
+class RunGroup(NamedTuple):
     """The runs of one workload and tenant, in one batch of replications."""
 
     workload: str | None
@@ -31,7 +32,7 @@ class Group(NamedTuple):
     batch: int
 
 
-Grouped = dict[Group, RunTimes]
+Grouped = dict[RunGroup, RunTimes]
 
 
 class Bill(NamedTuple):
@@ -178,7 +179,7 @@ def waits_of(tables: Tables, port: str | None, batch: int) -> Grouped:
 
 def _groups(
     tables: Tables, rows: Ints, runs: Ints, batch: Ints | int
-) -> Iterator[tuple[Group, Ints]]:
+) -> Iterator[tuple[RunGroup, Ints]]:
     """The rows, by the group of the run that each belongs to."""
     tenants: list[str | None] = [*tables.tenants, None]
     workload, tenant = tables.runs.workload[runs], tables.runs.tenant[runs]
@@ -187,13 +188,13 @@ def _groups(
     order = codes.argsort(kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(rows) else ():
         one = places[0]
-        group = Group(tables.workloads[workload[one]], tenants[tenant[one]], int(batches[one]))
+        group = RunGroup(tables.workloads[workload[one]], tenants[tenant[one]], int(batches[one]))
         yield group, rows[places]
 
 
 def trend_of(tables: Tables, model: Model) -> Trend:
     """Under a pattern the stages are whole periods, so that a peak is no trend."""
-    runs, period, trend = tables.runs, Period.of(model), Trend()
+    runs, period, trend = tables.runs, MeasuredPeriods.of(model), Trend()
     streams = [
         each.name
         for each in model.workloads
@@ -218,7 +219,9 @@ def trend_of(tables: Tables, model: Model) -> Trend:
 
 def bills_of(tables: Tables, model: Model, numbers: Sequence[int]) -> dict[int, Bill]:
     """Those of the replications with these numbers."""
-    begins_ns, ends_ns = measured_spans(tables, Period.of(model), drains=not model.runs_per_second)
+    begins_ns, ends_ns = measured_spans(
+        tables, MeasuredPeriods.of(model), drains=not model.runs_per_second
+    )
     hour_ns, charges = HOUR * NS_PER_SECOND, np.zeros(len(numbers))
     for log in tables.logs:
         if (port := model.ports.get(log.name)) and port.autoscale:

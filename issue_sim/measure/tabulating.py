@@ -15,7 +15,7 @@ import numpy as np
 from issue_sim.backends import collected_rarely
 from issue_sim.backends.simulator import Playing, ScriptedRun, Simulator
 from issue_sim.backends.work import Sizes
-from issue_sim.measure.examples import MOST_SAMPLES, Sample, examples_of, without_holds
+from issue_sim.measure.examples import MOST_SAMPLES, TraceSample, examples_of, without_holds
 from issue_sim.measure.tables import (
     DTYPES,
     STATUSES,
@@ -106,7 +106,7 @@ def tabulate(script: Script, *, visits: bool = True) -> Tables:
     return tabulator.tables()
 
 
-class _Rows:
+class _GrowingTable:
     """A table of this `kind` that grows as a flat list, and moves to NumPy in small blocks."""
 
     def __init__(self, kind: Any) -> None:
@@ -136,7 +136,7 @@ class _Rows:
         return self._kind._make(map(np.ndarray.astype, columns, types))
 
 
-class _Op:
+class _OpEntry:
     """Where an op is written down: its sums, and the codes of its ports."""
 
     def __init__(self, totals: OpTotals, ports: list[int]) -> None:
@@ -144,16 +144,16 @@ class _Op:
         self.ports = ports
 
 
-class _Graph:
+class _WorkloadOps:
     """A workload that counts under this `name`, and its ops by ordinal, with None for each hold."""
 
     def __init__(self, workload: Workload, name: str | None) -> None:
         self.workload = workload
         self.name = name
         self.holds = workload.holds
-        self.ops: list[_Op | None] = []
+        self.ops: list[_OpEntry | None] = []
 
-    def op(self, run: Run, op: int) -> _Op | None:
+    def op(self, run: Run, op: int) -> _OpEntry | None:
         return self.ops[op if op < len(self.ops) else run.parents[op]]
 
 
@@ -173,10 +173,10 @@ class Tabulator:
         self._with_visits = visits or paths
         self._with_paths = paths
         self._most_samples = MOST_SAMPLES if examples else 0
-        self._runs = _Rows(RunTable)
-        self._visits = _Rows(VisitTable)
-        self._waits = _Rows(WaitTable)
-        self._spends: dict[str, _Rows] = defaultdict(lambda: _Rows(SpendTable))
+        self._runs = _GrowingTable(RunTable)
+        self._visits = _GrowingTable(VisitTable)
+        self._waits = _GrowingTable(WaitTable)
+        self._spends: dict[str, _GrowingTable] = defaultdict(lambda: _GrowingTable(SpendTable))
         self._workloads: dict[str | None, int] = {}
         self._tenants: dict[str, int] = {}
         self._ports: dict[tuple[str, str | None], int] = {}
@@ -184,11 +184,11 @@ class Tabulator:
         self._queued: list[int] = []
         self._totals: dict[OpKey, OpTotals] = {}
         self._closing_ns: dict[str | None, int] = {}
-        self._samples: dict[str | None, Sample] = {}
+        self._samples: dict[str | None, TraceSample] = {}
         self._replications: list[tuple[int, int]] = []  # each one's first run and offset
         self._epoch_ns = self._offset_ns = self._end_ns = 0
-        self._graphs: dict[object, _Graph] = {}
-        self._last_graph: _Graph | None = None
+        self._graphs: dict[object, _WorkloadOps] = {}
+        self._last_graph: _WorkloadOps | None = None
         self._hurt_inside: dict[int, int] = {}  # by the id of the outermost run's script
         # Of the run that is being read:
         self._start_ns = self._waited_ns = 0
@@ -273,12 +273,14 @@ class Tabulator:
             self._queued.append(0)
         return code
 
-    def _op(self, name: str | None, outer: RunScript | None, label: str, ports: list[int]) -> _Op:
+    def _op(
+        self, name: str | None, outer: RunScript | None, label: str, ports: list[int]
+    ) -> _OpEntry:
         port = self._logs[ports[0]].name
         key = OpKey(_counts_as(name, outer), label, port, None if outer is None else name)
         if key not in self._totals:
             self._totals[key] = OpTotals(frozenset([self._logs[each].name for each in ports]))
-        return _Op(self._totals[key], ports)
+        return _OpEntry(self._totals[key], ports)
 
     # From the machine's lists
 
@@ -300,13 +302,13 @@ class Tabulator:
         refusals = [each.kind for each in run.refusals.values()] if run.refusals else None
         self._end_run(script, graph.name, run.ended_at, run.status, refusals)
 
-    def _graph_of(self, workload: Workload, outer: RunScript | None) -> _Graph:
+    def _graph_of(self, workload: Workload, outer: RunScript | None) -> _WorkloadOps:
         last = self._last_graph
         if last is not None and last.workload is workload and outer is None:
             return last
         name = _counts_as(workload.name, outer)
         if (graph := self._graphs.get((id(workload), name, outer is None))) is None:
-            graph = self._graphs[id(workload), name, outer is None] = _Graph(workload, name)
+            graph = self._graphs[id(workload), name, outer is None] = _WorkloadOps(workload, name)
             for op, label in enumerate(workload.labels if self._with_ops else ()):
                 ports = [self._port(port) for port in workload.ports_of(op)]
                 is_hold = op in graph.holds
@@ -314,7 +316,7 @@ class Tabulator:
         self._last_graph = graph if outer is None else None
         return graph
 
-    def _read_visits(self, run: Run, graph: _Graph) -> None:
+    def _read_visits(self, run: Run, graph: _WorkloadOps) -> None:
         for op in range(len(run.states)):
             if (
                 own := graph.op(run, op)
@@ -330,7 +332,7 @@ class Tabulator:
                 self._add_attempts(own, visits_of(run, op), slots, spend, op in run.refusals)
             self._held_ns = 0
 
-    def _read_path(self, run: Run, graph: _Graph) -> None:
+    def _read_path(self, run: Run, graph: _WorkloadOps) -> None:
         """S10 for a graph with no fallbacks, from the last op to settle backward."""
         turns, turn = [0] * len(run.states), -1
         for op in run.settled:
@@ -354,7 +356,7 @@ class Tabulator:
                     if turn < turns[dep] < before:
                         turn = turns[dep]
 
-    def _read_ending(self, run: Run, graph: _Graph) -> None:
+    def _read_ending(self, run: Run, graph: _WorkloadOps) -> None:
         is_failure = run.failures and not run.abandoned
         if is_failure and (own := graph.op(run, run.ranked_failures()[0].op)) is not None:
             own.totals.failed_runs += 1
@@ -374,7 +376,7 @@ class Tabulator:
         name = _counts_as(trace.name, outer)
         is_counted = self._begin_run(script, start_ns, trace.expired)
         ports = {n: self._port(n, p.id if script is None else None) for n, p in trace.ports.items()}
-        ops: dict[str, _Op] = {}
+        ops: dict[str, _OpEntry] = {}
         for label, op in trace.ops.items():
             codes = [ports[port] for port in (op.port, *op.other_ports)]
             own = ops[label] = self._op(trace.name, outer, op.parent or label, codes)
@@ -395,7 +397,7 @@ class Tabulator:
         refusals = [op.refusal for op in trace.ops.values() if op.refused]
         self._end_run(script, name, trace.wall_ns, trace.status, refusals)
 
-    def _read_traced_path(self, trace: Trace, ops: dict[str, _Op]) -> None:
+    def _read_traced_path(self, trace: Trace, ops: dict[str, _OpEntry]) -> None:
         if len(ops) == 1:  # Many records are of lone calls, whose paths need no search.
             [(label, op)] = trace.ops.items()
             if op.status == "retired" and len(op.attempts) == 1 and op.issued_ns is not None:
@@ -454,7 +456,12 @@ class Tabulator:
         )
 
     def _add_attempts(
-        self, op: _Op, attempts: Sequence[Attempt], slots: int, spend: Spend | None, refused: bool
+        self,
+        op: _OpEntry,
+        attempts: Sequence[Attempt],
+        slots: int,
+        spend: Spend | None,
+        refused: bool,
     ) -> None:
         """All of one op."""
         op.totals.refused += refused and self._measured
@@ -470,7 +477,7 @@ class Tabulator:
         is_late = self._expired and attempts[-1].issued_ns is None
         self._add_op(op, queue_ns, run_ns, refused or is_late)
 
-    def _add_attempt(self, op: _Op, attempt: Attempt, slots: int, spend: Spend | None) -> int:
+    def _add_attempt(self, op: _OpEntry, attempt: Attempt, slots: int, spend: Spend | None) -> int:
         """Return when it left the queue."""
         queued, issued, ended = (
             attempt.queued_ns - self._held_ns,
@@ -486,7 +493,7 @@ class Tabulator:
         return issued
 
     def _add_visit(
-        self, op: _Op, times: _Times, slots: int, spend: Spend | None, group: GroupTrace | None
+        self, op: _OpEntry, times: _Times, slots: int, spend: Spend | None, group: GroupTrace | None
     ) -> None:
         if not self._with_visits:
             return
@@ -508,7 +515,7 @@ class Tabulator:
                 for unit, amount in spend.items():
                     totals.spent[unit] = totals.spent.get(unit, 0.0) + amount
 
-    def _add_op(self, op: _Op, queue_ns: int, run_ns: int, gave_up: bool = False) -> None:
+    def _add_op(self, op: _OpEntry, queue_ns: int, run_ns: int, gave_up: bool = False) -> None:
         if self._measured:
             op.totals.ops += 1
             op.totals.queue_ns += queue_ns
@@ -519,7 +526,7 @@ class Tabulator:
                     self._logs[port].shares_ops = True
         self._add_wait(op, queue_ns, gave_up)
 
-    def _add_wait(self, op: _Op, wait_ns: int, gave_up: bool) -> None:
+    def _add_wait(self, op: _OpEntry, wait_ns: int, gave_up: bool) -> None:
         if self._with_waits and self._measured:
             for port in op.ports:
                 self._waits.add((self._runs.count, port, wait_ns, gave_up, port == op.ports[0]))
@@ -545,10 +552,10 @@ class Tabulator:
             length_ns = max([c.ended_ns for c in calls]) - min([c.began_ns for c in calls])
             self._closing_ns[name] = self._closing_ns.get(name, 0) + length_ns
 
-    def _sample_wanting(self, name: str | None) -> Sample | None:
+    def _sample_wanting(self, name: str | None) -> TraceSample | None:
         sample = self._samples.get(name)
         if sample is None and len(self._samples) < self._most_samples:
-            sample = self._samples[name] = Sample()
+            sample = self._samples[name] = TraceSample()
         return sample if sample is not None and sample.wants() else None
 
 

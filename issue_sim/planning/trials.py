@@ -147,7 +147,7 @@ class Trials:
                 # A run's work is the same in any traffic, so one sample does for all.
                 demand = Demand.of(experiment, self.sample)
             most = setup.replications or measure.MAX_REPLICATIONS
-            variate = measure.ControlVariate.of(experiment, most, setup.effort)
+            variate = measure.ControlVariate.of(experiment.model, setup.seed, most, setup.effort)
             self._draws[model.traffic] = Draws(experiment, demand, variate)
         return self._draws[model.traffic]
 
@@ -256,7 +256,8 @@ class Trial:
         _, demand, variate = self.draws
         if variate is None or demand.exceeds(self.model):
             return None
-        return variate.scores(self.model, demand, tail_of(self.targets, self.measurement))
+        tail = tail_of(self.targets, self.measurement)
+        return variate.scores(demand.loads_per_run(self.model), tail)
 
     @property
     def judged(self) -> _Judgement:

@@ -5,7 +5,6 @@ from random import Random
 import pytest
 
 import issue_sim
-from issue_sim.inputs import ninja_file
 from tests.engines.reading import deps_of, notes_of, order_of, played, records_of, refusal
 
 SECOND = 10**9
@@ -261,5 +260,5 @@ def test_no_file_that_was_read_is_overwritten(project, command, tmp_path):
     ],
 )
 def test_a_bad_build_file_is_refused_with_its_place(project, monkeypatch, graph, cause):
-    monkeypatch.setattr(ninja_file, "_MOST_CHARACTERS", 2**20)
+    monkeypatch.setattr("issue_sim.inputs.ninja._MOST_CHARACTERS", 2**20)
     assert cause in refusal(project(graph, in_turn("a")))

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from issue_sim.measure import BATCHES
-from issue_sim.measure.run_times import student_cdf, student_quantile
+from issue_sim.measure.estimates import student_cdf, student_quantile
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 9, BATCHES - 1])

@@ -9,8 +9,7 @@ import pytest
 
 import issue_sim
 from issue_sim.backends import collected_rarely
-from issue_sim.measure import experiment, run_times
-from issue_sim.measure.experiment import Experiment, Workers
+from issue_sim.measure import BATCHES, Experiment, Workers, experiment, run_times, workers
 from issue_sim.measure.run_times import RunTimes
 from issue_spec import check_traces
 from tests.planning.models import exponential, one_op, queue
@@ -19,7 +18,7 @@ MODEL = queue(2, exponential(1), 1.5, 60)
 
 
 def test_a_seed_gives_one_result_wherever_it_is_computed(monkeypatch):
-    monkeypatch.setattr(experiment, "_START_UP", 0)
+    monkeypatch.setattr(workers, "_START_UP", 0)
     before = set(multiprocessing.active_children())  # Other tests' `in_process` workers.
     alone = issue_sim.run(MODEL, seed=3, replications=25)
     assert issue_sim.run(MODEL, seed=3, replications=25, workers=2) == alone
@@ -58,7 +57,7 @@ def test_jobs_are_drawn_only_a_little_ahead_of_their_results():
 
 
 def test_no_more_processes_are_started_than_there_are_cores():
-    assert Workers(None, 100_000, None).count == experiment.cores()
+    assert Workers(None, 100_000, None).count == workers.cores()
 
 
 def test_what_is_kept_does_not_grow_with_the_replications(monkeypatch):
@@ -71,7 +70,7 @@ def test_what_is_kept_does_not_grow_with_the_replications(monkeypatch):
         draws = Experiment.of(model, 0, replications, Workers(None, 1, None))
         return len(pickle.dumps(draws.measure("", model)))
 
-    assert kept(20 * run_times.BATCHES) < 1.1 * kept(4 * run_times.BATCHES)
+    assert kept(20 * BATCHES) < 1.1 * kept(4 * BATCHES)
 
 
 def test_rounding_many_run_times_keeps_the_figures():

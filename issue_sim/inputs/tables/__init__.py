@@ -14,8 +14,8 @@ import numpy as np
 from numpy import isnan
 
 from issue_sim.errors import InputError, folded, quoted
-from issue_sim.history import records
-from issue_sim.history.records import UNKNOWN, Ending, History, Jobs, Pool, Words
+from issue_sim.history import history_of, jobs_of, runs_of
+from issue_sim.history.records import UNKNOWN, Ending, History, JobColumns, Pool, Words
 from issue_sim.inputs.tables.headers import Column, slot_of
 from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in
 from issue_sim.inputs.tables.rows import Rows, groups_of, mapped
@@ -34,7 +34,7 @@ def read_table(
     """The runs in a table. `name` stands in for missing names, and `link` for a deps column."""
     parts = _parts(Rows(sheet, date_order), name, link)
     sheet.cells.clear()  # Cells and rows are freed before the history sorts its own columns.
-    return records.history_of(name, **parts)
+    return history_of(name, **parts)
 
 
 def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:
     sources, jobs, deps = _jobs(rows, grouping, links)
     firsts = np.empty(jobs.run.max() + 1, np.int64)  # some row of each run
     firsts[jobs.run] = sources
-    runs = records.runs_of(
+    runs = runs_of(
         jobs,
         workload=mapped(rows.words("application"), lambda text: text or name)[firsts],
         title=_titles(rows, grouping, firsts, name),
@@ -83,7 +83,7 @@ def _parts(rows: Rows, name: str, link: _Linker | None) -> dict[str, Any]:
     }
 
 
-def _jobs(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, Jobs, Ints]:
+def _jobs(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, JobColumns, Ints]:
     """Each job's row in the table, the jobs with the joins last, and the pairs of their deps."""
     used, copies = np.flatnonzero(rows.used), _further_tasks(rows)
     joins = np.arange(len(links.joins)) + len(rows.used)
@@ -104,7 +104,7 @@ def _jobs(rows: Rows, grouping: Grouping, links: Links) -> tuple[Ints, Jobs, Int
     ended = column(_in_ns(rows.end), UNKNOWN)
     for join, dep in deps[is_join[deps[:, 0]]].tolist():
         ended[join] = max(ended[join], ended[dep])
-    jobs = records.jobs_of(
+    jobs = jobs_of(
         run=groups_of(run),
         name=_names(rows, grouping)[sources].where(is_join, "joined"),
         pool=_pool_names(rows)[sources].where(is_join, OPEN),
