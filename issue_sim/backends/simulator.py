@@ -61,6 +61,7 @@ class Alarm(simpy.Event):
 
     __slots__ = ("callbacks", "env", "subject")
 
+    callbacks: list[Any]
     subject: Any
     _ok = True
     _value = None
@@ -119,7 +120,7 @@ class SimpyBackend(ABC):
         """Set as `simpy.Timeout` is, which takes no priority."""
         alarm: Alarm = Alarm()
         alarm.env = self.env
-        alarm.callbacks = [callback]  # type: ignore[list-item]
+        alarm.callbacks = [callback]
         alarm.subject = subject
         self._schedule(alarm, rank, self.ahead_ns + delay_ns)
         return alarm
@@ -291,6 +292,7 @@ class Simulator(SimpyBackend):
         self.sizes = autoscaled_sizes(self.ports)
         self._step: Any = self.env.step
         self._peek: Any = self.env.peek
+        self._event_ns = 0  # SimPy's time while arrivals remain. Asking it for that is slow.
         self._arrivals: Any = iter(script.runs)
         self._loops = Loops()
         self._started = 0
@@ -318,14 +320,15 @@ class Simulator(SimpyBackend):
     def _advance(self) -> None:
         """An arrival that comes before SimPy's next event needs no event of its own."""
         if (script := self._next_arrival) is not None:
-            next_event_ns = self._peek()
-            if script.arrival_ns < next_event_ns:
-                self.ahead_ns += script.arrival_ns - self.now
+            arrival_ns, due_ns = script.arrival_ns, self._peek()  # With no event, a float: inf.
+            if not isinstance(due_ns, int) or arrival_ns < due_ns:
+                self.ahead_ns = arrival_ns - self._event_ns
                 self._arrive(script)
                 return
-            if script.arrival_ns == next_event_ns:  # Their ranks must decide.
+            self._event_ns = due_ns
+            if arrival_ns == self._event_ns:  # Their ranks must decide.
                 self._next_arrival = None
-                self.call_after(ARRIVAL, next_event_ns - self.now, partial(self._arrive, script))
+                self.call_after(ARRIVAL, arrival_ns - self.now, partial(self._arrive, script))
         self.ahead_ns = 0
         self._step()
 

@@ -36,7 +36,7 @@ class Timers(Protocol):
     def now(self) -> int:
         """The time since the script began."""
 
-    def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
+    def call_after(self, rank: int, delay_ns: int, call: Callback) -> Cancel:
         """Set a timer, and return what cancels it."""
 
 
@@ -168,10 +168,9 @@ class SlowedWork:
         while self._ends and self._ends[0][1] not in self._pieces:
             heappop(self._ends)
         if self._ends:
-            left_ns = round((self._ends[0][0] - self._progress) * self._slowing(self._in_use))
-            self._cancel_timer = self._timers.call_after(
-                self._rank, max(left_ns, 0), self._end_first
-            )
+            work_ns = max(self._ends[0][0] - self._progress, 0.0)
+            left_ns = round(work_ns * self._slowing(self._in_use))
+            self._cancel_timer = self._timers.call_after(self._rank, left_ns, self._end_first)
 
 
 class TimedWork:

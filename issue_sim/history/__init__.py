@@ -3,11 +3,9 @@
 `records` says what a history is. Here one is put together, from rows in any order or from others.
 """
 
-import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from enum import IntEnum
-from typing import Any, Final, Literal, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any, Final
 from zlib import crc32
 
 import numpy as np
@@ -29,11 +27,8 @@ from issue_sim.history.records import (
     mixed,
     outermost,
 )
-from issue_sim.measure import Flags as Flags
-from issue_sim.model import Floats, Ints
-from issue_sim.model.script import Effect
+from issue_sim.model import Ints
 from issue_spec.errors import CycleError
-from issue_spec.limits import PLAIN, OnFault, RateLimit, Terms, UndoPolicy
 from issue_spec.machine.graph import canonical_order
 
 _USUAL_JOB: Final = (
@@ -221,6 +216,5 @@ def _stacked(parts: Sequence[Any]) -> Any:
         return Words.of(texts, len(texts))
     if isinstance(first, np.ndarray):
         return np.concatenate(parts)
-    return type(first)(
-        *(_stacked([getattr(part, c.name) for part in parts]) for c in fields(first))
-    )
+    columns = ([getattr(part, each.name) for part in parts] for each in fields(first))
+    return type(first)(*map(_stacked, columns))

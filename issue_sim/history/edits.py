@@ -160,9 +160,8 @@ def _detail(detail: JobDetail, name: str, op: schema.Op, keys: Mapping[str, Any]
     if op.retry:
         new = op.retry.policy()
         fields = {key if hasattr(new, key) else f"{key}_ns" for key in keys["retry"]}
-        terms = replace(
-            terms, retry=replace(terms.retry or new, **{key: getattr(new, key) for key in fields})
-        )
+        changes = {key: getattr(new, key) for key in fields}
+        terms = replace(terms, retry=replace(terms.retry or new, **changes))
     if op.batch:
         batch = replace(terms.batch or BatchPolicy(name, 1, 0), size=op.batch.size)
         if "max_wait" in keys["batch"]:

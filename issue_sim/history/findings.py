@@ -11,15 +11,17 @@ import numpy as np
 from issue_sim.formatting import counted, duration, shortened
 from issue_sim.history.demand import about_unfinished, as_it_went, completed, loops_in
 from issue_sim.history.pools import (
+    MANY_RUNS,
     PoolTimes,
     by_sizes,
+    on_cores,
+    slowdown_of,
     stated_sizes,
     times_by_pool,
     with_possible_sizes,
 )
 from issue_sim.history.records import UNKNOWN, Ending, History
 from issue_sim.history.scripts import runs_to_play
-from issue_sim.history.slowdown import MANY_RUNS, on_cores, slowdown_of
 from issue_sim.measure import tabulate
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import OPEN, PortModel, with_built_in_ports

@@ -132,9 +132,7 @@ def _column(column: Ints | Words) -> _StoredColumn:
     origin = int(column[known].min()) if known.any() else 0
     unit = int(np.gcd.reduce(column[known] - origin)) or 1
     counts = _one_if_alike(np.where(known, (column - origin) // unit, -1))
-    return _StoredColumn(
-        _lines([None if each < 0 else each for each in counts]), None, origin, unit
-    )
+    return _StoredColumn(_lines([None if n < 0 else n for n in counts]), None, origin, unit)
 
 
 def _one_if_alike(numbers: Ints) -> list[int]:
@@ -171,9 +169,7 @@ def _detail(keys: dict[str, Any]) -> JobDetail:
 
 
 def _checked(keys: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    return {
-        name: msgspec.convert(value, kind.__annotations__[name]) for name, value in keys.items()
-    }
+    return {name: msgspec.convert(keys[name], kind.__annotations__[name]) for name in keys}
 
 
 def _read(column: _StoredColumn, count: int) -> Any:
@@ -203,9 +199,7 @@ def _history(recorded: _Recorded, name: str) -> History:
         spend={unit: np.array(text.split(), float) for unit, text in recorded.spend.items()},
         other_pools=extras.other_pools,
         details={row: _detail(keys) for row, keys in extras.details.items()},
-        settings={
-            run: RunSettings(**_checked(keys, RunSettings)) for run, keys in extras.settings.items()
-        },
+        settings={n: RunSettings(**_checked(k, RunSettings)) for n, k in extras.settings.items()},
         alone=recorded.alone,
         notes=tuple(recorded.notes),
     )
@@ -213,9 +207,7 @@ def _history(recorded: _Recorded, name: str) -> History:
 
 def _checksum(recorded: _Recorded) -> int:
     """Of all but the notes and the names, whatever an editor does to white space."""
-    columns = [
-        each for table in (recorded.jobs, recorded.runs) for _, each in sorted(table.items())
-    ]
+    columns = [table[name] for table in (recorded.jobs, recorded.runs) for name in sorted(table)]
     parts = [f"{each.values} {each.origin} {each.unit} {len(each.texts or ())}" for each in columns]
     parts += [str(recorded.count), recorded.deps, recorded.extras, *sorted(recorded.spend.values())]
     return crc32("".join("".join(parts).split()).encode())

@@ -135,7 +135,7 @@ class RunSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    """A pool of slots."""
+    """What a record says of a pool of slots. A replay makes a port of it."""
 
     slots: int | None = None  # None if the record does not state it
     slot: str | None = None  # what one is, such as "GPU"
@@ -237,11 +237,10 @@ class History:
 
     @property
     def ready(self) -> Ints:
-        """When only its pool stood in each job's way. All before a retry is taken for backoff."""
+        """When each job began to wait for slots. A retry with no such time waited for none."""
         jobs = self.jobs
-        queued = np.where(
-            (jobs.queued == UNKNOWN) & (jobs.retry_of >= 0), jobs.started, jobs.queued
-        )
+        is_untimed_retry = (jobs.queued == UNKNOWN) & (jobs.retry_of >= 0)
+        queued = np.where(is_untimed_retry, jobs.started, jobs.queued)
         return np.maximum(self.deps_ended, np.maximum(queued, jobs.eligible))
 
     def users_of(self, pool: str) -> Flags:
@@ -280,7 +279,7 @@ class History:
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
     def with_copies(self, rows: Ints, deps: ArrayLike = ()) -> "History":
-        """With these jobs again after all others, for `taken` to sort in, and further `deps`."""
+        """With copies of these jobs at the end, and further `deps`. `taken` then sorts them in."""
         every = np.concatenate([np.arange(len(self.jobs)), rows])
         return replace(
             self._gathered(np.arange(len(self.runs)), every),

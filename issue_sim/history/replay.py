@@ -186,9 +186,9 @@ class Replay(Model):
     @property
     def more_slots_may_be_slower(self) -> bool:
         """Jobs that are served in the order of arriving never start later on more slots."""
-        few_graphs = self.runs_played < _FEW_RUNS and bool(
-            self.work.deps.size or self.work.other_pools or self.work.jobs.priority.any()
-        )
+        work = self.work
+        has_order = work.deps.size or work.other_pools or work.jobs.priority.any()
+        few_graphs = self.runs_played < _FEW_RUNS and bool(has_order)
         return few_graphs or self.order_matters or any(port.slows for port in self.ports.values())
 
     def why_unsteady(self) -> str | None:
@@ -293,9 +293,8 @@ class Replay(Model):
         """With these keys, nested as in a model file, in place of any that it had."""
         own = {key: keys[key] for key in edits.FILE_KEYS if key in keys}
         found = with_built_in_ports(self.findings.ports, {OPEN, STAGING})
-        given = read_at(
-            "ports", partial(validate, kind=dict[str, dict[str, Any]]), own.get("ports", {})
-        )
+        as_tables = partial(validate, kind=dict[str, dict[str, Any]])
+        given = read_at("ports", as_tables, own.get("ports", {}))
         whole = {name: port_keys(found.get(name, PortModel()), given[name]) for name in given}
         file, ports = model_file(own | {"ports": whole}), dict(self.ports)
         for name, port in ports_from(file).items():

@@ -93,14 +93,11 @@ def with_steps_before(
     waited_for = chosen[deps[0]]
     waited_for[np.searchsorted(deps[0], falls_back, "right") - 1] = False
     of_steps = [new[rows.searchsorted(deps[0, waited_for])], deps[1, waited_for]]
-    longer = history.with_copies(rows).with_cells(
-        new, duration=durations[rows], pool=pool, ending=ending, **_OF_A_STEP
-    )
+    cells = _OF_A_STEP | {"duration": durations[rows], "pool": pool, "ending": ending}
     codes = np.append(names.codes, names.codes[rows] + len(names.texts))
+    texts = [*names.texts, *(f"{name} ({what})" for name in names.texts)]
     longer = replace(
-        longer.with_jobs(
-            name=Words(codes, [*names.texts, *(f"{n} ({what})" for n in names.texts)])
-        ),
+        history.with_copies(rows).with_cells(new, **cells).with_jobs(name=Words(codes, texts)),
         deps=np.concatenate([[rows, new], of_steps, deps], axis=1),
         spend={unit: np.append(each, 0 * new) for unit, each in history.spend.items()},
         details=history.details,
@@ -157,11 +154,9 @@ class _RunScripts:
 
 
 @lru_cache(maxsize=4_096)
-def _terms(own: Terms, priority: int, claim: int, spends: bool, computes_slots: bool) -> Terms:
-    computes_slots |= own.computes_slots
-    terms = replace(
-        own, priority=priority, slots=claim, spends=spends, computes_slots=computes_slots
-    )
+def _terms(own: Terms, priority: int, claim: int, spends: bool, computes: bool) -> Terms:
+    computes |= own.computes_slots
+    terms = replace(own, priority=priority, slots=claim, spends=spends, computes_slots=computes)
     return PLAIN if terms == PLAIN else terms
 
 
@@ -194,15 +189,11 @@ class _Builder:
     def _hashes(self) -> Ints:
         history, jobs, mixed = self._history, self._history.jobs, records.mixed
         (job, dep), needs = history.deps, np.zeros(len(jobs), np.int64)
-        np.add.at(
-            needs, job, mixed(self._ordinals[dep], np.arange(len(job)) - self._first_deps[job])
-        )
-        needs[list(history.details)] ^= np.array(
-            [hash(d.terms) for d in history.details.values()], int
-        )
-        needs[list(history.other_pools)] ^= np.array(
-            list(map(hash, history.other_pools.values())), int
-        )
+        places = np.arange(len(job)) - self._first_deps[job]  # of each dep among its job's
+        np.add.at(needs, job, mixed(self._ordinals[dep], places))
+        terms = {row: detail.terms for row, detail in history.details.items()}
+        for by_row in terms, history.other_pools:
+            needs[list(by_row)] ^= np.array(list(map(hash, by_row.values())), int)
         hashes = self._ordinals
         columns = (self._names.codes, jobs.pool.codes, jobs.claim, jobs.priority, self._holds)
         for column in (*columns, self._spends + 2 * self._computes, needs):

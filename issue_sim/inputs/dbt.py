@@ -20,13 +20,13 @@ from msgspec import Meta, Struct, field
 
 from issue_sim.errors import MAX_DURATION_NS, MAX_SLOTS, InputError, naming, quoted
 from issue_sim.history.records import UNKNOWN, Ending, History, Pool
-from issue_sim.inputs import note_on
-from issue_sim.inputs.jobs import (
+from issue_sim.inputs import (
     Job,
     RecordedRun,
     deps_first,
     history_of_runs,
     linked,
+    note_on,
     with_graph_checked,
 )
 from issue_sim.measure import Steps

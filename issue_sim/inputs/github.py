@@ -19,8 +19,7 @@ from msgspec import Meta, Struct, field
 
 from issue_sim.errors import MAX_NESTING, InputError, naming, quoted, unknown
 from issue_sim.history.records import History
-from issue_sim.inputs import note_on
-from issue_sim.inputs.jobs import deps_first, with_graph_checked
+from issue_sim.inputs import deps_first, note_on, with_graph_checked
 from issue_sim.inputs.tables import read_table
 from issue_sim.inputs.tables.links import Links, in_groups
 from issue_sim.inputs.tables.rows import Rows

@@ -11,7 +11,7 @@ import numpy as np
 from issue_sim.errors import MAX_RUN_DEPTH, InputError, naming
 from issue_sim.formatting import counted
 from issue_sim.history.records import UNKNOWN, Ending, History, JobDetail, Pool, RunSettings
-from issue_sim.inputs.jobs import Job, RecordedRun, deps_first, history_of_runs
+from issue_sim.inputs import Job, RecordedRun, deps_first, history_of_runs
 from issue_sim.inputs.traces import SLACK, PortNames, Recording, end_of, on_one_clock, overfill
 from issue_sim.measure import Steps
 from issue_sim.model.script import Effect, Try

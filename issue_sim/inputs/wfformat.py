@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from issue_sim.errors import MAX_AMOUNT, MAX_DURATION_NS, MAX_SLOTS, InputError, quoted, unknown
 from issue_sim.history.records import UNKNOWN, History, Pool
-from issue_sim.inputs.jobs import Job, RecordedRun, history_of_runs
+from issue_sim.inputs import Job, RecordedRun, history_of_runs
 from issue_sim.model.files import parse_duration
 from issue_sim.model.validation import validate
 
@@ -79,9 +79,8 @@ def read_wfformat(data: Mapping[str, Any], title: str) -> History:
     name, execution = instance.name or title, instance.workflow.execution
     jobs = _jobs(instance.workflow.specification, execution.tasks)
     cores, notes = _pool_size(execution.machines, max(job.claim for job in jobs))
-    run = RecordedRun(
-        title, name, jobs, wall=parse_duration(execution.makespan_in_seconds or 0) or UNKNOWN
-    )
+    wall = parse_duration(execution.makespan_in_seconds or 0) or UNKNOWN
+    run = RecordedRun(title, name, jobs, wall=wall)
     return history_of_runs(name, [run], pools={POOL: Pool(cores)}, notes=notes)
 
 

@@ -111,9 +111,8 @@ def _recorded_ports(runs: RunTable, measured: Measurement) -> dict[str, PortUse]
         seconds = span_ns / NS_PER_SECOND * count / (count - 1)
         demand = Demand.at_rates({name: n / seconds for name, n in measured.runs.items()}, measured)
         # Runs that start as others end, as a stream's do, keep a port full without overloading it.
-        under_way = np.arange(count) - np.sort(starts_ns + walls_ns).searchsorted(
-            starts_ns, "right"
-        )
+        ended = np.sort(starts_ns + walls_ns).searchsorted(starts_ns, "right")
+        under_way = np.arange(count) - ended
         pile_up = under_way[count // 2 :].max() > under_way[: count // 2].max()
     ports = {}
     for name, totals in measured.detail.ports.items():
@@ -264,10 +263,9 @@ def _by_time(detail: Detail, period: MeasuredPeriods) -> tuple[TimeOfPeriod, ...
     worst, rows = _worst(sure, period.steps), []
     for step, (times, _) in steps:
         begin, end = (seconds * edge / period.steps for edge in (step, step + 1))
+        name = time_of_period(begin, seconds)
         figures = times.count / runs, times.mean, times.quantile(0.95), waits[step]
-        rows.append(
-            TimeOfPeriod(time_of_period(begin, seconds), begin, end, *figures, step in worst)
-        )
+        rows.append(TimeOfPeriod(name, begin, end, *figures, step in worst))
     return tuple(rows)
 
 

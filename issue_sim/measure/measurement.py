@@ -158,11 +158,9 @@ class Measurement:
 
 def run_times_of(tables: Tables, batches: Ints | int) -> Grouped:
     """Those of the counted runs, which all go in one batch, or each in its own."""
-    runs, wall_ns, rows = tables.runs, tables.runs.wall_ns, np.flatnonzero(tables.runs.counted)
+    runs, rows = tables.runs, np.flatnonzero(tables.runs.counted)
     return {
-        group: RunTimes.of(
-            wall_ns[own], runs.succeeded[own], runs.status[own], runs.shed[own].sum()
-        )
+        group: RunTimes.of(runs.wall_ns[own], runs.succeeded[own], runs.status[own], runs.shed[own])
         for group, own in _groups(tables, rows, rows, batches)
     }
 
@@ -219,9 +217,8 @@ def trend_of(tables: Tables, model: Model) -> Trend:
 
 def bills_of(tables: Tables, model: Model, numbers: Sequence[int]) -> dict[int, Bill]:
     """Those of the replications with these numbers."""
-    begins_ns, ends_ns = measured_spans(
-        tables, MeasuredPeriods.of(model), drains=not model.runs_per_second
-    )
+    periods = MeasuredPeriods.of(model)
+    begins_ns, ends_ns = measured_spans(tables, periods, drains=not model.runs_per_second)
     hour_ns, charges = HOUR * NS_PER_SECOND, np.zeros(len(numbers))
     for log in tables.logs:
         if (port := model.ports.get(log.name)) and port.autoscale:

@@ -42,7 +42,7 @@ class RunTimes:
 
     @classmethod
     def of(
-        cls, walls_ns: Floats, succeeded: Flags, statuses: Ints | None = None, shed: int = 0
+        cls, walls_ns: Floats, succeeded: Flags, statuses: Ints | None = None, shed: Flags | int = 0
     ) -> Self:
         """The runs that took these times. Without the codes of `statuses`, only times are known."""
         statuses = np.zeros(len(walls_ns), int) if statuses is None else statuses
@@ -50,7 +50,7 @@ class RunTimes:
         missed = np.bincount(distinct_ns.searchsorted(walls_ns[~succeeded]), minlength=len(runs))
         by_time = distinct_ns / NS_PER_SECOND, runs.astype(float), (runs - missed).astype(float)
         ended = np.bincount(statuses, minlength=len(STATUSES)).astype(float)
-        return cls(*by_time, float(walls_ns.sum()), ended, shed)
+        return cls(*by_time, float(walls_ns.sum()), ended, int(np.sum(shed)))
 
     @classmethod
     def pooled(cls, parts: Sequence["RunTimes"], weights: Floats | None = None) -> "RunTimes":

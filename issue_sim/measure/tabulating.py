@@ -318,9 +318,7 @@ class Tabulator:
 
     def _read_visits(self, run: Run, graph: _WorkloadOps) -> None:
         for op in range(len(run.states)):
-            if (
-                own := graph.op(run, op)
-            ) is None:  # A hold that is a wait comes just before its op.
+            if (own := graph.op(run, op)) is None:  # A hold comes just before the op that it holds.
                 self._held_ns = _time_of(run, op) if graph.holds[op] >= 0 else 0
                 continue
             slots, spend = run.slots[op], run.spends.get(op) if run.spends else None
@@ -401,11 +399,9 @@ class Tabulator:
         if len(ops) == 1:  # Many records are of lone calls, whose paths need no search.
             [(label, op)] = trace.ops.items()
             if op.status == "retired" and len(op.attempts) == 1 and op.issued_ns is not None:
-                queued, ended = op.attempts[0].queued_ns, op.attempts[0].ended_ns
-                held = queued - (op.ready_ns or 0)
-                self._add_step(
-                    ops[label].totals, held, op.issued_ns - queued, ended - op.issued_ns, 0
-                )
+                queued, issued = op.attempts[0].queued_ns, op.issued_ns
+                held, run = queued - (op.ready_ns or 0), op.attempts[0].ended_ns - issued
+                self._add_step(ops[label].totals, held, issued - queued, run, 0)
                 return
         for step in analysis.critical_path(trace):
             self._add_timing(ops[step.label].totals, step.timing)
@@ -479,12 +475,8 @@ class Tabulator:
 
     def _add_attempt(self, op: _OpEntry, attempt: Attempt, slots: int, spend: Spend | None) -> int:
         """Return when it left the queue."""
-        queued, issued, ended = (
-            attempt.queued_ns - self._held_ns,
-            attempt.issued_ns,
-            attempt.ended_ns,
-        )
-        self._held_ns = 0
+        queued, self._held_ns = attempt.queued_ns - self._held_ns, 0
+        issued, ended = attempt.issued_ns, attempt.ended_ns
         for correction in attempt.corrections:
             spend = {**(spend or {}), **correction.spend}
         if issued is None:
@@ -497,20 +489,20 @@ class Tabulator:
     ) -> None:
         if not self._with_visits:
             return
-        (queued, issued, ended), start, totals = times, self._start_ns, op.totals
-        batch, share = (0, 1.0) if group is None else (group.number, 1 / group.size)
+        queued, issued, ended = times
+        run, start, totals = self._runs.count, self._start_ns, op.totals
+        batch: int = 0 if group is None else group.number
         for port in op.ports:
             if spend is not None:
                 for unit, amount in spend.items():
                     self._spends[unit].add((self._visits.count, amount))
-            run = self._runs.count
-            self._visits.add(
-                (run, port, start + queued, start + issued, start + ended, slots, batch)
-            )
+            row = run, port, start + queued, start + issued, start + ended, slots, batch
+            self._visits.add(row)
         if self._measured and slots:
+            share = 1.0 if group is None else 1 / group.size
             totals.batched += batch > 0
             totals.issues += share
-            totals.slot_ns += (ended - issued) * (share if batch else float(slots))
+            totals.slot_ns += float(ended - issued) * (share if batch else float(slots))
             if spend is not None:
                 for unit, amount in spend.items():
                     totals.spent[unit] = totals.spent.get(unit, 0.0) + amount

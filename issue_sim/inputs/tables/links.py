@@ -206,7 +206,7 @@ def link_by_times(links: Links) -> None:
     elif tool == "Nextflow" and "queued" in rows.columns:
         # It submits a task once that has its inputs and there is room, so it was ready before.
         # No task needs another of its own process, or of one that began later.
-        processes = mapped(rows.words("name"), lambda name: _stem(name) or name).codes
+        processes = mapped(rows.words("name"), lambda name: _matrix_name(name) or name).codes
         for stages in _stages(links, processes, rows.used, rows.queued):
             earlier = []
             for stage in stages:
@@ -244,7 +244,7 @@ def link_by_names(links: Links) -> None:
     """Follow the deps column. Runs with the same cells have the same links, found only once."""
     rows, used = links.rows, links.rows.used
     names, ids, cells = map(rows.words, ("name", "id", "deps"))
-    known = {folded(x): x for x in (*map(_stem, names.texts), *ids.texts, *names.texts) if x}
+    known = {folded(x): x for x in (*map(_matrix_name, names.texts), *ids.texts, *names.texts) if x}
     listed = [_names_in(cell, known) for cell in cells.texts]
     mentioned = {folded(name) for each in listed for name in each}
     for code in np.flatnonzero([not known.keys() >= set(map(folded, each)) for each in listed]):
@@ -321,7 +321,7 @@ def listed_in(cell: str) -> str:
 def _index(names: Sequence[str], ids: Sequence[str]) -> dict[str, list[int]]:
     """Rows by what a dep may call them: best the exact name, then a loose one, an id, a matrix."""
     index: dict[str, list[int]] = {}
-    for keys in map(folded, map(_stem, names)), ids, map(folded, names), names:
+    for keys in map(folded, map(_matrix_name, names)), ids, map(folded, names), names:
         by_key: dict[str, list[int]] = defaultdict(list)
         for at, key in enumerate(keys):
             by_key[key].append(at)
@@ -329,7 +329,7 @@ def _index(names: Sequence[str], ids: Sequence[str]) -> dict[str, list[int]]:
     return index
 
 
-def _stem(name: str) -> str:
+def _matrix_name(name: str) -> str:
     """A workflow file's `needs` says "test" for the jobs that are listed as "test (linux)"."""
     stem, *bracket = re.split(r"\s\(", name, maxsplit=1)
     return stem if bracket else ""

@@ -101,9 +101,8 @@ class Values:
         values *= (unit_ns or UNITS["s"]) / NS_PER_US
         self.refuse(column, values, values > _LAST_DATE, "is after 2128")
         if not has_dates(values):
-            values[(values < 0) & (is_iso or not bare)] = (
-                nan  # as tools write a time that never was
-            )
+            if is_iso or not bare:  # Tools write a date before 1970 for a time that never came.
+                values[values < 0] = nan
             return self.refuse(column, values, values < 0, "is negative")
         values[values <= 0] = nan
         if len(undated := np.flatnonzero(values < _FIRST_DATE)):
