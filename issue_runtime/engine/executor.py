@@ -14,8 +14,7 @@ from issue_runtime.drivers.jobs import Alarm, Driver, Job
 from issue_runtime.drivers.loops import running_loop
 from issue_runtime.drivers.on_loop import new_wakeup, wake
 from issue_runtime.engine import effects, nesting
-from issue_runtime.engine.attempt import Attempt, WorkAttempt
-from issue_runtime.engine.batches import BatchAttempt
+from issue_runtime.engine.attempt import Attempt, BatchAttempt, WorkAttempt
 from issue_runtime.engine.borrowing import Borrower
 from issue_runtime.engine.layout import Layout
 from issue_runtime.engine.observers import observers_of
