@@ -126,14 +126,17 @@ def with_history(plan: Plan, model: Replay, planner: Planner, hopeful: Mapping[s
     if any(low != high for low, high in ends.values()):
         plan = replace(plan, range=ends)
     unit, spans = _spans(model)
-    brief = replace(planner, at_least={}, share=_SHARE_WHEN_BRIEF)
+    # What a period needs with another window, say, is not what it needs with the one advised.
+    fixed = {key: value for key, value in plan.settings.items() if not key.endswith(_AMOUNTS)}
+    variants = [each for each in planner.variants if fixed.items() <= each.settings.items()]
+    brief = replace(planner, variants=variants, at_least={}, share=_SHARE_WHEN_BRIEF)
     periods = tuple(_period(plan, model, brief, span) for span in spans)
     plan = replace(plan, periods=periods, period=unit if periods else None)
     if plan.confirmation and not plan.range:
         slots, settings = _most_needed(plan)
         points = plan.points
         if not settings and all(point.slots != slots for point in points):
-            safe = _played(planner, slots).point()
+            safe = _played(brief, slots).point()
             points = tuple(sorted((*points, safe), key=lambda point: point.cost))
         plan = replace(plan, safe=slots, safe_settings=settings, points=points)
     return plan

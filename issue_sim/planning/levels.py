@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import ceil, floor, inf, log10
+from operator import attrgetter
 from typing import Unpack
 
 from issue_sim import formatting
 from issue_sim.errors import InputError
 from issue_sim.history.replay import Replay
 from issue_sim.model import Model
-from issue_sim.planning.axes import Vary
+from issue_sim.planning.axes import Vary, with_choice
 from issue_sim.planning.conclusions import about_sizes, close_call, unexplained
 from issue_sim.planning.histories import cautious
 from issue_sim.planning.plans import may_do_too, to_be_safe, why_not
 from issue_sim.planning.search import Search
 from issue_sim.planning.sizing import Planner
 from issue_sim.planning.targets import subject, targets_for
-from issue_sim.planning.trials import Options, Setup, set_up
+from issue_sim.planning.trials import Options, Setup, Trials, set_up
 from issue_sim.planning.what_if import unhindered
 from issue_sim.results import Point, Study, Target
 
@@ -40,13 +41,14 @@ def tradeoff(
     A level that saves nothing on a tighter one is left out. The options are those of `run`.
     """
     with set_up(model, levels, effort, **options) as setup:
-        wanted = sorted(dict.fromkeys(setup.targets or _usual(setup)), key=lambda each: each.limit)
+        planner = Planner.of(setup, vary)
+        wanted = sorted(dict.fromkeys(setup.targets or _usual(planner)), key=attrgetter("limit"))
         if len(set(map(subject, wanted))) > 1:
             raise InputError("each target is a level of one figure, as in p95<=15m and p95<=20m")
         setup = replace(setup, targets=tuple(wanted))
         # The levels share their effort and their trials, and each starts from the last answer.
         share = _SHARE_OF_EFFORT / len(wanted) if wanted[1:] else 1
-        planner, searches, start = Planner.of(setup, vary), {}, None
+        searches, start = {}, None
         for level in wanted:
             own = replace(planner, setup=replace(setup, targets=(level,)), share=share)
             search = searches[level] = cautious(own, start).searches[0]
@@ -54,25 +56,33 @@ def tradeoff(
         return _study(setup, searches)
 
 
-def _usual(setup: Setup) -> tuple[Target, ...]:
-    """Round limits on the p95, from a little above what it is with endless slots."""
-    model = setup.model
+def _best_p95(planner: Planner, trials: Trials) -> float:
+    """With all that is named at its largest, and no end of slots on other ports that are sized."""
+    axes = [axis for axis in planner.named if axis.kind != "key"]
+    model, _ = with_choice(trials.model, axes, tuple(axis.top for axis in axes))
+    named, ideal = {axis.port for axis in axes if axis.kind != "quota"}, unhindered(model)
     endless = {
-        name: replace(port, rates=model.ports[name].rates)
-        for name, port in unhindered(model).ports.items()
-        if name not in setup.fixed and not port.built_in
+        name: replace(ideal.ports[name], rates=model.ports[name].rates)
+        for name in planner.sized(model)
+        if name not in named
     }
-    ideal = replace(model.with_slots(dict.fromkeys(endless)), ports={**model.ports, **endless})
-    experiment = setup.experiment(model).within(_EFFORT_FOR_LEVELS)
-    best = experiment.measure("Sizing up", ideal).of().all.quantile(0.95, misses=True)
+    model = replace(model, ports={**model.ports, **endless})
+    measured = trials.experiment.within(_EFFORT_FOR_LEVELS).measure("Sizing up", model)
+    return measured.of().all.quantile(0.95, misses=True)
+
+
+def _usual(planner: Planner) -> tuple[Target, ...]:
+    """Round limits on the p95, from a little above the best that the search can reach."""
+    best = min(_best_p95(planner, trials) for trials in planner.variants)
     if not 0 < best < inf:
         cause = "over 5% of runs fail at any size" if best else "runs take no time"
         raise InputError(f"{cause}, so name the levels, as in --target 'p50<=20m'")
-    return targets_for(model, [f"p95<={_rounded_up(best * factor)}" for factor in _USUAL_LEVELS])
+    limits = (_round_limit(best * factor) for factor in _USUAL_LEVELS)
+    return targets_for(planner.setup.model, [f"p95<={limit}" for limit in limits])
 
 
-def _rounded_up(seconds: float) -> str:
-    """To two figures, in a unit of which there are five or more."""
+def _round_limit(seconds: float) -> str:
+    """Rounded up to two figures, in a unit of which there are five or more."""
     unit, size = next((each for each in _UNITS if seconds >= 5 * each[1]), _UNITS[-1])
     step = 10.0 ** (floor(log10(seconds / size)) - 1)
     return f"{ceil(round(seconds / size / step, 6)) * step:g}{unit}"

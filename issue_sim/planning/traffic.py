@@ -12,7 +12,7 @@ from issue_sim.planning.axes import Axis
 from issue_sim.planning.conclusions import close_call
 from issue_sim.planning.plans import ONLY_AS_PLAYED, beside, with_no_limits
 from issue_sim.planning.search import ROUGH, Search
-from issue_sim.planning.trials import Options, Trial, Trials, set_up
+from issue_sim.planning.trials import ROUGHER, Options, Trial, Trials, set_up
 from issue_sim.results import SURE, Analysis, Point, Study
 
 _LEAST, _TODAY, _MOST = 3, 100, 6400  # in percent of the model's traffic
@@ -38,7 +38,8 @@ def headroom(
             safe = safe if safe and _is_judged(safe) else None
             best = answer.point(chosen=True)
         analysis = answer.analysis()
-        notes = [*analysis.notes, "The search takes it that more traffic is no faster."]
+        notes = [note for note in analysis.notes if not note.startswith(ROUGHER)]
+        notes.append("The search takes it that more traffic is no faster.")
         is_full = best and best.settings["traffic"] == 1  # With more, the analysis has this note.
         if is_full and isinstance(model, Replay) and not model.loops:
             notes.append(model.about_growth())

@@ -17,6 +17,8 @@ from issue_sim.planning.targets import is_clear, judge, tail_of, targets_for, ti
 from issue_sim.planning.what_if import unhindered
 from issue_sim.results import Analysis, Choices, Point, Settings, Slots, Target, Verdict
 
+ROUGHER = "The figures of ports and ops are rougher"
+
 # A choice whose true figure is nearer than this to its target may be judged either way.
 _TOLERANCE = 0.02
 _NEAR, _QUEUES_FOR_A_PASS = 0.8, 3000  # of the limit; lengths of a long queue
@@ -395,6 +397,6 @@ class Trial:
         analysis = measure.analyse_model(model, detailed, demand, experiment.seed, whole=whole)
         if detailed.replications < self.played and not analysis.overloaded:
             few = formatting.counted(count, "replication")
-            note = f"The figures of ports and ops are rougher: they come from {few}."
+            note = f"{ROUGHER}: they come from {few}."
             analysis = replace(analysis, notes=(*analysis.notes, note))
         return explained(analysis, model)

@@ -64,19 +64,10 @@ class _Variant:
         self.price = len(self.unbounded), self.point.cost
         succeeded = self.point.shares["succeeded"]
         self.fails_more = succeeded < self.base.point.shares["succeeded"] - _MORE_FAILURES
+        self.subjects: Sequence[Target] = ()  # They are known once all have been played.
 
     def __str__(self) -> str:
         return "the model as it is" if self is self.base else f'"{self.name}"'
-
-    @cached_property
-    def subjects(self) -> list[Target]:
-        """What the targets are about or, with none, the p95 and the mean. The first ranks it."""
-        if self.trial.targets:
-            return list({subject(target): target for target in self.trial.targets}.values())
-        workloads = self.base.point.workloads
-        busiest = sorted(workloads, key=lambda name: -workloads[name].runs)
-        names: list[str | None] = [*busiest[:_MOST_WORKLOADS]] or [None]
-        return [Target(statistic, inf, name) for name in names for statistic in ("p95", "mean")]
 
     def _figure(self, of: Target) -> Figure:
         return Figure(of, self.trial.measurement, self.trial.judged.control)
@@ -127,7 +118,7 @@ def compare(
     for each in played:
         if each.unbounded & sized:  # Its cost would leave out a port that others pay for.
             each.point = replace(each.point, cost=inf, cost_per_month=inf, cost_per_run=inf)
-    differences = []
+    differences: list[Difference] = []
     for each in played[1:]:
         differences += filter(None, [*each.extra_times, each.extra_cost if priced else None])
     meeting = [each for each in played if setup.targets and each.point.met]
@@ -176,7 +167,25 @@ def _play(setup: Setup, variants: Variants) -> list[_Variant]:
     counts = [setup.experiment(each).replications for each in random]
     setup = replace(setup, replications=min(counts, default=1))
     base = _Variant(setup, UNCHANGED, setup.model, None)
-    return [base, *(_Variant(setup, name, model, base) for name, model in models.items())]
+    played = [base, *(_Variant(setup, name, model, base) for name, model in models.items())]
+    subjects = _subjects(setup.targets, played)
+    for each in played:
+        each.subjects = subjects
+    return played
+
+
+def _subjects(targets: Sequence[Target], played: Sequence[_Variant]) -> list[Target]:
+    """The figures to compare, of which the first ranks the variants.
+
+    With no targets, they are the p95 and the mean of the busiest workloads that all variants have.
+    """
+    if targets:
+        return list({subject(target): target for target in targets}.values())
+    workloads = played[0].point.workloads
+    shared = [name for name in workloads if all(name in v.trial.measurement.runs for v in played)]
+    shared.sort(key=lambda name: -workloads[name].runs)
+    names: list[str | None] = [*shared[:_MOST_WORKLOADS]] or [None]
+    return [Target(statistic, inf, name) for name in names for statistic in ("p95", "mean")]
 
 
 def _fastest_first(variant: _Variant) -> tuple[float, tuple[int, float]]:

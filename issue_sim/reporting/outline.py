@@ -45,7 +45,7 @@ def outline(result: Result) -> Report:
         tiles, basis = [*_plan_tiles(result)], _draws(result)
         return report("Capacity plan", basis, tiles, sections, "good" if result.feasible else "bad")
     levels = {"Most traffic": result.traffic, "Safe traffic": result.safe_traffic}
-    tiles = [Tile(name, f"{at:g} times", "Of the model's") for name, at in levels.items() if at]
+    tiles = [Tile(name, f"{at:g} times", "That of today") for name, at in levels.items() if at]
     kind, sections_of = _STUDIES[result.question]
     sections = sections_of(result) if result.points else []
     return report(kind, _draws(result), tiles, [*sections, *record])
@@ -103,11 +103,16 @@ def _curve(result: Sweep | Plan, held: Point) -> Section:
         intro += " A run that does not succeed counts as a miss, unless a history recorded that."
     if max(len(targets), len(varied)) > charts.MOST_SUBJECTS:
         intro += f" At most {charts.MOST_SUBJECTS} targets and as many ports are drawn."
-    what = "Waiting" if targets and all(target.wait for target in targets) else "Run time"
-    title = f"{what} by {'setting' if held.settings else 'number of slots'}"
+    title = f"{_what_is_drawn(targets)} by {'setting' if held.settings else 'number of slots'}"
     safe = _safe(result) if isinstance(result, Plan) else None
     drawn = point_charts(axes, lambda point: "safe" if point is safe else "")
     return _points_section(result, title, intro, drawn)
+
+
+def _what_is_drawn(targets: Sequence[Target]) -> str:
+    if targets and all(target.statistic == "shed" for target in targets):
+        return "Runs shed"
+    return "Waiting" if targets and all(target.wait for target in targets) else "Run time"
 
 
 def _points_section(
@@ -175,7 +180,7 @@ def _headroom(study: Study) -> list[Section]:
 
     drawn = point_charts([along(study.points, "traffic", study.points[0])], label)
     intro = "The same ports, with so many times as many runs."
-    return [_points_section(study, "Run time by traffic", intro, drawn)]
+    return [_points_section(study, f"{_what_is_drawn(study.targets)} by traffic", intro, drawn)]
 
 
 def _tradeoff(study: Study) -> list[Section]:

@@ -201,12 +201,13 @@ class _Scale:
         is_log = max(values) > _WIDEST_LINEAR * least > 0
         self._unit = unit_for(3 * least if is_log else max(values), target.statistic)
         highest = max(values + [dot.ends[1] for dot in dots if dot.ends[1] < inf])
+        self.has_zero = not is_log
         self._bottom = least / 2 if is_log else 0
         self._top = (1.6 if is_log else 1.15) * highest or self._unit.size
         title = f"{formatting.statistic(target).removeprefix('the ')} in {self._unit.name}"
         self.axis = axis(title, rangemode="tozero")
         if is_log:
-            ends = [log10(self.height(0)), log10(self.height(inf))]
+            ends = [log10(self.height(0) / 1.3), log10(self.height(inf))]
             self.axis = axis(f"{title}, log scale", range=ends, **_LOG_AXIS)
 
     def height(self, value: float) -> float:
@@ -237,16 +238,24 @@ def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
             [heights[dot.number] for dot in own],
             [dot.tip for dot in own],
             mode="markers+text",
-            text=[f"<b>{literal(dot.label, 30)}</b>" for dot in own],
+            text=[_label(dot, scale) for dot in own],
             textposition=[_side(dot, len(dots), is_by_a_target) for dot in own],
         )
     return chart
 
 
+def _label(dot: _Dot, scale: _Scale) -> str:
+    """A logarithmic axis would pass a zero off as its lowest value."""
+    zero = "" if dot.value or scale.has_zero else formatting.figure(dot.target, 0)
+    return f"<b>{literal(', '.join(filter(None, (dot.label, zero))), 30)}</b>"
+
+
 def _side(dot: _Dot, total: int, is_by_a_target: bool) -> str:
     """Labels keep clear of a target's line. Otherwise they take turns, and lean inwards."""
     lean = "right" if 2 * dot.number < total - 1 else "left"
-    return "bottom center" if is_by_a_target else f"{'bottom' if dot.number % 2 else 'top'} {lean}"
+    if is_by_a_target:
+        return "bottom center" if dot.value else "top center"
+    return f"{'bottom' if dot.number % 2 else 'top'} {lean}"
 
 
 def _x_axis(across: Across) -> dict[str, object]:

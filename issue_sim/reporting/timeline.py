@@ -116,16 +116,16 @@ def _rows(trace: Trace, unit_ns: float) -> Iterator[Row]:
         op = trace.ops[label]
         yield row(label, _facts(trace, label, label in steps), spans(op, trace.wall_ns), op.status)
     kept = [effect for effect in trace.effects if not effect.undone]
-    for stage, calls in (
-        ("committing", [effect.commit for effect in kept if effect.commit]),
-        ("compensating", [effect.compensate for effect in kept if effect.compensate]),
+    for label, stage, calls in (
+        ("(commit)", "committing", [effect.commit for effect in kept if effect.commit]),
+        ("(undo)", "compensating", [effect.compensate for effect in kept if effect.compensate]),
     ):
         if not calls:
             continue
         began, ended = min(call.began_ns for call in calls), max(call.ended_ns for call in calls)
         failed = sum(not call.ok for call in calls)
         effects = counted(len(calls), "effect") + (f", {failed:,} failed" if failed else "")
-        yield row(f"({stage})", [effects, *_times(began, ended)], [(stage, began, ended)])
+        yield row(label, [effects, *_times(began, ended)], [(stage, began, ended)])
 
 
 def spans(op: OpTrace, wall_ns: int) -> list[tuple[str, int, int]]:

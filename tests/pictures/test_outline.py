@@ -154,4 +154,5 @@ def test_waits_that_fall_to_nothing_leave_the_target_readable():
     curve = sections(issue_sim.plan(model, "wait.p95<=5m", neighbours=3))["curve"]
     [chart] = curve.charts
     assert (curve.title, chart.layout["yaxis"]["type"]) == ("Waiting by number of slots", "log")
-    assert min(chart.data[0]["y"]) == pytest.approx(10 ** chart.layout["yaxis"]["range"][0])
+    assert min(chart.data[0]["y"]) > 10 ** chart.layout["yaxis"]["range"][0]
+    assert labels(chart) == {5: "safe", 6: "0s", 7: "0s"}

@@ -125,3 +125,29 @@ def test_no_size_above_the_safe_one_is_shown_as_less_sure():
     larger = [point for point in plan.points if point.slots["p"] > plan.safe["p"]]
     assert larger
     assert not any(point.in_doubt for point in larger)
+
+
+def test_the_usual_levels_start_from_the_best_that_what_varies_can_reach():
+    rates = [{"limit": 1, "per": "10m"}]
+    model = one_op(2, "10m", HOURLY, {"rates": rates}, count=2)
+    study = issue_sim.tradeoff(model, vary={"ports.p.rates.0.limit": [1, 2]})
+    assert [point.wall.p95 for point in study.points] == [600, 1200]
+    study = issue_sim.tradeoff(one_op(2, "10m", HOURLY, count=4), vary={"p": [1, 2]})
+    assert [point.slots["p"] for point in study.points] == [2, 1]
+    assert "No size" not in study.conclusion
+
+
+def test_a_safe_size_holds_in_each_period_with_the_keys_that_are_advised():
+    """One hour's runs come in pairs. Only jobs that take half the time fit them on one slot."""
+    times = [3600 * hour + 600 * n for hour in range(10) for n in range(6)] + [1, 601]
+    model = issue_sim.load([{"name": "job", "queued": at, "duration": 100} for at in times])
+    plan = issue_sim.plan(model, "p95<=100s", {"ops.job.duration": [100, 50]})
+    assert (plan.slots, plan.settings) == ({"default": 1}, {"ops.job.duration": 100})
+    assert plan.safe == {"default": 2}
+
+
+def test_a_variant_may_take_a_workload_away():
+    job = {"ops": {"job": {"port": "p", "duration": "10m"}}, "arrivals": HOURLY}
+    keys = {"ports": {"p": {"slots": 1}}, "workloads": {"backfill": job, "chat": job}}
+    study = issue_sim.compare(issue_sim.from_dict(keys), {"alone": {"workloads.backfill": None}})
+    assert {(each.workload, each.change) for each in study.differences} == {("chat", -600)}
