@@ -24,7 +24,7 @@ _AMOUNTS = ["backoff_ns", "deadline_ns", "factor", "headroom", "index", "launch_
 _AMOUNTS += ["max_backoff_ns", "max_pending", "max_wait_ns", "request", "revision", "serial"]
 _AMOUNTS += ["slots", "spend", "wall_ns"]
 _ANY_NUMBER: Final = (-_LARGEST, _LARGEST)
-_BOUNDS: Final[dict[object, tuple[float | int, float | int]]] = {
+_BOUNDS: Final[dict[str, tuple[float | int, float | int]]] = {
     **dict.fromkeys(_COUNTS, (1, _LARGEST)),
     **dict.fromkeys(_AMOUNTS, (0, _LARGEST)),
     **dict.fromkeys(["limit", "burst"], (1e-28, _LARGEST)),
@@ -59,19 +59,24 @@ def from_plain(data: Any, kind: Any, item_kinds: dict[str, Any]) -> Any:
         raise TraceError(_explain(str(error), data, item_kinds)) from None
 
 
-def out_of_bounds(holder: Any, field: str | None = None) -> str | None:
-    """The place of the first such number and its fault. `field` is that of a tuple or a dict."""
-    holder = _fields(holder) if field is None else holder
-    for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(item, (int, float)):
-            least, most = _BOUNDS.get(field or key, _ANY_NUMBER)
-            if not least <= item <= most:
-                bound = f"{most:g} or less" if item > most else f"{least:g} or more"
-                return f"{key}: expected {bound}, found {str(item).removesuffix('.0'):.40}"
-        elif item and not isinstance(item, str):
-            its_field: Any = (field or key) if isinstance(item, (tuple, dict)) else None
-            if fault := out_of_bounds(item, its_field):
-                return f"{key}.{fault}"
+def out_of_bounds(value: object, field: str = "") -> str | None:
+    """The place of the first such number in the value of this field, and what is wrong with it."""
+    if value is None or isinstance(value, str):
+        return None
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            if fault := out_of_bounds(item, field):
+                return f".{index}{fault}"
+    elif isinstance(value, int) or isinstance(value, float):  # noqa: SIM101  (mypyc inlines these.)
+        least, most = _BOUNDS.get(field, _ANY_NUMBER)
+        if not least <= value <= most:
+            bound = f"{most:g} or less" if value > most else f"{least:g} or more"
+            return f": expected {bound}, found {str(value).removesuffix('.0'):.40}"
+    else:
+        items: dict[str, object] = value if isinstance(value, dict) else _fields(value)
+        for key, item in items.items():
+            if fault := out_of_bounds(item, field if items is value else key):
+                return f".{key}{fault}"
     return None
 
 

@@ -337,7 +337,7 @@ def checked(trace: Trace, order: Any) -> Trace:
     import issue_spec.plain_data as plain_data
 
     if fault := plain_data.out_of_bounds(trace):
-        raise TraceError(fault)
+        raise TraceError(fault.removeprefix("."))
     _check_ops(trace)
     if order is not None:
         is_list = isinstance(order, list | tuple) and all(type(it) is str for it in order)

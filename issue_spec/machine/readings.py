@@ -78,9 +78,12 @@ def snapshot(run: Run) -> Run:
 
 def only_visit(run: Run, op: int) -> bool:
     """Whether the op retired at its first visit, of which its times in the run's lists say all."""
-    if run.states[op] is not State.RETIRED or op in run.visits or op in run.group_traces:
+    if run.states[op] is not State.RETIRED or (run.visits and op in run.visits):
         return False
-    return not (op in run.children or op in run.fell_back_at or run.skipped.get(op))
+    if run.plain:
+        return True
+    is_spared = op in run.children or op in run.fell_back_at or run.skipped.get(op)
+    return not is_spared and op not in run.group_traces
 
 
 def visits_of(run: Run, op: int) -> tuple[Attempt, ...]:
