@@ -24,7 +24,8 @@ def refit(model):
 
 def figures(model, **slots):
     """The mean time of the outermost runs, and the share of them that succeed."""
-    played = issue_sim.run(model, slots=slots, gains=False, replications=3, workers=1)
+    replications = 3 if model.runs_played < 1_000 else 1  # A fitted model plays long ones.
+    played = issue_sim.run(model, slots=slots, gains=False, replications=replications, workers=1)
     return played.wall.mean, played.shares.get("succeeded", 0)
 
 
