@@ -6,7 +6,6 @@ import issue_sim
 from issue_sim.model import from_dict
 from tests.planning.models import erlang_b
 
-S = 10**9
 ABOUT_A_MINUTE = {"dist": "exponential", "mean": 60}
 
 
