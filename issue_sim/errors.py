@@ -86,7 +86,7 @@ def quoted(value: object) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
-def listed(names: Iterable[str]) -> str:
+def quoted_list(names: Iterable[str]) -> str:
     """The first few of `names`, quoted."""
     shown = [quoted(name) for name in islice(names, _MOST_LISTED + 1)]
     return ", ".join([*shown[:_MOST_LISTED], "..."] if len(shown) > _MOST_LISTED else shown)
@@ -104,4 +104,4 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(folded(name[:_LONGEST_QUOTE]), by_spelling, n=1)
     if nearest:
         return f"unknown {kind} {quoted(name)}; did you mean {quoted(by_spelling[nearest[0]])}?"
-    return f"unknown {kind} {quoted(name)}; the choices are {listed(choices) or 'none'}"
+    return f"unknown {kind} {quoted(name)}; the choices are {quoted_list(choices) or 'none'}"

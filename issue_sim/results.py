@@ -14,7 +14,7 @@ Interval = tuple[float, float]
 Slots = Mapping[str, int | None]
 # Values of model keys other than sizes, by dotted key, as in {"window": 64}.
 Settings = Mapping[str, int | float | str]
-Outcome = Literal["chosen", "meets", "misses", "overloaded"]
+PointOutcome = Literal["chosen", "meets", "misses", "overloaded"]
 Row = dict[str, Any]
 
 # A choice is safe if it is this likely to meet its targets, as when a 95% interval clears them.
@@ -324,7 +324,7 @@ class Point:
     overloaded: bool
     verdicts: tuple[Verdict, ...] = ()
     workloads: Mapping[str, Runs] = field(default_factory=dict)
-    outcome: Outcome | None = None
+    outcome: PointOutcome | None = None
     likelihood: float | None = None
     replications: int = 1
     shed: float = 0.0
@@ -482,7 +482,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_row(result: Any) -> Row:
-    """The same, with no nesting."""
+    """A result's fields, as one flat row."""
     return dict(_cells("", as_dict(result)))
 
 

@@ -27,7 +27,7 @@ from issue_sim.backends.work import (
     port_of,
     slowed_ports,
 )
-from issue_sim.errors import InputError, listed
+from issue_sim.errors import InputError, quoted_list
 from issue_sim.model.schema import Stage
 from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, Workload, as_work
 from issue_spec import Trace
@@ -312,7 +312,9 @@ class Simulator(SimpyBackend):
                 self._advance()
         except EmptySchedule:
             if stuck := [name for name, port in self.ports.items() if port.pending]:
-                cause = f"some runs never end: their ops wait for each other at {listed(stuck)}"
+                cause = (
+                    f"some runs never end: their ops wait for each other at {quoted_list(stuck)}"
+                )
                 raise InputError(cause) from None
             return None
         return ended.pop()

@@ -59,7 +59,7 @@ def issue_sim(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def _for_typer(command: Callable[..., None]) -> Callable[..., None]:
-    """The command with its errors as messages, and the fields of each group in the group's place.
+    """Wrap a command for Typer: errors become messages, and a group of options becomes flags.
 
     Options that go together are a dataclass, which a command takes as one parameter.
     """

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
 
 
-class _Verdict(NamedTuple):
+class _Checked(NamedTuple):
     found: list[tuple["Recording", "issue_spec.Violation"]]
     complete: bool
 
@@ -54,16 +54,16 @@ def check(
         for line in torn_lines:
             warn(str(line.message))
         complete = False if complete is None and torn_lines else complete
-        verdicts = [_judge(together, complete, one_clock) for together in by_clock.values()]
+        verdicts = [_check_clock(together, complete, one_clock) for together in by_clock.values()]
     found = [finding for verdict in verdicts for finding in verdict.found]
-    whole = _Verdict(found, all(verdict.complete for verdict in verdicts))
+    whole = _Checked(found, all(verdict.complete for verdict in verdicts))
     (_print_as_json if as_json else _print)(whole, sum(map(len, by_clock.values())))
     if found:
         raise Exit(FAILED)
 
 
-def _judge(together: list["Recording"], complete: bool | None, one_clock: bool) -> _Verdict:
-    """Runs are taken to share a clock unless they clash, and clash less when taken apart."""
+def _check_clock(together: list["Recording"], complete: bool | None, one_clock: bool) -> _Checked:
+    """Check runs that claim one clock. If they break fewer laws when split up, check the parts."""
     from issue_sim.inputs.traces import split_where_time_restarts
 
     virtual = together[0].trace.clock == "virtual"
@@ -84,16 +84,16 @@ def _judge(together: list["Recording"], complete: bool | None, one_clock: bool) 
     return strict if complete or strict.found == apart.found else apart
 
 
-def _check(parts: list[list["Recording"]], complete: bool) -> _Verdict:
+def _check(parts: list[list["Recording"]], complete: bool) -> _Checked:
     found = [
         (part[violation.run], violation)
         for part in parts
         for violation in issue_spec.check_traces((each.trace for each in part), complete=complete)
     ]
-    return _Verdict(found, complete)
+    return _Checked(found, complete)
 
 
-def _print_as_json(verdict: _Verdict, runs: int) -> None:
+def _print_as_json(verdict: _Checked, runs: int) -> None:
     violations = [
         {"rule": each.rule, "op": each.op, "time": each.at_ns / NS_PER_SECOND}
         | {"message": each.message, "file": str(source.file), "run": source.number}
@@ -102,7 +102,7 @@ def _print_as_json(verdict: _Verdict, runs: int) -> None:
     print_json({"runs": runs, "complete": verdict.complete, "violations": violations})
 
 
-def _print(verdict: _Verdict, runs: int) -> None:
+def _print(verdict: _Checked, runs: int) -> None:
     for source, violation in verdict.found[:MOST_SHOWN]:
         say(f"{source.file}, run {source.number}: {violation}")
     say_left_out(len(verdict.found))

@@ -10,7 +10,7 @@ from typer import Option
 import issue_sim
 import issue_spec
 from issue_sim.cli import options, outputs
-from issue_sim.cli.options import Effort, Json, Reading, Simulation, Targets, Texts, Vary
+from issue_sim.cli.options import Effort, Json, Reading, Repeated, Simulation, Targets, Varied
 from issue_sim.errors import InputError
 from issue_sim.formatting import duration
 from issue_spec.atomic_write import atomic_write
@@ -18,13 +18,13 @@ from issue_spec.limits import NS_PER_SECOND
 
 if TYPE_CHECKING:
     from issue_sim.inputs.traces import Recording
-    from issue_sim.planning.trials import Options
+    from issue_sim.planning.trials import Keywords
 
 _NEIGHBOURS_FOR_A_CURVE = 3
 _USUAL_SECONDS, _SECONDS_WORTH_A_WARNING = 10, 30  # of a rehearsal
 
 
-def _vary(model: "issue_sim.Model", texts: Texts) -> dict[str, Sequence[Any]]:
+def _vary(model: "issue_sim.Model", texts: Repeated) -> dict[str, Sequence[Any]]:
     from issue_sim.planning.axes import parse_vary
 
     return parse_vary(model, texts or ())
@@ -48,7 +48,7 @@ def run(
     asked.output.show(analysis)
 
 
-def sweep(*, vary: Vary = None, targets: Targets = None, asked: Simulation) -> None:
+def sweep(*, vary: Varied = None, targets: Targets = None, asked: Simulation) -> None:
     """Give the run times at each of several port sizes.
 
     With targets, it exits 1 if no size meets them.
@@ -62,7 +62,7 @@ def sweep(*, vary: Vary = None, targets: Targets = None, asked: Simulation) -> N
 def plan(
     *,
     targets: Targets = None,
-    vary: Vary = None,
+    vary: Varied = None,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="Try every cheaper size, however long it takes.")
     ] = False,
@@ -86,7 +86,7 @@ def plan(
 def compare(
     *,
     variants: Annotated[
-        Texts,
+        Repeated,
         Option("--variant", metavar="'NAME: KEY=VALUE; ...'", help="A change to try. Repeatable."),
     ] = None,
     targets: Targets = None,
@@ -116,7 +116,7 @@ def headroom(*, targets: Targets = None, effort: Effort = 1.0, asked: Simulation
 
 
 def tradeoff(
-    *, levels: Targets = None, vary: Vary = None, effort: Effort = 1.0, asked: Simulation
+    *, levels: Targets = None, vary: Varied = None, effort: Effort = 1.0, asked: Simulation
 ) -> None:
     """Say what each level of service costs.
 
@@ -128,7 +128,7 @@ def tradeoff(
 
 
 def rehearse(
-    asked: options.Request,
+    asked: options.Inquiry,
     speed: Annotated[
         float | None,
         Option(metavar="N", help="Run N times faster than life. Default: so as to take 10s."),
@@ -148,7 +148,7 @@ def rehearse(
     if seconds / speed > _SECONDS_WORTH_A_WARNING:
         outputs.warn(f"this will take about {duration(seconds / speed)}; Ctrl-C stops it")
     with outputs.progress_bar() as bar:
-        how: Options = {"seed": asked.seed, "replications": replications, "progress": bar}
+        how: Keywords = {"seed": asked.seed, "replications": replications, "progress": bar}
         result, traces = rehearsal(model, speed, **how)
     if trace is not None:
         issue_spec.write_traces(trace, traces)

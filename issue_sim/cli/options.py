@@ -18,12 +18,12 @@ from issue_sim.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from issue_sim.model import Model
-    from issue_sim.planning.trials import Options
-    from issue_sim.reporting.outline import Result
+    from issue_sim.planning.trials import Keywords
+    from issue_sim.reporting.outline import Reportable
 
 _SECONDS_TO_CONNECT = 10
 
-Texts = list[str] | None
+Repeated = list[str] | None
 Records = Annotated[
     list[Path],
     Argument(metavar="RECORDS...", help="Traces, task tables, or the files of other engines."),
@@ -35,9 +35,9 @@ Replications = Annotated[
     int | None, Option(min=1, metavar="N", help="Independent repeats. Default: as suits the model.")
 ]
 _SIZES = "Sizes to try, such as 1..64, 8..64:8 or 2,4,8; or KEY=VALUES. Repeatable."
-Vary = Annotated[Texts, Option("--vary", metavar="PORT=SIZES", help=_SIZES)]
+Varied = Annotated[Repeated, Option("--vary", metavar="PORT=SIZES", help=_SIZES)]
 _TARGETS = "Such as 'p95<=20m', 'linux.wait.p95<=5m' or 'chat:p99<=5s'. Repeatable."
-Targets = Annotated[Texts, Option("--target", metavar="TARGET", help=_TARGETS)]
+Targets = Annotated[Repeated, Option("--target", metavar="TARGET", help=_TARGETS)]
 Effort = Annotated[
     float, Option(metavar="F", help="Spend up to F times the usual work on a close call.")
 ]
@@ -55,7 +55,7 @@ class Reading:
         str | None, Option(metavar="NAME", help="The file's encoding, if it is not UTF-8.")
     ] = None
     columns: Annotated[
-        Texts,
+        Repeated,
         Option(
             "--column",
             metavar="ROLE=HEADER",
@@ -77,7 +77,7 @@ class Reading:
     ] = None
 
     def keywords(self) -> dict[str, Any]:
-        """For `issue_sim.load`, `fit` and `backtest`."""
+        """The keyword arguments for `issue_sim.load`, `fit` and `backtest`."""
         headers: dict[str, str] = {}
         for text in self.columns or ():
             role, equals, header = (part.strip() for part in text.partition("="))
@@ -102,7 +102,7 @@ class Output:
             outputs.require_extra("report", "--html")
         outputs.check_outputs(self.html, other, inputs=inputs)
 
-    def show(self, result: "Result", *, is_met: bool = True) -> None:
+    def show(self, result: "Reportable", *, is_met: bool = True) -> None:
         """Write any page, and print the result. Unless its targets are met, exit 1."""
         if self.html is not None:
             issue_sim.write_page(self.html, result)
@@ -115,17 +115,17 @@ class Output:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class Inquiry:
     """The files of a model or a history, the changes to it, and where the answer goes."""
 
     files: Annotated[
         list[Path], Argument(metavar="FILE...", help="A model, or the files of a history.")
     ]
     slots: Annotated[
-        Texts, Option(metavar="PORT=N", help="Give a port N slots, or PORT=open. Repeatable.")
+        Repeated, Option(metavar="PORT=N", help="Give a port N slots, or PORT=open. Repeatable.")
     ] = None
     settings: Annotated[
-        Texts,
+        Repeated,
         Option("--set", metavar="KEY=VALUE", help="Change a key: ops.test.count=12. Repeatable."),
     ] = None
     traffic: Annotated[
@@ -155,7 +155,7 @@ class Request:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulation(Request):
+class Simulation(Inquiry):
     """A request to the planner, and where its replications are played."""
 
     replications: Replications = None
@@ -167,7 +167,7 @@ class Simulation(Request):
     ] = None
 
     @contextmanager
-    def started(self, trace: Path | None = None) -> Iterator[tuple["Model", "Options"]]:
+    def started(self, trace: Path | None = None) -> Iterator[tuple["Model", "Keywords"]]:
         """The model and the planner's keywords. Any cluster and progress bar end with the block."""
         from issue_sim.measure import cores
 
@@ -175,7 +175,7 @@ class Simulation(Request):
         with collected_rarely(), cluster as (executor, count), outputs.progress_bar() as progress:
             progress("Reading", 0)
             model = self.load(trace)
-            how: Options = {
+            how: Keywords = {
                 "slots": self.sizes,
                 "seed": self.seed,
                 "replications": self.replications,

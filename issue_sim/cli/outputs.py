@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from issue_sim.fitting.backtesting import Backtest
     from issue_sim.fitting.modelling import Fit
-    from issue_sim.reporting.outline import Result
+    from issue_sim.reporting.outline import Reportable
 
 MOST_SHOWN = 50
 # Wide enough that nothing is folded when the output goes to a file or a pipe.
@@ -90,7 +90,7 @@ def say_left_out(count: int) -> None:
         say(f"... and {count - MOST_SHOWN:,} more; --json lists them all.")
 
 
-def print_result(result: "Result") -> None:
+def print_result(result: "Reportable") -> None:
     """Print what the planner found."""
     from issue_sim.reporting.outline import outline
 

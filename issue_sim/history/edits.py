@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from issue_sim.errors import MAX_DURATION_NS, InputError, listed, unknown
+from issue_sim.errors import MAX_DURATION_NS, InputError, quoted_list, unknown
 from issue_sim.history.records import FINDINGS, Ending, History, JobDetail, RunSettings, stem
 from issue_sim.measure import Flags
 from issue_sim.model import schema
@@ -44,7 +44,7 @@ def _table(keys: Any, place: str | None = None, known: tuple[str, ...] = ()) -> 
         raise InputError("write a key as in ops.test.count or workloads.ci.ops.test.count", place)
     for key in keys:
         if known and key not in known:
-            raise InputError(f"recorded runs take only {listed(map(repr, known))} here", key)
+            raise InputError(f"recorded runs take only {quoted_list(map(repr, known))} here", key)
     return keys
 
 

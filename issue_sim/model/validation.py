@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from issue_sim.errors import InputError, listed, quoted, unknown
+from issue_sim.errors import InputError, quoted, quoted_list, unknown
 from issue_sim.model.files import parse_toml
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ def _fields(table: Mapping[Any, Any], structs: list[Any]) -> Iterator[tuple[str,
     if tag := config.tag_field:
         by_tag = {each.__struct_config__.tag: each for each in structs}
         if tag not in table:
-            raise InputError(f"the key {tag!r} is missing; it is one of {listed(by_tag)}")
+            raise InputError(f"the key {tag!r} is missing; it is one of {quoted_list(by_tag)}")
         if not isinstance(table[tag], str) or table[tag] not in by_tag:
             raise InputError(unknown(tag, str(table[tag]), by_tag), tag)
         struct = by_tag[table[tag]]

@@ -10,7 +10,7 @@ from issue_sim.inputs.traces import PortNames, Recording, as_recordings, on_one_
 from issue_sim.measure import Demand, analyse_model, analyse_traces
 from issue_sim.model import Model, Script
 from issue_sim.planning.conclusions import conclude, explained, finished
-from issue_sim.planning.trials import Options, set_up
+from issue_sim.planning.trials import Keywords, set_up
 from issue_sim.planning.what_if import with_what_ifs
 from issue_sim.results import Analysis
 from issue_spec import Trace
@@ -18,7 +18,7 @@ from issue_spec import Trace
 _CLOSE = 0.05
 
 
-def run(model: Model, *, gains: bool = True, **options: Unpack[Options]) -> Analysis:
+def run(model: Model, *, gains: bool = True, **options: Unpack[Keywords]) -> Analysis:
     """How long the model's runs take, where the time goes, and what would shorten them.
 
     `gains=False` skips simulating changes. `slots` resizes ports (None: unbounded), and `traffic`
@@ -44,7 +44,7 @@ def report(traces: Iterable[Trace], *, name: str | None = None) -> Analysis:
 
 
 def report_on(recordings: Iterable[Recording], name: str | None) -> Analysis:
-    """The same of runs that are on one clock already. They are read once, in any order."""
+    """`report` for runs that are on one clock already. They are read once, in any order."""
     ports = PortNames()
     runs = (
         (ports.renamed(trace), f"{file}, run {number}" if file else f"run {number}")
@@ -55,7 +55,7 @@ def report_on(recordings: Iterable[Recording], name: str | None) -> Analysis:
 
 
 def rehearsal(
-    model: Model, speed: float, **options: Unpack[Options]
+    model: Model, speed: float, **options: Unpack[Keywords]
 ) -> tuple[Analysis, list[Trace]]:
     """Simulate, and then play the same draws on the real runtime. The traces are of the first."""
     from issue_sim.backends.rehearsal import rehearse_runs  # Only this needs the runtime.

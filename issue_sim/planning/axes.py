@@ -43,7 +43,7 @@ class Axis:
 
     @classmethod
     def of_port(cls, port: str, kind: str, values: Sequence[int] = ()) -> "Axis":
-        """The port's size, or a key of its autoscaler."""
+        """The axis of a port's size, or of a key of its autoscaler."""
         return cls(kind, port if kind == "size" else f"ports.{port}.autoscale.{kind}", port, values)
 
     @classmethod
@@ -72,7 +72,7 @@ class Axis:
         return min(bisect_left(self.values, value), self.top)
 
     def places_in(self, share: float, place: int) -> int:
-        """How many places, from one on, change the value at this place by about that share."""
+        """How many places, 1 or more, change the value at `place` by about that share."""
         if not self.top:
             return 1
         place = max(place, 1)
@@ -195,7 +195,7 @@ def combinations(model: Model, axes: Sequence[Axis]) -> list[tuple[Model, Settin
 
 
 def parse_slots(texts: Iterable[str]) -> dict[str, int | None]:
-    """`PORT=N` or `PORT=open` for each port."""
+    """Read the values of `--slots`, each `PORT=N` or `PORT=open`."""
     slots: dict[str, int | None] = {}
     for text in texts:
         with placing(f"--slots {quoted(text)}"):

@@ -60,7 +60,7 @@ def explained(analysis: Analysis, model: Model) -> Analysis:
 
 
 def conclude(analysis: Analysis, savings: Mapping[str | None, Savings] | None = None) -> str:
-    """A few sentences. Under overload they give no run time, since none is steady.
+    """The analysis in a few sentences. Under overload they give no run time, as none is steady.
 
     Of several limits, only `savings` can name the one to blame: runs may wait at another.
     """
@@ -131,7 +131,7 @@ def _path_times(
         work[op.own_label or op.label] += weight * op.path.run
         waits["backing off before retries"] += weight * op.path.backoff
         if with_limits:
-            waits[waiting_for(op.port, port)] += weight * op.path.queue
+            waits[main_wait(op.port, port)] += weight * op.path.queue
             waits["being held by the window or a pause"] += weight * op.path.held
         elif port.queue.other == BATCH_TO_FILL:
             share = port.queue.for_other / port.queue.mean
@@ -191,7 +191,7 @@ def rate_wait(name: str, rate: RateUse) -> str:
     return f"waiting for {_rate(name, rate)}"
 
 
-def waiting_for(name: str, port: PortUse) -> str:
+def main_wait(name: str, port: PortUse) -> str:
     """What ops mostly wait for at this port."""
     if port.queue.for_other > max(port.queue.for_slots, port.queue.for_rates):
         return _other_wait(name, port)
@@ -225,14 +225,14 @@ def overload(name: str, port: PortUse) -> str:
 
 
 def close_call(point: Point) -> str:
-    """What follows the name of a choice that meets its targets, if that is in doubt."""
+    """The remark " (a close call, 80% likely to hold)" for a point in doubt, or else nothing."""
     if not point.in_doubt:
         return ""
     return f" (a close call, {formatting.likelihood(point.likelihood)} likely to hold)"
 
 
 def more_than(chosen: Point, slots: Slots, settings: Settings) -> str:
-    """Where a safer choice differs from the one chosen, if it does."""
+    """In words, those of the `slots` and `settings` that differ from the `chosen` ones."""
     more = {port: size for port, size in slots.items() if size != chosen.slots[port]}
     keys = {key: value for key, value in settings.items() if value != chosen.settings[key]}
     return formatting.choice(more, keys, chosen.slot)
@@ -242,7 +242,7 @@ def more_than(chosen: Point, slots: Slots, settings: Settings) -> str:
 
 
 def _about_use(model: Model, analysis: Analysis) -> Iterator[str]:
-    """That a fitted model is asked about more work at once than it saw."""
+    """A warning for each port that has more slots in use than the record ever had."""
     for name, port in model.ports.items():
         use = analysis.ports[name]
         # Chance peaks of a port that never fills grow with the runs played, and say little.
@@ -256,7 +256,7 @@ def _about_use(model: Model, analysis: Analysis) -> Iterator[str]:
 
 
 def about_sizes(model: Model, choices: Sequence[Slots]) -> Iterator[str]:
-    """That a fitted model is asked about sizes which its records do not cover."""
+    """A warning for each port that is given a size outside its recorded range."""
     for name, port in model.ports.items():
         if port.recorded_slots is None:
             continue
@@ -272,7 +272,7 @@ def about_sizes(model: Model, choices: Sequence[Slots]) -> Iterator[str]:
 
 
 def about_prices(model: Model) -> Iterator[str]:
-    """That a cost leaves out a port, or guesses its price."""
+    """A warning for each port that the cost leaves out, or whose price it guesses."""
     for name, port in model.ports.items() if model.priced else ():
         if port.built_in:
             continue
@@ -283,7 +283,7 @@ def about_prices(model: Model) -> Iterator[str]:
 
 
 def unexplained(ports: Iterable[str]) -> str:
-    """That a history has two readings."""
+    """The clause which says that the recorded waits on these ports have two readings."""
     waits = f"the recorded waits on {formatting.some_of(sorted(ports))}"
     return f"A full pool does not explain {waits}, so this history does not carry one size"
 
@@ -307,7 +307,7 @@ def _about_cores(model: Replay) -> Iterator[str]:
 
 
 def _about_distance(model: Replay) -> Iterator[str]:
-    """That the replay is far from the record, unless keys have added what it lacked."""
+    """A warning if the replay is far from the record, unless keys add the overheads it lacked."""
     found, record = model.findings, model.record
     is_calibrated = model.staging_ns_per_gb or any(
         model.ports[name].overhead_ns != port.overhead_ns for name, port in found.ports.items()

@@ -78,7 +78,7 @@ def _answer(searches: Sequence[Search]) -> Trial | None:
 
 
 def _played(planner: Planner, slots: Slots) -> Trial:
-    """How these sizes do, with the first of any other values that vary."""
+    """The trial of these sizes, in the planner's first variant."""
     trials = planner.variants[0]
     trial = trials.trial(trials.model.with_slots(slots), slots, {}, planner.setup.targets)
     trial.look()
@@ -125,7 +125,7 @@ def with_history(plan: Plan, model: Replay, planner: Planner, hopeful: Mapping[s
     ends = {name: (min(n, most.get(name) or n), most.get(name)) for name, n in hopeful.items()}
     if any(low != high for low, high in ends.values()):
         plan = replace(plan, range=ends)
-    unit, spans = _spans(model)
+    unit, spans = _period_spans(model)
     # What a period needs with another window, say, is not what it needs with the one advised.
     fixed = {key: value for key, value in plan.settings.items() if not key.endswith(_AMOUNTS)}
     variants = [each for each in planner.variants if fixed.items() <= each.settings.items()]
@@ -142,8 +142,8 @@ def with_history(plan: Plan, model: Replay, planner: Planner, hopeful: Mapping[s
     return plan
 
 
-def _spans(model: Replay) -> tuple[str, list[Span]]:
-    """The longest unit of which there are three, or else hours. A last half of one counts."""
+def _period_spans(model: Replay) -> tuple[str, list[Span]]:
+    """Cut the history into weeks or days, if it has three, or else hours. Half of one counts."""
     length = 0 if model.work.alone else int(np.ptp(model.starts))
     counts = {name: (2 * length + unit) // (2 * unit) for name, unit in _PERIODS.items()}
     name = next((name for name, count in counts.items() if count >= _FEWEST_PERIODS), "hour")
@@ -162,7 +162,7 @@ def _period(plan: Plan, model: Replay, planner: Planner, span: Span) -> Period:
 
 
 def _most_needed(plan: Plan) -> tuple[Slots, Settings]:
-    """By the whole or by any period."""
+    """The largest sizes and amounts that the whole history or any period needed."""
     slots, settings = dict(plan.slots or {}), dict(plan.settings)
     for period in plan.periods:
         for name, size in (period.slots or {}).items():
@@ -178,7 +178,7 @@ def _most_needed(plan: Plan) -> tuple[Slots, Settings]:
 
 
 def about_range(plan: Plan, model: Replay) -> Iterator[str]:
-    """That the history has two readings, and what the hopeful one needs."""
+    """A sentence on the two readings of the history, with the size that the hopeful one needs."""
     if plan.range:
         fewest = formatting.sizes({name: low for name, (low, _) in plan.range.items()}, plan.slot)
         opening = unexplained(model.doubts & {*plan.range})
@@ -189,7 +189,7 @@ def about_range(plan: Plan, model: Replay) -> Iterator[str]:
 
 
 def about_periods(plan: Plan) -> Iterator[str]:
-    """Whether any week, day or hour needed more than the whole."""
+    """Sentences on whether any week, day or hour needed more than the whole history."""
     if len(plan.periods) < 2:
         return
     if missed := sum(period.slots is None for period in plan.periods):
@@ -203,7 +203,7 @@ def about_periods(plan: Plan) -> Iterator[str]:
 
 
 def about_startup(model: Replay, targets: Sequence[Target]) -> Iterator[str]:
-    """That a target on waits leaves out start-up, although the record's own waits include it."""
+    """A warning that a target on waits leaves out start-up, which the recorded waits include."""
     for name, times in model.findings.times.items():
         limits = [each.limit for each in targets if each.wait and each.port in (None, name)]
         if limits and (startup := times.startup.mean() / NS_PER_SECOND) > min(limits) / 10:

@@ -17,7 +17,7 @@ from issue_sim.planning.plans import may_do_too, to_be_safe, why_not
 from issue_sim.planning.search import Search
 from issue_sim.planning.sizing import Planner
 from issue_sim.planning.targets import subject, targets_for
-from issue_sim.planning.trials import Options, Setup, Trials, set_up
+from issue_sim.planning.trials import Keywords, Setup, Trials, set_up
 from issue_sim.planning.what_if import unhindered
 from issue_sim.results import Point, Study, Target
 
@@ -33,7 +33,7 @@ def tradeoff(
     vary: Vary | None = None,
     *,
     effort: float = 1.0,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> Study:
     """What `plan` answers for each of the `levels`, such as `["p95<=15m", "p95<=20m"]`.
 
@@ -57,7 +57,7 @@ def tradeoff(
 
 
 def _best_p95(planner: Planner, trials: Trials) -> float:
-    """With all that is named at its largest, and no end of slots on other ports that are sized."""
+    """The p95 with each named axis at its largest, and the other ports to size unbounded."""
     axes = [axis for axis in planner.named if axis.kind != "key"]
     model, _ = with_choice(trials.model, axes, tuple(axis.top for axis in axes))
     named, ideal = {axis.port for axis in axes if axis.kind != "quota"}, unhindered(model)
@@ -82,7 +82,7 @@ def _usual(planner: Planner) -> tuple[Target, ...]:
 
 
 def _round_limit(seconds: float) -> str:
-    """Rounded up to two figures, in a unit of which there are five or more."""
+    """A duration as text, rounded up to two figures in a unit of which it has five or more."""
     unit, size = next((each for each in _UNITS if seconds >= 5 * each[1]), _UNITS[-1])
     step = 10.0 ** (floor(log10(seconds / size)) - 1)
     return f"{ceil(round(seconds / size / step, 6)) * step:g}{unit}"
@@ -129,13 +129,13 @@ def _takes(point: Point) -> str:
     return f"{point.verdicts[0].target.text} takes {formatting.chosen(point)}{close_call(point)}"
 
 
-def _costs(point: Point) -> str:
+def _monthly_cost(point: Point) -> str:
     monthly = formatting.cost(point.cost_per_month)
     return f"{point.verdicts[0].target.text} costs {monthly} a month{close_call(point)}"
 
 
 def _conclude(points: Sequence[Point], *, priced: bool) -> Iterator[str]:
-    price = _costs if priced else _takes
+    price = _monthly_cost if priced else _takes
     if len(points) == 1:
         yield f"Meeting {price(points[0])}."
     elif points:

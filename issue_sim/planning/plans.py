@@ -23,7 +23,7 @@ from issue_sim.planning.histories import (
 from issue_sim.planning.search import Search
 from issue_sim.planning.sizing import Planner
 from issue_sim.planning.targets import times_of
-from issue_sim.planning.trials import Options, Trial, set_up
+from issue_sim.planning.trials import Keywords, Trial, set_up
 from issue_sim.results import SURE, Analysis, Plan, Point, Target, Verdict
 
 ONLY_AS_PLAYED = "That holds for the runs played, and more runs may bring a worse one."
@@ -42,7 +42,7 @@ def plan(
     neighbours: int = 1,
     exhaustive: bool = False,
     effort: float = 1.0,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> Plan:
     """The cheapest sizes that meet all `targets`, such as `"p95<=20m"`, or why none do.
 
@@ -198,7 +198,7 @@ def to_be_safe(chosen: Point, safe: Trial | None) -> str:
 
 
 def may_do_too(trial: Trial) -> str:
-    """That a cheaper choice was not ruled out."""
+    """A note that this cheaper choice was not ruled out."""
     return (
         f"With {formatting.choice(trial.slots, trial.settings)} it is"
         f" {formatting.likelihood(trial.likelihood)} likely to be met too. More --effort may tell."
@@ -225,7 +225,7 @@ def _about_search(search: Search, other_variants: int) -> Iterator[str]:
 
 
 def why_not(largest: Trial, analysis: Analysis) -> str:
-    """`analysis` is of the `largest` choice."""
+    """Why no size meets the targets, from the `largest` choice and its `analysis`."""
     if analysis.overloaded:
         names = [name for name, use in analysis.ports.items() if use.overloaded]
         reason = " ".join(_overload(largest, analysis, name) for name in names)
@@ -311,4 +311,4 @@ def _waiting(largest: Trial, analysis: Analysis) -> str:
         advice = _RATE_BINDS
     else:
         advice = f"Let {name} --vary{' further' if name in largest.slots else ' too'}."
-    return f"{opening}, and the time goes on {conclusions.waiting_for(name, use)}. {advice}"
+    return f"{opening}, and the time goes on {conclusions.main_wait(name, use)}. {advice}"

@@ -1,7 +1,7 @@
-"""The one search: for the cheapest choice along some axes that meets the targets.
+"""The search for the cheapest choice along some axes that meets the targets.
 
 It descends from a guess, one axis after another, and then tries the largest choices that are
-cheaper. A choice that misses rules out all that are nowhere larger. Where chance plays a part this
+cheaper. A choice that misses rules out all that are no larger on any axis. In a random model this
 is done three times, on ever more replications, so that most go to the choices that decide. Where
 more slots may be slower, cheaper choices that were ruled out are tried after all.
 """
@@ -107,7 +107,7 @@ class Search:
 
     def moved(self, choice: Choice, axis: int, step: int) -> Choice:
         """The choice with one axis so many places on, or at its end."""
-        return _with(choice, axis, min(max(choice[axis] + step, 0), self.top[axis]))
+        return _placed(choice, axis, min(max(choice[axis] + step, 0), self.top[axis]))
 
     # The answer, once it has run
 
@@ -128,19 +128,19 @@ class Search:
 
     def safe(self) -> Trial | None:
         """After a close call, the nearest choice up that surely meets the targets."""
-        if self.best is None or _chance(self.answer) >= SURE:
+        if self.best is None or _likelihood(self.answer) >= SURE:
             return None
         most = self.trials.setup.replications or max(self.answer.played, _FEW)
         unsure = set()
         for trial in map(self.trial, self._upward(self.best)):
             trial.extend(0 if trial.overloaded else min(_FEW, trial.usual))
-            while _chance(trial) < SURE and trial.played < most:
-                if _chance(trial) < _PROMISING and trial.played >= trial.usual:
+            while _likelihood(trial) < SURE and trial.played < most:
+                if _likelihood(trial) < _PROMISING and trial.played >= trial.usual:
                     break
                 trial.play_on(most)
             # One whose runs went exactly as those of a smaller one is surer only by chance.
             runs = trial.played, trial.measurement.of().all.mean
-            if _chance(trial) >= SURE and runs not in unsure:
+            if _likelihood(trial) >= SURE and runs not in unsure:
                 return trial
             unsure.add(runs)
         return None
@@ -161,8 +161,8 @@ class Search:
             return []
         bar, misses = self.rank(self.best), dict.fromkeys(self._misses)
         cheaper = [self.tried[miss] for miss in misses if self.rank(miss) < bar]
-        doubtful = (trial for trial in cheaper if _chance(trial) > 1 - SURE)
-        return sorted(doubtful, key=_chance, reverse=True)
+        doubtful = (trial for trial in cheaper if _likelihood(trial) > 1 - SURE)
+        return sorted(doubtful, key=_likelihood, reverse=True)
 
     # Playing
 
@@ -187,7 +187,7 @@ class Search:
         return self._deadline - self.trials.ops_played
 
     def _most(self, trial: Trial, *, in_full: bool) -> int:
-        """The replications that it may come to at this depth."""
+        """The most replications that the trial may get at the present depth."""
         if self._depth == "look":
             return trial.played
         fewest = trial.usual if in_full else min(trial.usual, max(_FEW, trial.usual // 2))
@@ -261,10 +261,10 @@ class Search:
             step, too_low = steps[axis] if steps else 1, self.floor[axis] - 1
             while choice[axis] - too_low > 1:
                 place = max(choice[axis] - step, (choice[axis] + too_low) // 2)
-                if self._will_do(_with(choice, axis, place)):
+                if self._will_do(_placed(choice, axis, place)):
                     if choice[axis] != start[axis]:
                         step = max(step, self._longer(step, axis, choice))
-                    choice = _with(choice, axis, place)
+                    choice = _placed(choice, axis, place)
                 else:
                     too_low = place
         return choice
@@ -286,7 +286,7 @@ class Search:
         return None
 
     def _traded(self, best: Choice) -> Choice | None:
-        """Where costs come from playing, choices have no order: raise one axis to lower others."""
+        """A cheaper choice for an autoscaler, found by raising one axis to lower others."""
         for step, axis in product(_RAISES, self._dearest_first):
             if (raised := self.moved(best, axis, step)) != best:
                 if step == 1:
@@ -298,7 +298,10 @@ class Search:
         return None
 
     def _better_rival(self, best: Choice) -> Choice | None:
-        """The rivals are the largest choices that are cheaper. If all of them miss, any does."""
+        """A cheaper choice that meets the targets, found by trying the rivals of `best`.
+
+        The rivals are the largest choices that cost less. If they all miss, so does any smaller.
+        """
         if len(best) < 2:
             return None
         bar, few, least = self.rank(best), 2 * len(best), self.floor
@@ -318,7 +321,7 @@ class Search:
         """A place below which the axis surely misses, however large the others are."""
         place, step = best[axis] - 1, 1
         while place >= self.floor[axis]:
-            if _is_under(probe := _with(self.top, axis, place), self._misses):
+            if _is_under(probe := _placed(self.top, axis, place), self._misses):
                 break
             trial = self.trial(probe)
             trial.settle(trial.usual // 2)
@@ -332,9 +335,9 @@ class Search:
         """The ways to raise these `axes`, the last as far as it goes, and stay below the `bar`."""
         axis, *others = axes
         places = range(self.top[axis] + 1)
-        end = bisect_left(places, bar, key=lambda n: self.rank(_with(choice, axis, n)))
+        end = bisect_left(places, bar, key=lambda n: self.rank(_placed(choice, axis, n)))
         for place in reversed(places[choice[axis] : end]):
-            raised = _with(choice, axis, place)
+            raised = _placed(choice, axis, place)
             fullest = tuple(self.top[n] if n in others else at for n, at in enumerate(raised))
             if self.rank(fullest) < bar:
                 yield fullest  # All that are left lie within it.
@@ -420,11 +423,11 @@ class Search:
         return best
 
 
-def _chance(trial: Trial) -> float:
+def _likelihood(trial: Trial) -> float:
     return float(trial.met) if trial.likelihood is None else trial.likelihood
 
 
-def _with(choice: Choice, axis: int, place: int) -> Choice:
+def _placed(choice: Choice, axis: int, place: int) -> Choice:
     return *choice[:axis], place, *choice[axis + 1 :]
 
 

@@ -44,7 +44,7 @@ class Planner:
 
     @classmethod
     def of(cls, setup: Setup, vary: Vary | None, *, exhaustive: bool = False) -> Self:
-        """One that searches what `vary` names."""
+        """The planner that searches what `vary` names."""
         named = axes_in(setup.model, vary or {}, setup.fixed)
         planner = cls(setup, named, [], exhaustive).for_model(setup.model)
         if not (named or planner.sized(setup.model)):
@@ -84,7 +84,7 @@ class Planner:
         return list(dict.fromkeys(self._named_ports)) or bounded or names
 
     def searches(self, start: Slots | None = None, span: Span | None = None) -> list[Search]:
-        """One that has run for each variant, the best first.
+        """Run a search for each variant, and return them with the best first.
 
         With chance they `start` at these sizes. With a `span`, only the runs in it are played.
         """
@@ -126,7 +126,7 @@ class Planner:
         return search
 
     def _axes(self, whole: Trials, model: Model) -> list[Axis]:
-        """A port with no range goes from its widest claim to twice what it ever used."""
+        """The axes to search. A port with no range goes from its widest claim to twice its peak."""
         axes = [axis for axis in self.named if axis.kind != "key"]
         for name in () if self._named_ports else self.sized(whole.model):
             port = model.ports[name]
@@ -163,7 +163,7 @@ def _applies(target: Target, part: Trials) -> bool:
 
 
 def _fewest_for_one_run(trials: Trials, port: str, targets: Sequence[Target]) -> int:
-    """A run takes at least its work on a port divided by the port's size."""
+    """A lower bound on the size: a lone run takes at least its work divided by the port's size."""
     model = trials.model
     limits = [each.limit for each in targets if not each.wait and each.statistic != "shed"]
     is_plain = not (model.is_random or model.order_matters or model.ports[port].slowdown)
@@ -211,7 +211,9 @@ def _fluid_guess(whole: Trials, span: Span | None, axis: Axis, targets: Sequence
     so_far = slots.cumsum()
     found = in_use.levels[steps] - so_far[starts_ns.searchsorted(starts_ns, "right") - 1] + so_far
     usual_ns = work_ns[-1] / so_far[-1]
-    checks = [_check(tables, in_span, rows, each) for each in targets if each.statistic != "shed"]
+    checks = [
+        _fluid_test(tables, in_span, rows, each) for each in targets if each.statistic != "shed"
+    ]
 
     def would_do(place: int) -> bool:
         size = axis.values[place]
@@ -225,7 +227,7 @@ def _fluid_guess(whole: Trials, span: Span | None, axis: Axis, targets: Sequence
     return max(place, axis.floor)
 
 
-def _check(
+def _fluid_test(
     tables: Tables, chosen: NDArray[np.bool_], rows: Ints, target: Target
 ) -> Callable[[Floats], bool]:
     """Whether the `chosen` runs meet the target if the visits in `rows` wait so much longer."""

@@ -11,7 +11,7 @@ from issue_sim.formatting import chosen, figure, listed, percent, statistic
 from issue_sim.model import Model
 from issue_sim.planning.axes import Vary, axes_in, combinations
 from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
-from issue_sim.planning.trials import Options, Setup, Trial, Trials, set_up
+from issue_sim.planning.trials import Keywords, Setup, Trial, Trials, set_up
 from issue_sim.results import Point, Settings, Slots, Sweep, Target
 
 MAX_POINTS = 10_000
@@ -26,7 +26,7 @@ def sweep(
     targets: str | Iterable[str] = (),
     *,
     analyse: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[Keywords],
 ) -> Sweep:
     """Run times at every combination of the sizes in `vary`, such as `{"llm": range(1, 65)}`.
 
@@ -71,7 +71,7 @@ def sweep(
 def _play(
     setup: Setup, model: Model, settings: Settings, choices: Sequence[Slots], effort: float
 ) -> dict[Trial, Point]:
-    """Each choice on that `effort`, and again with more runs if a verdict needs them."""
+    """Play each choice with that `effort`, and again with more runs if a verdict needs them."""
     count = setup.replications or setup.experiment(model).within(effort).replications
     trials = Trials(replace(setup, replications=count), model, settings)
     played = {trial: trial.point() for trial in trials.in_full("Sweeping", choices)}

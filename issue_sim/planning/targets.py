@@ -77,7 +77,7 @@ def targets_for(model: Model, texts: str | Iterable[str]) -> tuple[Target, ...]:
 
 
 def _with_port(model: Model, target: Target) -> Target:
-    """A port's name may have colons in it, and so may have been taken for a workload's."""
+    """The target with its port checked. Colons in a port's name may have been misread."""
     if target.port is None:
         return target
     parts = [*(target.workload.split(":") if target.workload else ()), target.port]
@@ -90,7 +90,7 @@ def _with_port(model: Model, target: Target) -> Target:
 
 
 def _with_owner(model: Model, target: Target) -> Target:
-    """A name is that of a workload, or else of a tenant, or else `WORKLOAD:TENANT`."""
+    """The target with its prefix read as a workload, a tenant or `WORKLOAD:TENANT`, in turn."""
     if target.workload is None:
         return target
     workloads = [name for name in model.workload_names if name]
@@ -164,7 +164,7 @@ def judge(target: Target, times: Batches, *, overloaded: bool) -> Verdict:
 
 
 def _no_surer_than(interval: Interval, value: float, limit: float, chance: float) -> float:
-    """An interval that holds the limit may know of more doubt than the few runs near it show."""
+    """The `chance`, moved towards a half if an interval that holds the limit shows more doubt."""
     end = interval[1] if value <= limit else interval[0]
     if end in (value, inf):
         return chance

@@ -12,7 +12,7 @@ from issue_sim.planning.axes import Axis
 from issue_sim.planning.conclusions import close_call
 from issue_sim.planning.plans import ONLY_AS_PLAYED, beside, with_no_limits
 from issue_sim.planning.search import ROUGH, Search
-from issue_sim.planning.trials import ROUGHER, Options, Trial, Trials, set_up
+from issue_sim.planning.trials import ROUGHER, Keywords, Trial, Trials, set_up
 from issue_sim.results import SURE, Analysis, Point, Study
 
 _LEAST, _TODAY, _MOST = 3, 100, 6400  # in percent of the model's traffic
@@ -21,7 +21,7 @@ _SHARE_OF_EFFORT = 0.08
 
 
 def headroom(
-    model: Model, targets: str | Iterable[str], *, effort: float = 1.0, **options: Unpack[Options]
+    model: Model, targets: str | Iterable[str], *, effort: float = 1.0, **options: Unpack[Keywords]
 ) -> Study:
     """The most traffic, as a multiple of the model's, at which all `targets` are met.
 

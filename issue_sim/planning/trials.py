@@ -28,10 +28,10 @@ _DETAIL_EFFORT, _LONG = 20_000, 50_000  # in ops
 _FEWEST_IN_DETAIL = 3
 _MUCH_LONGER = 1.5
 
-Answer = TypeVar("Answer", bound=Choices)
+AnyChoices = TypeVar("AnyChoices", bound=Choices)
 
 
-class Options(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
     """The keywords that every question takes. `run` explains them."""
 
     slots: Slots | None
@@ -63,8 +63,10 @@ class Setup:
         waits = tuple(dict.fromkeys(target.port for target in self.targets if target.wait))
         return Experiment.of(model, self.seed, self.replications, self.workers, waits=waits)
 
-    def answer(self, figures: Answer, sentences: Iterable[str], notes: Iterable[str]) -> Answer:
-        """A result with its words, and with what was asked."""
+    def answer(
+        self, figures: AnyChoices, sentences: Iterable[str], notes: Iterable[str]
+    ) -> AnyChoices:
+        """The result, completed with its conclusion, its notes and what was asked."""
         result = replace(figures, name=self.model.name or "model", targets=self.targets)
         conclusion, notes = " ".join(filter(None, sentences)), tuple(dict.fromkeys(notes))
         result = replace(result, seed=self.seed, conclusion=conclusion, notes=notes)
@@ -140,7 +142,7 @@ class Trials:
         return measure.sample_without_limits(self.experiment, _ERROR_OF_DEMAND)
 
     def draws(self, model: Model) -> Draws:
-        """Those of the model, which is ours or a choice of it."""
+        """The replications for this model's level of traffic."""
         if model.traffic not in self._draws:
             setup, experiment, demand = self.setup, self.experiment, Demand()
             if model.traffic != self.model.traffic:
@@ -288,7 +290,7 @@ class Trial:
 
     @property
     def likelihood(self) -> float | None:
-        """The chance that all targets are met, at the least that their own chances allow."""
+        """A lower bound on the chance that all targets are met, from the chance of each."""
         chances = [each.likelihood for each in self.judged.verdicts if each.likelihood is not None]
         if not chances or not (self.met or len(chances) == len(self.targets)):
             return None
@@ -303,9 +305,10 @@ class Trial:
 
     @cached_property
     def _runs_for_a_pass(self) -> float:
-        """Work that varies much makes rare long queues. Runs that missed them look safe, and sure.
+        """How many runs must be played before a narrow pass is trusted.
 
-        Such a queue lasts about cv^2 load / (1 - load)^2 runs, where cv is that of a run's work.
+        Work that varies much makes rare long queues, and runs that missed them look safe. Such a
+        queue lasts about cv^2 load / (1 - load)^2 runs, where cv is that of a run's work.
         """
         demand, longest = self.draws.demand, 0.0
         for (_, port), variability in self.trials.sample.work_variability().items():
@@ -335,7 +338,7 @@ class Trial:
 
     @property
     def unsupported(self) -> str | None:
-        """Why the runs played are too few to trust. A miss stands, as an empty start flatters."""
+        """Why the runs are too few to trust a pass. A miss stands: an empty start only helps."""
         return self.model.why_unsteady() if self.met and not self.overloaded else None
 
     def longer(self) -> Model | None:
@@ -352,14 +355,14 @@ class Trial:
     # Results
 
     def costs(self, replications: Sequence[int] | None = None) -> tuple[float, float]:
-        """Of an hour and of a run. However long each is played, all choices pay for the same."""
+        """The cost of an hour and of a run, by default over the usual replications."""
         bills = self.measurement.bills
         numbers = range(self.usual) if replications is None else replications
         charged = [bills[number] for number in numbers if number in bills]
         return measure.costs(self.model, fixed_cost(self.model, self.slots), charged)
 
     def point(self, *, chosen: bool = False) -> Point:
-        """All its figures."""
+        """The trial's figures, as a result shows them."""
         _, control, overloaded, verdicts = self.judged
         figures = self.measurement.of(None, control).figures(steady=not overloaded)
         hourly, per_run = self.costs()

@@ -15,8 +15,8 @@ from issue_sim.measure import HOURS_A_MONTH, difference
 from issue_sim.model import Model, parse_settings
 from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
 from issue_sim.planning.targets import subject, targets_for
-from issue_sim.planning.trials import Options, Setup, Trials, set_up
-from issue_sim.planning.what_if import Figure
+from issue_sim.planning.trials import Keywords, Setup, Trials, set_up
+from issue_sim.planning.what_if import Resampled
 from issue_sim.results import COST, Difference, Study, Target
 
 UNCHANGED = "as it is"
@@ -31,7 +31,7 @@ Variants = Mapping[str, Mapping[str, Any]]
 
 
 def parse_variants(texts: Iterable[str]) -> Variants:
-    """Each `[NAME:] KEY=VALUE[; KEY=VALUE]...`."""
+    """Read the values of `--variant`, each `[NAME:] KEY=VALUE[; KEY=VALUE]...`."""
     variants = {}
     for text in texts:
         named = _NAME.fullmatch(text)
@@ -69,8 +69,8 @@ class _Variant:
     def __str__(self) -> str:
         return "the model as it is" if self is self.base else f'"{self.name}"'
 
-    def _figure(self, of: Target) -> Figure:
-        return Figure(of, self.trial.measurement, self.trial.judged.control)
+    def _figure(self, of: Target) -> Resampled:
+        return Resampled(of, self.trial.measurement, self.trial.judged.control)
 
     @cached_property
     def value(self) -> float:
@@ -78,7 +78,7 @@ class _Variant:
         return figure.over(figure.all)
 
     def less(self, other: "_Variant", of: Target) -> Difference | None:
-        """None if either has no steady figure."""
+        """This variant's figure less the other's, or None if either has no steady one."""
         if self.point.overloaded or other.point.overloaded:
             return None
         change, interval = self._figure(of).less(other._figure(of))
@@ -88,12 +88,12 @@ class _Variant:
 
     @cached_property
     def extra_times(self) -> list[Difference | None]:
-        """For each subject."""
+        """The difference from the base in each of the `subjects`."""
         return [self.less(self.base, of) for of in self.subjects]
 
     @cached_property
     def extra_cost(self) -> Difference | None:
-        """None if either has no known cost."""
+        """The difference from the base in monthly cost, or None if either cost is unknown."""
         if inf in (self.point.cost, self.base.point.cost):
             return None
         parts = min(len(each.trial.measurement.bills) for each in (self.base, self))
@@ -104,7 +104,7 @@ class _Variant:
 
 
 def compare(
-    model: Model, variants: Variants, targets: str | Iterable[str] = (), **options: Unpack[Options]
+    model: Model, variants: Variants, targets: str | Iterable[str] = (), **options: Unpack[Keywords]
 ) -> Study:
     """How each variant differs from the model in run time and cost, on the same draws.
 
@@ -223,7 +223,7 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
     elif first is base:
         yield f"No variant makes {what} better."
     else:
-        yield f"The fastest is {first}{_effects(first, priced)}."
+        yield f"The fastest is {first}{_changes(first, priced)}."
 
     unbeaten = [first]
     for each in ranked[1:]:
@@ -233,11 +233,11 @@ def _about_time_and_cost(ranked: Sequence[_Variant], priced: bool) -> Iterator[s
         saves = each.price < base.price and each.point.cost < base.point.cost
         if priced and each is unbeaten[-1] and saves:
             is_said = each is first and not rivals
-            least = f"{each} costs least{_effects(each, priced)}."
+            least = f"{each} costs least{_changes(each, priced)}."
             yield "It also costs least." if is_said else least
         elif each not in (first, base):
             cheaper = "costs less" if priced else "takes fewer slots"
-            yield f"{each} is the fastest that {cheaper} than {dearer}{_effects(each, priced)}."
+            yield f"{each} is the fastest that {cheaper} than {dearer}{_changes(each, priced)}."
 
 
 def _is_clearly_slower(rival: _Variant, first: _Variant) -> bool:
@@ -247,7 +247,7 @@ def _is_clearly_slower(rival: _Variant, first: _Variant) -> bool:
     return (behind.interval[0] if behind.interval else behind.change) > 0
 
 
-def _effects(variant: _Variant, priced: bool) -> str:
+def _changes(variant: _Variant, priced: bool) -> str:
     """`: the p95 falls by 2m (95% interval 1m to 3m), for 300.00 more a month`."""
     target, parts = variant.subjects[0], []
     if time := variant.extra_times[0]:

@@ -29,10 +29,10 @@ _LITTLE = 0.05  # of the run time
 _EFFORT, _MOST_EFFORT = 120_000, 3_000_000
 _FEWEST_REPLICATIONS = 3  # Differences on the same draws vary little.
 
-Change = Callable[[Model], Model]
+ModelChange = Callable[[Model], Model]
 
 
-class Figure:
+class Resampled:
     """A target's statistic, over any of the batches of replications, so that it can be resampled.
 
     Only if the target has a limit does a run that did not succeed count as endless.
@@ -57,7 +57,7 @@ class Figure:
             return value_of(of, times)
         return times.all.mean if is_plain_mean else times.all.quantile(share_of(of))
 
-    def less(self, other: "Figure") -> tuple[float, Interval | None]:
+    def less(self, other: "Resampled") -> tuple[float, Interval | None]:
         """The difference, with an interval if their batches pair up."""
         if self.all == other.all:
             return difference(other.over, self.over, len(self.all))
@@ -68,7 +68,7 @@ class _Improvement(NamedTuple):
     kind: Literal["slot", "rate", "window", "op", "limits"]
     name: str
     text: str
-    change: Change
+    change: ModelChange
     workload: str | None = None
 
 
@@ -112,7 +112,7 @@ def _with_port(name: str, model: Model, **changes: Any) -> Model:
 
 
 def _best_pace(port: PortModel) -> Slowdown | None:
-    """A slowdown's factor below 1 stands for faster slots, which are no limit to be lifted."""
+    """The port's least slowdown if that is below 1, which stands for faster slots."""
     least = min(port.slowdown.factors) if port.slowdown else 1
     return Slowdown((1,), (least,)) if least < 1 else None
 
@@ -129,8 +129,8 @@ def unhindered(model: Model) -> Model:
 # The bottleneck
 
 
-def _lifts_to_tell_apart(model: Model, analysis: Analysis) -> dict[str, Change]:
-    """There are none if runs wait for one limit at most, and the critical path shows that."""
+def _lifts_to_tell_apart(model: Model, analysis: Analysis) -> dict[str, ModelChange]:
+    """The limits to lift in turn. None is needed if the critical path shows the only one."""
     lifts = dict(list(_lifts(model, analysis))[:_MOST_LIFTED])
     # Waiting that a window, a slowdown or an inner run hides is not on the critical path as such.
     is_hidden = (
@@ -142,7 +142,7 @@ def _lifts_to_tell_apart(model: Model, analysis: Analysis) -> dict[str, Change]:
     return lifts if len(lifts) > 1 or is_hidden else {}
 
 
-def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, Change]]:
+def _lifts(model: Model, analysis: Analysis) -> Iterator[tuple[str, ModelChange]]:
     """Each limit that may matter: in the words of a conclusion, and the way to lift it."""
     is_held = bool(analysis.path_time.held)
     if is_held and model.with_window(None) is not model:
@@ -174,7 +174,7 @@ def _without_rate(name: str, rate: object, model: Model) -> Model:
 def _savings(
     experiment: Experiment,
     before: Measurement,
-    lifts: Mapping[str, Change],
+    lifts: Mapping[str, ModelChange],
     groups: Sequence[str | None],
 ) -> dict[str | None, dict[str, float]]:
     """For each workload and, under None, for all: the share of time that lifting a limit saves."""
@@ -209,7 +209,7 @@ def _gains(
     for each, after in zip(tried, experiment.measure_all("Trying changes", models), strict=True):
         for workload in [each.workload] if each.workload else workloads:
             mean = Target("mean", inf, workload)
-            saved, interval = Figure(mean, before).less(Figure(mean, after))
+            saved, interval = Resampled(mean, before).less(Resampled(mean, after))
             p95 = before.of(workload).all.quantile(0.95) - after.of(workload).all.quantile(0.95)
             text = f"{workload}: {each.text}" if workload else each.text
             yield Gain(each.kind, each.name, text, saved, p95, interval, workload)

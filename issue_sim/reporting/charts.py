@@ -62,7 +62,7 @@ LONGEST_LABEL = 120
 MOST_SUBJECTS = 4  # Of the targets or the ports that each get a chart of points or of periods.
 
 
-class Key(NamedTuple):
+class Pen(NamedTuple):
     """How a series looks, and what the legend says of it, if anything.
 
     `mark` is "bar", "area", "line", "dashes", or a character of `_SYMBOLS`.
@@ -137,24 +137,24 @@ class Chart:
         self.title, self.caption = title, caption
         self.layout: dict[str, Any] = {**_FRAME, "height": height, "shapes": [], **layout}
         self.data: list[dict[str, Any]] = []
-        self.legend: list[Key] = []
+        self.legend: list[Pen] = []
         self.rows: Sequence[Any] = ()  # A timeline's, which the page draws as they come in view.
 
     def draw(
-        self, key: Key, x: Iterable[Any], y: Iterable[Any], tips: Iterable[str] = (), **options: Any
+        self, pen: Pen, x: Iterable[Any], y: Iterable[Any], tips: Iterable[str] = (), **options: Any
     ) -> None:
         """Add a series, with a tooltip for each point or for none."""
-        series = {"name": key.text, "x": [*x], "y": [*y], "hovertext": [*tips]}
+        series = {"name": pen.text, "x": [*x], "y": [*y], "hovertext": [*tips]}
         hoverinfo = "text" if series["hovertext"] else "skip"
-        self.data.append({**series, "hoverinfo": hoverinfo, **_looks(key), **options})
-        self.legend.append(key)
+        self.data.append({**series, "hoverinfo": hoverinfo, **_looks(pen), **options})
+        self.legend.append(pen)
 
-    def rule(self, key: Key, along: Literal["x", "y"], at: float, text: str = "") -> None:
+    def rule(self, pen: Pen, along: Literal["x", "y"], at: float, text: str = "") -> None:
         """Add a dashed line across the chart, where the axis `along` reads `at`."""
         shapes, across = self.layout["shapes"], "y" if along == "x" else "x"
         label = {
             "text": "<br>" * len(shapes) + literal(text),  # A line each, as rules may stand close.
-            "font": {"color": key.colour},
+            "font": {"color": pen.colour},
             "textposition": "end",
             "textangle": 0,
             "xanchor": "right",
@@ -162,13 +162,13 @@ class Chart:
         }
         ends = {f"{along}0": at, f"{along}1": at, f"{across}0": 0, f"{across}1": 1}
         ends_in = {f"{across}ref": f"{across} domain"}
-        shapes.append({"type": "line", **ends, **ends_in, "line": _dashes(key), "label": label})
-        self.legend.append(key)
+        shapes.append({"type": "line", **ends, **ends_in, "line": _dashes(pen), "label": label})
+        self.legend.append(pen)
 
 
-def _looks(key: Key) -> dict[str, Any]:
-    colour = {"color": key.colour}
-    match key.mark:
+def _looks(pen: Pen) -> dict[str, Any]:
+    colour = {"color": pen.colour}
+    match pen.mark:
         case "bar":
             return {"type": "bar", "marker": colour | {"line": {"width": 0}}}
         case "area":
@@ -177,13 +177,13 @@ def _looks(key: Key) -> dict[str, Any]:
         case "line":
             return {"mode": "lines+markers", "line": colour, "marker": {"size": 4}}
         case "dashes":
-            return {"mode": "lines", "line": _dashes(key) | {"shape": "hv"}}
-    marker = {"symbol": _SYMBOLS[key.mark], "size": 18 if key.mark == "★" else 10}
+            return {"mode": "lines", "line": _dashes(pen) | {"shape": "hv"}}
+    marker = {"symbol": _SYMBOLS[pen.mark], "size": 18 if pen.mark == "★" else 10}
     return {"mode": "markers", "marker": colour | marker, "cliponaxis": False}
 
 
-def _dashes(key: Key) -> dict[str, Any]:
-    return {"color": key.colour, "width": 1.5, "dash": "6px,4px"}
+def _dashes(pen: Pen) -> dict[str, Any]:
+    return {"color": pen.colour, "width": 1.5, "dash": "6px,4px"}
 
 
 def dark_rules() -> Iterator[str]:

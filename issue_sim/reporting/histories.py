@@ -6,9 +6,9 @@ from math import inf
 from issue_sim import formatting
 from issue_sim.formatting import counted, duration
 from issue_sim.reporting import charts
-from issue_sim.reporting.charts import BLUE, GREEN, MUTED, RED, Chart, Key, axis, tooltip, unit_for
+from issue_sim.reporting.charts import BLUE, GREEN, MUTED, RED, Chart, Pen, axis, tooltip, unit_for
 from issue_sim.reporting.parts import Section, Table, rows_left_out
-from issue_sim.reporting.points import choice, header, in_words
+from issue_sim.reporting.points import header, in_words, varied
 from issue_sim.results import Period, Plan, Record
 
 _MOST_PERIODS = 12
@@ -18,17 +18,17 @@ _NO_SIZE = "no size will do"
 def record_section(record: Record) -> Section:
     """The recorded mean and p95, each beside that of the replay."""
     sides = {
-        Key("Recorded", MUTED): (record.mean, record.p95),
-        Key("Replayed", BLUE): (record.replay_mean, record.replay_p95),
+        Pen("Recorded", MUTED): (record.mean, record.p95),
+        Pen("Replayed", BLUE): (record.replay_mean, record.replay_p95),
     }
     unit = unit_for(record.p95)
     times, figures = axis(f"run time in {unit.name}"), charts.named_rows(["mean", "p95"])
     chart = Chart("", height=200, xaxis=times, yaxis=figures, barmode="group")
-    for key, both in sides.items():
-        chart.draw(key, unit.scaled(both), [0, 1], map(duration, both), orientation="h")
+    for pen, both in sides.items():
+        chart.draw(pen, unit.scaled(both), [0, 1], map(duration, both), orientation="h")
     known = {port: size for port, size in record.slots.items() if size is not None}
     title = f"with {formatting.sizes(known)}" if 1 <= len(known) <= 2 else "as recorded"
-    rows = [[key.text.lower(), *map(duration, both)] for key, both in sides.items()]
+    rows = [[pen.text.lower(), *map(duration, both)] for pen, both in sides.items()]
     table = Table([title, "mean", "p95"], rows)
     intro = "The runs as they really went, beside their replay at the recorded sizes."
     return Section("record", "The record and its replay", intro, [table], [chart])
@@ -47,11 +47,11 @@ def range_section(plan: Plan) -> Section:
 
 def periods_section(plan: Plan) -> Section:
     """What each week, day or hour needed. Of many, the table has those that needed most."""
-    names = [*{name: None for period in plan.periods for name in choice(period)}]
+    names = [*{name: None for period in plan.periods for name in varied(period)}]
     hardest = sorted(plan.periods, key=_hardness, reverse=True)[:_MOST_PERIODS]
     rows = []
     for period in sorted(hardest, key=lambda period: period.start):
-        needs = choice(period)
+        needs = varied(period)
         cells = [in_words(needs[name]) if name in needs else "" for name in names]
         verdict = _NO_SIZE if period.slots is None else ""
         rows.append([f"from {duration(period.start)}", f"{period.runs:,}", *cells, verdict])
@@ -64,7 +64,7 @@ def periods_section(plan: Plan) -> Section:
 
 
 def _hardness(period: Period) -> float:
-    amounts = (amount for amount in choice(period).values() if isinstance(amount, int | float))
+    amounts = (amount for amount in varied(period).values() if isinstance(amount, int | float))
     return inf if period.slots is None else sum(amounts)
 
 
@@ -78,10 +78,10 @@ def _period_charts(plan: Plan) -> Iterator[Chart]:
         periods = axis(plan.period or "", dtick=1 + len(numbered) // 13)
         chart = Chart(port, height=270, xaxis=periods, yaxis=axis(f"{noun}s"))
         tips = [tooltip(f"{plan.period} {n}", counted(size, noun)) for n, size in needs.items()]
-        chart.draw(Key(f"What one {plan.period} needed", BLUE), needs, needs.values(), tips)
+        chart.draw(Pen(f"What one {plan.period} needed", BLUE), needs, needs.values(), tips)
         if unmet:
             tops = [1.15 * max(1, answer or 0, *needs.values())] * len(unmet)
-            chart.draw(Key("No size meets the targets", RED, "✕"), unmet, tops)
+            chart.draw(Pen("No size meets the targets", RED, "✕"), unmet, tops)
         if answer:
-            chart.rule(Key("The answer for the whole history", GREEN, "dashes"), "y", answer)
+            chart.rule(Pen("The answer for the whole history", GREEN, "dashes"), "y", answer)
         yield chart

@@ -1,4 +1,4 @@
-"""The report on each kind of result: which sections it has, and those that only it needs."""
+"""The outline of the report on each kind of result, and the sections that only one kind has."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,49 +9,51 @@ from itertools import groupby
 from issue_sim import formatting, results
 from issue_sim.formatting import cost, counted, listed, shortened
 from issue_sim.reporting import charts, runs
-from issue_sim.reporting.charts import GREEN, INK, MUTED, RED, Chart, Key, Unit, axis, unit_for
+from issue_sim.reporting.charts import GREEN, INK, MUTED, RED, Chart, Pen, Unit, axis, unit_for
 from issue_sim.reporting.histories import periods_section, range_section, record_section
 from issue_sim.reporting.parts import Report, Section, Table, Tile, interval_detail
-from issue_sim.reporting.points import along, by_cost, choice, in_words, point_charts, points_table
+from issue_sim.reporting.points import along, by_cost, in_words, point_charts, points_table, varied
 from issue_sim.results import Analysis, Difference, Plan, Point, Study, Sweep, Target
 
-Result = Analysis | Sweep | Plan | Study
+Reportable = Analysis | Sweep | Plan | Study
 
 _MOST_TILES = 6
 
 
-def outline(result: Result) -> Report:
+def outline(result: Reportable) -> Report:
     """A result's conclusion, what that rests on, and the figures behind it."""
     if isinstance(result, Analysis) and result.simulated:
         return _rehearsal(result, result.simulated)
-    if not isinstance(result, Result):
+    if not isinstance(result, Reportable):
         raise TypeError(f"a {type(result).__name__} is not a result of the planner")
     report = partial(Report, result.name, result.conclusion, result.notes)
     record = [record_section(result.record)] if result.record else []
     if isinstance(result, Analysis):
         kind, tiles = f"{result.source.capitalize()} runs", [*runs.analysis_tiles(result)]
         sections = [*record, *runs.analysis_sections(result)]
-        return report(kind, _runs(result), tiles, sections, "bad" if result.overloaded else "plain")
+        return report(
+            kind, _runs_behind(result), tiles, sections, "bad" if result.overloaded else "plain"
+        )
     if isinstance(result, Sweep):
-        best = next(p for p in result.points if choice(p) == {**result.best, **result.settings})
+        best = next(p for p in result.points if varied(p) == {**result.best, **result.settings})
         sections = [_curve(result, best), *record, *_closer_look(result.analysis, best)]
-        return report("Sweep", _draws(result), [], sections)
+        return report("Sweep", _basis(result), [], sections)
     if isinstance(result, Plan):
         shown = result.confirmation or result.points[-1]
         sections = [range_section(result)] if result.range else []
         sections.append(_curve(result, shown))
         sections += [periods_section(result)] if len(result.periods) > 1 else []
         sections += [*record, *_closer_look(result.analysis, shown, printed=("by-time", "load"))]
-        tiles, basis = [*_plan_tiles(result)], _draws(result)
+        tiles, basis = [*_plan_tiles(result)], _basis(result)
         return report("Capacity plan", basis, tiles, sections, "good" if result.feasible else "bad")
     levels = {"Most traffic": result.traffic, "Safe traffic": result.safe_traffic}
     tiles = [Tile(name, f"{at:g} times", "That of today") for name, at in levels.items() if at]
     kind, sections_of = _STUDIES[result.question]
     sections = sections_of(result) if result.points else []
-    return report(kind, _draws(result), tiles, [*sections, *record])
+    return report(kind, _basis(result), tiles, [*sections, *record])
 
 
-def _runs(analysis: Analysis) -> str:
+def _runs_behind(analysis: Analysis) -> str:
     played = counted(analysis.runs, f"{analysis.source} run")
     if not analysis.random:
         return f"{played}, the same for every seed"
@@ -60,7 +62,7 @@ def _runs(analysis: Analysis) -> str:
     return f"{played} in {analysis.replications:,} replications from seed {analysis.seed}"
 
 
-def _draws(result: Sweep | Plan | Study) -> str:
+def _basis(result: Sweep | Plan | Study) -> str:
     counts = [point.replications for point in result.points if not point.overloaded]
     least, most = min(counts, default=1), max(counts, default=1)
     each = "for each row" if isinstance(result, Study) else "at each size"
@@ -92,16 +94,16 @@ def _rehearsal(real: Analysis, simulated: Analysis) -> Report:
 
 def _curve(result: Sweep | Plan, held: Point) -> Section:
     """A chart for each port or setting that varies, with the others as in `held`."""
-    points, targets, centre = result.points, result.targets, choice(held)
-    varied = [name for name in centre if len({choice(point)[name] for point in points}) > 1]
-    axes = [along(points, name, held) for name in (varied or [*centre])[: charts.MOST_SUBJECTS]]
-    is_off_those = any(len(choice(point).items() - centre.items()) > 1 for point in points)
+    points, targets, centre = result.points, result.targets, varied(held)
+    names = [name for name in centre if len({varied(point)[name] for point in points}) > 1]
+    axes = [along(points, name, held) for name in (names or [*centre])[: charts.MOST_SUBJECTS]]
+    is_off_those = any(len(varied(point).items() - centre.items()) > 1 for point in points)
     if is_off_those and (result.priced or len(held.slots) > 1):
         axes.append(by_cost(points, priced=result.priced))
     intro = "The choices share their draws."
     if not all(target.wait for target in targets):
         intro += " A run that does not succeed counts as a miss, unless a history recorded that."
-    if max(len(targets), len(varied)) > charts.MOST_SUBJECTS:
+    if max(len(targets), len(names)) > charts.MOST_SUBJECTS:
         intro += f" At most {charts.MOST_SUBJECTS} targets and as many ports are drawn."
     title = f"{_what_is_drawn(targets)} by {'setting' if held.settings else 'number of slots'}"
     safe = _safe(result) if isinstance(result, Plan) else None
@@ -137,7 +139,7 @@ def _closer_look(
 
 def _safe(plan: Plan) -> Point | None:
     wanted = {**(plan.safe or {}), **plan.safe_settings}
-    return next((point for point in plan.points if wanted and choice(point) == wanted), None)
+    return next((point for point in plan.points if wanted and varied(point) == wanted), None)
 
 
 def _plan_tiles(plan: Plan) -> Iterator[Tile]:
@@ -161,13 +163,13 @@ def _plan_tiles(plan: Plan) -> Iterator[Tile]:
         yield Tile(target.text, formatting.figure(target, verdict.value), bounds)
     if plan.likelihood is not None:
         yield Tile("Chance that it meets", formatting.likelihood(plan.likelihood))
-    if safe and choice(safe) != choice(answer):
+    if safe and varied(safe) != varied(answer):
         monthly = f", for {cost(safe.cost_per_month)} a month" if plan.priced else ""
-        yield Tile("To be safe", shortened(_values(safe)), formatting.chosen(safe) + monthly)
+        yield Tile("To be safe", shortened(_label(safe)), formatting.chosen(safe) + monthly)
 
 
-def _values(point: Point) -> str:
-    return " + ".join(map(in_words, choice(point).values()))
+def _label(point: Point) -> str:
+    return " + ".join(map(in_words, varied(point).values()))
 
 
 # Studies
@@ -187,13 +189,13 @@ def _tradeoff(study: Study) -> list[Section]:
     first = study.points[0]
     names = [*(f"slots on {port}" for port in first.slots), *map(formatting.key, first.settings)]
     intro = f"The cheapest choice that meets each level. A label gives the {listed(names)}."
-    drawn = point_charts([by_cost(study.points, priced=study.priced, is_joined=True)], _values)
+    drawn = point_charts([by_cost(study.points, priced=study.priced, is_joined=True)], _label)
     return [_points_section(study, "The cost of each level", intro, drawn)]
 
 
 def _comparison(study: Study) -> list[Section]:
     axes = [by_cost(study.points, priced=True)] if study.priced else []
-    drawn = point_charts(axes, _values, baseline=study.points[0])
+    drawn = point_charts(axes, _label, baseline=study.points[0])
     rows = [
         [name, key, "removed" if to is None else json.dumps(to, ensure_ascii=False, default=str)]
         for name, keys in study.variants.items()
@@ -219,9 +221,9 @@ def _differences(differences: Sequence[Difference]) -> Section:
     rows = []
     for each in differences:
         bounds = " to ".join(_signed(each, end) for end in each.interval or ())
-        rows.append([each.variant, _subject(each), _signed(each, each.change), bounds])
+        rows.append([each.variant, _what_changed(each), _signed(each, each.change), bounds])
     table = Table(["variant", "figure", "change", "95% interval"], rows, left=2)
-    by_subject = groupby(sorted(differences, key=_subject), _subject)
+    by_subject = groupby(sorted(differences, key=_what_changed), _what_changed)
     drawn = (_differences_chart(subject, [*found]) for subject, found in by_subject)
     intro = "An interval that leaves out zero is a difference that chance does not explain."
     return Section("differences", "Differences from the model as it is", intro, [table], drawn)
@@ -234,17 +236,17 @@ def _differences_chart(subject: str, found: Sequence[Difference]) -> Chart:
     changes = axis(f"change in {unit.name}")
     names = charts.named_rows([each.variant for each in found])
     chart = Chart(subject, height=110 + 30 * len(found), xaxis=changes, yaxis=names)
-    chart.rule(Key("", INK), "x", 0)
+    chart.rule(Pen("", INK), "x", 0)
     for row, (each, (low, high)) in enumerate(zip(found, ends, strict=True)):
-        key = Key("Higher", RED, "●") if low > 0 else Key("Lower", GREEN, "●")
+        pen = Pen("Higher", RED, "●") if low > 0 else Pen("Lower", GREEN, "●")
         if low <= 0 <= high:
-            key = Key("No clear difference", MUTED, "●")
+            pen = Pen("No clear difference", MUTED, "●")
         at, tip = unit.scaled([each.change]), charts.literal(_signed(each, each.change))
-        chart.draw(key, at, [row], [tip], error_x=charts.whiskers(at, [unit.scaled([low, high])]))
+        chart.draw(pen, at, [row], [tip], error_x=charts.whiskers(at, [unit.scaled([low, high])]))
     return chart
 
 
-def _subject(change: Difference) -> str:
+def _what_changed(change: Difference) -> str:
     """The figure that changed, as a target writes it, and whose it is."""
     figure = ".".join(filter(None, (change.port, "wait" if change.wait else "", change.statistic)))
     name = "cost a month" if change.statistic == results.COST else figure

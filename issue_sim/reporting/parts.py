@@ -26,7 +26,7 @@ class Table:
         self.note = note
 
     def verdict_first(self) -> "Table":
-        """For a page, where a phone shows each row as a card."""
+        """The table with its verdicts first, for a page: a phone shows each row as a card."""
         if self.headers[-1] != VERDICT:
             return self
         headers, *rows = ([row[-1], *row[:-1]] for row in (self.headers, *self.rows))
@@ -77,6 +77,6 @@ class Report:
     tone: Literal["plain", "good", "bad"] = "plain"
 
     def printed_tables(self) -> list[Table]:
-        """Those for a terminal. A history's record leads, as the rest depends on its replay."""
+        """The tables for a terminal. A history's record leads: the rest depends on its replay."""
         sections = sorted(self.sections, key=lambda section: section.id != "record")
         return [table for section in sections if section.is_printed for table in section.tables]

@@ -40,7 +40,7 @@ def write_perfetto(path: str | PathLike[str], traces: Iterable[Trace]) -> None:
 
 
 def _microseconds(ns: int) -> int:
-    """Whole ones, which a viewer's floating point cannot round into overlaps."""
+    """Whole microseconds, which a viewer's floating point cannot round into overlaps."""
     return (ns + 500) // 1000
 
 
@@ -146,7 +146,7 @@ class _Drawing:
             yield from process.events()
 
     def _run_events(self, run: int) -> Iterator[Event]:
-        """Runs overlap, which only async events may. Commits and compensations nest inside."""
+        """The run, with its commits and compensations. Only async events may overlap as runs do."""
         trace = self._traces[run]
 
         def edge(phase: str, name: str, at_ns: int, id: int = run + 1, **args: Any) -> Event:
@@ -171,7 +171,7 @@ class _Drawing:
         yield edge("e", trace.name or "run", trace.wall_ns)
 
     def _slices(self, run: int) -> Iterator[_Slice]:
-        """On the way, the run's waits are counted towards each port's queue."""
+        """The slices of a run's ops. This also adds their waits to each port's queue."""
         trace, start = self._traces[run], self._starts[run]
         ports = {name: self._ports[p.id is None, p.id or name] for name, p in trace.ports.items()}
         for label, op in trace.ops.items():

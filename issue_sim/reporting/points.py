@@ -8,7 +8,7 @@ from typing import NamedTuple
 from issue_sim import formatting
 from issue_sim.formatting import cost, duration, percent, span
 from issue_sim.reporting import charts
-from issue_sim.reporting.charts import BLUE, RED, Chart, Key, axis, literal, tooltip, unit_for
+from issue_sim.reporting.charts import BLUE, RED, Chart, Pen, axis, literal, tooltip, unit_for
 from issue_sim.reporting.parts import VERDICT, Table
 from issue_sim.results import Interval, Period, Plan, Point, Runs, Study, Sweep, Target, Verdict
 
@@ -17,40 +17,40 @@ _MOST_ALIKE = 3
 _WIDEST_LINEAR = 25  # The largest value on a linear axis, as a multiple of the least.
 _LOG_AXIS = {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
 
-TARGET = Key("Target", RED, "dashes")
+TARGET = Pen("Target", RED, "dashes")
 _OUTCOMES = {
-    "chosen": Key("The answer", charts.GREEN, "★"),
-    "meets": Key("Meets", BLUE, "●"),
-    "misses": Key("Misses", BLUE, "○"),
+    "chosen": Pen("The answer", charts.GREEN, "★"),
+    "meets": Pen("Meets", BLUE, "●"),
+    "misses": Pen("Misses", BLUE, "○"),
 }
-_IN_DOUBT = Key("In doubt", charts.ORANGE, "◆")
-_BASELINE = Key("The model as it is", charts.MUTED, "■")
-_OVERLOADED = Key("Overloaded: run times grow without bound", RED, "▲")
-_UNMET = Key("Too few runs succeed", RED, "✕")
-_OPEN_ENDED = Key("The interval has no upper end", charts.MUTED, "↑")
+_IN_DOUBT = Pen("In doubt", charts.ORANGE, "◆")
+_BASELINE = Pen("The model as it is", charts.MUTED, "■")
+_OVERLOADED = Pen("Overloaded: run times grow without bound", RED, "▲")
+_UNMET = Pen("Too few runs succeed", RED, "✕")
+_OPEN_ENDED = Pen("The interval has no upper end", charts.MUTED, "↑")
 
-Value = int | float | str | None
+Setting = int | float | str | None
 
 
-def choice(point: Point | Period) -> dict[str, Value]:
+def varied(point: Point | Period) -> dict[str, Setting]:
     """The value of each port and setting that varies."""
     return {**(point.slots or {}), **point.settings}
 
 
-def in_words(value: Value) -> str:
-    """A size or a setting."""
+def in_words(value: Setting) -> str:
+    """A size or a setting's value, as text."""
     if value is None:
         return "open"
     return value if isinstance(value, str) else formatting.number(value)
 
 
 def header(name: str, slot: Mapping[str, str]) -> str:
-    """That of the column for a port or a setting."""
+    """The header of the column for a port or a setting."""
     return f"{name} ({slot[name]}s)" if name in slot else formatting.key(name)
 
 
 def _outcome(point: Point) -> str:
-    """A pass that the runs played cannot support is none."""
+    """The word for a point's verdict. A pass on too few runs is "unproven" instead."""
     return "unproven" if point.unsupported and point.verdicts else point.outcome or ""
 
 
@@ -65,7 +65,7 @@ def points_table(result: Sweep | Plan | Study) -> Table:
     varies = any(point.wall.mean != point.wall.max for point in points)
     rows, alike = [], []
     for point in points:
-        cells = [(header(name, point.slot), in_words(at)) for name, at in choice(point).items()]
+        cells = [(header(name, point.slot), in_words(at)) for name, at in varied(point).items()]
         figures, verdict = _figures(point, groups, varies), _outcome(point)
         alike.append((cells[:-1], figures, verdict))
         if question == "tradeoff":  # Each row has a target of its own, which it meets.
@@ -135,11 +135,11 @@ class Across(NamedTuple):
 
 def along(points: Sequence[Point], name: str, held: Point) -> Across:
     """The points that differ from `held` in this port or setting alone."""
-    others = {other: value for other, value in choice(held).items() if other != name}
-    line = [point for point in points if others.items() <= choice(point).items()]
-    if not any(isinstance(choice(point)[name], str) for point in line):
-        line.sort(key=lambda point: inf if (at := choice(point)[name]) is None else float(at))
-    values = [choice(point)[name] for point in line]
+    others = {other: value for other, value in varied(held).items() if other != name}
+    line = [point for point in points if others.items() <= varied(point).items()]
+    if not any(isinstance(varied(point)[name], str) for point in line):
+        line.sort(key=lambda point: inf if (at := varied(point)[name]) is None else float(at))
+    values = [varied(point)[name] for point in line]
     numbers = [value for value in values if isinstance(value, int | float)]
     is_linear = numbers == values and numbers[-1] <= _WIDEST_LINEAR * numbers[0]
     places = numbers if is_linear else [literal(in_words(value)) for value in values]
@@ -164,7 +164,7 @@ class _Dot(NamedTuple):
     target: Target
     value: float
     ends: Interval
-    key: Key
+    pen: Pen
     label: str
     tip: str
 
@@ -177,8 +177,8 @@ def point_charts(
     def dot(number: int, point: Point, verdict: Verdict) -> _Dot:
         value = inf if point.overloaded else verdict.value
         ends = verdict.interval if verdict.interval and value < inf else (value, value)
-        key, tip = _key(point, value, baseline), _tip(point, verdict)
-        return _Dot(number, verdict.target, value, ends, key, label(point), tip)
+        pen, tip = _pen(point, value, baseline), _tip(point, verdict)
+        return _Dot(number, verdict.target, value, ends, pen, label(point), tip)
 
     for target, across in product(range(charts.MOST_SUBJECTS), axes):
         if across.points and target < len(_verdicts(across.points[0])):
@@ -191,7 +191,7 @@ def _verdicts(point: Point) -> Sequence[Verdict]:
     return point.verdicts or [usual]
 
 
-class _Scale:
+class _ValueAxis:
     """The vertical axis. What is endless is drawn at its top, and a logarithmic one has no 0."""
 
     def __init__(self, dots: Sequence[_Dot], limit: float) -> None:
@@ -217,7 +217,7 @@ class _Scale:
 def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
     target, places = dots[0].target, across.places
     limit = target.limit if all(dot.target == target for dot in dots) else inf
-    scale = _Scale(dots, limit)
+    scale = _ValueAxis(dots, limit)
     title = target.text if limit < inf else formatting.statistic(target).removeprefix("the ")
     chart = Chart(title, across.caption, height=360, xaxis=_x_axis(across), yaxis=scale.axis)
     if limit < inf:
@@ -226,14 +226,14 @@ def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
     line = [heights[dot.number] if dot.value < inf else None for dot in dots]
     bars = charts.whiskers(heights, [[*map(scale.height, dot.ends)] for dot in dots])
     mode = "lines" if across.is_joined else "none"
-    chart.draw(Key("", BLUE, "line"), places, line, mode=mode, error_y=bars)
+    chart.draw(Pen("", BLUE, "line"), places, line, mode=mode, error_y=bars)
     if endless := [places[dot.number] for dot in dots if dot.value < dot.ends[1] == inf]:
         chart.draw(_OPEN_ENDED, endless, [scale.height(inf)] * len(endless))
     is_by_a_target = across.is_joined and limit < inf
-    for key in dict.fromkeys(dot.key for dot in dots):
-        own = [dot for dot in dots if dot.key == key]
+    for pen in dict.fromkeys(dot.pen for dot in dots):
+        own = [dot for dot in dots if dot.pen == pen]
         chart.draw(
-            key,
+            pen,
             [places[dot.number] for dot in own],
             [heights[dot.number] for dot in own],
             [dot.tip for dot in own],
@@ -244,14 +244,14 @@ def _chart(across: Across, dots: Sequence[_Dot]) -> Chart:
     return chart
 
 
-def _label(dot: _Dot, scale: _Scale) -> str:
-    """A logarithmic axis would pass a zero off as its lowest value."""
+def _label(dot: _Dot, scale: _ValueAxis) -> str:
+    """The text beside a dot. It spells out a zero, which a logarithmic axis cannot show."""
     zero = "" if dot.value or scale.has_zero else formatting.figure(dot.target, 0)
     return f"<b>{literal(', '.join(filter(None, (dot.label, zero))), 30)}</b>"
 
 
 def _side(dot: _Dot, total: int, is_by_a_target: bool) -> str:
-    """Labels keep clear of a target's line. Otherwise they take turns, and lean inwards."""
+    """Where a dot's label goes: clear of a target's line, or else above and below by turns."""
     lean = "right" if 2 * dot.number < total - 1 else "left"
     if is_by_a_target:
         return "bottom center" if dot.value else "top center"
@@ -266,14 +266,14 @@ def _x_axis(across: Across) -> dict[str, object]:
     return axis(across.title, dtick=1 if are_few_and_whole else None)
 
 
-def _key(point: Point, value: float, baseline: Point | None) -> Key:
+def _pen(point: Point, value: float, baseline: Point | None) -> Pen:
     if value == inf:
         return _OVERLOADED if point.overloaded else _UNMET
     if point is baseline:
         return _BASELINE
     if _outcome(point) == "unproven" or (point.in_doubt and point.outcome != "chosen"):
         return _IN_DOUBT
-    return _OUTCOMES.get(point.outcome or "", Key("", BLUE, "●"))
+    return _OUTCOMES.get(point.outcome or "", Pen("", BLUE, "●"))
 
 
 def _tip(point: Point, verdict: Verdict) -> str:

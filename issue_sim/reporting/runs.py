@@ -7,7 +7,7 @@ from statistics import fmean
 
 from issue_sim import formatting
 from issue_sim.formatting import counted, duration, percent, shortened, span
-from issue_sim.reporting.charts import BLUE, GREEN, INK, ORANGE, Chart, Key, axis, tooltip, unit_for
+from issue_sim.reporting.charts import BLUE, GREEN, INK, ORANGE, Chart, Pen, axis, tooltip, unit_for
 from issue_sim.reporting.parts import Section, Table, Tile, interval_detail, rows_left_out
 from issue_sim.reporting.points import TARGET
 from issue_sim.reporting.timeline import STAGES, timeline_section
@@ -25,11 +25,11 @@ _STATISTICS = {
     "p95": "95% end within (p95)",
     "p99": "99% end within (p99)",
 }
-_SIZE = Key("The port's size", INK, "dashes")
+_SIZE = Pen("The port's size", INK, "dashes")
 
 
 def analysis_sections(analysis: Analysis, verdicts: Sequence[Verdict] = ()) -> Iterator[Section]:
-    """Under overload no time is steady, so of several runs little but the ports is shown."""
+    """The sections of an analysis. Overload leaves out those whose times are not steady."""
     if analysis.examples:
         yield timeline_section(analysis.examples)
     yield _distribution(analysis, verdicts)
@@ -146,17 +146,17 @@ def _histogram(
     chart = Chart(title, height=300 if bins[1:] else 190, xaxis=times, yaxis=runs)
     tips = [tooltip(span(each), counted(n, "run")) for each, n in zip(bins, counts, strict=True)]
     middles, widths = unit.scaled(map(fmean, bins)), unit.scaled(end - begin for begin, end in bins)
-    chart.draw(Key("", BLUE), middles, counts, tips, width=widths, opacity=0.5)
+    chart.draw(Pen("", BLUE), middles, counts, tips, width=widths, opacity=0.5)
     for name, at in marks.items():
         if isfinite(at):
-            chart.rule(Key("", INK), "x", at / unit.size, name)
+            chart.rule(Pen("", INK), "x", at / unit.size, name)
     for limit in limits:
         chart.rule(TARGET, "x", limit / unit.size, "target")
     return chart
 
 
 def _by_time(stretches: Sequence[TimeOfPeriod]) -> Section:
-    """Of many stretches, the table has those with the longest waits."""
+    """The section on times of arrival. Of many stretches, its table has the longest waits."""
     longest = sorted(stretches, key=lambda each: (not each.worst, -each.wait))[:_MOST_STRETCHES]
     rows = []
     for each in sorted(longest, key=lambda each: each.begin):
@@ -174,16 +174,16 @@ def _by_time_chart(stretches: Sequence[TimeOfPeriod]) -> Iterator[Chart]:
     stride = 1 + (len(stretches) - 1) // _MOST_TICKS
     arrivals = axis("time of arrival", tickvals=begins[::stride], ticktext=labels[::stride])
     chart = Chart("", xaxis=arrivals, yaxis=axis(unit.name, rangemode="tozero"))
-    for key, times in (
-        (Key("Mean wait on the critical path", ORANGE), [each.wait for each in stretches]),
-        (Key("Mean run time", GREEN, "line"), [each.mean for each in stretches]),
-        (Key("p95", BLUE, "line"), [each.p95 for each in stretches]),
+    for pen, times in (
+        (Pen("Mean wait on the critical path", ORANGE), [each.wait for each in stretches]),
+        (Pen("Mean run time", GREEN, "line"), [each.mean for each in stretches]),
+        (Pen("p95", BLUE, "line"), [each.p95 for each in stretches]),
     ):
         tips = [
-            tooltip(f"from {label}", f"{key.text}: {duration(seconds)}")
+            tooltip(f"from {label}", f"{pen.text}: {duration(seconds)}")
             for label, seconds in zip(labels, times, strict=True)
         ]
-        chart.draw(key, begins, unit.scaled(times), tips)
+        chart.draw(pen, begins, unit.scaled(times), tips)
     yield chart
 
 
@@ -249,11 +249,11 @@ def _load_chart(name: str, use: PortUse, curve: LoadCurve) -> Chart:
         for stretch, busy, waiting in zip(stretches, curve.busy, curve.waiting, strict=True)
     ]
     # A step is drawn up to the next point, so the last level is given twice.
-    for key, levels, yaxis in (
-        (Key("Slots in use", BLUE, "area"), curve.busy, "y"),
-        (Key("Ops queued", ORANGE, "area"), curve.waiting, "y2"),
+    for pen, levels, yaxis in (
+        (Pen("Slots in use", BLUE, "area"), curve.busy, "y"),
+        (Pen("Ops queued", ORANGE, "area"), curve.waiting, "y2"),
     ):
-        chart.draw(key, edges, [*levels, levels[-1]], [*tips, tips[-1]], yaxis=yaxis)
+        chart.draw(pen, edges, [*levels, levels[-1]], [*tips, tips[-1]], yaxis=yaxis)
     if curve.slots:
         chart.draw(_SIZE, edges, [*curve.slots, curve.slots[-1]])
     elif use.slots is not None:
@@ -280,14 +280,14 @@ def _path_chart(analysis: Analysis) -> Iterator[Chart]:
         STAGES["queued"]: path.queue,
         STAGES["running"]: path.run,
         STAGES["backoff"]: path.backoff,
-        Key("Committing or undoing effects", GREEN): analysis.journal_time,
+        Pen("Committing or undoing effects", GREEN): analysis.journal_time,
     }
     unit = unit_for(sum(times.values()))
     chart = Chart("", height=120, xaxis=axis(unit.name), yaxis={"visible": False}, barmode="stack")
-    for key, seconds in times.items():
+    for pen, seconds in times.items():
         if seconds:
-            text = f"{key.text}: {duration(seconds)}"
-            chart.draw(Key(text, key.colour), [seconds / unit.size], [0], [text], orientation="h")
+            text = f"{pen.text}: {duration(seconds)}"
+            chart.draw(Pen(text, pen.colour), [seconds / unit.size], [0], [text], orientation="h")
     yield chart
 
 

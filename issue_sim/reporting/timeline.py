@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from issue_sim.formatting import counted, duration, listed, printable, shortened
 from issue_sim.reporting import charts
-from issue_sim.reporting.charts import BLUE, INK, RED, Chart, Key, axis, literal, tooltip, unit_for
+from issue_sim.reporting.charts import BLUE, INK, RED, Chart, Pen, axis, literal, tooltip, unit_for
 from issue_sim.reporting.parts import Section
 from issue_sim.results import Example
 from issue_spec.analysis import critical_path, timing, visits
@@ -19,22 +19,22 @@ MOST_ATTEMPTS = 12
 _END_OF_DATES_NS = 2**63
 
 STAGES = {
-    "blocked": Key("Blocked: waiting for its deps", charts.PALE_GREY),
-    "held": Key("Held by the window or a pause", charts.PALE_BLUE),
-    "queued": Key("Queued at its port", charts.ORANGE),
-    "running": Key("Running", BLUE),
-    "failed": Key("Running an attempt that failed", RED),
-    "backoff": Key("Backoff before a retry", charts.PINK),
-    "retrying": Key("Further attempts, not drawn singly", "#8a5a78"),
-    "committing": Key("Committing effects", charts.GREEN),
-    "compensating": Key("Compensating (undoing) effects", charts.PURPLE),
+    "blocked": Pen("Blocked: waiting for its deps", charts.PALE_GREY),
+    "held": Pen("Held by the window or a pause", charts.PALE_BLUE),
+    "queued": Pen("Queued at its port", charts.ORANGE),
+    "running": Pen("Running", BLUE),
+    "failed": Pen("Running an attempt that failed", RED),
+    "backoff": Pen("Backoff before a retry", charts.PINK),
+    "retrying": Pen("Further attempts, not drawn singly", "#8a5a78"),
+    "committing": Pen("Committing effects", charts.GREEN),
+    "compensating": Pen("Compensating (undoing) effects", charts.PURPLE),
 }
 _MARKS = {
-    "retired": Key("", BLUE, "|"),  # So that an op too brief for a bar still shows.
-    "path": Key("", INK, "line"),
-    "critical": Key("Critical path: the chain of ops that ended last", INK, "◆"),
-    "squashed": Key("Never started", charts.MUTED, "○"),
-    "faulted": Key("Failed for good", RED, "✕"),
+    "retired": Pen("", BLUE, "|"),  # So that an op too brief for a bar still shows.
+    "path": Pen("", INK, "line"),
+    "critical": Pen("Critical path: the chain of ops that ended last", INK, "◆"),
+    "squashed": Pen("Never started", charts.MUTED, "○"),
+    "faulted": Pen("Failed for good", RED, "✕"),
 }
 _STATUSES = {
     "retired": "succeeded",
@@ -44,7 +44,7 @@ _STATUSES = {
 }
 
 
-class Row(NamedTuple):
+class TimelineRow(NamedTuple):
     """A row as the page's script reads it. Times are in the unit of the axis.
 
     `label` and `times` are plain text, for the search box. The `ticks`, for wide and for narrow
@@ -91,30 +91,32 @@ def _chart(example: Example) -> Chart:
     chart.rows = rows
     used = {"path", "critical", *(row.status for row in rows)}
     used |= {stage for row in rows for stage, _, _ in row.spans}
-    for name, key in (STAGES | _MARKS).items():
+    for name, pen in (STAGES | _MARKS).items():
         if name in used:  # The page's script fills the series of this name.
-            chart.draw(key, [], [], name=name, orientation="h")
+            chart.draw(pen, [], [], name=name, orientation="h")
     if trace.aborted_ns is not None:
-        chart.rule(Key("", RED), "x", trace.aborted_ns / unit_ns, "aborted")
+        chart.rule(Pen("", RED), "x", trace.aborted_ns / unit_ns, "aborted")
     return chart
 
 
-def _rows(trace: Trace, unit_ns: float) -> Iterator[Row]:
-    """Those of the ops, and then of the committing and the undoing."""
+def _rows(trace: Trace, unit_ns: float) -> Iterator[TimelineRow]:
+    """A row for each op, and then one each for the committing and the undoing."""
 
     def row(
         label: str, lines: Sequence[str], spans: Sequence[tuple[str, int, int]], status: str = ""
-    ) -> Row:
+    ) -> TimelineRow:
         drawn = [(stage, began / unit_ns, ended / unit_ns) for stage, began, ended in spans]
         times = ", ".join(line for line in lines if line.startswith(("started at", "ended at")))
         ticks, tip = (literal(label, 32), literal(label, 11)), tooltip(label, *lines)
         plain = printable(shortened(label, charts.LONGEST_LABEL))
-        return Row(plain, times, ticks, tip, status, steps.get(label) if status else None, drawn)
+        return TimelineRow(
+            plain, times, ticks, tip, status, steps.get(label) if status else None, drawn
+        )
 
     steps = {step.label: place for place, step in enumerate(critical_path(trace))}
     for label in _shown(trace, steps):
         op = trace.ops[label]
-        yield row(label, _facts(trace, label, label in steps), spans(op, trace.wall_ns), op.status)
+        yield row(label, _facts(trace, label, label in steps), stages(op, trace.wall_ns), op.status)
     kept = [effect for effect in trace.effects if not effect.undone]
     for label, stage, calls in (
         ("(commit)", "committing", [effect.commit for effect in kept if effect.commit]),
@@ -128,7 +130,7 @@ def _rows(trace: Trace, unit_ns: float) -> Iterator[Row]:
         yield row(label, [effects, *_times(began, ended)], [(stage, began, ended)])
 
 
-def spans(op: OpTrace, wall_ns: int) -> list[tuple[str, int, int]]:
+def stages(op: OpTrace, wall_ns: int) -> list[tuple[str, int, int]]:
     """Each stage with its beginning and end, from the run's start until the op settled."""
     until_ns = wall_ns if op.settled_ns is None else op.settled_ns
     ends = [("blocked", until_ns if op.ready_ns is None else op.ready_ns)]
@@ -181,7 +183,7 @@ def _facts(trace: Trace, label: str, is_critical: bool) -> list[str]:
         counted(attempts, "attempt") if attempts > 1 else "",
         "critical" if is_critical else "",
     ]
-    stages = zip(
+    times = zip(
         ("blocked", "held", "queued", "running", "backoff"),
         (took.blocked, took.held, took.queue, took.run, took.backoff),
         strict=True,
@@ -190,7 +192,7 @@ def _facts(trace: Trace, label: str, is_critical: bool) -> list[str]:
         ", ".join(filter(None, facts)),
         f"cause: {op.cause.label or op.cause.kind}" if op.cause else "",
         *_times(op.issued_ns, op.settled_ns),
-        *(f"{stage} {duration(seconds)}" for stage, seconds in stages if seconds),
+        *(f"{stage} {duration(seconds)}" for stage, seconds in times if seconds),
     ]
 
 

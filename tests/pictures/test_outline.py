@@ -45,7 +45,7 @@ def test_a_row_is_split_as_the_ops_timing_is():
     for trace in (*eventful_traces(), *issue_sim.simulate(from_dict({"ops": ops}))):
         for label, op in trace.ops.items():
             drawn = Counter()
-            for stage, began_ns, ended_ns in timeline.spans(op, trace.wall_ns):
+            for stage, began_ns, ended_ns in timeline.stages(op, trace.wall_ns):
                 assert began_ns == drawn.total()
                 drawn[stage] += ended_ns - began_ns
             took, run_ns = timing(trace, label), drawn["running"] + drawn["failed"]
@@ -58,7 +58,7 @@ def test_a_row_is_split_as_the_ops_timing_is():
 
 def test_many_attempts_are_drawn_as_a_few():
     [trace] = issue_sim.simulate(one_op(1, 1, fails=True, retry={"attempts": 500, "backoff": 0}))
-    spans = timeline.spans(trace.ops["job"], trace.wall_ns)
+    spans = timeline.stages(trace.ops["job"], trace.wall_ns)
     assert (len(spans), spans[-1][2]) == (timeline.MOST_ATTEMPTS + 1, trace.wall_ns)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from issue_sim.errors import InputError, folded, listed, quoted, unknown
+from issue_sim.errors import InputError, folded, quoted, quoted_list, unknown
 from issue_sim.model.files import UNITS
 
 # Where a table has several of a role's headers, the earlier in this list wins.
@@ -154,7 +154,7 @@ def roles_of(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Col
     if "duration" not in roles and not {"start", "end"} <= roles.keys():
         raise InputError(
             "no column is known to hold a duration, or start and end times; the headers are"
-            f" {listed(headers)}. Name it with --column duration=HEADER, or give a sum such as"
+            f" {quoted_list(headers)}. Name it with --column duration=HEADER, or give a sum such as"
             " --column 'duration=0.5+0.03*HEADER'"
         )
     spelled = list(map(folded, headers))
