@@ -67,7 +67,8 @@ class Layout:
         self.ops: list[Any] = list(entries.values())
         self.nodes: list[Node] = self.ops
         self.shape = _LONE
-        self._index: dict[object, int] | None = None
+        self._by_name: dict[object, int] | None = None
+        self._by_id: dict[int, int] | None = None  # An op made by hand may not be hashable.
         if len(self.ops) != 1 or not _is_plain(self.ops[0]) or self.nodes[0].deps:
             self._lay_out(entries)
         else:
@@ -80,8 +81,7 @@ class Layout:
         if not all(_is_plain(op) for op in self.ops):
             self.nodes = [as_node(op) for op in self.ops]
             terms = [node.options.terms for node in self.nodes]
-        ordinals = {id(op): at for at, op in enumerate(self.ops)}
-        self.shape = _shape_of(deps, terms, [ordinals[id(op)] for op in named])
+        self.shape = _shape_of(deps, terms, _places(named, self.ops))
         graph = self.graph
         for op, fallback in graph.fallbacks.items():  # B3.
             if graph.dependents[fallback] or graph.stands_in_for[fallback] != op:
@@ -113,11 +113,12 @@ class Layout:
                 if self.ops[op] is key or (type(key) is not Node and self.names[at] == key):
                     return op
             return None
-        if self._index is None:  # An op made by hand may not be hashable, so it goes by its `id`.
-            self._index = dict(zip(self.names, named, strict=True))
-            self._index.update({(Node, id(self.ops[op])): op for op in named})
-        found = self._index.get((Node, id(key)))
-        return self._index.get(key) if found is None and isinstance(key, Hashable) else found
+        if type(key) is not str:
+            self._by_id = self._by_id or {id(self.ops[op]): op for op in named}
+            if id(key) in self._by_id or not isinstance(key, Hashable):
+                return self._by_id.get(id(key))
+        self._by_name = self._by_name or dict(zip(self.names, named, strict=True))
+        return self._by_name.get(key)
 
     def lone_label(self) -> str:
         """That of a graph's only op, which needs no list of labels to be unique."""
@@ -134,6 +135,15 @@ class Layout:
             if label is None:
                 labels[op] = work_name(self.nodes[op].work)
         return labels
+
+
+def _places(named: list[Any], ops: list[Any]) -> list[int]:
+    """Where each stands among the ops. Most graphs name their last op, or each after its deps."""
+    first = len(ops) - len(named)
+    if first >= 0 and all(ops[first + at] is op for at, op in enumerate(named)):
+        return list(range(first, len(ops)))
+    ordinals = {id(op): at for at, op in enumerate(ops)}
+    return [ordinals[id(op)] for op in named]
 
 
 def _is_plain(op: object) -> bool:

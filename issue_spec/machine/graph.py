@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
 from issue_spec.errors import CycleError
 from issue_spec.limits import PLAIN, Terms
 
 Node = TypeVar("Node")
-_ON_PATH: Final = -1
 
 
 class Graph:
@@ -79,29 +78,32 @@ def canonical_order(
     nodes: list[Node] = []
     deps: list[tuple[int, ...]] = []
     ordinals: dict[int, int] = {}
-    # Each node on the way down, its deps yet to be looked at, and the ordinals of the others.
-    path: list[tuple[Node, Iterator[Node], list[int]]] = []
-    for entry in entries:
-        if id(entry) not in ordinals:
-            path.append((entry, iter(deps_of(entry)), []))
-        while path:
-            node, unseen, numbered = path[-1]
-            ordinals[id(node)] = _ON_PATH
+    # Each node above the present one, its deps yet to be looked at, and the others' ordinals.
+    path: dict[int, tuple[Node, Iterator[Node], list[int]]] = {}
+    for node in entries:
+        if id(node) in ordinals:
+            continue
+        unseen = iter(deps_of(node))
+        numbered: list[int] = []
+        while True:
             for dep in unseen:
-                if (ordinal := ordinals.get(id(dep))) is None:
-                    path.append((dep, iter(deps_of(dep)), []))
-                    break
-                if ordinal == _ON_PATH:
-                    first = [id(step[0]) for step in path].index(id(dep))
-                    raise CycleError([label_of(step[0]) for step in path[first:]])
-                numbered.append(ordinal)
+                if (ordinal := ordinals.get(id(dep))) is not None:
+                    numbered.append(ordinal)
+                    continue
+                path[id(node)] = node, unseen, numbered
+                if id(dep) in path:
+                    ring = list(path.values())[list(path).index(id(dep)) :]
+                    raise CycleError([label_of(step[0]) for step in ring])
+                node, unseen, numbered = dep, iter(deps_of(dep)), []
+                break
             else:
-                path.pop()
-                if path:
-                    path[-1][2].append(len(nodes))
-                ordinals[id(node)] = len(nodes)
+                ordinal = ordinals[id(node)] = len(nodes)
                 nodes.append(node)
                 deps.append(tuple(numbered))
+                if not path:
+                    break
+                node, unseen, numbered = path.popitem()[1]
+                numbered.append(ordinal)
     return nodes, deps
 
 

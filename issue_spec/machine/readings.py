@@ -55,7 +55,7 @@ class Labels:
         return labels
 
     def __getitem__(self, op: int) -> str:
-        return self.all()[op]
+        return self._labels[op] if op < len(self._labels) else self.all()[op]
 
     def key(self, entry: Entry) -> str:
         """J3's `label#k`."""
