@@ -16,20 +16,7 @@ from issue_runtime.errors import Misuse
 from issue_runtime.testing import scripted
 from issue_runtime.testing.virtual_loop import VirtualLoop, refuse_running_loop
 from issue_sim.backends.simulator import Playing
-from issue_sim.backends.work import (
-    ABORT,
-    AFTER_END,
-    ARRIVAL,
-    AUTOSCALE,
-    REST,
-    Cancel,
-    Schedules,
-    TimedWork,
-    autoscaled_sizes,
-    batch_try,
-    port_of,
-    slowed_ports,
-)
+from issue_sim.backends.work import Cancel, Rank, ScriptedPorts, TimedWork, batch_try
 from issue_sim.errors import InputError
 from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, as_work
 from issue_spec import IssueError, Trace, machine
@@ -62,7 +49,7 @@ def rehearse_runs(script: Script, speed: float | None) -> Playing:
     with scripted_faults_unlogged(), asyncio.Runner(loop_factory=lambda: rehearsal.loop) as runner:
         runner.run(rehearsal.play())
     runs = [rehearsal.traces[index] for index in sorted(rehearsal.traces)]
-    return Playing(runs, autoscaled_sizes(rehearsal.specs))
+    return Playing(runs, rehearsal.scripted_ports.sizes)
 
 
 @contextmanager
@@ -109,13 +96,12 @@ class _Request:
 class _Rehearsal:
     def __init__(self, script: Script, speed: float | None) -> None:
         self.script = script
-        self.specs = specs = {name: port_of(name, port) for name, port in script.ports.items()}
+        self.scripted_ports = ScriptedPorts(script, self, self.resize)
+        specs = self.scripted_ports.by_name
         for spec in specs.values():
             if spec.timer_run is not None:
                 spec.timer_run.owner = self
         self.ports = {name: scripted.port(spec) for name, spec in specs.items()}
-        self.slowed = slowed_ports(script, self)
-        self.schedules = Schedules(script, specs, self, self.resize)
         self.calls = scripted.Calls(self.work, self.batch, self.compensate)
         self.group = asyncio.TaskGroup()
         self.loops = Loops()
@@ -132,7 +118,7 @@ class _Rehearsal:
     def call_after(self, rank: int, delay_ns: int, call: Callable[[], object]) -> Cancel:
         return self.loop.call_after_ns(delay_ns, rank, call).cancel
 
-    async def sleep(self, duration_ns: int, rank: int = REST) -> None:
+    async def sleep(self, duration_ns: int, rank: int = Rank.REST) -> None:
         woken = asyncio.Event()
         self.call_after(rank, duration_ns, woken.set)
         await woken.wait()
@@ -144,7 +130,7 @@ class _Rehearsal:
         """Set or clear an autoscaler's timer, which belongs to no run."""
         if act is machine.Act.SET_TIMER:
             delay_ns = max(timer.due - self.now, 0)
-            timer.handle = self.call_after(AUTOSCALE, delay_ns, partial(scripted.fire, timer))
+            timer.handle = self.call_after(Rank.AUTOSCALE, delay_ns, partial(scripted.fire, timer))
         else:
             timer.handle()
 
@@ -155,7 +141,7 @@ class _Rehearsal:
         async with self.group:
             for run in self.script.runs:
                 graph = self.graph(run)
-                await self.sleep(run.arrival_ns - self.now, ARRIVAL)
+                await self.sleep(run.arrival_ns - self.now, Rank.ARRIVAL)
                 self.group.create_task(self.play_loop(run, graph))
 
     async def play_loop(self, run: RunScript, graph: _OpsByLabel) -> None:
@@ -165,7 +151,7 @@ class _Rehearsal:
             if (following := self.loops.after(run)) is None:
                 return
             run, graph = following, self.graph(following)
-            await self.sleep(run.arrival_ns, AFTER_END)
+            await self.sleep(run.arrival_ns, Rank.AFTER_END)
 
     def start_inside(
         self, outer: RunScript, context: Context, run: RunScript, on_end: Callable[[bool], object]
@@ -190,8 +176,8 @@ class _Rehearsal:
                 keep(event.trace)
 
         deadline_ns, abort_ns = workload.deadline_ns, run.abort_at_ns
-        self.schedules.before_run()
-        cancel = None if abort_ns is None else self.call_after(ABORT, abort_ns, signal.abort)
+        self.scripted_ports.before_run()
+        cancel = None if abort_ns is None else self.call_after(Rank.ABORT, abort_ns, signal.abort)
         try:
             outcome = await issue.retire(
                 graph,
@@ -207,7 +193,7 @@ class _Rehearsal:
         finally:
             if cancel is not None:
                 cancel()
-            self.schedules.after_run()
+            self.scripted_ports.after_run()
 
     async def see_through_pauses(self, run: RunScript, outcome: issue.Outcome) -> issue.Outcome:
         resumes = stalls = 0
@@ -240,7 +226,7 @@ class _Rehearsal:
             timed = TimedWork(self, this, ended.set)
         else:
             workload = item.run.workload
-            slowed = self.slowed.get(workload.ports[item.ordinal])
+            slowed = self.scripted_ports.slowed.get(workload.ports[item.ordinal])
             start_run = partial(self.start_inside, item.run, copy_context())
             timed = TimedWork(self, this, ended.set, slowed, item.slots, start_run)
         error: BaseException | None = None

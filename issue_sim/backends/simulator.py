@@ -11,22 +11,7 @@ from mypy_extensions import mypyc_attr
 from simpy.core import EmptySchedule
 
 from issue_sim.backends import NEVER, collected_rarely
-from issue_sim.backends.work import (
-    ABORT,
-    AFTER_END,
-    ARRIVAL,
-    AUTOSCALE,
-    CANCELLED,
-    REST,
-    Cancel,
-    Schedules,
-    Sizes,
-    TimedWork,
-    autoscaled_sizes,
-    batch_try,
-    port_of,
-    slowed_ports,
-)
+from issue_sim.backends.work import Cancel, Rank, ScriptedPorts, Sizes, TimedWork, batch_try
 from issue_sim.errors import InputError, quoted_list
 from issue_sim.model.schema import Stage
 from issue_sim.model.script import Effect, Loops, RunScript, Script, Try, Work, Workload, as_work
@@ -84,7 +69,7 @@ class SimpyBackend(ABC):
     def __init__(self) -> None:
         self.env = simpy.Environment()
         self._schedule: Any = self.env.schedule
-        self.ahead_ns = 0  # By how much the input being handled is later than SimPy's last event.
+        self.ahead_ns = 0  # An arrival needs no event, so it may be this far past SimPy's clock.
         self.scheduler = Scheduler(now=0)
 
     @property
@@ -100,7 +85,7 @@ class SimpyBackend(ABC):
         for act, _, subject in actions:  # I7: timers are set before any work begins.
             if act is Act.SET_TIMER:
                 timer: Timer = subject
-                rank = AUTOSCALE if timer.kind is TimerKind.AUTOSCALE else REST
+                rank = Rank.AUTOSCALE if timer.kind is TimerKind.AUTOSCALE else Rank.REST
                 delay_ns = timer.due - self.scheduler.now
                 timer.handle = self.set_alarm(delay_ns, self._fire, timer, rank)
         for act, run, subject in actions:
@@ -115,9 +100,9 @@ class SimpyBackend(ABC):
         actions.clear()
 
     def set_alarm(
-        self, delay_ns: int, callback: Callable[[Any], object], subject: Any, rank: int = REST
+        self, delay_ns: int, callback: Callable[[Any], object], subject: Any, rank: int = Rank.REST
     ) -> Alarm:
-        """Set as `simpy.Timeout` is, which takes no priority."""
+        """Like a `simpy.Timeout`, but with a `rank` among the events of its instant."""
         alarm: Alarm = Alarm()
         alarm.env = self.env
         alarm.callbacks = [callback]
@@ -168,7 +153,7 @@ def play_runs(script: Script) -> Playing:
     with collected_rarely(NEVER):  # Every run is kept, so walking them would find nothing.
         while (ended := simulator.next_end()) is not None:
             runs[ended.index] = ended.script, ended.trace()
-    return Playing([runs[index] for index in range(len(runs))], simulator.sizes)
+    return Playing([runs[index] for index in range(len(runs))], simulator.ports.sizes)
 
 
 class ScriptedRun:
@@ -271,7 +256,7 @@ class _Layout:
 
 
 class _PlainEnd:
-    """The end of work that only takes time. Most events are such, so each is used many times."""
+    """The end of work that only takes time. Most events are of this kind, so they are reused."""
 
     owner: ScriptedRun
 
@@ -286,10 +271,7 @@ class Simulator(SimpyBackend):
 
     def __init__(self, script: Script) -> None:
         super().__init__()
-        self.ports = {name: port_of(name, port) for name, port in script.ports.items()}
-        self.slowed = slowed_ports(script, self)
-        self.schedules = Schedules(script, self.ports, self, self._resize)
-        self.sizes = autoscaled_sizes(self.ports)
+        self.ports = ScriptedPorts(script, self, self._resize)
         self._step: Any = self.env.step
         self._peek: Any = self.env.peek
         self._event_ns = 0  # SimPy's time while arrivals remain. Asking it for that is slow.
@@ -311,7 +293,7 @@ class Simulator(SimpyBackend):
             while not ended:
                 self._advance()
         except EmptySchedule:
-            if stuck := [name for name, port in self.ports.items() if port.pending]:
+            if stuck := [name for name, port in self.ports.by_name.items() if port.pending]:
                 cause = (
                     f"some runs never end: their ops wait for each other at {quoted_list(stuck)}"
                 )
@@ -330,7 +312,7 @@ class Simulator(SimpyBackend):
             self._event_ns = due_ns
             if arrival_ns == self._event_ns:  # Their ranks must decide.
                 self._next_arrival = None
-                self.call_after(ARRIVAL, arrival_ns - self.now, partial(self._arrive, script))
+                self.call_after(Rank.ARRIVAL, arrival_ns - self.now, partial(self._arrive, script))
         self.ahead_ns = 0
         self._step()
 
@@ -348,7 +330,7 @@ class Simulator(SimpyBackend):
         workload, layout = script.workload, self._layout
         if layout is None or layout.workload is not workload:
             if id(workload) not in self._layouts:
-                self._layouts[id(workload)] = _Layout(workload, self.ports)
+                self._layouts[id(workload)] = _Layout(workload, self.ports.by_name)
             self._layout = layout = self._layouts[id(workload)]
         owner = ScriptedRun(self._started, script, layout.new_run(script.key))
         owner.run.owner = owner
@@ -356,10 +338,10 @@ class Simulator(SimpyBackend):
         return owner
 
     def _start(self, owner: ScriptedRun, now: int) -> None:
-        self.schedules.before_run()
+        self.ports.before_run()
         if (abort_at_ns := owner.script.abort_at_ns) is not None:
             abort = partial(self._abort, owner.run)
-            owner.call_off_abort = self.call_after(ABORT, abort_at_ns, abort)
+            owner.call_off_abort = self.call_after(Rank.ABORT, abort_at_ns, abort)
         self.scheduler.start(owner.run, now)
         self.act()
 
@@ -373,7 +355,7 @@ class Simulator(SimpyBackend):
         outer.run.id = outer_id = outer.run.id or str(next(self._ids))
         run.inside = Enclosing(outer_id, outer.labels[op], outer.run.attempt(op))
         run.outer = outer.run, op
-        self.call_after(CANCELLED, 0, partial(self._start, owner, self.now))
+        self.call_after(Rank.CANCELLED, 0, partial(self._start, owner, self.now))
         return partial(self._abort, run, cancel=True)
 
     def _abort(self, run: Run, cancel: bool = False) -> None:
@@ -384,18 +366,18 @@ class Simulator(SimpyBackend):
         owner: ScriptedRun = run.owner
         script = owner.script
         if run.phase is Phase.SUSPENDED:
-            self.call_after(REST, script.pause_for_ns, partial(self._end_suspension, owner))
+            self.call_after(Rank.REST, script.pause_for_ns, partial(self._end_suspension, owner))
             return
         if owner.call_off_abort is not None:
             owner.call_off_abort()
         run.owner = None
         self._ended.append(owner)
-        self.schedules.after_run()
+        self.ports.after_run()
         if (on_end := owner.on_end) is not None:
             owner.on_end = None
             on_end(run.status == "succeeded")
         elif script.then is not None and (following := self._loops.after(script)):
-            self.call_after(AFTER_END, following.arrival_ns, partial(self._follow, following))
+            self.call_after(Rank.AFTER_END, following.arrival_ns, partial(self._follow, following))
 
     def _follow(self, script: RunScript) -> None:
         self._start(self._new_run(script), self.now)
@@ -415,14 +397,14 @@ class Simulator(SimpyBackend):
         owner: ScriptedRun = run.owner
         script = owner.ops[op]
         duration_ns: int | None = script if type(script) is int else _plain_ns(run, op, script)
-        is_slowed = bool(self.slowed) and run.ports[op].name in self.slowed
+        is_slowed = bool(self.ports.slowed) and run.ports[op].name in self.ports.slowed
         if duration_ns is None or is_slowed or (not run.plain and run.terms[op].undo):
             self._begin_work(owner, op)
             return
         end = self._spare_ends.pop() if self._spare_ends else _PlainEnd(self.env)
         end.owner, end.op, end.due = owner, op, self.scheduler.now + duration_ns
         end.alarm.callbacks = self._on_finish
-        self._schedule(end.alarm, REST, self.ahead_ns + duration_ns)
+        self._schedule(end.alarm, Rank.REST, self.ahead_ns + duration_ns)
         if owner.may_cancel:
             owner.under_way[op] = end.alarm
 
@@ -436,7 +418,7 @@ class Simulator(SimpyBackend):
 
     def _begin_work(self, owner: ScriptedRun, op: int) -> None:
         run = owner.run
-        this, slowed = _try_of(run, op), self.slowed.get(run.ports[op].name)
+        this, slowed = _try_of(run, op), self.ports.slowed.get(run.ports[op].name)
         start_run = partial(self._start_inside, owner, op) if this.inner else None
         done = partial(self._end_work, owner, op)
         owner.under_way[op] = TimedWork(self, this, done, slowed, run.slots[op], start_run)
@@ -476,7 +458,7 @@ class Simulator(SimpyBackend):
     def _begin_batch(self, group: Group) -> None:
         this = group.handle or _try_of_group(group)
         done = partial(self._end_batch, group)
-        group.handle = TimedWork(self, this, done, self.slowed.get(group.port.name))
+        group.handle = TimedWork(self, this, done, self.ports.slowed.get(group.port.name))
 
     def _end_batch(self, group: Group) -> None:
         """B5: each op's end is an input, and no work begins until the last of them."""
@@ -510,7 +492,7 @@ class Simulator(SimpyBackend):
         elif act is Act.COMMIT or act is Act.COMPENSATE:
             self._begin_call(run, subject, "commit" if act is Act.COMMIT else "compensate")
         elif act is Act.PREPARED:
-            self.call_after(CANCELLED, 0, partial(self._end_preparing, run, subject))
+            self.call_after(Rank.CANCELLED, 0, partial(self._end_preparing, run, subject))
         else:
             super().carry_out(act, run, subject)
 

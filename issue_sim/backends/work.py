@@ -1,6 +1,6 @@
 """What a script makes happen on either back end: ports follow schedules, and work takes time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from typing import Final, Protocol
@@ -11,22 +11,24 @@ from issue_sim.model.script import InnerRuns, RunScript, Script, Try
 from issue_sim.model.validation import place_of
 from issue_spec.machine import Port, StreamWindow
 
-# The ranks of timers, which order them within one instant (I7). The two back ends set some timers
-# at different moments, so the order of setting would not do.
-CANCELLED: Final = -3  # Work that was cancelled ends.
-INNER: Final = -2  # An attempt starts, cancels or hears of a run inside it.
-SCHEDULE: Final = -1  # A port takes its next size.
-ARRIVAL: Final = 0
-ABORT: Final = 1
-REST: Final = 2  # All of the spec's timers, and the ends of work.
-AFTER_END: Final = 3  # A closed loop starts its next run.
-PORTS: Final = 4  # And upward: each port's slowed work in turn.
-AUTOSCALE: Final = 2**29  # Autoscalers decide when all else is done.
-
 Callback = Callable[[], object]
 Cancel = Callable[[], object]
 Sizes = list[tuple[int, int]]  # from each time on, so many slots exist
 Resize = Callable[[Port, int], object]
+
+
+class Rank:
+    """The order of timers within one instant (I7). The two back ends set some in another order."""
+
+    CANCELLED: Final = -3  # Work that was cancelled ends.
+    INNER: Final = -2  # An attempt starts, cancels or hears of a run inside it.
+    SCHEDULE: Final = -1  # A port takes its next size.
+    ARRIVAL: Final = 0
+    ABORT: Final = 1
+    REST: Final = 2  # All of the spec's timers, and the ends of work.
+    AFTER_END: Final = 3  # A closed loop starts its next run.
+    PORTS: Final = 4  # And upward: each port's slowed work in turn.
+    AUTOSCALE: Final = 2**29  # Autoscalers decide when all else is done.
 
 
 class Timers(Protocol):
@@ -40,7 +42,7 @@ class Timers(Protocol):
         """Set a timer, and return what cancels it."""
 
 
-def port_of(name: str, port: PortModel) -> Port:
+def _port_of(name: str, port: PortModel) -> Port:
     """The port at time 0."""
     slots, largest = port.slots, None
     if port.schedule:
@@ -56,13 +58,18 @@ def port_of(name: str, port: PortModel) -> Port:
     )
 
 
-class Schedules:
-    """Resizes the ports that follow a schedule: but only during runs, so that a script ends."""
+class ScriptedPorts:
+    """The ports of one playing, the work at those that slow, and the sizes of those that autoscale.
 
-    def __init__(
-        self, script: Script, ports: dict[str, Port], timers: Timers, resize: Resize
-    ) -> None:
-        self._of_ports = {ports[name]: p.schedule for name, p in script.ports.items() if p.schedule}
+    It resizes the ports that follow a schedule: but only during runs, so that a script ends.
+    """
+
+    def __init__(self, script: Script, timers: Timers, resize: Resize) -> None:
+        self.by_name = ports = {name: _port_of(name, port) for name, port in script.ports.items()}
+        self.sizes = {name: p.autoscaler.sizes for name, p in ports.items() if p.autoscaler}
+        ranked = enumerate(script.ports.items(), Rank.PORTS)
+        self.slowed = {name: SlowedWork(p.slowing, timers, n) for n, (name, p) in ranked if p.slows}
+        self._schedules = {ports[n]: p.schedule for n, p in script.ports.items() if p.schedule}
         self._timers = timers
         self._resize = resize
         self._runs = 0
@@ -72,8 +79,8 @@ class Schedules:
     def before_run(self) -> None:
         """A run is about to start."""
         self._runs += 1
-        if self._runs == 1 and self._of_ports:
-            for port, schedule in self._of_ports.items():
+        if self._runs == 1 and self._schedules:
+            for port, schedule in self._schedules.items():
                 self._steps -= 1  # Only time adds to them.
                 self._step(port, schedule)
 
@@ -91,14 +98,9 @@ class Schedules:
         now = self._timers.now
         slots, until = schedule.at(now)
         step = partial(self._step, port, schedule)
-        self._cancels[port] = self._timers.call_after(SCHEDULE, until - now, step)
+        self._cancels[port] = self._timers.call_after(Rank.SCHEDULE, until - now, step)
         if slots != port.slots:
             self._resize(port, slots)
-
-
-def autoscaled_sizes(ports: Mapping[str, Port]) -> dict[str, Sizes]:
-    """Those of the ports that autoscale."""
-    return {name: port.autoscaler.sizes for name, port in ports.items() if port.autoscaler}
 
 
 # Start a run inside the work, and return what cancels it. The callback hears if it succeeded.
@@ -109,12 +111,6 @@ def batch_try(tries: Sequence[Try]) -> Try:
     """The work of a batch whose ops have these tries. Each op then fails, or not, by its own."""
     duration_ns = tries[0].duration_ns + sum(each.item_ns for each in tries)
     return tries[0]._replace(duration_ns=duration_ns, fails=False)
-
-
-def slowed_ports(script: Script, timers: Timers) -> "dict[str, SlowedWork]":
-    """The work at each of the script's ports that slows."""
-    ports = enumerate(script.ports.items(), PORTS)
-    return {name: SlowedWork(p.slowing, timers, rank) for rank, (name, p) in ports if p.slows}
 
 
 class SlowedWork:
@@ -199,7 +195,7 @@ class TimedWork:
         self._stop: Cancel | _Turns | None = (
             slowed.begin(this.duration_ns, slots, then)
             if slowed
-            else timers.call_after(REST, this.duration_ns, then)
+            else timers.call_after(Rank.REST, this.duration_ns, then)
         )
 
     def cancel(self) -> None:
@@ -208,10 +204,10 @@ class TimedWork:
             return
         self.cancelled = self.failed = True
         if isinstance(self._stop, _Turns):
-            self._timers.call_after(CANCELLED, 0, self._stop.cancel)
+            self._timers.call_after(Rank.CANCELLED, 0, self._stop.cancel)
         else:
             self._stop()
-            self._timers.call_after(CANCELLED, 0, self._end)
+            self._timers.call_after(Rank.CANCELLED, 0, self._end)
 
     def _begin_turns(self, inner: InnerRuns, start_run: StartRun) -> None:
         self._stop = _Turns(inner, start_run, self._timers, self._end)
@@ -256,7 +252,7 @@ class _Turns:
     def _step_soon(self) -> None:
         if not self._is_due:
             self._is_due = True
-            self._timers.call_after(INNER, 0, self._step)
+            self._timers.call_after(Rank.INNER, 0, self._step)
 
     def _step(self) -> None:
         self._is_due = False

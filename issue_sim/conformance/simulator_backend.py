@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from issue_sim.backends.simulator import SimpyBackend
-from issue_sim.backends.work import CANCELLED
+from issue_sim.backends.work import Rank
 from issue_sim.conformance.reference import steps
 from issue_sim.conformance.reference.steps import Event, OpPlan, RatePlan, Step, UndoPlan
 from issue_spec import Trace, limits, machine
@@ -209,7 +209,7 @@ class SimulatorBackend(SimpyBackend):
             give(self.now)
             self.act()
 
-        self.call_after(CANCELLED, delay_ns, handle)
+        self.call_after(Rank.CANCELLED, delay_ns, handle)
 
     # Steps
 

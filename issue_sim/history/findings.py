@@ -177,7 +177,7 @@ class Findings:
 
     @property
     def record(self) -> Record | None:
-        """Of the runs that were timed and had the sizes of the `ports`, if there are any."""
+        """The recorded run times beside the replay's, for the runs that had the `ports`' sizes."""
         played = self._played(self.doubts, as_timed=False)
         return played.record if played else None
 

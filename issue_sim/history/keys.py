@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Meta
 
 from issue_sim.errors import InputError
-from issue_sim.history import history_of, jobs_of, runs_of
+from issue_sim.history.assembling import history_of, jobs_of, runs_of
 from issue_sim.history.records import (
     FINDINGS,
     UNKNOWN,

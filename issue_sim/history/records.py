@@ -345,7 +345,7 @@ class History:
         )
 
     def later(self, by: Ints) -> "History":
-        """With the times of each run later by so much."""
+        """The history with each run moved later by its own amount."""
         old, shifts = {name: getattr(self.jobs, name) for name in TIMES}, by[self.jobs.run]
         new = {name: np.where(old[name] == UNKNOWN, UNKNOWN, old[name] + shifts) for name in old}
         return replace(self.with_jobs(**new), runs=replace(self.runs, start=self.runs.start + by))

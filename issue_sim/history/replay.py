@@ -48,8 +48,8 @@ class Replay(Model):
     loops: Mapping[str | None, Loop]  # by workload, or under None of all runs
     keys: Mapping[str, Any] = field(default_factory=dict, compare=False)  # that have been set
     sized: frozenset[str] = frozenset()  # Any other port of unknown size keeps its recorded waits.
-    held: frozenset[str] | None = None  # in place of the findings' `doubts`
-    also_kept: frozenset[str] = frozenset()
+    held: frozenset[str] | None = None  # If set, these ports are the `doubts`.
+    also_kept: frozenset[str] = frozenset()  # These keep their recorded waits at any size.
     # Replays of the same work share these.
     scripts: dict[object, Iterable[RunScript]] = field(default_factory=dict, compare=False)
 
@@ -59,7 +59,7 @@ class Replay(Model):
 
     @property
     def history(self) -> History:
-        """As it was read."""
+        """The history as it was read, before any change."""
         return self.findings.history
 
     @property

@@ -243,7 +243,7 @@ class _Builder:
         )
 
     def script(self, run: int, arrival_ns: int = 0) -> RunScript:
-        """From the details of its jobs. Runs are nested no deeper than a model's limit."""
+        """The script of a run with details. It recurses, but the depth of nesting has a limit."""
         history, jobs = self._history, self._history.jobs
         attempts: list[list[int]] = []
         for row in self._rows(run):
@@ -306,7 +306,7 @@ class _Builder:
 
 
 def _names(history: History) -> Words:
-    """A log of requests may give each a name of its own, and would then have as many graphs."""
+    """The jobs' names, made alike if nearly all differ, since each name needs its own graph."""
     names, most = history.jobs.name, max(_MOST_NAMES, len(history.runs) / 4)
     if len(history.jobs) <= 3 * len(history.runs):
         for shorter in records.stem, lambda name: "job":

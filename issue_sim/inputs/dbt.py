@@ -19,16 +19,9 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 from issue_sim.errors import MAX_DURATION_NS, MAX_SLOTS, InputError, naming, quoted
+from issue_sim.history.assembling import Job, RecordedRun, deps_first, history_of_runs, linked
 from issue_sim.history.records import UNKNOWN, Ending, History, Pool
-from issue_sim.inputs import (
-    Job,
-    RecordedRun,
-    deps_first,
-    history_of_runs,
-    linked,
-    note_on,
-    with_graph_checked,
-)
+from issue_sim.inputs import note_on, with_graph_checked
 from issue_sim.measure import Steps
 from issue_sim.model.files import parse_duration, parse_json, read_text
 from issue_sim.model.validation import validate

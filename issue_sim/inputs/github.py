@@ -18,8 +18,9 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 from issue_sim.errors import MAX_NESTING, InputError, naming, quoted, unknown
+from issue_sim.history.assembling import deps_first
 from issue_sim.history.records import History
-from issue_sim.inputs import deps_first, note_on, with_graph_checked
+from issue_sim.inputs import note_on, with_graph_checked
 from issue_sim.inputs.tables import read_table
 from issue_sim.inputs.tables.links import Links, in_groups
 from issue_sim.inputs.tables.rows import Rows
@@ -315,7 +316,7 @@ def _about_shared_runners(jobs: Iterable[_Job]) -> Iterator[str]:
 
 
 def _row(job: _Job, workflow: str | None) -> dict[str, Any]:
-    """One that billing blocks, or that queues for a day, fails with no runner and no steps."""
+    # A job that billing blocks, or that queues for a day, fails with no runner and no steps.
     never_ran = job.conclusion == "cancelled" or (job.conclusion == "failure" and not job.steps)
     return {
         "workflow": workflow or job.workflow_name or "other workflows",

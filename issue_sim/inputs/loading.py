@@ -13,7 +13,7 @@ import numpy as np
 
 from issue_sim.backends import collected_rarely
 from issue_sim.errors import InputError, naming, quoted
-from issue_sim.history import joined
+from issue_sim.history.assembling import joined
 from issue_sim.history.keys import from_keys
 from issue_sim.history.records import FIRST_DATE_NS, History
 from issue_sim.history.replay import replay

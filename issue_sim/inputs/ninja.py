@@ -18,18 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.errors import MAX_FILE_BYTES, MAX_NESTING, InputError, naming, quoted, unknown
+from issue_sim.history.assembling import Job, RecordedRun, deps_first, history_of_runs, linked
 from issue_sim.history.pools import time_without_room
 from issue_sim.history.records import UNKNOWN, History, Pool
-from issue_sim.inputs import (
-    Job,
-    RecordedRun,
-    deps_first,
-    history_of_runs,
-    left_out,
-    linked,
-    note_on,
-    with_graph_checked,
-)
+from issue_sim.inputs import left_out, note_on, with_graph_checked
 from issue_sim.measure import Steps
 from issue_sim.model import OPEN, STAGING
 from issue_sim.model.files import ReadOptions, read_text

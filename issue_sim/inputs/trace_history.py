@@ -10,8 +10,8 @@ import numpy as np
 
 from issue_sim.errors import MAX_RUN_DEPTH, InputError, naming
 from issue_sim.formatting import counted
+from issue_sim.history.assembling import Job, RecordedRun, deps_first, history_of_runs
 from issue_sim.history.records import UNKNOWN, Ending, History, JobDetail, Pool, RunSettings
-from issue_sim.inputs import Job, RecordedRun, deps_first, history_of_runs
 from issue_sim.inputs.traces import SLACK, PortNames, Recording, end_of, on_one_clock, overfill
 from issue_sim.measure import Steps
 from issue_sim.model.script import Effect, Try
@@ -65,7 +65,7 @@ def _runs(nest: _Nest, name: str) -> Iterator[RecordedRun]:
 
 
 def _nests(runs: Sequence[Recording]) -> list[_Nest]:
-    """In order of starting."""
+    """Each outermost run with those inside it, in order of starting."""
     ids, nests, inner = {each.trace.id for each in runs}, [], defaultdict(list)
     for each in sorted(runs, key=lambda each: each.trace.started_ns):
         if each.trace.inside and each.trace.inside.run in ids:
@@ -133,7 +133,7 @@ def _one_after_another(sets: Sequence[Sequence[_Nest]]) -> Iterator[_Nest]:
 
 
 def _pools(traces: Sequence[Trace]) -> dict[str, Pool]:
-    """Each as the last run found it."""
+    """A pool for each port, as the last run found it."""
     ports = [item for trace in traces for item in trace.ports.items()]
     disturbed = {name for name, port in ports if port.changes or port.adopted or port.shared}
     return {
@@ -150,7 +150,7 @@ def _pools(traces: Sequence[Trace]) -> dict[str, Pool]:
 
 
 def _size(port: PortTrace) -> int | None:
-    """One that had no slots for a time gets the most that it is known to have had."""
+    """The slots of a port. If the run found it with none, the most that it is known to have had."""
     slots = port.largest or port.slots
     return max([1, *(change.slots or 0 for change in port.changes)]) if slots == 0 else slots
 
@@ -186,7 +186,7 @@ def _shared(terms: Terms) -> Terms:
 
 
 def _terms(op: OpTrace) -> Terms:
-    """Without those that a job's columns hold: its claim, its priority and whether it spends."""
+    """The op's terms, but for its claim, priority and spending, which a job's columns hold."""
     terms = Terms(
         timeout_ns=op.timeout_ns,
         retry=op.retry,
@@ -286,7 +286,7 @@ class _Attempts:
 
 
 def _issued(op: OpTrace) -> list[Attempt]:
-    """A trace with only the required keys shows one attempt."""
+    """The attempts that were issued. An op with only the required keys is taken to have had one."""
     if op.attempts or op.issued_ns is None or op.settled_ns is None:
         return [a for a in op.attempts if a.issued_ns is not None and a.ending in _ENDINGS]
     visit = Attempt(op.ready_ns or 0, op.issued_ns, op.settled_ns, "returned")

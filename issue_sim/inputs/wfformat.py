@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from issue_sim.errors import MAX_AMOUNT, MAX_DURATION_NS, MAX_SLOTS, InputError, quoted, unknown
+from issue_sim.history.assembling import Job, RecordedRun, history_of_runs
 from issue_sim.history.records import UNKNOWN, History, Pool
-from issue_sim.inputs import Job, RecordedRun, history_of_runs
 from issue_sim.model.files import parse_duration
 from issue_sim.model.validation import validate
 

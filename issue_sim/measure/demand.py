@@ -3,18 +3,20 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from math import floor
+from math import floor, sqrt
 from typing import Self
 
 from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.measurement import Measurement
 from issue_sim.measure.tabulating import OpKey, OpTotals
 from issue_sim.model import Model, PortModel
-from issue_sim.model.steady_state import FULL_IF_RANDOM
+from issue_sim.model.steady_state import FULL_IF_RANDOM, Use
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 
 _LEAST_SAMPLE, _MOST_SAMPLE = 10_000, 100_000  # in ops
 _FULL = 1 + 1e-9
+_ERRORS_BY_CHANCE = 4  # standard errors
+_MOST_WITH_FAULTS = 0.03
 
 
 def without_limits(model: Model) -> Model:
@@ -33,16 +35,20 @@ def sample_without_limits(experiment: Experiment, wanted_error: float = 0.005) -
     measurement keeps the `tables` of the first.
     """
     model, sample = without_limits(experiment.model), Measurement()
-    streams = {each.name for each in model.workloads if each.arrivals.per_second}
     most = experiment.within(_MOST_SAMPLE, fewest=1).replications
     wanted = experiment.within(_LEAST_SAMPLE, fewest=1).replications
     while sample.replications < wanted:
         experiment.workers.progress("Sizing up", sample.replications / wanted)
         replace(experiment, keeps_tables=True).extend(sample, model, wanted, in_detail=True)
-        runs, spreads = sample.runs, sample.work_variability().items()
-        variance = max((v / runs[name] for (name, _), v in spreads if name in streams), default=0)
-        wanted = min(most, floor(wanted * variance / wanted_error**2) + 1)
+        wanted = min(most, floor(wanted * _variance(model, sample) / wanted_error**2) + 1)
     return sample
+
+
+def _variance(model: Model, sample: Measurement) -> float:
+    """The squared relative error of the sample's work, for the steady stream that is least sure."""
+    streams = {each.name for each in model.workloads if each.arrivals.per_second}
+    runs, spreads = sample.runs, sample.work_variability().items()
+    return max((v / runs[name] for (name, _), v in spreads if name in streams), default=0)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ class Demand:
     full: float = _FULL
     shedding: frozenset[str] = frozenset()
     per_run: Mapping[str | None, "Demand"] = field(default_factory=dict)
+    expected: Mapping[str, Use] = field(default_factory=dict)  # from the model's mean values
+    by_chance: float = 0.0
 
     @classmethod
     def of(cls, experiment: Experiment, sample: Measurement | None = None) -> Self:
@@ -74,6 +82,8 @@ class Demand:
             full=FULL_IF_RANDOM if model.is_random else _FULL,
             shedding=frozenset(model.shedding_ports),
             per_run={name: cls.at_rates({name: 1}, sample, model) for name in rates},
+            expected=model.steady_state.mean_uses(),
+            by_chance=_by_chance(model, sample) if model.is_random else 0,
         )
 
     @classmethod
@@ -99,14 +109,22 @@ class Demand:
 
     def on_slots(self, name: str, port: PortModel) -> float | None:
         """The offered load, as a fraction of what the port's slots serve when all are in use."""
-        is_known = name in self.busy and (port.slots or port.slows)
-        return port.load(self.busy[name]) if is_known else None
+        if name not in self.busy or not (port.slots or port.slows):
+            return None
+        expected = self.expected.get(name, Use()).busy
+        return self._likely(port.load(self.busy[name]), port.load(expected))
 
     def on_rate(self, port: str, rate: RateLimit) -> float | None:
         """The offered load, as a fraction of what `rate` lets through."""
         if port not in self.busy:
             return None
-        return self.spent.get((port, rate.unit), 0) * rate.per_ns / NS_PER_SECOND / rate.limit
+        sampled = self.spent.get((port, rate.unit), 0) * rate.per_ns / NS_PER_SECOND / rate.limit
+        return self._likely(sampled, self.expected.get(port, Use()).of_rate(rate))
+
+    def _likely(self, sampled: float, expected: float) -> float:
+        """The sampled load, unless it is only by chance that it hides a full port."""
+        is_hidden = sampled < self.full <= expected <= sampled * (1 + self.by_chance)
+        return expected if is_hidden else sampled
 
     def load(self, name: str, port: PortModel) -> float:
         """The heaviest load on the port's slots and rates. Under a pattern, it is the mean."""
@@ -121,7 +139,7 @@ class Demand:
         ]
 
     def fewest_slots(self, name: str, port: PortModel) -> int:
-        """No smaller size keeps up. With a slowdown, this one need not."""
+        """The least size that may keep up. With a slowdown it can take more."""
         if name in self.shedding:
             return 1
         fastest = min(port.slowdown.factors) if port.slowdown else 1
@@ -149,6 +167,16 @@ class Demand:
             return overloaded
         suspects = [name for name in loads if loads[name] >= _least_to_fall_behind(model, name)]
         return [max(suspects, key=loads.__getitem__)] if suspects else []
+
+
+def _by_chance(model: Model, sample: Measurement) -> float:
+    """By what share a sample may fall short of mean values. With faults, those are too high."""
+    variance = _variance(model, sample)
+    if any(rate.unit for port in model.ports.values() for rate in port.rates):
+        variance = max(variance, 1 / sum(sample.runs.values()))  # Spends vary too.
+    faults = sample.of().figures(steady=False).shares["succeeded"] < 1
+    faults |= any(op.terms.timeout_ns for op in model.ops())
+    return min(_ERRORS_BY_CHANCE * sqrt(variance), _MOST_WITH_FAULTS if faults else 1)
 
 
 def _least_to_fall_behind(model: Model, name: str) -> float:

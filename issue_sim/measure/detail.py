@@ -123,7 +123,7 @@ def measured_spans(
 
 
 def detail_of(tables: Tables, model: Model | None) -> Detail:
-    """The detail of a model's replications, or of a record. Pictures go with the examples."""
+    """The detail of replications, or of a record. Only tables with examples get load curves."""
     period, runs, visits = MeasuredPeriods.of(model) if model else None, tables.runs, tables.visits
     # Where the filling of the queues is left out, their draining would dilute the figures.
     warms_up = model and model.runs_per_second and model.runs_measured() < model.runs_played

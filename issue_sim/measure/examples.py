@@ -47,7 +47,7 @@ class TraceSample:
 
 
 def examples_of(samples: Mapping[str | None, TraceSample]) -> tuple[Example, ...]:
-    """Those of each workload, the one with most runs first."""
+    """The examples of each workload, beginning with the one that had most runs."""
     examples: list[Example] = []
     for name, sample in sorted(samples.items(), key=lambda named: -named[1].offered):
         examples += sample.examples(f" of {name}" if name and len(samples) > 1 else "")

@@ -100,7 +100,7 @@ class Measurement:
         self, workload: str | None = None, control: Control | None = None, tenant: str | None = None
     ) -> Batches:
         """The run times of the workload with this name, or of all: of one `tenant`, or of all."""
-        return self._batches("run", self.run_times, workload, tenant, control)
+        return self._batches("run", self.run_times, (workload, tenant), control)
 
     def waits(
         self,
@@ -111,17 +111,12 @@ class Measurement:
     ) -> Batches:
         """As `of`, for each op's wait over all its attempts. One that gave up is a miss."""
         what = "op" if port is None else f"op on port {quoted(port)}"
-        return self._batches(what, self.op_waits[port], workload, tenant, control)
+        return self._batches(what, self.op_waits[port], (workload, tenant), control)
 
     def _batches(
-        self,
-        what: str,
-        groups: Grouped,
-        workload: str | None,
-        tenant: str | None,
-        control: Control | None,
+        self, what: str, groups: Grouped, whose: tuple[str | None, ...], control: Control | None
     ) -> Batches:
-        key = what, workload, tenant, control and control.excess.tobytes()
+        (workload, tenant), key = whose, (what, whose, control and control.excess.tobytes())
         if key in self._pooled:
             return self._pooled[key]
         by_batch = defaultdict(list)
@@ -129,8 +124,8 @@ class Measurement:
             if workload in (None, group.workload) and tenant in (None, group.tenant):
                 by_batch[group.batch].append(times)
         if not by_batch:
-            whose = "".join(f" of {quoted(name)}" for name in (workload, tenant) if name)
-            raise InputError(f"no {what}{whose} was played: raise `runs`, or a tenant's share")
+            what += "".join(f" of {quoted(name)}" for name in whose if name)
+            raise InputError(f"no {what} was played: raise `runs`, or a tenant's share")
         if control is not None and len(control.excess) != len(by_batch):
             control = None
         parts = [RunTimes.pooled(by_batch[batch]) for batch in sorted(by_batch)]
@@ -157,7 +152,7 @@ class Measurement:
 
 
 def run_times_of(tables: Tables, batches: Ints | int) -> Grouped:
-    """Those of the counted runs, which all go in one batch, or each in its own."""
+    """The times of the counted runs. `batches` has the batch of each run, or one for all."""
     runs, rows = tables.runs, np.flatnonzero(tables.runs.counted)
     return {
         group: RunTimes.of(runs.wall_ns[own], runs.succeeded[own], runs.status[own], runs.shed[own])
@@ -166,7 +161,7 @@ def run_times_of(tables: Tables, batches: Ints | int) -> Grouped:
 
 
 def waits_of(tables: Tables, port: str | None, batch: int) -> Grouped:
-    """Those of the measured ops at this port, or at all."""
+    """The waits of the measured ops at this port, or at every port."""
     waits = tables.waits
     rows = np.flatnonzero(waits.port == tables.ports.index(port) if port else waits.first_port)
     return {
@@ -191,7 +186,7 @@ def _groups(
 
 
 def trend_of(tables: Tables, model: Model) -> Trend:
-    """Under a pattern the stages are whole periods, so that a peak is no trend."""
+    """How run times change along a stream. Stages are whole periods, so that a peak is no trend."""
     runs, period, trend = tables.runs, MeasuredPeriods.of(model), Trend()
     streams = [
         each.name
@@ -216,7 +211,7 @@ def trend_of(tables: Tables, model: Model) -> Trend:
 
 
 def bills_of(tables: Tables, model: Model, numbers: Sequence[int]) -> dict[int, Bill]:
-    """Those of the replications with these numbers."""
+    """The bill of each replication in the tables, which have these `numbers`."""
     periods = MeasuredPeriods.of(model)
     begins_ns, ends_ns = measured_spans(tables, periods, drains=not model.runs_per_second)
     hour_ns, charges = HOUR * NS_PER_SECOND, np.zeros(len(numbers))

@@ -32,11 +32,11 @@ class RunTable(NamedTuple):
     workload: Ints
     tenant: Ints  # or -1
     tag: Ints
-    succeeded: Flags  # It is no miss: see `RunScript.as_recorded`.
+    succeeded: Flags  # or only failed as in the record: see `RunScript.as_recorded`
     shed: Flags  # It did not succeed after a port had turned one of its ops away.
     nested: Flags
     measured: Flags  # It came after the warm-up.
-    counted: Flags  # It is measured, and no part of a model's op.
+    counted: Flags  # It is measured, and does not run inside an op of a model.
 
 
 class VisitTable(NamedTuple):

@@ -158,7 +158,7 @@ class _WorkloadOps:
 
 
 class Tabulator:
-    """Reads replications, or a record. Each of the parts that it is asked for takes more time."""
+    """Makes `Tables` of replications or of a record. Parts that are not asked for stay empty."""
 
     def __init__(
         self,
@@ -232,7 +232,7 @@ class Tabulator:
             ended += owner.script.outer is None
             if report is not None and ended % _RUNS_BETWEEN_REPORTS == 0:
                 report(ended)
-        self._end_replication(script, simulator.sizes, until_ns)
+        self._end_replication(script, simulator.ports.sizes, until_ns)
 
     def read_playing(self, script: Script, playing: Playing, until_ns: int = 0) -> None:
         """Read a replication that another back end has played."""
@@ -409,7 +409,7 @@ class Tabulator:
     # Writing
 
     def _begin_run(self, script: RunScript | None, start_ns: int, expired: bool) -> bool:
-        """Return whether it is counted."""
+        """Return whether the run counts in the figures: it is past the warm-up, and not nested."""
         self._start_ns, self._waited_ns, self._last_on_path = self._offset_ns + start_ns, 0, None
         self._measured, self._expired = script is None or not script.warmup, expired
         self._nested = script is not None and script.outer is not None
@@ -459,7 +459,7 @@ class Tabulator:
         spend: Spend | None,
         refused: bool,
     ) -> None:
-        """All of one op."""
+        """Write down an op that did not simply retire at its first attempt."""
         op.totals.refused += refused and self._measured
         if not attempts:
             if refused:  # It waited in no queue, so it is a miss but no part of any mean wait.
@@ -474,7 +474,7 @@ class Tabulator:
         self._add_op(op, queue_ns, run_ns, refused or is_late)
 
     def _add_attempt(self, op: _OpEntry, attempt: Attempt, slots: int, spend: Spend | None) -> int:
-        """Return when it left the queue."""
+        """Write down one attempt, and return when it left the queue."""
         queued, self._held_ns = attempt.queued_ns - self._held_ns, 0
         issued, ended = attempt.issued_ns, attempt.ended_ns
         for correction in attempt.corrections:
@@ -524,7 +524,7 @@ class Tabulator:
                 self._waits.add((self._runs.count, port, wait_ns, gave_up, port == op.ports[0]))
 
     def _add_step(self, totals: OpTotals, held: int, queue: int, run: int, backoff: int) -> None:
-        """A step of the critical path. A child is next to its fan-out, and both are one op here."""
+        """Add a step of the critical path. A fan-out and its child count as one op on it."""
         totals.critical_runs += totals is not self._last_on_path
         totals.path_held_ns += held
         totals.path_queue_ns += queue
@@ -539,7 +539,7 @@ class Tabulator:
         self._add_step(totals, held, queue, run, backoff)
 
     def _add_closing(self, name: str | None, calls: Sequence[Any]) -> None:
-        """A run's commits, or its compensations."""
+        """Add the time from the first to the last of a run's commits, or of its compensations."""
         if calls:
             length_ns = max([c.ended_ns for c in calls]) - min([c.began_ns for c in calls])
             self._closing_ns[name] = self._closing_ns.get(name, 0) + length_ns

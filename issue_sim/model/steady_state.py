@@ -47,7 +47,7 @@ class _TimeScale(NamedTuple):
 
 
 @dataclass
-class _Use:
+class Use:
     """What runs ask of a port, on average: by run, or by second.
 
     `busy` is in slot-seconds, and `squares` sums the claim times the squared duration. `spent` has
@@ -59,7 +59,7 @@ class _Use:
     spent: dict[str | None, float] = field(default_factory=lambda: defaultdict(float))
     patience: float = inf
 
-    def add(self, other: "_Use", times: float) -> None:
+    def add(self, other: "Use", times: float) -> None:
         self.busy += other.busy * times
         self.squares += other.squares * times
         for unit, amount in other.spent.items():
@@ -77,7 +77,7 @@ class _MeanRun(NamedTuple):
     """A mean run: how long it takes if nothing waits, and what it asks of each port."""
 
     seconds: float
-    uses: Mapping[str, _Use]
+    uses: Mapping[str, Use]
 
 
 class _Flow(NamedTuple):
@@ -111,6 +111,14 @@ class SteadyState:
             gap = max(cycle, *(use.of_port(ports[name]) for name, use in run.uses.items()))
             if rate := arrivals.per_second or (gap and 1 / gap):
                 self._flows[arrivals] = _Flow(arrivals, run, max(each.ops_per_run, 1), rate)
+
+    def mean_uses(self) -> Mapping[str, Use]:
+        """What the steady streams ask of each port in a second. Faults may make it too much."""
+        uses = {name: Use() for name in self._ports}
+        for arrivals, run, _, rate in self._flows.values():
+            for name, use in run.uses.items() if arrivals.per_second else ():
+                uses[name].add(use, rate)
+        return uses
 
     def derived(self, traffic: float) -> list[Arrivals]:
         """Each workload's arrivals, with `runs` and `warmup` worked out if it gives neither."""
@@ -177,7 +185,7 @@ class SteadyState:
 
 
 def _of_port(name: str, port: PortModel, flows: Sequence[_Flow]) -> Iterator[_TimeScale]:
-    flows, use = [each for each in flows if name in each.run.uses], _Use()
+    flows, use = [each for each in flows if name in each.run.uses], Use()
     for each in flows:
         use.add(each.run.uses[name], each.rate)
     if not use.spent[None]:
@@ -214,7 +222,7 @@ def _of_port(name: str, port: PortModel, flows: Sequence[_Flow]) -> Iterator[_Ti
 
 
 def _of_queue(
-    name: str, port: PortModel, use: _Use, runs: float, burstiness: float
+    name: str, port: PortModel, use: Use, runs: float, burstiness: float
 ) -> Iterator[_TimeScale]:
     """A queue relaxes as a random walk does, with so many `runs` a second as its steps."""
     load, issues = use.of_port(port), use.spent[None]
@@ -246,7 +254,7 @@ def _burstiness(arrivals: Arrivals) -> float:
 def _mean_run(
     each: WorkloadModel, inside: Mapping[str, _MeanRun], ports: Mapping[str, PortModel]
 ) -> _MeanRun:
-    uses: dict[str, _Use] = defaultdict(_Use)
+    uses: dict[str, Use] = defaultdict(Use)
     ends: list[float] = []
     deadline = _seconds(each.workload.deadline_ns)
     for ordinal, (op, deps) in enumerate(zip(each.ops, each.workload.graph.deps, strict=True)):
@@ -267,7 +275,7 @@ def _mean_run(
             spent[unit] = amount.mean
         patience = min(_seconds(op.terms.max_wait_ns), deadline)
         for port in op.ports:
-            uses[port].add(_Use(busy, squares, spent, patience), times)
+            uses[port].add(Use(busy, squares, spent, patience), times)
         ends.append(max((ends[dep] for dep in deps), default=0) + seconds * attempts)
     return _MeanRun(min(max(ends), deadline), uses)
 

@@ -261,3 +261,18 @@ def test_a_port_with_no_price_beside_one_with_a_price_is_pointed_out():
     model = from_dict({"ports": {"a": {"slots": 1, "price": 3}, "b": {"slots": 1}}, "ops": ops})
     for result in (issue_sim.plan(model, "max<=1"), issue_sim.sweep(model, {"a": [1]})):
         assert any("counts b at 1 a slot" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("by_rate", [False, True])
+def test_a_load_of_exactly_one_is_an_overload_though_its_sample_is_lighter(by_rate, seed):
+    model = one_op(8, exponential(60), {"rate": "8/m"})
+    if by_rate:
+        rates = {"rates": [{"limit": 800, "per": 60, "unit": "tokens"}]}
+        model = one_op(8, 1, {"rate": "8/m"}, rates, spend={"tokens": exponential(100)})
+    assert issue_sim.run(model, replications=1, seed=seed, gains=False).overloaded
+
+
+def test_work_that_faults_cut_short_does_not_overload_a_port():
+    model = one_op(8, exponential(60), {"rate": "8/m", "runs": 300}, timeout=90)
+    assert not issue_sim.run(model, replications=1, gains=False).overloaded

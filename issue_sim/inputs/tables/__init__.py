@@ -14,7 +14,7 @@ import numpy as np
 from numpy import isnan
 
 from issue_sim.errors import InputError, folded, quoted
-from issue_sim.history import history_of, jobs_of, runs_of
+from issue_sim.history.assembling import history_of, jobs_of, runs_of
 from issue_sim.history.records import UNKNOWN, Ending, History, JobColumns, Pool, Words
 from issue_sim.inputs.tables.headers import Column, slot_of
 from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in

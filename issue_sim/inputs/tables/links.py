@@ -108,7 +108,7 @@ class Grouping:
         self.run = groups_of(self.run, self.reruns) if self.reruns.any() else self.run
 
     def _follow(self, run: list[int], tasks: Ints, by_hand: Flags) -> Iterator[int]:
-        """Find a run's retries, and give each rerun by hand that found it idle and begins anew."""
+        """Mark a run's retries, and yield each row at which it was rerun by hand while idle."""
         rows, busy_until, reruns = self._rows, -np.inf, 0
         failures: dict[int, int] = {}  # of each task so far: its row that awaits a retry, or -1
         for row, task in zip(run, tasks[run].tolist(), strict=True):
