@@ -22,7 +22,7 @@ from issue_sim.fitting.document import (
     rounded,
     stated,
 )
-from issue_sim.history.records import FIRST_DATE_NS, outermost
+from issue_sim.history.records import FIRST_DATE_NS
 from issue_sim.history.replay import Replay
 from issue_sim.model import Floats, Ints, is_stream, schema, validate
 from issue_sim.model.arrivals import arrivals_from
@@ -43,7 +43,7 @@ def take_turns(replay: Replay) -> bool:
 def arrivals_of(replay: Replay, workloads: Sequence[Ints]) -> Iterator[Keys]:
     """For the runs of each workload. Raises `NoFormula` also if they are not independent."""
     jobs, runs = replay.work.jobs, replay.work.runs
-    owners = outermost(replay.work)[jobs.run]
+    owners = replay.work.outermost[jobs.run]
     serial_ns = np.bincount(owners, jobs.duration + jobs.startup, len(runs))
     work_ns = np.bincount(owners, jobs.duration * jobs.claim.astype(float), len(runs))
     walls = np.where(runs.wall > 0, runs.wall, serial_ns)

@@ -19,7 +19,7 @@ from issue_sim.fitting.document import Keys, exactly, rounded
 from issue_sim.formatting import counted, listed, some_of
 from issue_sim.history.demand import about_unfinished, as_it_went, completed
 from issue_sim.history.pools import PoolTimes, by_sizes, times_by_pool
-from issue_sim.history.records import UNKNOWN, Ending, History, in_exact_pools
+from issue_sim.history.records import UNKNOWN, Ending, History
 from issue_sim.history.replay import Replay, replay
 from issue_sim.inputs.loading import Source, read_history
 from issue_sim.model import BYTES_PER_GB, OPEN, STAGING, Floats, Ints, ReadOptions
@@ -56,7 +56,7 @@ class Stretch(NamedTuple):
 def lacks_starts(history: History) -> bool:
     """Whether overheads cannot be measured, since most jobs do not say when they started."""
     jobs = history.jobs
-    ran = (jobs.ending < Ending.GAVE_UP) & ~in_exact_pools(history)
+    ran = (jobs.ending < Ending.GAVE_UP) & ~history.in_exact_pools
     return bool(2 * np.sum(ran & (jobs.started == UNKNOWN)) > ran.sum())
 
 
@@ -65,7 +65,7 @@ class TaskTimes:
 
     def __init__(self, history: History, inferred: Mapping[str, int]) -> None:
         self.history = history
-        if ((history.jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)).any():
+        if ((history.jobs.ending == Ending.GAVE_UP) & ~history.in_exact_pools).any():
             history = as_it_went(history)
         self.stretches = []
         for runs in by_sizes(history):

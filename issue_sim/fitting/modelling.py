@@ -16,7 +16,7 @@ from issue_sim.fitting.document import Keys, Noted, as_name, as_toml, plain
 from issue_sim.fitting.formulas import formulas_for
 from issue_sim.formatting import counted, some_of
 from issue_sim.history.keys import to_keys
-from issue_sim.history.records import Ending, Flags, History, in_exact_pools
+from issue_sim.history.records import Ending, Flags, History
 from issue_sim.history.replay import Replay, replay
 from issue_sim.inputs.loading import Source, read_history
 from issue_sim.measure import tabulate
@@ -192,7 +192,7 @@ def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
     history = played.history
     jobs, walls = history.jobs, history.runs.wall
     gave_up = np.zeros(len(walls), bool)
-    gave_up[jobs.run[(jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)]] = True
+    gave_up[jobs.run[(jobs.ending == Ending.GAVE_UP) & ~history.in_exact_pools]] = True
     timed, alike = (walls >= 0) & ~gave_up, _had_the_sizes(history, played)
     failed = _failed(history)
     # The outermost runs are the same in what is played, but those inside them may not be.
@@ -214,7 +214,7 @@ def _agreement(played: Replay, draft: _Draft) -> Iterator[Agreement]:
 def _failed(history: History) -> Flags:
     """By run. Another engine's run failed if one of its jobs did, and was not tried again."""
     jobs, failed = history.jobs, np.zeros(len(history.runs), bool)
-    last = (jobs.ending == Ending.FAILED) & ~in_exact_pools(history)
+    last = (jobs.ending == Ending.FAILED) & ~history.in_exact_pools
     last[jobs.retry_of[jobs.retry_of >= 0]] = False
     failed[jobs.run[last]] = True
     failed[[run for run, settings in history.settings.items() if not settings.succeeded]] = True

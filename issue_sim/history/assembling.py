@@ -27,7 +27,6 @@ from issue_sim.history.records import (
     Texts,
     Words,
     mixed,
-    outermost,
 )
 from issue_sim.model import OPEN, Floats, Ints
 from issue_spec.errors import CycleError
@@ -172,7 +171,7 @@ def _end_to_end(history: History) -> History:
     lengths = np.maximum(runs.wall, np.maximum(ends, origins) - origins)
     lengths = np.where(runs.outer < 0, lengths + 1, 0)
     history = replace(history, runs=replace(runs, start=origins), alone=True)
-    return history.later((np.cumsum(lengths) - lengths - origins)[outermost(history)])
+    return history.later((np.cumsum(lengths) - lengths - origins)[history.outermost])
 
 
 # From other histories

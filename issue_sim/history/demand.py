@@ -13,15 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.formatting import counted, percent, shortened
-from issue_sim.history.records import (
-    TIMES,
-    UNKNOWN,
-    Ending,
-    History,
-    in_exact_pools,
-    outermost,
-    stem,
-)
+from issue_sim.history.records import TIMES, UNKNOWN, Ending, History, stem
 from issue_sim.measure import Flags
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import OPEN
@@ -51,7 +43,7 @@ def completed(history: History) -> History:
 def as_it_went(history: History) -> History:
     """The history to set beside the record: there, a job that gave up only waits until it did."""
     jobs, runs = history.jobs, history.runs
-    if not (gave_up := (jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)).any():
+    if not (gave_up := (jobs.ending == Ending.GAVE_UP) & ~history.in_exact_pools).any():
         return completed(history)
     timed = np.bincount(jobs.run, (jobs.ended == UNKNOWN) & (jobs.ending < Ending.NO_WORK)) == 0
     walls = np.where(timed & (runs.wall == UNKNOWN), jobs.last_ends() - runs.start, runs.wall)
@@ -77,7 +69,7 @@ def about_unfinished(history: History) -> Iterator[str]:
             f"{share(Ending.GAVE_UP)} gave up before they ran. They count as demand, as do the jobs"
             " after them, with durations drawn once from like jobs that finished."
         )
-    if (real & (jobs.ending == Ending.CANCELLED) & ~in_exact_pools(history)).any():
+    if (real & (jobs.ending == Ending.CANCELLED) & ~history.in_exact_pools).any():
         yield (
             f"{share(Ending.CANCELLED)} were cancelled while running. They count for as long as"
             " they held their slots."
@@ -88,7 +80,7 @@ def _unfinished(history: History) -> Flags:
     """The jobs that need a drawn duration. Our own cancellations are played again, so those do."""
     ending = history.jobs.ending
     never_ran = (ending == Ending.GAVE_UP) | (ending == Ending.NOT_REACHED)
-    return np.asarray(never_ran | ((ending == Ending.CANCELLED) & in_exact_pools(history)))
+    return np.asarray(never_ran | ((ending == Ending.CANCELLED) & history.in_exact_pools))
 
 
 def _called_off(history: History) -> Flags:
@@ -103,7 +95,7 @@ def _called_off(history: History) -> Flags:
     a_moment = jobs.duration[finished].mean() / 100 if finished.any() else 0
     not_needed = jobs.ended <= history.ready + a_moment
     not_needed &= jobs.ended < jobs.last_ends(finished)[jobs.run]
-    left = (jobs.ending == Ending.GAVE_UP) & (jobs.ended != UNKNOWN) & ~in_exact_pools(history)
+    left = (jobs.ending == Ending.GAVE_UP) & (jobs.ended != UNKNOWN) & ~history.in_exact_pools
     return np.asarray(left & (with_its_run | not_needed))
 
 
@@ -152,7 +144,7 @@ def _with_whole_runs(history: History) -> History:
 
     So a run of its workload that succeeded stands in for it.
     """
-    jobs, runs, nests = history.jobs, history.runs, outermost(history)
+    jobs, runs, nests = history.jobs, history.runs, history.outermost
     cut, unknown = np.zeros(len(runs), bool), np.zeros(len(runs), bool)
     cut[nests[jobs.run[jobs.ending == Ending.GAVE_UP]]] = True
     failed = [run for run, settings in history.settings.items() if not settings.succeeded]
@@ -179,7 +171,7 @@ def _with_whole_runs(history: History) -> History:
 def _with_later_jobs(history: History) -> History:
     """A table has no rows for the jobs after one that gave up, so a like run lends its own."""
     jobs, runs, first = history.jobs, history.runs, history.first_jobs.tolist()
-    left = (jobs.ending == Ending.GAVE_UP) & ~in_exact_pools(history)
+    left = (jobs.ending == Ending.GAVE_UP) & ~history.in_exact_pools
     gave_up = np.flatnonzero(left & ~_called_off(history))
     if not (len(gave_up) and history.deps.size):
         return history

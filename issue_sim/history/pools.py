@@ -7,18 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim.formatting import shortened
-from issue_sim.history.records import (
-    UNKNOWN,
-    Ending,
-    Flags,
-    History,
-    Words,
-    classes_of,
-    means_by,
-    outermost,
-    stem,
-)
-from issue_sim.measure import Steps
+from issue_sim.history.records import UNKNOWN, Ending, History, Words, classes_of, means_by, stem
+from issue_sim.measure import Flags, Steps
 from issue_sim.model import Floats, Ints
 from issue_sim.model.ports import OPEN, Slowdown
 from issue_spec.limits import NS_PER_SECOND
@@ -115,7 +105,7 @@ def stated_sizes(history: History, pool: str) -> Ints:
 
 def by_sizes(history: History) -> list[Ints]:
     """The runs, in stretches that were recorded at the same sizes, inner ones with their outer."""
-    jobs, runs = history.jobs, outermost(history)[history.jobs.run]
+    jobs, runs = history.jobs, history.outermost[history.jobs.run]
     changes = np.zeros(len(history.runs), bool)
     for code in np.unique(jobs.pool.codes[jobs.pool_size > 0]):
         own = (jobs.pool.codes == code) & (jobs.pool_size > 0)
@@ -123,7 +113,7 @@ def by_sizes(history: History) -> list[Ints]:
         np.maximum.at(sizes, runs[own], jobs.pool_size[own])
         users = np.flatnonzero(sizes)
         changes[users[1:][np.diff(sizes[users]) != 0]] = True
-    stretch = np.cumsum(changes)[outermost(history)]
+    stretch = np.cumsum(changes)[history.outermost]
     return np.split(np.argsort(stretch, kind="stable"), np.cumsum(np.bincount(stretch))[:-1])
 
 

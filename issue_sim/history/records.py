@@ -243,6 +243,19 @@ class History:
         queued = np.where(is_untimed_retry, jobs.started, jobs.queued)
         return np.maximum(self.deps_ended, np.maximum(queued, jobs.eligible))
 
+    @property
+    def outermost(self) -> Ints:
+        """For each run, the outermost run that it is nested in, or itself if it is not nested."""
+        runs, outer = np.arange(len(self.runs)), self.runs.outer
+        while (inside := outer[runs] >= 0).any():
+            runs[inside] = self.jobs.run[outer[runs[inside]]]
+        return runs
+
+    @property
+    def in_exact_pools(self) -> Flags:
+        """Which jobs our own scheduler ran."""
+        return self.jobs.pool.among({name for name, pool in self.pools.items() if pool.exact})
+
     def users_of(self, pool: str) -> Flags:
         """The jobs that take slots in this pool."""
         users = self.jobs.pool.equal(pool)
@@ -297,7 +310,7 @@ class History:
 
     def repeated(self, chosen: Ints, starts: Ints) -> "History":
         """These outermost runs, each as often as it is listed, moved to these `starts`."""
-        history, nests = self, outermost(self)
+        history, nests = self, self.outermost
         if (self.runs.outer >= 0).any():  # Those inside a run must come straight after it.
             order = np.lexsort((self.runs.outer >= 0, nests))
             history, nests = self.taken(order), nests[order]
@@ -349,19 +362,6 @@ class History:
         old, shifts = {name: getattr(self.jobs, name) for name in TIMES}, by[self.jobs.run]
         new = {name: np.where(old[name] == UNKNOWN, UNKNOWN, old[name] + shifts) for name in old}
         return replace(self.with_jobs(**new), runs=replace(self.runs, start=self.runs.start + by))
-
-
-def in_exact_pools(history: History) -> Flags:
-    """Which jobs our own scheduler ran."""
-    return history.jobs.pool.among({name for name, pool in history.pools.items() if pool.exact})
-
-
-def outermost(history: History) -> Ints:
-    """For each run, the outermost run that it is nested in, or itself if it is not nested."""
-    runs, outer = np.arange(len(history.runs)), history.runs.outer
-    while (inside := outer[runs] >= 0).any():
-        runs[inside] = history.jobs.run[outer[runs[inside]]]
-    return runs
 
 
 def classes_of(*columns: Ints) -> Ints:

@@ -63,7 +63,7 @@ def _with_waits(history: History, kept: Set[str], held: Set[str]) -> History:
     jobs, ready = history.jobs, history.ready
     keeps, holds = jobs.pool.among(kept), jobs.pool.among(held - kept)
     # What a job waited for after its deps can be told only if their ends are known.
-    known = ~records.in_exact_pools(history)
+    known = ~history.in_exact_pools
     known[history.deps[0, jobs.ended[history.deps[1]] == UNKNOWN]] = False
     delays = (ready - history.deps_ended) * known
     long = delays > _DELAY_WORTH_PLAYING * np.maximum(jobs.duration, jobs.duration.mean())
