@@ -294,10 +294,8 @@ class Simulator(SimpyBackend):
                 self._advance()
         except EmptySchedule:
             if stuck := [name for name, port in self.ports.by_name.items() if port.pending]:
-                cause = (
-                    f"some runs never end: their ops wait for each other at {quoted_list(stuck)}"
-                )
-                raise InputError(cause) from None
+                cause = "some runs never end: their ops wait for each other at"
+                raise InputError(f"{cause} {quoted_list(stuck)}") from None
             return None
         return ended.pop()
 
