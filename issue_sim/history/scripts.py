@@ -136,7 +136,7 @@ class _RunScripts:
             RunScript,
             arrival_ns=self._arrivals[runs].tolist(),
             workload=self._workloads[runs].tolist(),
-            ops=map(works.__getitem__, spans),
+            ops=zip(works) if len(works) == len(runs) else map(works.__getitem__, spans),
             tenant=keys,
             key=keys,
             tag=runs.tolist(),
