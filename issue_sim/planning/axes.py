@@ -9,6 +9,8 @@ from math import inf, prod
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from issue_sim import formatting
 from issue_sim.errors import MAX_SLOTS, InputError, placing, quoted
 from issue_sim.model import Model, parse_settings, schema
@@ -143,12 +145,15 @@ def axes_in(model: Model, vary: Vary, fixed: Slots) -> list[Axis]:
 
 
 def _values(model: Model, axis: Axis, given: Iterable[Any]) -> Sequence[Any]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InputError(f"give a list or a range of values, not {quoted(given)}")
     values: Sequence[Any] = list(islice(given, MAX_SIZES + 1))
     if axis.kind == "quota" and isinstance(given, range) and given and given.step > 0:
         values = given  # It is bisected, so it may be long.
     elif not 1 <= len(values) <= MAX_SIZES:
         raise InputError(f"give from 1 to {MAX_SIZES:,} values or sizes to try")
     elif axis.kind == "key":
+        values = [value.item() if isinstance(value, np.generic) else value for value in values]
         if not all(isinstance(value, int | float | str) for value in values):
             raise InputError("give numbers, or text such as '50ms'")
         values = list(dict.fromkeys(values))

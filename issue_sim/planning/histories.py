@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from issue_sim import formatting
+from issue_sim.history.findings import error_of
 from issue_sim.history.replay import Replay
 from issue_sim.model.files import UNITS
 from issue_sim.planning.conclusions import more_than, unexplained
@@ -104,7 +105,9 @@ def _blamed(
     waited = found.waited_at & (sized | unchanged)
     sizes = answer.slots if answer else {}
     suspects = frozenset(n for n in waited & sized if (sizes.get(n) or 0) <= found.least_size(n))
-    replays_exactly = abs(record.replay_mean / record.mean - 1) < _SAME
+    # Serving jobs in another order may keep these figures, and yet favour one tenant or workload.
+    is_of_all = not any(each.workload or each.tenant for each in planner.setup.targets)
+    replays_exactly = is_of_all and abs(error_of(record)) < _SAME
     if not suspects or (replays_exactly and not (found.doubts | found.of_unknown_size) & sized):
         return frozenset()
 

@@ -61,6 +61,9 @@ def plan(
             result = with_history(result, model, planner, hopeful)
             sentences = [*about_range(result, model), *sentences, *about_periods(result)]
             sentences += about_startup(model, setup.targets)
+            if planner.at_least and not result.range:
+                least = formatting.sizes(planner.at_least, result.slot)
+                notes.append(f"The recorded waits call for at least {least}.")
         return planner.setup.answer(result, sentences, notes)
 
 

@@ -2,6 +2,7 @@
 
 from math import inf
 
+import numpy as np
 import pytest
 
 import issue_sim
@@ -151,3 +152,25 @@ def test_a_variant_may_take_a_workload_away():
     keys = {"ports": {"p": {"slots": 1}}, "workloads": {"backfill": job, "chat": job}}
     study = issue_sim.compare(issue_sim.from_dict(keys), {"alone": {"workloads.backfill": None}})
     assert {(each.workload, each.change) for each in study.differences} == {("chat", -600)}
+
+
+def test_values_to_vary_may_be_an_array_but_not_one_text_or_number():
+    model = one_op(1, "10m", count=2)
+    sweep = issue_sim.sweep(model, {"ops.job.count": np.arange(1, 3)})
+    assert [point.wall.mean for point in sweep.points] == [600, 1200]
+    for lone in ("1..3", 3):
+        with pytest.raises(issue_sim.InputError, match="give a list or a range"):
+            issue_sim.sweep(model, {"p": lone})
+
+
+def test_a_plan_says_when_the_record_and_not_its_replay_rules_out_a_size():
+    """The small tenant was served last. The replay, in which tenants take turns, spares it."""
+    rows = []
+    for hour in range(20):
+        for n, tenant in enumerate(["big", "big", "big", "small"]):
+            at = 3600 * hour
+            times = {"queued": at + n, "start": at + 100 * n, "end": at + 100 * (n + 1)}
+            rows.append({"tenant": tenant, "pool_size": 1, **times})
+    plan = issue_sim.plan(issue_sim.load(rows), "small:p95<=350s")
+    assert plan.slots == {"default": 2}
+    assert "The recorded waits call for at least 2 slots on default." in plan.notes
