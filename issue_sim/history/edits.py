@@ -10,8 +10,9 @@ import numpy as np
 
 from issue_sim.errors import MAX_DURATION_NS, InputError, quoted_list, unknown
 from issue_sim.history.records import FINDINGS, Ending, History, JobDetail, RunSettings, stem
+from issue_sim.history.scripts import with_short_names
 from issue_sim.measure import Flags
-from issue_sim.model import schema
+from issue_sim.model import Ints, schema
 from issue_sim.model.distributions import RandomStream
 from issue_sim.model.ports import OPEN
 from issue_sim.model.validation import place_of, read_at, validate
@@ -98,6 +99,22 @@ def jobs_named(work: History, name: str, workload: str | None) -> Flags:
     return own
 
 
+def jobs_labelled(work: History, label: str, workload: str | None) -> Flags:
+    """Those of an op in a replay, where names may be short and `test~2` is the second `test`."""
+    played = with_short_names(work)
+    names, (name, _, number) = played.jobs.name, label.rpartition("~")
+    if label in names.texts or not (name in names.texts and number.isdecimal()):
+        return jobs_named(played if label in names.texts else work, label, workload)
+    own = jobs_named(played, name, workload) & names.equal(name)
+    return own & (_places_in_runs(work, own) == int(number) - 1)
+
+
+def _places_in_runs(work: History, rows: Flags) -> Ints:
+    """For each of these jobs, how many of them come before it in its run."""
+    counted = np.concatenate([[0], np.cumsum(rows)])
+    return np.asarray(counted[1:] - 1 - counted[work.first_jobs[work.jobs.run]])
+
+
 def with_details(work: History, rows: Flags, change: Callable[[JobDetail], JobDetail]) -> History:
     """With the details of these jobs changed."""
     new = {row: change(work.details.get(row, JobDetail())) for row in np.flatnonzero(rows).tolist()}
@@ -143,8 +160,7 @@ def _with_op_keys(
         spend[unit] = np.where(rows, amounts, spend.get(unit, 0.0))
     work = replace(work, spend=spend)
     if op.weights:
-        counted = np.cumsum(real & (jobs.retry_of < 0))
-        place = counted - 1 - np.concatenate([[0], counted])[work.first_jobs[jobs.run]]
+        place = _places_in_runs(work, real & (jobs.retry_of < 0))
         work = scaled(work, np.where(rows, np.array(op.weights)[place % len(op.weights)], 1))
     if keys.keys() & _TERM_KEYS:
         work = with_details(work, rows, lambda detail: _detail(detail, name, op, keys))

@@ -14,7 +14,7 @@ from issue_sim.history import edits
 from issue_sim.history.demand import Loop
 from issue_sim.history.findings import Findings, walls_in
 from issue_sim.history.records import Ending, History, RunSettings
-from issue_sim.history.scripts import runs_to_play, with_steps_before
+from issue_sim.history.scripts import runs_to_play, with_short_names, with_steps_before
 from issue_sim.model import Duration, Floats, Ints, RunScript, Script, is_stream, more_arrivals
 from issue_sim.model.building import BYTES_PER_GB
 from issue_sim.model.distributions import RandomStream
@@ -113,7 +113,9 @@ class Replay(Model):
             work = work.with_cells(own, startup=drawn[own])
         if ns_per_gb := self.staging_ns_per_gb:
             staging = np.rint(jobs.input_bytes * (ns_per_gb / BYTES_PER_GB)).astype(np.int64)
-            work = with_steps_before(work, staging, STAGING, STAGING, Ending.FINISHED)
+            work = with_steps_before(
+                with_short_names(work), staging, STAGING, STAGING, Ending.FINISHED
+            )
         return runs_to_play(work, self.kept, self.doubts, self.loops)
 
     def walls(self) -> Floats:
@@ -328,8 +330,12 @@ class Replay(Model):
     def with_faster_op(self, label: str, scale: float, workload: str | None = None) -> Self:
         if not 0 <= scale <= 1:
             raise InputError(f"a faster op takes from 0 to 1 of its time, not {scale}")
-        factors = np.where(edits.jobs_named(self.work, label, workload), scale, 1)
-        return self._with_work(edits.scaled(self.work, factors))
+        job = label.replace(f" ({STAGING})", "") if self.staging_ns_per_gb else label
+        factors = np.where(edits.jobs_labelled(self.work, job, workload), scale, 1)
+        if job == label:
+            return self._with_work(edits.scaled(self.work, factors))
+        fewer = np.rint(self.work.jobs.input_bytes * factors).astype(np.int64)
+        return self._with_work(self.work.with_jobs(input_bytes=fewer))
 
     def _with_settings(self, change: Callable[[RunSettings], RunSettings]) -> Self:
         old = self.work.settings

@@ -40,7 +40,7 @@ def runs_to_play(
     as the pool had room, and queue in the order of their recorded starts. In a closed loop, each
     run after the first few starts when another ends. Any other arrives when it did.
     """
-    runs = _RunScripts(_with_waits(history, kept, held))
+    runs = _RunScripts(_with_waits(with_short_names(history), kept, held))
     if not loops:
         return runs
     arriving: list[RunScript] = []
@@ -167,7 +167,7 @@ class _Builder:
         self._history, jobs = history, history.jobs
         self._first = history.first_jobs
         self._first_deps = np.searchsorted(history.deps[0], np.arange(len(jobs) + 1))
-        self._names = _names(history)
+        self._names = jobs.name
         self._spends = sum(history.spend.values(), np.zeros(len(jobs))) > 0
         self._computes = np.zeros(len(jobs), bool)  # fan-outs whose children differ in claim
         self._is_op = np.ones(len(jobs), bool)  # Later attempts and children are not in the graph.
@@ -305,12 +305,12 @@ class _Builder:
         return Try(duration_ns, failed and by_itself, detail.jitter, retried, detail.item_ns, inner)
 
 
-def _names(history: History) -> Words:
-    """The jobs' names, made alike if nearly all differ, since each name needs its own graph."""
+def with_short_names(history: History) -> History:
+    """With the jobs' names made alike if nearly all differ, since each name needs its own graph."""
     names, most = history.jobs.name, max(_MOST_NAMES, len(history.runs) / 4)
     if len(history.jobs) <= 3 * len(history.runs):
         for shorter in records.stem, lambda name: "job":
             if len(names.texts) > most and len(names.used()) > most:
                 short = [shorter(name) or "job" for name in names.texts]
                 names = Words.of(short, len(short))[names.codes]
-    return names
+    return history if names is history.jobs.name else history.with_jobs(name=names)

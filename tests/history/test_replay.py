@@ -251,3 +251,26 @@ def test_more_traffic_says_which_kind_of_growth_it_is(load):
         analysis = issue_sim.run(model, traffic=2, gains=False)
         assert analysis.runs == 2 * len(JOBS)
         assert any(kind in note for note in analysis.notes)
+
+
+def test_one_of_several_namesakes_can_be_made_faster(load):
+    model = load("run,job,start,end", [(1, "test", 0, 10), (1, "test", 0, 100)])
+    assert wall(model.with_faster_op("test~2", 0.5)).mean == pytest.approx(50)
+    assert issue_sim.run(model).wall.mean == pytest.approx(100)
+
+
+@pytest.mark.parametrize("count", [600, 1_200])
+def test_jobs_whose_names_all_differ_can_be_made_faster(load, count):
+    names = ["".join(chr(ord("g") + int(digit)) for digit in str(n)) for n in range(count)]
+    times = [(name, 99 * n, 99 * n + n % 7 * 9, 10) for n, name in enumerate(names)]
+    model = load("job,submit,start,duration", times)
+    analysis = issue_sim.run(model)
+    faster = model.with_faster_op(analysis.ops[0].label, 0.5)
+    assert wall(faster).mean < analysis.wall.mean
+
+
+def test_staging_can_be_made_faster(load):
+    model = load("job,duration,input_bytes", [("a", 10, 5 * 10**9)])
+    model = model.with_keys({"staging_per_gb": "10s"})
+    assert wall(model.with_faster_op("a (staging)", 0.5)).mean == pytest.approx(25 + 10)
+    assert issue_sim.run(model).wall.mean == pytest.approx(50 + 10)
