@@ -122,6 +122,7 @@ class Steps(NamedTuple):
         order = times.argsort(kind="stable")  # This sort is quick on what is nearly in order.
         times, levels = times[order], np.concatenate([[0], weights, -weights])[order].cumsum()
         is_last = np.append(np.diff(times) > 0, True)
+        is_last[0] = True  # Past 104 days, a float cannot tell the time before from the first.
         return cls(times[is_last], levels[is_last])
 
     @classmethod

@@ -185,10 +185,11 @@ class Model:
                 raise InputError(f"the port {OPEN!r} is always unbounded")
             if name not in ports:
                 raise InputError(unknown("port", name, ports))
-            if slots is not None and not 1 <= slots <= MAX_SLOTS:
+            if slots is not None and not (1 <= slots <= MAX_SLOTS and slots % 1 == 0):
                 cause = f"takes 1 to {MAX_SLOTS:,} slots, not {quoted(slots)}"
                 raise InputError(f"port {quoted(name)} {cause}")
-            ports[name] = replace(ports[name], slots=slots, schedule=None, autoscale=None)
+            size = slots and int(slots)  # It may come from a data frame.
+            ports[name] = replace(ports[name], slots=size, schedule=None, autoscale=None)
         return replace(self, ports=ports)
 
     def lengthened(self) -> Self:

@@ -74,6 +74,13 @@ def cautious(planner: Planner, start: Slots | None = None) -> Cautious:
     return Cautious(planner, planner.searches(), least)
 
 
+def least_sizes(planner: Planner) -> dict[str, float]:
+    """The cautious size of each port whose recorded waits rule smaller ones out."""
+    planner, searches, _ = cautious(planner)
+    answer = _answer(searches)
+    return {name: (answer and answer.slots.get(name)) or inf for name in planner.at_least}
+
+
 def _answer(searches: Sequence[Search]) -> Trial | None:
     return None if searches[0].best is None else searches[0].answer
 

@@ -8,9 +8,12 @@ from typing import Unpack
 
 from issue_sim.errors import InputError
 from issue_sim.formatting import chosen, figure, listed, percent, statistic
+from issue_sim.history.replay import Replay
 from issue_sim.model import Model
-from issue_sim.planning.axes import Vary, axes_in, combinations
+from issue_sim.planning.axes import Axis, Vary, axes_in, combinations
 from issue_sim.planning.conclusions import about_prices, about_sizes, close_call
+from issue_sim.planning.histories import least_sizes
+from issue_sim.planning.sizing import Planner
 from issue_sim.planning.trials import Keywords, Setup, Trial, Trials, set_up
 from issue_sim.results import Point, Settings, Slots, Sweep, Target
 
@@ -18,6 +21,7 @@ MAX_POINTS = 10_000
 _EFFORT = 2_000_000  # in ops
 _NEARLY = 1.02
 _MOST_NAMED = 3
+_RULED_OUT = "The recorded waits suggest that so few slots miss the targets, as `plan` explains."
 
 
 def sweep(
@@ -48,6 +52,8 @@ def sweep(
         played: dict[Trial, Point] = {}
         for variant, settings in variants:
             played |= _play(setup, variant, settings, choices, _EFFORT / count)
+        if setup.targets and isinstance(setup.model, Replay):
+            played = _checked_against_record(played, setup, axes)
         points, trial = list(played.values()), _best(played)
         best, model = played[trial], trial.model
         unsupported = best.unsupported if setup.targets else None
@@ -77,6 +83,23 @@ def _play(
     played = {trial: trial.point() for trial in trials.in_full("Sweeping", choices)}
     longer = _best(played).longer() if setup.targets else None
     return _play(setup, longer, settings, choices, effort) if longer else played
+
+
+def _checked_against_record(
+    played: dict[Trial, Point], setup: Setup, axes: Sequence[Axis]
+) -> dict[Trial, Point]:
+    """Mark the points that meet the targets in the replay, but which `plan` would not advise."""
+    bounded = [
+        replace(axis, values=[n for n in axis.values if n]) if axis.kind == "size" else axis
+        for axis in axes
+    ]
+    if not any(axis.kind == "size" for axis in axes) or not all(axis.values for axis in bounded):
+        return played
+    least = least_sizes(Planner(setup, bounded, []).for_model(setup.model))
+    for trial, point in played.items():
+        if point.met and any((point.slots.get(name) or inf) < n for name, n in least.items()):
+            played[trial] = replace(point, unsupported=_RULED_OUT)
+    return played
 
 
 def _cheapest_first(point: Point) -> tuple[float, ...]:
@@ -115,6 +138,7 @@ def _best(played: dict[Trial, Point]) -> Trial:
     """The cheapest that meets the targets, else the knee of the curve, else the largest."""
     points = list(played.values())
     meeting, sound = [each for each in points if each.verdicts and each.met], _sound(points)
+    meeting = [each for each in meeting if each.unsupported != _RULED_OUT] or meeting
     best = min(meeting, key=_cheapest_first, default=_knee(sound) if sound else points[-1])
     return next(trial for trial, point in played.items() if point is best)
 

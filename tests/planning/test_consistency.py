@@ -174,3 +174,29 @@ def test_a_plan_says_when_the_record_and_not_its_replay_rules_out_a_size():
     plan = issue_sim.plan(issue_sim.load(rows), "small:p95<=350s")
     assert plan.slots == {"default": 2}
     assert "The recorded waits call for at least 2 slots on default." in plan.notes
+
+
+def test_a_sweep_advises_no_size_that_a_plan_rules_out():
+    model, target = held_back(), "p95<=10m"
+    plan = issue_sim.plan(model, target)
+    fewest, cautious = plan.range["default"]
+    assert fewest < cautious
+    assert issue_sim.sweep(model, {"default": range(1, cautious + 2)}, target).best == plan.slots
+    too_few = issue_sim.sweep(model, {"default": [cautious - 1]}, target)
+    assert "recorded waits" in too_few.unsupported
+
+
+def test_a_pool_that_is_first_used_after_months_was_idle_until_then():
+    rows = [
+        {"pool": "early", "queued": 0, "duration": 10},
+        {"pool": "late", "queued": 200 * 86_400, "duration": 10},
+    ]
+    ports = issue_sim.run(issue_sim.load(rows), gains=False).ports
+    assert ports["late"].busy == pytest.approx(ports["early"].busy, abs=1e-6)
+
+
+def test_a_size_is_a_whole_number_of_any_type():
+    model = one_op(1, 10)
+    assert issue_sim.run(model, slots={"p": np.int64(3)}).to_dict()["ports"]["p"]["slots"] == 3
+    with pytest.raises(issue_sim.InputError, match=r"not 2\.5"):
+        issue_sim.run(model, slots={"p": 2.5})
