@@ -287,7 +287,10 @@ def history_of_runs(name: str, runs: Sequence[RecordedRun], **rest: Any) -> Hist
     title, workload, _, start, wall, key, outer, settings = zip(*runs, strict=True)
     of_runs = {"workload": workload, "title": title, "key": key, "start": start, "wall": wall}
     spend: dict[str, Floats] = defaultdict(lambda: np.zeros(len(every)))
+    details = {}
     for row, job in enumerate(every):
+        if detail := job.detail:
+            details[row] = detail._replace(parent=rows[job.parent]) if job.parent else detail
         for unit, amount in job.spend.items() if job.spend else ():
             spend[unit][row] = amount
     return history_of(
@@ -298,7 +301,7 @@ def history_of_runs(name: str, runs: Sequence[RecordedRun], **rest: Any) -> Hist
         ordered=True,
         spend=dict(spend),
         other_pools={rows[job]: job.other_pools for job in every if job.other_pools},
-        details={rows[j]: j.detail._replace(parent=rows[j.parent]) for j in every if j.detail},
+        details=details,
         settings={number: own for number, own in enumerate(settings) if own != _USUAL},
         **rest,
     )

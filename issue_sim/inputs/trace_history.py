@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -180,14 +181,14 @@ def _settings(trace: Trace) -> RunSettings:
 
 
 @lru_cache(maxsize=1_024)
-def _shared(terms: Terms) -> Terms:
+def _shared_terms(**fields: Any) -> Terms:
     """One object for all that are equal."""
-    return PLAIN if terms == PLAIN else terms
+    return PLAIN if (terms := Terms(**fields)) == PLAIN else terms
 
 
 def _terms(op: OpTrace) -> Terms:
     """The op's terms, but for its claim, priority and spending, which a job's columns hold."""
-    terms = Terms(
+    return _shared_terms(
         timeout_ns=op.timeout_ns,
         retry=op.retry,
         fan_out=op.fan_out,
@@ -199,7 +200,6 @@ def _terms(op: OpTrace) -> Terms:
         fallback=op.fallback is not None,
         undo=op.undo,
     )
-    return _shared(terms)
 
 
 class _Attempts:
