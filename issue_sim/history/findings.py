@@ -196,14 +196,14 @@ class Findings:
             ports[resized[0]] = replace(ports[resized[0]], slots=resized[1])
             kept -= {resized[0]}
         work = self._at_these_sizes(self._as_timed if as_timed else self._unslowed)
-        if work is None or not (timed := (work.runs.wall > 0) & (work.runs.outer < 0)).any():
+        if work is None or not (timed := (work.runs.wall >= 0) & (work.runs.outer < 0)).any():
             return self._records.setdefault(key, None)
         runs = runs_to_play(work, kept, held, loops)
         walls = walls_in(Script(with_built_in_ports(ports, {OPEN}), runs), len(work.runs))
         sizes = {name: port.slots for name, port in ports.items()}
         recorded, walls = work.runs.wall[timed], walls[timed]
         record = Record(sizes, *_figures(recorded), *_figures(walls))
-        misfit = float(np.abs(walls - recorded).mean() / recorded.mean())
+        misfit = float(np.abs(walls - recorded).mean() / (recorded.mean() or 1))
         return self._records.setdefault(key, _Replayed(record, misfit))
 
     def _at_these_sizes(self, history: History) -> History | None:

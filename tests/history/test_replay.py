@@ -274,3 +274,8 @@ def test_staging_can_be_made_faster(load):
     model = model.with_keys({"staging_per_gb": "10s"})
     assert wall(model.with_faster_op("a (staging)", 0.5)).mean == pytest.approx(25 + 10)
     assert issue_sim.run(model).wall.mean == pytest.approx(50 + 10)
+
+
+def test_the_record_counts_runs_that_took_no_time(load):
+    model = load("submit,start,end", [(0, 0, 0), (5, 5, 35), (50, 50, 110)])
+    assert model.record.mean == wall(model).mean == pytest.approx(30)
