@@ -359,3 +359,32 @@ def test_a_queue_column_that_holds_the_waits_is_no_pool(read):
     assert list(read(text.format(5, 30)).pools) == ["default"]
     assert list(read(text.format(1, 2)).pools) == ["1", "2"]
     assert list(read(text.format(5, 30), columns={"pool": "queue"}).pools) == ["30", "5"]
+
+
+def test_the_long_fraction_of_an_offset_is_no_time_in_milliseconds(read):
+    assert not noted(read("end,duration\n7.1234567890123457,2"), "is unclear")
+
+
+def test_jenkins_is_known_by_any_choice_of_its_fields(read):
+    build = '{"_class": "hudson.model.FreeStyleBuild", "timestamp": %d, "duration": %d}'
+    builds = ", ".join([build % (1750000000000, 90_000), build % (1750000060000, 0)])
+    records = read(f'{{"builds": [{builds}]}}', "builds.json")
+    assert seconds(records) == [90]
+    assert noted(records, "it is still building")
+
+
+@pytest.mark.parametrize("header", ["num_gpu", "gpu_num", "GPUs", "requested_number_of_processors"])
+def test_an_unused_column_of_sizes_is_named(read, header):
+    text = f"submit,duration,{header},node,gpu_time\n0,60,8,n1,480"
+    assert noted(read(text), f"add --column 'slots={header}'.")
+    assert not noted(read(text, columns={"slots": header}), "takes one slot")
+
+
+def test_unused_dates_are_named_in_a_table_with_no_other_times(read):
+    records = read(dated("made,duration", "@10:00,5", "@10:07,5"))
+    assert noted(records, "--column 'queued=made'")
+
+
+def test_an_export_with_no_header_is_told_so(read):
+    with pytest.raises(InputError, match="there is no header; add"):
+        read(dated("7|short|@10:00|@10:05|COMPLETED", "8|short|@10:01|@10:09|COMPLETED"))

@@ -16,7 +16,7 @@ from numpy import isnan
 from issue_sim.errors import InputError, folded, quoted
 from issue_sim.history.assembling import history_of, jobs_of, runs_of
 from issue_sim.history.records import UNKNOWN, Ending, History, JobColumns, Pool, Words
-from issue_sim.inputs.tables.headers import Column, slot_of
+from issue_sim.inputs.tables.headers import MOMENTS, Column, slot_of
 from issue_sim.inputs.tables.links import Grouping, Links, link_by_names, link_by_times, listed_in
 from issue_sim.inputs.tables.rows import Rows, groups_of, mapped
 from issue_sim.inputs.tables.sheet import Sheet, check_rows
@@ -25,6 +25,10 @@ from issue_sim.model import OPEN, Floats, Ints
 from issue_sim.model.files import DateOrder
 
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([1-9][0-9]{0,8}))?)?")
+_COUNT = re.compile(  # a header's key, such as that of num_gpu or requested_number_of_processors
+    r"(?:req|requested)?(?:(?:n|num|numberof)(?:[cg]pu|core|proc|processor|node)s?"
+    r"|(?:[cg]pu|core|proc|processor|node)(?:s|num|count))"
+)
 _Linker = Callable[[Links], None]
 
 
@@ -237,11 +241,16 @@ def _deps_ended(rows: Rows, links: Links) -> Floats:
 def _hints(rows: Rows, grouping: Grouping) -> Iterator[str]:
     """Flags and fields that the table may need."""
     sheet, columns, names = rows.sheet, rows.columns, rows.words("name")[rows.used]
-    if not (grouping.separate or "run" in columns) and len(names.used()) < len(names.codes):
+    one_run = not (grouping.separate or "run" in columns)
+    if one_run and sheet.tool != "Nextflow" and len(names.used()) < len(names.codes):
         yield (
             "The whole table is one run, though names repeat. --column run=HEADER names its runs,"
             " and --column queued=HEADER the time at which each row arrived."
         )
+    if columns.keys().isdisjoint(("slots", "asked")) and "slots" not in sheet.chosen:
+        counts = [header for header in sheet.headers if _COUNT.fullmatch(Column.of(header).key)]
+        if flags := " or ".join(f"--column 'slots={header}'" for header in counts):
+            yield f"Each job takes one slot, whatever its size. To count by size, add {flags}."
     if sheet.tool == "Slurm":
         if columns.keys().isdisjoint(("id", "pool")) and rows.words("name").equal("batch").any():
             yield "Without JobID or Partition, srun's steps count as jobs; use sacct -X."
@@ -256,10 +265,12 @@ def _unused_times(rows: Rows, deps_ended: Floats) -> Iterator[str]:
     """Columns whose times mostly lie well between when jobs seemed ready and when they started."""
     waits = (rows.start - np.fmax(np.fmax(rows.queued, rows.eligible), deps_ended))[rows.used]
     taken = {header for column in rows.columns.values() for header in column.sources}
-    for header in sorted(rows.sheet.cells.keys() - taken) if rows.dated else ():
+    untimed = rows.columns.keys().isdisjoint(MOMENTS)
+    for header in sorted(rows.sheet.cells.keys() - taken) if rows.dated or untimed else ():
         with suppress(InputError), np.errstate(all="ignore"):
             left = (rows.start - (times := rows.values.times(Column(header))))[rows.used]
-            if not has_dates(times) or (left < 0).mean() > 1 / 10 or not (left > 0).any():
+            before_starts = (left < 0).mean() <= 1 / 10 and (left > 0).any()
+            if not (has_dates(times) and (untimed or before_starts)):
                 continue
             explained = np.nansum((waits - left.clip(0)).clip(0)) / (np.nansum(waits.clip(0)) or 1)
             unused = f"The column {quoted(header)} is not used"

@@ -74,6 +74,7 @@ _SIGNS_OF_TOOLS = {
 }
 _DURATION_UNITS = {"Slurm": UNITS["s"], "Nextflow": UNITS["ms"], "Jenkins": UNITS["ms"]}
 _KNOWN = set(PLAIN_TIMES).union(["number"], *_SPELLINGS.values())
+_DATE_AND_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]")
 _RESOURCE = re.compile(r"cpu|mem|node|billing|(?:gres|license|bb|fs)/[^\s*+]+")
 _NUMBER = r"(?:[0-9]++\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 
@@ -133,6 +134,8 @@ def tool_of(headers: Sequence[str]) -> str:
     exact, keys = set(map(folded, headers)), {Column.of(header).key for header in headers}
     if exact & {"jobid", "jobname"} and exact & {"elapsed", "submit", "partition", "ncpus"}:
         return "Slurm"
+    if exact >= {"_class", "duration"}:  # It adds the first to whichever fields were asked for.
+        return "Jenkins"
     if "realtime" not in exact:  # Many a table has a "real time" in seconds.
         keys.discard("realtime")
     for tool, groups in _SIGNS_OF_TOOLS.items():
@@ -152,6 +155,8 @@ def roles_of(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, Col
             raise InputError(error.cause, f"--column {role}") from None
     _add_known(roles, columns, chosen, tool_of(headers))
     if "duration" not in roles and not {"start", "end"} <= roles.keys():
+        if any(map(_DATE_AND_TIME.match, headers)):
+            raise InputError("there is no header; add a first line that names the columns")
         raise InputError(
             "no column is known to hold a duration, or start and end times; the headers are"
             f" {quoted_list(headers)}. Name it with --column duration=HEADER, or give a sum such as"

@@ -240,6 +240,8 @@ class Rows:
         if sheet.tool == "Buildkite":
             no_command = self.words("type").among(("waiter", "manual", "trigger"))
             self.leave_out(no_command, "a step that takes no agent", is_work=False)
+        if sheet.tool == "Jenkins":
+            self.leave_out((self.duration == 0) & ~self.has("status"), "it is still building")
         worked = (self.duration > 0) | (self.end > self.start)
         not_wanted = self._status_is(_NOT_WANTED)
         if sheet.tool == "Airflow":  # A task may run, and then decide that it is skipped.
@@ -334,7 +336,9 @@ class Rows:
                 self.duration = np.where(both, span, np.minimum(self.duration * unit, _LONGEST))
                 won = "start and end times"
             self.remark(off, f"The {won} were used where {header} is not the end less the start")
-        elif not has_unit and any(self.sheet.has(role, "1[0-9]{12}") for role in MOMENTS):
+        elif not has_unit and any(
+            self.sheet.has(role, "(?<![.,0-9])1[0-9]{12}") for role in MOMENTS
+        ):
             self.notes.append(
                 f"The unit of {header} is unclear: it was read as seconds, but the times count"
                 f" in something finer. --column 'duration=0.001*{column.header}' reads ms."

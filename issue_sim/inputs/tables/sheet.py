@@ -69,7 +69,8 @@ class Sheet:
         if not lines:
             raise InputError(" ".join(["there are no rows under the header.", *self.notes]))
         self.cells = {header: "".join(texts) for header, texts in parts.items() if texts}
-        self.tool, self.columns = tool_of(list(parts)), roles_of(list(parts), chosen)
+        self.headers = list(parts)
+        self.tool, self.columns = tool_of(self.headers), roles_of(self.headers, chosen)
         self.lines, self.counted, self.chosen = np.array(lines), counted, chosen
         self.size: int | None = None
         self.origin_s, self.separator = 0, ""
