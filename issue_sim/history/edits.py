@@ -106,7 +106,7 @@ def jobs_labelled(work: History, label: str, workload: str | None) -> Flags:
     if label in names.texts or not (name in names.texts and number.isdecimal()):
         return jobs_named(played if label in names.texts else work, label, workload)
     own = jobs_named(played, name, workload) & names.equal(name)
-    return own & (_places_in_runs(work, own) == int(number) - 1)
+    return own & np.equal(_places_in_runs(work, own), int(number) - 1)
 
 
 def _places_in_runs(work: History, rows: Flags) -> Ints:
