@@ -219,7 +219,11 @@ def _read_file(path: Path, options: ReadOptions) -> History | Iterator[Any] | _K
         return read_table(sheet, path.stem, options.date_order)
     if suffix not in (".toml", ""):
         raise InputError("expected a name that ends in .toml, .json, .jsonl, .csv, .tsv or .swf")
-    return parse_toml(text)
+    try:
+        return parse_toml(text)
+    except InputError as error:
+        hint = "" if suffix else ". If it is a task table, end its name in .csv or .swf"
+        raise InputError(error.cause + hint, error.place) from None
 
 
 def _read_json(text: str, path: Path, options: ReadOptions) -> History | Iterator[Any] | _Keys:

@@ -388,3 +388,8 @@ def test_unused_dates_are_named_in_a_table_with_no_other_times(read):
 def test_an_export_with_no_header_is_told_so(read):
     with pytest.raises(InputError, match="there is no header; add"):
         read(dated("7|short|@10:00|@10:05|COMPLETED", "8|short|@10:01|@10:09|COMPLETED"))
+
+
+def test_an_export_with_no_suffix_is_told_to_get_one(read):
+    with pytest.raises(InputError, match=r"line 1.*end its name in \.csv"):
+        read("JobID|Elapsed\n7|00:05:00", "jobs")
