@@ -35,6 +35,8 @@ _ENOUGH_RUNS, _ENOUGH_REPLICATIONS = 100, 12
 _PARTS = 10  # to estimate a standard error from
 _BEYOND_CHANCE, _USUAL_CHANCE = 4, 2.5  # standard errors
 _MOST_BY_CHANCE, _MOST_TOO_LOW = 0.04, 0.025  # of a metric of a long record
+_MOST_WITHOUT_BOUNDS = 0.1  # of a metric of any record
+_OVERLOADED = 2  # times the mean run time without bounds
 _FEWEST_FOR = {0.95: 2, 0.5: 20, 0.99: 500}  # values, by quantile
 
 
@@ -82,12 +84,16 @@ def quantile_or_mean(values: Floats, quantile: float | None = None) -> float:
 class Observed:
     """Some replications at one choice of sizes. A replay's workloads have their runs' `tags`.
 
-    `values` are in order of time, under the metric that is their mean.
+    `values` are in order of time, under the metric that is their mean. `slot_ns` goes by port.
     """
 
     def __init__(self, played: Iterable[Tables], tags: Mapping[str, Ints] | None = None) -> None:
         parts = defaultdict(list)
+        self.slot_ns: dict[str, float] = defaultdict(float)
         for tables in played:
+            held_ns = (tables.visits.freed_ns - tables.visits.issued_ns) * tables.visits.slots
+            for code, port in enumerate(tables.ports):
+                self.slot_ns[port] += held_ns[tables.visits.port == code].sum()
             for mean, values in _series(tables, tags):
                 if len(values):
                     parts[mean].append(values)
@@ -216,16 +222,16 @@ class Checker:
     def _sizes(self, model: Model) -> Iterator[Slots]:
         """No bounds, each port from the least that keeps up until none wait, and as recorded."""
         replay, unbounded = self._replay, dict.fromkeys(self.recorded)
-        tried, jobs = [unbounded], replay.work.jobs
+        tried = [unbounded]
         yield unbounded
         keep_coming = any(each.arrivals.per_second for each in model.workloads)
         span_ns = np.ptp(replay.starts) if keep_coming else math.inf
-        busy_by_job = (jobs.duration + jobs.startup) / span_ns * jobs.claim
-        busy_by_job[replay.work.detailed(lambda detail: not detail.leads)] = 0
         is_large = replay.ops_played > _LARGE
         for port in self.recorded:
-            busy = busy_by_job[replay.work.users_of(port)].sum()
+            busy = self.replayed(unbounded).slot_ns[port] / span_ns
             least = max(replay.widest_claim(port), math.floor(busy) + 1)
+            if port not in model.shedding_ports:
+                self._check_overload(port, least - max(2, least // 10))
             # Waits fall off over a range of sizes that grows with the root of the load.
             step = max(1, round(math.sqrt(busy) / 2))
             spare, is_ample = 2 * step if is_large else 0, False
@@ -236,6 +242,15 @@ class Checker:
                 spare += 2 * spare if is_large else max(step, spare * 2 // 3)
         if self.recorded not in tried:
             yield self.recorded
+
+    def _check_overload(self, port: str, too_few: int) -> None:
+        """Endless runs overload so few slots. A record that ends soon may do well on them."""
+        unbounded = dict.fromkeys(self.recorded)
+        if too_few >= self._replay.widest_claim(port):
+            sized, floor = self.replayed(unbounded | {port: too_few}), self.replayed(unbounded)
+            if sized[MEAN] < _OVERLOADED * floor[MEAN]:
+                slots = sizes({port: too_few})
+                raise NoFormula(f"they do well on {slots}, which an endless stream would overload")
 
     def _is_ample(self, slots: Slots, port: str) -> bool:
         """Whether the port makes hardly any work wait, and turns hardly any away."""
@@ -272,6 +287,9 @@ class Checker:
             chance = min(chance, _MOST_BY_CHANCE * theirs)
             if ours < theirs:  # A slot too few costs more than a slot too many.
                 chance, leeway = min(chance, _MOST_TOO_LOW * theirs), min(leeway, 0.5)
+        if observed is floor and (metric == MEAN or (metric == P95 and count >= _ENOUGH_RUNS)):
+            # No slot makes up for this, so a target between the two would get opposite answers.
+            chance = min(chance, max(_MOST_WITHOUT_BOUNDS * theirs, _USUAL_CHANCE * error * ours))
         if (beyond := abs(ours - theirs) - max(slack, chance)) <= 0:
             return True
         return leeway > 0 and beyond <= leeway * self._slot(slots, metric, more=ours < theirs)

@@ -261,3 +261,19 @@ def test_an_incident_late_in_a_long_stream_is_not_lost():
     starts, durations = poisson(24_000, 2)
     durations[20_000:20_004] = 300
     assert is_recorded(fitted(requests(starts, durations)))
+
+
+def test_a_few_long_jobs_are_not_planned_as_an_endless_stream():
+    """They ask for over 11 slots, but the last comes before a queue can grow long."""
+    rows = requests(np.arange(12) * 30, [150, 170, 190] * 4, cpus=[1, 1, 4] * 4)
+    right = size(issue_sim.load(rows), "p95<=6m")
+    assert size(fitted(rows).model, "p95<=6m") == right
+    assert right == {"gpu": 10}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_target_that_a_short_record_meets_with_ease_stays_within_reach(seed):
+    starts, _ = poisson(150, 1, seed)
+    rows = requests(starts, np.random.default_rng(seed).lognormal(0, 1, 150))
+    least = issue_sim.run(issue_sim.load(rows), gains=False).wall.p95
+    assert size(fitted(rows).model, f"p95<={1.12 * least}s")
