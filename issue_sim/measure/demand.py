@@ -10,7 +10,7 @@ from issue_sim.measure.experiment import Experiment
 from issue_sim.measure.measurement import Measurement
 from issue_sim.measure.tabulating import OpKey, OpTotals
 from issue_sim.model import Model, PortModel
-from issue_sim.model.steady_state import FULL_IF_RANDOM, Use
+from issue_sim.model.steady_state import FULL_IF_RANDOM, SteadyState, Use
 from issue_spec.limits import NS_PER_SECOND, RateLimit
 
 _LEAST_SAMPLE, _MOST_SAMPLE = 10_000, 100_000  # in ops
@@ -82,7 +82,7 @@ class Demand:
             full=FULL_IF_RANDOM if model.is_random else _FULL,
             shedding=frozenset(model.shedding_ports),
             per_run={name: cls.at_rates({name: 1}, sample, model) for name in rates},
-            expected=model.steady_state.mean_uses(),
+            expected=SteadyState(model.workloads, model.inner, model.ports).mean_uses(),
             by_chance=_by_chance(model, sample) if model.is_random else 0,
         )
 

@@ -164,10 +164,10 @@ class Model:
 
     def why_unsteady(self) -> str | None:
         """Why a replication is too short to show the steady state at these sizes, if it is."""
-        return self.steady_state.why_not_shown(strictly=self.lengthened() is not self)
+        return self._steady_state.why_not_shown(strictly=self.lengthened() is not self)
 
     @cached_property
-    def steady_state(self) -> SteadyState:
+    def _steady_state(self) -> SteadyState:
         return SteadyState(self.workloads, self.inner, self.ports)
 
     @property
@@ -197,7 +197,7 @@ class Model:
 
         It is the same object if it has enough, or if its file says how many.
         """
-        if self.steady_state.why_not_shown(strictly=True) is None:
+        if self._steady_state.why_not_shown(strictly=True) is None:
             return self
         longer = self._with_derived_runs()
         return longer if longer.runs_played > self.runs_played else self
@@ -207,7 +207,7 @@ class Model:
         if not self.runs_per_second:
             return self
         short = self._with_arrivals(each.arrivals.shortened(share) for each in self.workloads)
-        is_steady = short.runs_per_second and not short.steady_state.why_not_shown(strictly=True)
+        is_steady = short.runs_per_second and not short._steady_state.why_not_shown(strictly=True)
         return short if is_steady else self
 
     def _with_arrivals(self, arrivals: Iterable[Arrivals]) -> Self:
@@ -216,7 +216,7 @@ class Model:
         return replace(self, workloads=tuple(replace(each, arrivals=new) for each, new in pairs))
 
     def _with_derived_runs(self) -> Self:
-        return self._with_arrivals(self.steady_state.derived(self.traffic))
+        return self._with_arrivals(self._steady_state.derived(self.traffic))
 
     def with_traffic(self, factor: float) -> Self:
         """The model in which `factor` times as many runs arrive, in the same pattern."""
