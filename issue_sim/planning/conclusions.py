@@ -164,8 +164,10 @@ def _limit(analysis: Analysis, workload: str | None, savings: Savings) -> str:
         rest += f" {percent(waiting)}"
     elif analysis.nested_runs_wait:
         rest = "the waits of nested runs count as the work of the ops around them"
+    elif waited := sum(all_waits.values()):
+        rest = f"waiting takes {percent(waited / seconds)}"
     else:
-        rest = f"waiting takes {percent(sum(all_waits.values()) / seconds)}"
+        rest = "nothing on that path waits"
     most = f"most of all {shortened(label)} ({percent(working)} of the time)"
     return f"{opening} the work on the critical path, {most}; {rest}."
 

@@ -135,8 +135,8 @@ class Run:
         if not self.detailed or self.trace.window or self.trace.pauses:
             return False
         ops = self.ops.values()
-        if any(op.always for op in ops) and any(op.refused for op in ops):
-            return False  # A refusal may make an op ready in the midst of admitting.
+        if any(op.always for op in ops) and any(op.status != "retired" for op in ops):
+            return False  # One input may settle several ops, and so make several ready at once.
         return not any(op.fan_out or op.conditional or op.fallback for op in ops)
 
     @cached_property

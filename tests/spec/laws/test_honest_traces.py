@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import issue_sim
 from issue_spec import check_traces
 from issue_spec.machine import Act
 from tests.spec.random_play import RandomPlay
@@ -70,3 +71,16 @@ def test_many_random_inputs_break_no_invariant_and_no_law():
 def test_a_few_do_not_either():
     """These are quick enough to face every mutant."""
     assert_lawful(range(10))
+
+
+def test_ops_that_one_fault_makes_ready_may_go_in_the_order_of_the_graph():
+    """`late` is ready only once `lost` is squashed, and yet is listed, and so issued, first."""
+    ops = {
+        "fails": {"port": "open", "duration": 1, "fails": True},
+        "lost": {"port": "open", "duration": 1, "deps": ["fails"]},
+        "late": {"port": "open", "duration": 1, "deps": ["lost"], "always": True},
+        "soon": {"port": "open", "duration": 1, "deps": ["fails"], "always": True},
+    }
+    [trace] = issue_sim.simulate(issue_sim.from_dict({"ops": ops}))
+    assert list(trace.issued) == ["fails", "late", "soon"]
+    assert check_traces([trace], complete=True) == []
