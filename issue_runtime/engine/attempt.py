@@ -28,7 +28,7 @@ _new: Final[Any] = object.__new__
 
 
 class Attempt(RunJob):
-    """An `AttemptView`. `part` says whose context may act now: the work's, a hook's or nobody's.
+    """One try at an op. `part` says whether its work, a hook or neither may use `ctx` now.
 
     Only its subclasses get a task. This itself stands for an op of a batch, or for a slot's block.
     """
@@ -106,7 +106,7 @@ class Attempt(RunJob):
         self.run.post(partial(self.tell_spent, spend))
 
     def tell_spent(self, spend: Spend) -> None:
-        """L2, unless the attempt is over by now."""
+        """L2: tell the spec what was really spent, unless the attempt has ended."""
         run, dispatcher = self.run, self.run.dispatcher
         if run.jobs.get(self.op) is self:
             if (lease := run.spec.lease_of(self.op)) is not None:

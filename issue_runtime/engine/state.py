@@ -33,7 +33,7 @@ class Slot:
 
 @mypyc_attr(weakrefs=True)
 class RunState(Dispatched):
-    """It is bound to a dispatcher, opened and `done`: once, and once more for each suspension.
+    """A run's shared state. Each start or resume binds it to a dispatcher until it is `done`.
 
     Many runs may be waiting, so each makes its parts only when it first uses them.
     """

@@ -32,7 +32,7 @@ _PLAIN_PORT_KEYS = ("recorded_use", "per_key", "max_pending", "cores", "slot")
 
 
 def replay(history: History, *, measured: bool = True) -> "Replay":
-    """The replay. Unless it is `measured`, it has only the durations and the stated sizes."""
+    """The replay. If not `measured`, it infers nothing from times, and keeps stated sizes."""
     findings = Findings(history, measured)
     ports = with_built_in_ports(findings.ports, {OPEN} & {*history.pools})
     work, loops = findings.work, findings.loops

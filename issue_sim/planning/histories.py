@@ -40,8 +40,8 @@ class Cautious(NamedTuple):
 def cautious(planner: Planner, start: Slots | None = None) -> Cautious:
     """Run the planner's searches. A history with unexplained waits gets those of both readings.
 
-    Blaming policy, jobs are held back as they were, and more slots gain little. Blaming the pool,
-    it was a plain queue on only a share of its slots, and fewer slots lose much.
+    If policy caused the waits, they persist, so more slots gain little. If only some of the slots
+    were usable, fewer slots lose much.
     """
     model = planner.setup.model
     if not isinstance(model, Replay):

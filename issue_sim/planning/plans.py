@@ -121,7 +121,7 @@ def _points(search: Search, reach: int, answer: Point, safe: Trial | None) -> li
 
 
 def _neighbours(search: Search, reach: int) -> Iterator[Choice]:
-    """Those up to `reach` places from the answer or, with none, half way up an axis, a quarter...
+    """Choices within `reach` of the answer or, with no answer, part of the way up each axis.
 
     They decide nothing, so a short look does unless it is at odds with the answer.
     """
