@@ -313,3 +313,10 @@ def test_b4_k6_a_group_waits_for_its_summed_spend_within_what_its_leader_may_use
           1 start G | wake p at 100
         100 wake p  | wake p at 200, issue a+b
     """)
+
+
+def test_j2_a_late_prepare_is_a_failure_if_a_failed_undo_calls_the_retry_off():
+    desk = Desk().add("a", a={"timeout_ns": 5, "retry": RetryPolicy(2)})
+    before = "0 start, 1 effect a, 1 request a, 1 prepare a, 5 wake a.timeout"
+    [trace] = desk.play(f"{before}, 6 broke a#1, 6 fail a, 7 broke a#0")
+    assert [failure.kind for failure in trace.failures] == ["op", "prepare", "compensate"]

@@ -68,22 +68,26 @@ def fail(step: Step, claim: Claim) -> None:
     if (ledger := run.ledgers.get(op)) is not None:
         ledger.waiting.clear()
         ledger.closed, ledger.first = False, ledger.requests
-        may_commit = claim.backoff_ns is not None or settling.may_outlive_fault(run, op)
-        failed, ledger.failed = ledger.failed, None
-        # J2: the attempt's own error says nothing of the prepare's.
-        is_hidden = claim.ending == "aborted" or (claim.timed_out and not may_commit)
-        if failed is not None and is_hidden:
-            run.failures = plus(run.failures, Failure("prepare", op, failed))
-        if ledger.prepared and may_commit:
+        if ledger.prepared and _may_commit(claim):
             run.states[op] = State.UNDOING
             nesting.watch(step, journal.undo_attempt(step, claim))
             return
     end_failed(step, claim)
 
 
+def _may_commit(claim: Claim) -> bool:
+    """Whether the run could still commit after this failed attempt."""
+    return claim.backoff_ns is not None or settling.may_outlive_fault(claim.run, claim.op)
+
+
 def end_failed(step: Step, claim: Claim) -> None:
     """The failed attempt leaves its slot, for a backoff or for good."""
     run, op, backoff_ns = claim.run, claim.op, claim.backoff_ns
+    if (ledger := run.ledgers.get(op)) is not None and ledger.failed is not None:
+        # J2: the attempt's own error says nothing of the prepare's.
+        if claim.ending == "aborted" or (claim.timed_out and not _may_commit(claim)):
+            run.failures = plus(run.failures, Failure("prepare", op, ledger.failed))
+        ledger.failed = None
     at = step.now - run.origin
     until = None if backoff_ns is None or run.is_stopped(op) else at + backoff_ns
     claim.record(at, until)
