@@ -110,6 +110,15 @@ class TimedJudge(Judge):
         set_timer() if self.put_off is None else self.put_off.append(set_timer)
 
     def finish_batch(self, issue, step):
+        super().finish_batch(issue, step)
+        self.put_off_work()
+
+    def time_out(self, issue):
+        super().time_out(issue)
+        if len(issue.remaining) > 1:
+            self.put_off_work()
+
+    def put_off_work(self):
         """B5: work begins only when all the ops of a group that has ended have settled."""
 
         def begin_what_was_put_off():
@@ -117,7 +126,6 @@ class TimedJudge(Judge):
                 set_timer()
             self.put_off = None
 
-        super().finish_batch(issue, step)
         self.put_off = []
         self.world.next_inputs.append(begin_what_was_put_off)
 
